@@ -1,0 +1,15 @@
+find_package(Threads REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)  # LibTorch's parallel_for is a template over it.
+find_package(Torch 2.10 REQUIRED)
+find_package(spdlog REQUIRED)
+find_package(CLI11 REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(ZLIB REQUIRED)
+
+if(LOCKSTEP_WITH_MPI)
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI COMPONENTS CXX)
+  if(NOT MPI_CXX_FOUND)
+    message(FATAL_ERROR "MPI was not found. Install Open MPI, or configure with -DLOCKSTEP_WITH_MPI=OFF.")
+  endif()
+endif()

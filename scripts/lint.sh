@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# Runs every linter, and fails if any does. `./run lint` sets up what it needs.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+mapfile -t folders < <(find . -mindepth 1 -maxdepth 1 -type d ! -name build ! -name runs ! -name '.*')
+list() { find "${folders[@]}" -type f -name "$1" | sort; }
+mapfile -t cpp < <(list '*.cpp' && list '*.h')
+mapfile -t shell < <(list '*.sh')
+
+failed=()
+check() {
+  echo "==> $1" >&2
+  "${@:2}" || failed+=("$1")
+}
+
+check clang-format "$LOCKSTEP_LINTERS/clang-format" --dry-run --Werror "${cpp[@]}"
+check shellcheck "$LOCKSTEP_LINTERS/shellcheck" --external-sources run .ci/run "${shell[@]}"
+check "ruff format" "$LOCKSTEP_LINTERS/ruff" format --check --quiet "${folders[@]}"
+check "ruff check" "$LOCKSTEP_LINTERS/ruff" check --quiet "${folders[@]}"
+check mypy "$LOCKSTEP_LINTERS/mypy" --python-executable "$(command -v python)" --cache-dir build/mypy benchmarks scripts
+check clang-tidy python scripts/tidy.py build/default "${cpp[@]}"
+
+if ((${#failed[@]})); then
+  echo "Failed: ${failed[*]}" >&2
+  exit 1
+fi
+echo "All linters passed."
