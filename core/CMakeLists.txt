@@ -1,0 +1,13 @@
+# Compiled apart from LibTorch, whose wheel carries fmt headers that clash with a system spdlog.
+add_library(lockstep_log OBJECT log.cpp)
+lockstep_configure(lockstep_log)
+target_link_libraries(lockstep_log PRIVATE spdlog::spdlog)
+
+lockstep_layer(core
+  checkpoint_format.cpp console.cpp environment.cpp error.cpp file.cpp flags.cpp json.cpp safetensors.cpp
+  state_dict.cpp tensor_text.cpp text.cpp version.cpp weights.cpp
+  $<TARGET_OBJECTS:lockstep_log>)
+target_link_libraries(lockstep_core
+  PUBLIC torch Threads::Threads
+  PRIVATE $<LINK_ONLY:spdlog::spdlog> CLI11::CLI11 nlohmann_json::nlohmann_json ZLIB::ZLIB)
+set_source_files_properties(version.cpp PROPERTIES COMPILE_DEFINITIONS LOCKSTEP_VERSION="${PROJECT_VERSION}")

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cerrno>
+#include <exception>
+#include <stdexcept>
+#include <string>
+#include <system_error>
+
+#include <lockstep/core/text.h>
+
+namespace lockstep {
+
+/// What Lockstep throws. The message says what is wrong, where, and what to do about it.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+namespace detail {
+
+template <class... Parts>
+[[noreturn]] void fail(const Parts&... parts) {
+  throw Error(concat(parts...));
+}
+
+/// Like `fail`, followed by the reason in `errno`.
+template <class... Parts>
+[[noreturn]] void fail_with_errno(const Parts&... parts) {
+  const int code = errno;
+  fail(parts..., ": ", std::generic_category().message(code));
+}
+
+/// The message of any exception, without the backtrace that LibTorch appends to its own.
+std::string message_of(const std::exception_ptr& exception = std::current_exception());
+
+}  // namespace detail
+}  // namespace lockstep

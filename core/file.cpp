@@ -1,0 +1,104 @@
+#include <lockstep/core/file.h>
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <fstream>
+#include <random>
+
+#include <lockstep/core/error.h>
+
+namespace lockstep {
+
+namespace fs = std::filesystem;
+
+void write_file(const fs::path& path, std::string_view contents) {
+  detail::write_pieces(path, std::array{contents});
+}
+
+void prepare_folder(const fs::path& folder) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  if (error) detail::fail("cannot create the folder ", detail::quote(folder.string()), ": ", error.message());
+  if (access(folder.c_str(), W_OK | X_OK) != 0) {
+    detail::fail_with_errno("cannot write to the folder ", detail::quote(folder.string()));
+  }
+}
+
+namespace detail {
+
+void Descriptor::close() {
+  if (descriptor_ >= 0) ::close(release());
+}
+
+bool write_all(int descriptor, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = write(descriptor, bytes.data(), bytes.size());
+    if (written >= 0) {
+      bytes.remove_prefix(written);
+    } else if (errno == EAGAIN) {  // An inherited stream can be non-blocking.
+      pollfd writable{.fd = descriptor, .events = POLLOUT};
+      poll(&writable, 1, -1);
+    } else if (errno != EINTR) {
+      return false;
+    }
+  }
+  return true;
+}
+
+void write_pieces(const fs::path& path, std::span<const std::string_view> pieces) {
+  const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
+  prepare_folder(folder);
+  const fs::path partial = folder / concat(kPartialPrefix, std::hex, std::random_device()());
+  const Descriptor file(open(partial.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  if (!file) fail_with_errno("cannot write ", quote(path.string()));
+
+  bool written = true;
+  for (const std::string_view piece : pieces) written = written && write_all(file.get(), piece);
+  if (!written || fsync(file.get()) != 0 || rename(partial.c_str(), path.c_str()) != 0) {
+    const int reason = errno;
+    unlink(partial.c_str());
+    errno = reason;
+    fail_with_errno("cannot write ", quote(path.string()));
+  }
+  sync_folder(folder);
+}
+
+void sync_folder(const fs::path& folder) {
+  const Descriptor opened(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  // EINVAL comes from file systems that have no such operation, as some network ones.
+  if (!opened || (fsync(opened.get()) != 0 && errno != EINVAL)) {
+    fail_with_errno("cannot sync the folder ", quote(folder.string()));
+  }
+}
+
+InputFile::InputFile(fs::path path)
+    : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  struct stat status{};
+  if (!descriptor_ || fstat(descriptor_.get(), &status) != 0) fail_with_errno("cannot open ", quote(path_.string()));
+  if (!S_ISREG(status.st_mode)) fail("cannot read ", quote(path_.string()), ": it is not a regular file");
+  size_ = status.st_size;
+}
+
+void InputFile::read(uint64_t offset, void* destination, uint64_t count) const {
+  for (uint64_t done = 0; done < count;) {
+    const ssize_t got = pread(descriptor_.get(), static_cast<char*>(destination) + done, count - done,
+                              static_cast<off_t>(offset + done));
+    if (got == 0) fail("cannot read ", quote(path_.string()), ": it ends after ", offset + done, " bytes");
+    if (got < 0 && errno != EINTR) fail_with_errno("cannot read ", quote(path_.string()));
+    if (got > 0) done += got;
+  }
+}
+
+std::string first_line_of(const fs::path& path) {
+  std::ifstream file(path);
+  std::string line;
+  std::getline(file, line);
+  return line;
+}
+
+}  // namespace detail
+}  // namespace lockstep

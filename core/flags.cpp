@@ -1,0 +1,112 @@
+#include <lockstep/core/flags.h>
+
+#include <charconv>
+#include <cmath>
+
+#include <CLI/CLI.hpp>
+
+#include <lockstep/core/error.h>
+
+namespace lockstep {
+
+using detail::concat;
+using detail::fail;
+using detail::quote;
+
+namespace {
+
+// CLI11 would read 010 as octal and accept "nan", so numbers are converted here.
+int64_t to_integer(const std::string& name, const std::string& text, int64_t least) {
+  const auto value = detail::parse_integer(text);
+  if (!value || *value < least) {
+    fail(name, " must be a whole number", least > INT64_MIN ? concat(" from ", least, " up") : "", ", not ",
+         quote(text));
+  }
+  return *value;
+}
+
+double to_number(const std::string& name, const std::string& text, std::optional<double> least) {
+  double value = 0;
+  const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || stop != text.data() + text.size() || !std::isfinite(value) || value < least) {
+    fail(name, " must be a number", least ? concat(" from ", *least, " up") : "", ", not ", quote(text));
+  }
+  return value;
+}
+
+}  // namespace
+
+struct Flags::Parser {
+  CLI::App app;
+
+  CLI::Option* add(const std::string& name, const std::string& kind, const std::string& help,
+                   const std::function<void(const std::string&)>& assign) {
+    return app.add_option_function<std::string>(name, assign, help)->type_name(kind)->take_last();
+  }
+};
+
+Flags::Flags(const std::string& description) : parser_(std::make_unique<Parser>()) {
+  parser_->app.description(description);
+}
+
+Flags::~Flags() = default;
+
+void Flags::add(const std::string& name, int64_t& value, const std::string& help, int64_t least) {
+  parser_->add(name, "N", help, [=, &value](const std::string& text) { value = to_integer(name, text, least); })
+      ->default_str(concat(value));
+}
+
+void Flags::add(const std::string& name, std::optional<int64_t>& value, const std::string& help, int64_t least) {
+  parser_->add(name, "N", help, [=, &value](const std::string& text) { value = to_integer(name, text, least); });
+}
+
+void Flags::add(const std::string& name, double& value, const std::string& help, std::optional<double> least) {
+  parser_->add(name, "X", help, [=, &value](const std::string& text) { value = to_number(name, text, least); })
+      ->default_str(concat(value));
+}
+
+void Flags::add(const std::string& name, std::optional<double>& value, const std::string& help,
+                std::optional<double> least) {
+  parser_->add(name, "X", help, [=, &value](const std::string& text) { value = to_number(name, text, least); });
+}
+
+void Flags::add(const std::string& name, std::string& value, const std::string& help,
+                const std::vector<std::string>& choices) {
+  const auto assign = [=, &value](const std::string& text) {
+    if (!choices.empty() && std::ranges::find(choices, text) == choices.end()) {
+      fail(name, " must be one of ", detail::join(choices), ", not ", quote(text));
+    }
+    value = text;
+  };
+  parser_->add(name, choices.empty() ? "TEXT" : detail::join(choices, "|"), help, assign)->default_str(value);
+}
+
+void Flags::add(const std::string& name, std::filesystem::path& value, const std::string& help,
+                const std::string& variable) {
+  const auto assign = [=, &value](const std::string& text) {
+    if (text.empty()) fail(name, " must be a path, but is empty");
+    value = text;
+  };
+  parser_->add(name, "PATH", help, assign)->default_str(value.string())->envname(variable);
+}
+
+void Flags::add(const std::string& name, bool& value, const std::string& help) {
+  parser_->app.add_flag(name, value, help);
+}
+
+void Flags::ignore_unknown() {
+  parser_->app.allow_extras()->set_help_flag();
+}
+
+std::optional<std::string> Flags::parse(int argc, const char* const* argv) {
+  try {
+    parser_->app.parse(argc, argv);
+    return std::nullopt;
+  } catch (const CLI::CallForHelp&) {
+    return parser_->app.help();
+  } catch (const CLI::ParseError& error) {
+    fail(detail::printable(error.what()), ". --help lists the flags");
+  }
+}
+
+}  // namespace lockstep

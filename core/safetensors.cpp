@@ -1,0 +1,235 @@
+#include <lockstep/core/safetensors.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+#include <functional>
+
+#include <ATen/ops/empty.h>
+
+#include <lockstep/core/error.h>
+#include <lockstep/core/file.h>
+#include <lockstep/core/json.h>
+#include <lockstep/core/tensor_text.h>
+
+namespace lockstep {
+namespace detail {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
+
+using nlohmann::json;
+
+constexpr std::string_view kMetadataKey = "__metadata__";
+constexpr uint64_t kLengthBytes = sizeof(uint64_t);
+constexpr size_t kMaxDimensions = 64;
+constexpr size_t kMaxNesting = 3;
+
+struct TypeCode {
+  std::string_view code;
+  at::ScalarType type;
+};
+
+constexpr auto kTypeCodes = std::to_array<TypeCode>({
+    {"F64", at::kDouble},
+    {"F32", at::kFloat},
+    {"F16", at::kHalf},
+    {"BF16", at::kBFloat16},
+    {"F8_E5M2", at::kFloat8_e5m2},
+    {"F8_E4M3", at::kFloat8_e4m3fn},
+    {"C64", at::kComplexFloat},
+    {"I64", at::kLong},
+    {"I32", at::kInt},
+    {"I16", at::kShort},
+    {"I8", at::kChar},
+    {"U64", at::kUInt64},
+    {"U32", at::kUInt32},
+    {"U16", at::kUInt16},
+    {"U8", at::kByte},
+    {"BOOL", at::kBool},
+});
+
+struct Entry {
+  std::string name;
+  at::ScalarType type;
+  std::vector<int64_t> shape;
+  int64_t begin;
+  int64_t end;
+};
+
+std::vector<int64_t> sizes_in(const std::string& name, const json& entry, const char* field, size_t most) {
+  const auto list = entry.find(field);
+  const auto is_size = [](const json& item) { return item.is_number_unsigned() && item.get<uint64_t>() <= INT64_MAX; };
+  if (list == entry.end() || !list->is_array() || list->size() > most || !std::ranges::all_of(*list, is_size)) {
+    fail("tensor ", quote(name), " has no valid ", field);
+  }
+  return list->get<std::vector<int64_t>>();
+}
+
+Entry parse_entry(const std::string& name, const json& entry) {
+  const auto code = entry.find("dtype");
+  if (code == entry.end() || !code->is_string()) fail("tensor ", quote(name), " has no valid dtype");
+  const auto* const known = std::ranges::find(kTypeCodes, code->get<std::string>(), &TypeCode::code);
+  if (known == kTypeCodes.end()) {
+    fail("tensor ", quote(name), " has the unsupported dtype ", quote(code->get<std::string>()));
+  }
+  std::vector<int64_t> shape = sizes_in(name, entry, "shape", kMaxDimensions);
+  const std::vector<int64_t> offsets = sizes_in(name, entry, "data_offsets", 2);
+  if (offsets.size() != 2) fail("tensor ", quote(name), " has no valid data_offsets");
+
+  // Zero-length dimensions are left out, since the strides of an empty tensor must not overflow either.
+  auto bytes = static_cast<int64_t>(c10::elementSize(known->type));
+  for (const int64_t length : shape) {
+    if (__builtin_mul_overflow(bytes, std::max<int64_t>(length, 1), &bytes)) {
+      fail("tensor ", quote(name), " has an impossibly large shape");
+    }
+  }
+  if (std::ranges::find(shape, 0) != shape.end()) bytes = 0;
+  if (offsets[1] - offsets[0] != bytes) {
+    fail("tensor ", quote(name), " is ", describe(known->type, shape), ", which takes ", bytes,
+         " bytes, but its offsets span ", offsets[1] - offsets[0]);
+  }
+  return {name, known->type, std::move(shape), offsets[0], offsets[1]};
+}
+
+/// The tensors must cover the data exactly, with no gap or overlap.
+void check_coverage(std::vector<Entry>& entries, uint64_t data_bytes) {
+  std::ranges::sort(entries, {}, [](const Entry& entry) { return std::pair(entry.begin, entry.end); });
+  int64_t covered = 0;
+  for (const Entry& entry : entries) {
+    if (entry.begin != covered) fail("tensor ", quote(entry.name), " starts at ", entry.begin, " instead of ", covered);
+    covered = entry.end;
+  }
+  if (std::cmp_not_equal(covered, data_bytes)) {
+    fail("its header describes ", covered, " bytes of data, but ", data_bytes, " follow",
+         std::cmp_greater(covered, data_bytes) ? "; it may be cut short" : "");
+  }
+}
+
+using ReadAt = std::function<void(uint64_t offset, void* destination, uint64_t count)>;
+
+std::string read_header(uint64_t size, const ReadAt& read) {
+  if (size < kLengthBytes) fail("it has only ", size, " bytes");
+  std::array<char, kLengthBytes> start{};
+  read(0, start.data(), start.size());
+  const auto length = std::bit_cast<uint64_t>(start);
+  if (length > kMaxSafetensorsHeaderBytes) {
+    const std::string_view text(start.data(), start.size());
+    if (text.starts_with("PK\3\4")) fail("it is a zip archive, as torch.save writes. Save it with safetensors instead");
+    if (text == "version ") fail("it is a Git LFS pointer. Fetch the real file with 'git lfs pull'");
+    fail("its header claims ", length, " bytes, past the limit of ", kMaxSafetensorsHeaderBytes);
+  }
+  if (length > size - kLengthBytes) fail("its header claims ", length, " bytes of ", size, "; it may be cut short");
+  std::string header(length, '\0');
+  read(kLengthBytes, header.data(), length);
+  return header;
+}
+
+Safetensors decode(uint64_t size, const ReadAt& read) {
+  const std::string header_text = read_header(size, read);
+  const json header = parse_json(header_text, kMaxNesting);
+  if (!header.is_object()) fail("its header is not a JSON object");
+
+  Safetensors contents;
+  std::vector<Entry> entries;
+  for (const auto& [name, value] : header.items()) {
+    if (name != kMetadataKey) {
+      entries.push_back(parse_entry(name, value));
+    } else if (value.is_object() && std::ranges::all_of(value, &json::is_string)) {
+      value.get_to(contents.metadata);
+    } else if (!value.is_null()) {
+      fail("its metadata does not map text to text");
+    }
+  }
+  const uint64_t data_start = kLengthBytes + header_text.size();
+  check_coverage(entries, size - data_start);
+
+  for (const Entry& entry : entries) {
+    const at::Tensor tensor = at::empty(entry.shape, entry.type);
+    if (tensor.numel() > 0) read(data_start + entry.begin, tensor.data_ptr(), tensor.nbytes());
+    // A bool that holds any byte but 0 or 1 is undefined behaviour.
+    contents.tensors[entry.name] = entry.type == at::kBool ? tensor.view(at::kByte).ne(0) : tensor;
+  }
+  return contents;
+}
+
+std::string_view code_for(const std::string& name, const at::Tensor& tensor) {
+  if (name == kMetadataKey) fail("safetensors reserves the name ", kMetadataKey);
+  if (!tensor.defined() || tensor.layout() != at::kStrided)
+    fail("cannot save ", quote(name), ": it is not a dense tensor");
+  const auto* const known = std::ranges::find(kTypeCodes, tensor.scalar_type(), &TypeCode::type);
+  if (known == kTypeCodes.end())
+    fail("cannot save ", quote(name), ": safetensors has no ", type_name(tensor.scalar_type()));
+  return known->code;
+}
+
+}  // namespace
+
+EncodedSafetensors::EncodedSafetensors(const Safetensors& contents) {
+  json header = json::object();
+  if (!contents.metadata.empty()) header[kMetadataKey] = contents.metadata;
+  for (const auto& [name, tensor] : contents.tensors) header[name]["dtype"] = code_for(name, tensor);
+
+  // Widest types first, so that every tensor is aligned for readers that map the file.
+  std::vector<std::pair<std::string, at::Tensor>> ordered(contents.tensors.begin(), contents.tensors.end());
+  std::ranges::stable_sort(ordered, std::greater(), [](const auto& item) { return item.second.element_size(); });
+  uint64_t offset = 0;
+  for (const auto& [name, tensor] : ordered) {
+    tensors_.push_back(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous());
+    header[name]["shape"] = tensor.sizes().vec();
+    header[name]["data_offsets"] = {offset, offset + tensor.nbytes()};
+    offset += tensor.nbytes();
+  }
+
+  std::string text;
+  try {
+    text = header.dump();
+  } catch (const json::type_error&) {
+    fail("cannot save as safetensors: a tensor's name or the metadata is not valid UTF-8");
+  }
+  text.resize((text.size() + kLengthBytes - 1) / kLengthBytes * kLengthBytes, ' ');
+  if (text.size() > kMaxSafetensorsHeaderBytes) {
+    fail("cannot save as safetensors: names and metadata take ", text.size(), " bytes, past the limit of ",
+         kMaxSafetensorsHeaderBytes);
+  }
+  const auto length = std::bit_cast<std::array<char, kLengthBytes>>(uint64_t{text.size()});
+  header_ = std::string(length.begin(), length.end()) + text;
+}
+
+std::vector<std::string_view> EncodedSafetensors::pieces() const {
+  std::vector<std::string_view> pieces{header_};
+  for (const at::Tensor& tensor : tensors_) {
+    if (tensor.numel() > 0) pieces.emplace_back(static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes());
+  }
+  return pieces;
+}
+
+std::string EncodedSafetensors::bytes() const {
+  std::string bytes;
+  for (const std::string_view piece : pieces()) bytes += piece;
+  return bytes;
+}
+
+Safetensors decode_safetensors(std::string_view bytes) {
+  return decode(bytes.size(), [&](uint64_t offset, void* destination, uint64_t count) {
+    bytes.copy(static_cast<char*>(destination), count, offset);
+  });
+}
+
+}  // namespace detail
+
+void save_safetensors(const std::filesystem::path& path, const Safetensors& contents) {
+  detail::write_pieces(path, detail::EncodedSafetensors(contents).pieces());
+}
+
+Safetensors load_safetensors(const std::filesystem::path& path) {
+  const detail::InputFile file(path);
+  try {
+    return detail::decode(file.size(), std::bind_front(&detail::InputFile::read, &file));
+  } catch (const Error& error) {
+    detail::fail(detail::quote(path.string()), " is not a valid safetensors file: ", error.what());
+  }
+}
+
+}  // namespace lockstep
