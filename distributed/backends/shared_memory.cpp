@@ -1,0 +1,164 @@
+#include <lockstep/distributed/backends/shared_memory.h>
+
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
+
+#include <lockstep/distributed/backends/backoff.h>
+
+namespace lockstep::detail {
+namespace {
+
+// A region is a page of control words and two slots. In each round, every rank writes to one of its own slots, all
+// meet at the barrier, and then they read the others' slots. The next round uses the other slot, so it needs no second
+// barrier: a rank returns to a slot only after a barrier that all entered after reading it.
+constexpr int64_t kControlBytes = 4096;
+constexpr int64_t kSlotBytes = int64_t{256} << 10U;  // Small enough to stay in the second-level cache.
+constexpr int64_t kCacheLine = 64;
+
+/// Lives in the first rank's region, where all zeroes is its initial state.
+struct Barrier {
+  alignas(2 * kCacheLine) std::atomic<uint32_t> arrived;
+  alignas(2 * kCacheLine) std::atomic<uint32_t> generation;
+  std::atomic<uint32_t> sleepers;
+
+  void wait(int ranks, bool has_own_core, const Health& health) {
+    const uint32_t current = generation.load();
+    if (std::cmp_equal(arrived.fetch_add(1) + 1, ranks)) {
+      arrived.store(0, std::memory_order_relaxed);
+      // Sequential consistency matters here: either this sees the sleeper, or the sleeper sees the new generation.
+      generation.store(current + 1);
+      if (sleepers.load() > 0) syscall(SYS_futex, &generation, FUTEX_WAKE, INT32_MAX, nullptr, nullptr, 0);
+      return;
+    }
+    for (Backoff backoff(has_own_core); generation.load(std::memory_order_acquire) == current;) {
+      if (backoff.spin()) continue;
+      health.check();
+      constexpr timespec kHealthPeriod{.tv_nsec = 50'000'000};
+      sleepers.fetch_add(1);
+      syscall(SYS_futex, &generation, FUTEX_WAIT, current, &kHealthPeriod, nullptr, 0);
+      sleepers.fetch_sub(1);
+    }
+  }
+};
+
+static_assert(sizeof(Barrier) <= kControlBytes && std::atomic<uint32_t>::is_always_lock_free);
+
+class SharedMemoryCollectives final : public Collectives {
+ public:
+  SharedMemoryCollectives(std::shared_ptr<Health> health, std::vector<std::shared_ptr<std::byte>> regions, int rank,
+                          bool has_own_core)
+      : Collectives(rank, static_cast<int>(regions.size())),
+        health_(std::move(health)),
+        regions_(std::move(regions)),
+        has_own_core_(has_own_core),
+        sources_(size()) {}
+
+  void all_gather(const Buffer& whole, const Partition& parts) override {
+    collect(parts.part_of(whole, rank()), whole, parts, true);
+  }
+
+  void gather(const Buffer& own, const Buffer& whole, const Partition& parts, int root) override {
+    if (rank() == root) parts.part_of(whole, root).copy_from(own.data);
+    collect(own, whole, parts, rank() == root);
+  }
+
+  void broadcast(const Buffer& buffer, int root) override {
+    std::vector<int64_t> lengths(size());
+    lengths[root] = buffer.count;
+    all_gather(buffer, Partition::of_lengths(lengths));
+  }
+
+  void scatter(const Buffer& own, const Buffer& whole, const Partition& parts, int root) override {
+    const int64_t piece = lane_bytes() / own.element_size();
+    for (int64_t first = 0; first < parts.longest(); first += piece, ++round_) {
+      if (rank() == root) deal(whole, parts, first, piece);
+      meet();
+      if (rank() != root) own.slice(first, piece).copy_from(lane(root, rank()));
+    }
+    if (rank() == root) parts.part_of(whole, root).copy_to(own.data);
+  }
+
+  void reduce_scatter(const Buffer& whole, const Partition& parts, Reduction reduction) override {
+    const int64_t piece = lane_bytes() / whole.element_size();
+    for (int64_t first = 0; first < parts.longest(); first += piece, ++round_) {
+      deal(whole, parts, first, piece);
+      meet();
+      for (int peer = 0; peer < size(); ++peer) sources_[peer] = lane(peer, rank());
+      reduce_own(parts.part_of(whole, rank()).slice(first, piece), reduction);
+    }
+  }
+
+  void all_reduce(const Buffer& buffer, Reduction reduction) override {
+    // Having every rank reduce everything saves a barrier, but beyond two ranks it reads more.
+    constexpr int64_t kSmallBytes = 4096;
+    const bool in_one_round = size() <= 2 || buffer.bytes() <= kSmallBytes;
+    const int64_t piece = (in_one_round ? kSlotBytes : lane_bytes() * size()) / buffer.element_size();
+    for (int64_t first = 0; first < buffer.count; first += piece) {
+      const Buffer own = buffer.slice(first, piece);
+      if (!in_one_round) {
+        Collectives::all_reduce(own, reduction);  // Piece by piece, so that each is still cached when gathered.
+        continue;
+      }
+      own.copy_to(slot(rank()));
+      meet();
+      for (int peer = 0; peer < size(); ++peer) sources_[peer] = slot(peer);
+      reduce_own(own, reduction);
+      ++round_;
+    }
+  }
+
+ private:
+  [[nodiscard]] std::byte* slot(int owner) const {
+    return regions_[owner].get() + kControlBytes + round_ % 2 * kSlotBytes;
+  }
+
+  /// A slot can be divided into one lane for each reader.
+  [[nodiscard]] int64_t lane_bytes() const { return kSlotBytes / size() / kCacheLine * kCacheLine; }
+  [[nodiscard]] std::byte* lane(int owner, int reader) const { return slot(owner) + reader * lane_bytes(); }
+
+  void meet() { reinterpret_cast<Barrier*>(regions_.front().get())->wait(size(), has_own_core_, *health_); }
+
+  /// Puts a piece of each other rank's part in its lane.
+  void deal(const Buffer& whole, const Partition& parts, int64_t first, int64_t piece) const {
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer != rank()) parts.part_of(whole, peer).slice(first, piece).copy_to(lane(rank(), peer));
+    }
+  }
+
+  void reduce_own(const Buffer& own, Reduction reduction) {
+    sources_[rank()] = own.data;
+    reduce_into(own, sources_, reduction);
+  }
+
+  void collect(const Buffer& own, const Buffer& whole, const Partition& parts, bool receives) {
+    const int64_t piece = kSlotBytes / own.element_size();
+    for (int64_t first = 0; first < parts.longest(); first += piece, ++round_) {
+      own.slice(first, piece).copy_to(slot(rank()));
+      meet();
+      for (int peer = 0; receives && peer < size(); ++peer) {
+        if (peer != rank()) parts.part_of(whole, peer).slice(first, piece).copy_from(slot(peer));
+      }
+    }
+  }
+
+  std::shared_ptr<Health> health_;
+  std::vector<std::shared_ptr<std::byte>> regions_;
+  bool has_own_core_;
+  std::vector<const std::byte*> sources_;
+  int64_t round_ = 0;
+};
+
+}  // namespace
+
+const size_t kStageRegionBytes = kControlBytes + 2 * kSlotBytes;
+
+std::unique_ptr<Collectives> make_shared_memory_collectives(std::shared_ptr<Health> health,
+                                                            std::vector<std::shared_ptr<std::byte>> regions, int rank,
+                                                            bool has_own_core) {
+  return std::make_unique<SharedMemoryCollectives>(std::move(health), std::move(regions), rank, has_own_core);
+}
+
+}  // namespace lockstep::detail

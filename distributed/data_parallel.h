@@ -1,0 +1,199 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include <lockstep/core/module.h>
+#include <lockstep/core/state_dict.h>
+#include <lockstep/distributed/world.h>
+
+namespace lockstep {
+
+class DataParallelBase;
+
+struct DataParallelOptions {
+  /// Gradients travel in buckets of about this size. Smaller ones start sooner, and larger ones cost less each.
+  int64_t bucket_bytes = int64_t{8} << 20U;
+
+  /// Whether finished buckets travel while backward is still running.
+  bool overlap = true;
+
+  /// Stores 4- and 5-dimensional parameters channels-last, in which convolutions run faster. Their outputs then are
+  /// channels-last too, so the model must use `reshape` or `flatten` on them rather than `view`.
+  bool channels_last = false;
+
+  /// Gradients are summed in units of this weight. For float16 parameters, set it near a step's total weight, so that
+  /// the sums stay in range.
+  double nominal_weight = 1;
+};
+
+/// How much a mean loss counts: the number of samples or tokens that it is the mean of, as a number or a tensor.
+class Weight {
+ public:
+  template <detail::Number Count>
+  Weight(Count count) : number_(static_cast<double>(count)) {}  // NOLINT(google-explicit-constructor)
+  Weight(at::Tensor count) : tensor_(std::move(count)) {}       // NOLINT(google-explicit-constructor)
+
+  [[nodiscard]] double value() const;
+
+ private:
+  double number_ = 0;
+  at::Tensor tensor_;
+};
+
+struct BackwardOptions {
+  bool retain_graph = false;
+
+  /// Other wrapped models that the loss should train too.
+  std::vector<std::reference_wrapper<DataParallelBase>> together_with;
+};
+
+namespace detail {
+
+class Reducer;
+
+/// A module of any kind, as DataParallel needs it.
+class ModuleAccess {
+ public:
+  virtual ~ModuleAccess() = default;
+  [[nodiscard]] virtual std::vector<NamedTensor> parameters() const = 0;
+  [[nodiscard]] virtual std::vector<NamedTensor> buffers() const = 0;
+  [[nodiscard]] virtual bool is_training() const = 0;
+  virtual void train(bool on) = 0;
+
+  /// Returns a function that gives each submodule its present mode back.
+  [[nodiscard]] virtual std::function<void()> remember_modes() = 0;
+};
+
+template <AnyModule Holder>
+class HeldModule final : public ModuleAccess {
+ public:
+  explicit HeldModule(Holder holder) : holder_(std::move(holder)) {}
+
+  auto& get() { return dereference(holder_); }
+  [[nodiscard]] std::vector<NamedTensor> parameters() const override { return lockstep::named_parameters(holder_); }
+  [[nodiscard]] std::vector<NamedTensor> buffers() const override { return lockstep::named_buffers(holder_); }
+  [[nodiscard]] bool is_training() const override { return dereference(holder_).is_training(); }
+  void train(bool on) override { get().train(on); }
+  [[nodiscard]] std::function<void()> remember_modes() override { return modes_of(&get()); }
+
+ private:
+  template <class Handle>
+  static std::function<void()> modes_of(Handle handle) {
+    std::vector<std::function<void()>> children;
+    for (const auto& child : dereference(handle).children()) children.push_back(modes_of(child));
+    return [handle, on = dereference(handle).is_training(), children = std::move(children)]() mutable {
+      dereference(handle).train(on);
+      for (const auto& restore : children) restore();
+    };
+  }
+
+  Holder holder_;
+};
+
+}  // namespace detail
+
+/// The part of DataParallel that does not depend on the module's type. Copies refer to the same model.
+///
+/// A step is any number of `accumulate` calls and one `backward`. Its gradient is that of the weighted mean of all
+/// their losses on all ranks, so it does not depend on how the samples were divided. Each step starts from zero.
+class DataParallelBase {
+ public:
+  /// Adds a micro-batch to the step, without communication. Only this model's parameters get gradients. With a weight
+  /// of 0 the loss is ignored, and may be undefined or NaN.
+  void accumulate(const at::Tensor& mean_loss, const Weight& weight, const BackwardOptions& options = {});
+
+  /// Adds the step's last micro-batch, and combines the gradients of all ranks. A collective: a rank with no samples
+  /// calls `backward({}, 0)`.
+  ///
+  /// Afterwards `.grad()` holds the step's gradient, or is undefined for a parameter that no rank used. But if
+  /// Lockstep's optimizers hold all the parameters, they finish the reduction themselves, and `.grad()` is undefined
+  /// until `finish_gradients`.
+  void backward(const at::Tensor& mean_loss, const Weight& weight, const BackwardOptions& options = {});
+
+  /// Puts the latest step's gradient in `.grad()` on every rank, whatever the optimizer. It works from `backward`
+  /// until `zero_grad` or the next step. A collective.
+  void finish_gradients();
+
+  /// Scales the step's gradient so that its 2-norm is at most `max_norm`, and returns the norm before. A collective,
+  /// for between `backward` and the optimizer's step.
+  at::Tensor clip_grad_norm(double max_norm);
+
+  /// Discards the gradients, and the step so far.
+  void zero_grad();
+
+  /// The weighted mean loss of the latest step, over all ranks. NaN if that step had no weight.
+  [[nodiscard]] at::Tensor loss() const;
+
+  /// Whether `accumulate` has been called since the last `backward`.
+  [[nodiscard]] bool is_accumulating() const;
+
+  void train();
+
+  /// Switches to evaluation and calls `sync_buffers`. A collective, unlike the module's own `eval`.
+  void eval();
+
+  /// Gives all ranks rank 0's buffers, such as batch-norm statistics. A collective.
+  void sync_buffers();
+
+  /// Gives all ranks the parameters and buffers of `root`, as after loading weights there. A collective.
+  void broadcast_weights(int root = 0);
+
+  [[nodiscard]] std::vector<NamedTensor> named_parameters() const { return module_->parameters(); }
+  [[nodiscard]] std::vector<NamedTensor> named_buffers() const { return module_->buffers(); }
+
+  /// Each parameter once, even if it is tied, as `torch::optim` needs them.
+  [[nodiscard]] std::vector<at::Tensor> parameters() const;
+
+  [[nodiscard]] const World& world() const { return world_; }
+
+  [[nodiscard]] StateDict state_dict() const;
+  void load_state_dict(const StateDict& state);
+
+  // For the rest of the library.
+  [[nodiscard]] const std::shared_ptr<detail::Reducer>& detail_reducer() const { return reducer_; }
+  [[nodiscard]] detail::ModuleAccess& detail_module() const { return *module_; }
+
+ protected:
+  DataParallelBase(World world, std::shared_ptr<detail::ModuleAccess> module, const DataParallelOptions& options);
+
+ private:
+  void add_micro_batch(const at::Tensor& mean_loss, double weight, const BackwardOptions& options, bool last);
+
+  World world_;
+  std::shared_ptr<detail::ModuleAccess> module_;
+  std::shared_ptr<detail::Reducer> reducer_;
+};
+
+/// One rank's replica of a `torch::nn::Module` or `torch::jit::Module`, given by value, holder or pointer.
+///
+/// Wrapping is a collective. It checks that all ranks hold the same model, gives them rank 0's weights, and moves the
+/// trainable parameters into flat memory. They can still be edited in place, or frozen, but not moved, converted or
+/// replaced; and one that is frozen now cannot be trained later.
+template <AnyModule Module>
+class DataParallel : public DataParallelBase {
+ public:
+  DataParallel(const World& world, Module module, const DataParallelOptions& options = {})
+      : DataParallelBase(world, std::make_shared<detail::HeldModule<Module>>(std::move(module)), options) {}
+
+  [[nodiscard]] auto& module() const { return static_cast<detail::HeldModule<Module>&>(detail_module()).get(); }
+  auto* operator->() const { return &module(); }
+
+  template <class... Arguments>
+  decltype(auto) operator()(Arguments&&... arguments) const {
+    if constexpr (requires { module().find_method("forward"); }) {
+      if constexpr (!requires { module().forward(std::forward<Arguments>(arguments)...); }) {
+        return module().forward({std::forward<Arguments>(arguments)...});  // TorchScript takes them as one list.
+      } else {
+        return module().forward(std::forward<Arguments>(arguments)...);
+      }
+    } else {
+      return module().forward(std::forward<Arguments>(arguments)...);
+    }
+  }
+};
+
+}  // namespace lockstep

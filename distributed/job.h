@@ -1,0 +1,65 @@
+#pragma once
+
+#include <exception>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include <c10/core/Device.h>
+
+#include <lockstep/distributed/executor.h>
+#include <lockstep/distributed/group.h>
+#include <lockstep/distributed/options.h>
+#include <lockstep/distributed/startup/meeting.h>
+#include <lockstep/distributed/watchdog/watchdog.h>
+
+namespace lockstep::detail {
+
+/// This process's part in a job, from meeting the other ranks to parting from them.
+class Job {
+ public:
+  /// A job of this process alone, which ignores the launcher and changes nothing in the process.
+  Job();
+
+  /// Meets the other ranks and starts the watchdog, so that whatever fails from here on is told to all of them.
+  Job(const LaunchInfo& launch, Seconds timeout);
+
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+
+  /// Calls `finish`, or fails the job if an exception is unwinding the stack.
+  ~Job();
+
+  /// Starts the back end, and sets up this process's threads and generators. A collective.
+  void connect(const WorldOptions& options);
+
+  /// Waits for all ranks to get here. Throws if any is still calling collectives.
+  void finish();
+
+  /// Tells all ranks that this one failed with `message`, and returns the cause that they agree on.
+  Failure fail_with(const std::string& message);
+
+  [[nodiscard]] const LaunchInfo& launch() const { return launch_; }
+  [[nodiscard]] const WorldOptions& options() const { return options_; }
+  [[nodiscard]] c10::Device device() const { return device_; }
+  [[nodiscard]] Health& health() const { return *fabric_->health; }
+  [[nodiscard]] const std::shared_ptr<Group>& everyone() const { return everyone_; }
+  Executor& executor() { return executor_; }
+  void set_seed(uint64_t seed);
+
+ private:
+  void check_options_agree();
+
+  LaunchInfo launch_;
+  WorldOptions options_{.backend = Backend::Gloo};
+  c10::Device device_ = c10::kCPU;
+  std::shared_ptr<Fabric> fabric_ = std::make_shared<Fabric>();
+  std::optional<Meeting> meeting_;
+  std::unique_ptr<Watchdog> watchdog_;
+  std::shared_ptr<Group> everyone_;
+  bool finished_ = false;
+  int exceptions_at_start_ = std::uncaught_exceptions();
+  Executor executor_;  ///< Last, so that its thread ends while the watchdog can still interrupt it.
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,19 @@
+#include <lockstep/distributed/optim/optimizer.h>
+
+#include <lockstep/core/error.h>
+#include <lockstep/core/weights.h>
+
+namespace lockstep::detail {
+
+void check_optimizer_state(const StateDict& wanted, const StateDict& saved) {
+  std::vector<std::string> differences = list_differences(wanted.contents().tensors, saved.contents().tensors);
+  for (const auto& [name, tensor] : differences.empty() ? wanted.contents().tensors : TensorMap()) {
+    if (name.ends_with(".group") && saved.get<int64_t>(name) != wanted.get<int64_t>(name)) {
+      differences.push_back(
+          concat(quote(name), " is ", saved.get<int64_t>(name), ", but should be ", wanted.get<int64_t>(name)));
+    }
+  }
+  if (!differences.empty()) fail("the saved optimizer does not fit this one:\n  ", join(differences, "\n  "));
+}
+
+}  // namespace lockstep::detail

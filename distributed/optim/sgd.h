@@ -1,0 +1,28 @@
+#pragma once
+
+#include <lockstep/distributed/optim/sharded_optimizer.h>
+
+namespace lockstep {
+
+struct SGDOptions {
+  double lr = 1e-3;
+  double momentum = 0;
+  double dampening = 0;
+  double weight_decay = 0;
+  bool nesterov = false;
+};
+
+/// `torch::optim::SGD`'s update, sharded and fused with the gradient reduction.
+class SGD final : public detail::ShardedOptimizerWith<SGDOptions> {
+ public:
+  explicit SGD(const DataParallelBase& model, const SGDOptions& options = {});
+  SGD(const DataParallelBase& model, const std::vector<ParameterGroup<SGDOptions>>& groups);
+
+ private:
+  [[nodiscard]] std::vector<detail::OptionRef> options_of(size_t group) const override;
+  void check_options(size_t group) const override;
+  [[nodiscard]] bool uses_moments(size_t group) const override { return options(group).momentum != 0; }
+  void update(const detail::UpdateRun& run, size_t group, int64_t number) const override;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,114 @@
+#pragma once
+
+#include <limits>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <lockstep/distributed/data_parallel.h>
+#include <lockstep/distributed/optim/optimizer.h>
+
+namespace lockstep {
+
+template <class Options>
+struct ParameterGroup {
+  std::vector<at::Tensor> parameters;
+  Options options;
+};
+
+namespace detail {
+
+struct UpdateRun;
+
+/// One of a group's options, by the name under which it is saved.
+struct OptionRef {
+  const char* name;
+  double* number = nullptr;
+  bool* flag = nullptr;
+
+  [[nodiscard]] double get() const { return number != nullptr ? *number : static_cast<double>(*flag); }
+};
+
+/// An optimizer whose state is divided among the ranks (ZeRO stage 1): each reduces, updates and publishes its part of
+/// every bucket. On one node those are a single pass over shared memory.
+class ShardedOptimizer : public Optimizer {
+ public:
+  ShardedOptimizer(const ShardedOptimizer&) = delete;
+  ShardedOptimizer& operator=(const ShardedOptimizer&) = delete;
+  ~ShardedOptimizer() override;
+
+  /// A collective. It leaves a parameter that no rank used as it is, with its state and step count.
+  void step() override;
+  void zero_grad() override;
+
+  [[nodiscard]] StateDict state_dict() const override;
+  void load_state_dict(const StateDict& state) override;
+
+ protected:
+  /// `moment_names` are those of the state that it can keep for each element.
+  ShardedOptimizer(const DataParallelBase& model, const std::vector<std::vector<at::Tensor>>& groups,
+                   std::vector<std::string> moment_names);
+
+  [[nodiscard]] virtual std::vector<OptionRef> options_of(size_t group) const = 0;
+  virtual void check_options(size_t group) const = 0;
+  [[nodiscard]] virtual bool uses_moments(size_t group) const = 0;
+
+  /// `number` counts, from 1, the parameter's steps in which moments were used.
+  virtual void update(const UpdateRun& run, size_t group, int64_t number) const = 0;
+
+ private:
+  struct Member {
+    size_t slot;
+    size_t group;
+    int64_t steps = 0;
+  };
+
+  [[nodiscard]] const std::vector<at::Tensor>& moments_of(size_t bucket);
+  [[nodiscard]] uint64_t fingerprint() const;
+  void update_own_parts();
+  [[nodiscard]] StateDict options_state() const;
+
+  std::shared_ptr<Reducer> reducer_;
+  std::vector<Member> members_;
+  std::vector<std::string> moment_names_;
+  std::vector<std::vector<at::Tensor>> moments_;  ///< For this rank's part of each bucket, made at first use.
+};
+
+/// Holds the groups' options, of a type that has `lr`.
+template <class Options>
+class ShardedOptimizerWith : public ShardedOptimizer {
+ public:
+  /// They may be changed between steps, in the same way on every rank.
+  Options& options(size_t group = 0) { return options_.at(group); }
+  [[nodiscard]] const Options& options(size_t group = 0) const { return options_.at(group); }
+
+  [[nodiscard]] size_t group_count() const override { return options_.size(); }
+  [[nodiscard]] double learning_rate(size_t group) const override { return options(group).lr; }
+  void set_learning_rate(size_t group, double rate) override { options(group).lr = rate; }
+
+ protected:
+  ShardedOptimizerWith(const DataParallelBase& model, const std::vector<ParameterGroup<Options>>& groups,
+                       std::vector<std::string> moment_names)
+      : ShardedOptimizer(model, parameters_of(groups), std::move(moment_names)) {
+    for (const auto& group : groups) options_.push_back(group.options);
+  }
+
+  [[nodiscard]] Options& editable_options(size_t group) const { return options_.at(group); }
+
+ private:
+  static std::vector<std::vector<at::Tensor>> parameters_of(const std::vector<ParameterGroup<Options>>& groups) {
+    std::vector<std::vector<at::Tensor>> parameters;
+    parameters.reserve(groups.size());
+    for (const auto& group : groups) parameters.push_back(group.parameters);
+    return parameters;
+  }
+
+  mutable std::vector<Options> options_;
+};
+
+/// Throws unless `value` is at least 0 and below `limit`.
+void check_option(const char* optimizer, const char* name, double value,
+                  double limit = std::numeric_limits<double>::infinity());
+
+}  // namespace detail
+}  // namespace lockstep

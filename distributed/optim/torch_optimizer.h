@@ -1,0 +1,33 @@
+#pragma once
+
+#include <lockstep/distributed/data_parallel.h>
+#include <lockstep/distributed/optim/optimizer.h>
+
+namespace torch::optim {
+class Optimizer;
+}
+
+namespace lockstep {
+
+/// A `torch::optim` optimizer of `model`'s parameters, for trainers, handlers and checkpoints. It must outlive this.
+///
+/// Any kind can step. The state of SGD, Adam, AdamW, RMSprop and Adagrad can also be saved: by parameter name, and with
+/// each group's options, which LibTorch's own loading drops.
+class TorchOptimizer final : public Optimizer {
+ public:
+  TorchOptimizer(DataParallelBase model, torch::optim::Optimizer& optimizer);
+
+  void step() override;
+  void zero_grad() override;
+  [[nodiscard]] size_t group_count() const override;
+  [[nodiscard]] double learning_rate(size_t group) const override;
+  void set_learning_rate(size_t group, double rate) override;
+  [[nodiscard]] StateDict state_dict() const override;
+  void load_state_dict(const StateDict& state) override;
+
+ private:
+  DataParallelBase model_;
+  torch::optim::Optimizer* optimizer_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,152 @@
+#include <lockstep/distributed/optim/update_kernels.h>
+
+#include <cmath>
+#include <numeric>
+
+#include <lockstep/distributed/backends/simd.h>
+
+namespace lockstep::detail {
+namespace {
+
+using c10::ScalarType;
+
+/// Short, so that the processor reads all the arrays at once and the summed gradient stays in the first-level cache.
+constexpr int64_t kBlock = 128;
+
+template <class Real>
+struct SgdRule {
+  Real lr, momentum, undamped, weight_decay;
+  bool nesterov, starts_momentum;
+
+  explicit SgdRule(const SgdStep& step)
+      : lr(static_cast<Real>(step.lr)),
+        momentum(static_cast<Real>(step.momentum)),
+        undamped(static_cast<Real>(1 - step.dampening)),
+        weight_decay(static_cast<Real>(step.weight_decay)),
+        nesterov(step.nesterov),
+        starts_momentum(step.starts_momentum) {}
+
+  template <class Element>
+  LOCKSTEP_SIMD_INLINE void operator()(int64_t count, Element* __restrict parameter, Real* __restrict gradient,
+                                       Real* __restrict velocity, Real* /*unused*/) const {
+    if (weight_decay != 0) {
+      for (int64_t i = 0; i < count; ++i) gradient[i] += weight_decay * static_cast<Real>(parameter[i]);
+    }
+    if (momentum != 0) {
+      for (int64_t i = 0; i < count; ++i) {
+        velocity[i] = starts_momentum ? gradient[i] : momentum * velocity[i] + undamped * gradient[i];
+        gradient[i] = nesterov ? gradient[i] + momentum * velocity[i] : velocity[i];
+      }
+    }
+    for (int64_t i = 0; i < count; ++i)
+      parameter[i] = static_cast<Element>(static_cast<Real>(parameter[i]) - lr * gradient[i]);
+  }
+};
+
+template <class Real>
+struct AdamWRule {
+  Real kept, beta1, rest1, beta2, rest2, eps, step_size, unbias_root;
+
+  explicit AdamWRule(const AdamWStep& step)
+      : kept(static_cast<Real>(1 - step.lr * step.weight_decay)),
+        beta1(static_cast<Real>(step.beta1)),
+        rest1(static_cast<Real>(1 - step.beta1)),
+        beta2(static_cast<Real>(step.beta2)),
+        rest2(static_cast<Real>(1 - step.beta2)),
+        eps(static_cast<Real>(step.eps)),
+        step_size(static_cast<Real>(step.lr / (1 - std::pow(step.beta1, step.number)))),
+        unbias_root(static_cast<Real>(1 / std::sqrt(1 - std::pow(step.beta2, step.number)))) {}
+
+  template <class Element>
+  LOCKSTEP_SIMD_INLINE void operator()(int64_t count, Element* __restrict parameter, const Real* __restrict gradient,
+                                       Real* __restrict mean, Real* __restrict mean_square) const {
+    for (int64_t i = 0; i < count; ++i) {
+      mean[i] = beta1 * mean[i] + rest1 * gradient[i];
+      mean_square[i] = beta2 * mean_square[i] + rest2 * gradient[i] * gradient[i];
+      const Real change = step_size * mean[i] / (std::sqrt(mean_square[i]) * unbias_root + eps);
+      parameter[i] = static_cast<Element>(static_cast<Real>(parameter[i]) * kept - change);
+    }
+  }
+};
+
+template <class Element, class Real, class Rule>
+LOCKSTEP_SIMD_INLINE void update_block(const UpdateRun& run, const Rule& rule, int64_t first, int64_t count) {
+  alignas(64) std::array<Real, kBlock> gradient;
+  const auto* source = reinterpret_cast<const Element*>(run.gradients[0]) + first;
+  for (int64_t i = 0; i < count; ++i) gradient[i] = static_cast<Real>(source[i]);
+  for (const std::byte* start : run.gradients.subspan(1)) {
+    source = reinterpret_cast<const Element*>(start) + first;
+    for (int64_t i = 0; i < count; ++i) gradient[i] += static_cast<Real>(source[i]);
+  }
+  const auto scale = static_cast<Real>(run.gradient_scale);
+  for (int64_t i = 0; i < count; ++i) gradient[i] *= scale;
+
+  const auto moment = [&](size_t which) {
+    return run.moments[which] ? reinterpret_cast<Real*>(run.moments[which]) + first : nullptr;
+  };
+  auto* parameter = reinterpret_cast<Element*>(run.parameter.data) + first;
+  rule(count, parameter, gradient.data(), moment(0), moment(1));
+  for (std::byte* replica : run.replicas)
+    std::memcpy(replica + first * sizeof(Element), parameter, count * sizeof(Element));
+}
+
+template <class Element, class Real, template <class> class Rule, class Step>
+LOCKSTEP_SIMD_INLINE void update_as(const UpdateRun& run, const Step& step) {
+  const Rule<Real> rule(step);
+  int64_t first = 0;
+  for (; first + kBlock <= run.parameter.count; first += kBlock) update_block<Element, Real>(run, rule, first, kBlock);
+  update_block<Element, Real>(run, rule, first, run.parameter.count % kBlock);
+}
+
+template <template <class> class Rule, class Step>
+LOCKSTEP_SIMD_INLINE void update(const UpdateRun& run, const Step& step) {
+  if (run.parameter.type == ScalarType::Float) update_as<float, float, Rule>(run, step);
+  if (run.parameter.type == ScalarType::Double) update_as<double, double, Rule>(run, step);
+  if (run.parameter.type == ScalarType::Half) update_as<c10::Half, float, Rule>(run, step);
+  if (run.parameter.type == ScalarType::BFloat16) update_as<c10::BFloat16, float, Rule>(run, step);
+}
+
+LOCKSTEP_SIMD_CLONES void update_sgd(const UpdateRun& run, const SgdStep& step) {
+  update<SgdRule>(run, step);
+}
+
+LOCKSTEP_SIMD_CLONES void update_adamw(const UpdateRun& run, const AdamWStep& step) {
+  update<AdamWRule>(run, step);
+}
+
+template <class Element>
+LOCKSTEP_SIMD_INLINE double squares_as(const Buffer& values) {
+  constexpr int64_t kLanes = 32;  // Fixed, so that the order of the sum does not depend on the vector width.
+  std::array<double, kLanes> sums{};
+  const auto* elements = reinterpret_cast<const Element*>(values.data);
+  const auto square = [&](int64_t i) { return static_cast<double>(elements[i]) * static_cast<double>(elements[i]); };
+  int64_t first = 0;
+  for (; first + kLanes <= values.count; first += kLanes) {
+    for (int64_t lane = 0; lane < kLanes; ++lane) sums[lane] += square(first + lane);
+  }
+  for (; first < values.count; ++first) sums[0] += square(first);
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
+LOCKSTEP_SIMD_CLONES double squares(const Buffer& values) {
+  if (values.type == ScalarType::Double) return squares_as<double>(values);
+  if (values.type == ScalarType::Half) return squares_as<c10::Half>(values);
+  if (values.type == ScalarType::BFloat16) return squares_as<c10::BFloat16>(values);
+  return squares_as<float>(values);
+}
+
+}  // namespace
+
+void apply(const UpdateRun& run, const SgdStep& step) {
+  update_sgd(run, step);
+}
+
+void apply(const UpdateRun& run, const AdamWStep& step) {
+  update_adamw(run, step);
+}
+
+double sum_of_squares(const Buffer& values) {
+  return squares(values);
+}
+
+}  // namespace lockstep::detail

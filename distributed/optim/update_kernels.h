@@ -1,0 +1,46 @@
+#pragma once
+
+#include <array>
+#include <span>
+
+#include <lockstep/distributed/backends/buffer.h>
+
+namespace lockstep::detail {
+
+/// A run of one parameter's elements, for a pass that sums its gradients, updates it and publishes the result.
+struct UpdateRun {
+  Buffer parameter;
+
+  /// The gradient is the sum of these, in their order, times `gradient_scale`.
+  std::span<const std::byte* const> gradients;
+  double gradient_scale = 1;
+
+  /// Other ranks' copies of the parameter, which receive the new values.
+  std::span<std::byte* const> replicas;
+
+  /// The optimizer's state for these elements, of `moment_type(parameter.type)`.
+  std::array<std::byte*, 2> moments{};
+};
+
+/// Updates are computed, and their state is kept, in at least float32.
+constexpr c10::ScalarType moment_type(c10::ScalarType type) {
+  return type == c10::ScalarType::Double ? type : c10::ScalarType::Float;
+}
+
+struct SgdStep {
+  double lr, momentum, dampening, weight_decay;
+  bool nesterov;
+  bool starts_momentum;
+};
+
+struct AdamWStep {
+  double lr, beta1, beta2, eps, weight_decay;
+  int64_t number;  ///< From 1.
+};
+
+void apply(const UpdateRun& run, const SgdStep& step);
+void apply(const UpdateRun& run, const AdamWStep& step);
+
+double sum_of_squares(const Buffer& values);
+
+}  // namespace lockstep::detail

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include <lockstep/distributed/backends/buffer.h>
+#include <lockstep/distributed/data_parallel.h>
+
+namespace lockstep::detail {
+
+/// Parameters of one type, side by side in flat memory, and their gradients at the same offsets.
+struct Bucket {
+  at::Tensor parameters;
+  at::Tensor gradients;
+  std::vector<size_t> slots;
+
+  /// Which rank reduces and updates which elements.
+  Partition parts;
+
+  /// Where each rank has this bucket, in rank order, if all can address each other's. Otherwise empty.
+  std::vector<std::byte*> parameters_by_rank;
+  std::vector<std::byte*> gradients_by_rank;
+};
+
+/// A trainable parameter's place in a bucket.
+struct Slot {
+  std::string name;
+  at::Tensor parameter;
+  at::Tensor gradient;  ///< Lies in the bucket, with the parameter's strides.
+  size_t bucket = 0;
+  int64_t offset = 0;
+
+  /// The parameter's elements in this rank's part of the bucket, counted from the bucket's start. There may be none.
+  int64_t owned_start = 0;
+  int64_t owned_length = 0;
+
+  /// This slot of `flat`, which is laid out as the bucket is, in the parameter's shape.
+  [[nodiscard]] at::Tensor view_of(const at::Tensor& flat) const {
+    return flat.as_strided(gradient.sizes(), gradient.strides(), flat.storage_offset() + offset);
+  }
+};
+
+/// A model's trainable parameters in flat memory. The layout depends only on the model and the options.
+struct Buckets {
+  std::vector<Slot> slots;      ///< In the model's order.
+  std::vector<Bucket> buckets;  ///< From the model's end to its start, as backward tends to fill them.
+  bool shared = false;          ///< Whether every rank can address the others' buckets. True for a lone rank.
+
+  /// Moves `parameters` there. A collective.
+  Buckets(const World& world, const std::vector<NamedTensor>& parameters, const DataParallelOptions& options);
+};
+
+}  // namespace lockstep::detail

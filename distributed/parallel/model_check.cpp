@@ -1,0 +1,94 @@
+#include <lockstep/distributed/parallel/model_check.h>
+
+#include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
+
+#include <lockstep/core/tensor_text.h>
+
+namespace lockstep::detail {
+namespace {
+
+std::string outline(const ModuleAccess& module, const DataParallelOptions& options) {
+  std::string lines = concat("the options bucket_bytes ", options.bucket_bytes, ", channels_last ",
+                             options.channels_last, ", nominal_weight ", options.nominal_weight, '\n');
+  std::unordered_map<const c10::TensorImpl*, std::string> first_names;
+  for (const auto& [name, tensor] : module.parameters()) {
+    const auto [first, is_first] = first_names.try_emplace(tensor.unsafeGetTensorImpl(), name);
+    lines += concat(
+        "parameter ", quote(name), ' ', describe(tensor), tensor.requires_grad() ? "" : ", frozen",
+        is_first ? "" : ", tied to " + quote(first->second),
+        tensor.layout() != at::kStrided || tensor.is_contiguous() ? "" : ", strides " + join(tensor.strides()), '\n');
+  }
+  for (const auto& [name, tensor] : module.buffers())
+    lines += concat("buffer ", quote(name), ' ', describe(tensor), '\n');
+  return lines + "nothing more";
+}
+
+void check_supported(const World& world, const NamedTensor& entry) {
+  const auto& [name, tensor] = entry;
+  if (tensor.layout() != at::kStrided) fail(quote(name), " is sparse, and DataParallel supports only dense tensors");
+  if (tensor.device() != world.device()) {
+    fail(quote(name), " is on ", tensor.device(), ", but this rank computes on ", world.device(),
+         ". Move the model there");
+  }
+}
+
+/// Separate parameters over one memory would be untied by the move into buckets, and train apart from then on.
+void check_no_shared_memory(std::vector<NamedTensor> parameters) {
+  std::erase_if(parameters, [](const NamedTensor& entry) {
+    return entry.tensor.numel() == 0 || !entry.tensor.is_non_overlapping_and_dense();
+  });
+  const auto start = [](const NamedTensor& entry) {
+    return reinterpret_cast<uintptr_t>(entry.tensor.const_data_ptr());
+  };
+  std::ranges::stable_sort(parameters, {}, start);
+  for (size_t i = 1; i < parameters.size(); ++i) {
+    const NamedTensor& before = parameters[i - 1];
+    if (start(before) + before.tensor.nbytes() > start(parameters[i]) &&
+        (before.tensor.requires_grad() || parameters[i].tensor.requires_grad())) {
+      fail(quote(before.name), " and ", quote(parameters[i].name),
+           " are separate parameters that share memory. To tie them, register the same tensor under both names");
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<NamedTensor> without_repeats(std::vector<NamedTensor> tensors) {
+  std::unordered_set<const c10::TensorImpl*> seen;
+  std::vector<NamedTensor> distinct;
+  for (NamedTensor& entry : tensors) {
+    if (seen.insert(entry.tensor.unsafeGetTensorImpl()).second) distinct.push_back(std::move(entry));
+  }
+  return distinct;
+}
+
+void check_same_model(const World& world, const ModuleAccess& module, const DataParallelOptions& options) {
+  const World checking = world.labelled("DataParallel's check of the model");
+  const std::vector<std::string> own = split(outline(module, options), '\n');
+  const std::vector<std::string> first = split(checking.broadcast(join(own, "\n")), '\n');
+  const auto [ours, theirs] = std::ranges::mismatch(own, first);
+  const bool differs = ours != own.end() && theirs != first.end();
+  for (const std::string& difference : checking.all_gather(
+           differs ? concat("rank ", world.rank(), " has ", *ours, " where rank 0 has ", *theirs) : "")) {
+    if (!difference.empty()) fail("the ranks hold different models: ", difference);
+  }
+
+  for (const NamedTensor& buffer : module.buffers()) check_supported(world, buffer);
+  for (const NamedTensor& parameter : module.parameters()) {
+    check_supported(world, parameter);
+    const at::ScalarType type = parameter.tensor.scalar_type();
+    if (parameter.tensor.requires_grad() && type != at::kFloat && type != at::kDouble && type != at::kHalf &&
+        type != at::kBFloat16) {
+      fail(quote(parameter.name), " is ", type_name(type),
+           ", but DataParallel trains only float32, float64, float16 and bfloat16");
+    }
+    if (!parameter.tensor.is_leaf()) {
+      fail(quote(parameter.name), " is the result of an operation, so it gets no gradient. Register a detached tensor");
+    }
+  }
+  check_no_shared_memory(without_repeats(module.parameters()));
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <vector>
+
+#include <lockstep/distributed/data_parallel.h>
+
+namespace lockstep::detail {
+
+/// `tensors`, with each tied one under its first name only.
+std::vector<NamedTensor> without_repeats(std::vector<NamedTensor> tensors);
+
+/// Throws on every rank, naming the first difference, unless all hold the same names, shapes, types, layouts, ties,
+/// frozen parameters and options. Also refuses what cannot be trained. A collective.
+void check_same_model(const World& world, const ModuleAccess& module, const DataParallelOptions& options);
+
+}  // namespace lockstep::detail

@@ -1,0 +1,349 @@
+#include <lockstep/distributed/parallel/reducer.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/function_hook.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <lockstep/distributed/dispatch.h>
+#include <lockstep/distributed/optim/update_kernels.h>
+#include <lockstep/distributed/parallel/model_check.h>
+
+namespace lockstep::detail {
+namespace {
+
+namespace autograd = torch::autograd;
+
+std::vector<NamedTensor> trainable_parameters(const ModuleAccess& module) {
+  std::vector<NamedTensor> parameters = without_repeats(module.parameters());
+  std::erase_if(parameters, [](const NamedTensor& entry) { return !entry.tensor.requires_grad(); });
+  for (const auto& [name, tensor] : parameters) {
+    if (autograd::impl::post_acc_grad_hooks(tensor) != nullptr) {
+      fail(quote(name), " already belongs to another DataParallel. Wrap each parameter once");
+    }
+  }
+  return parameters;
+}
+
+Call call_for_bucket(Operation operation, const Bucket& bucket, size_t index) {
+  return Call{.operation = operation, .label = Label("gradient bucket " + std::to_string(index))}.on(
+      bucket.gradients.scalar_type(), std::array{bucket.gradients.numel()});
+}
+
+}  // namespace
+
+class Reducer::Hook final : public autograd::PostAccumulateGradHook {
+ public:
+  Hook(Reducer& reducer, size_t slot) : reducer_(reducer), slot_(slot) {}
+  void operator()(const at::Tensor& /*parameter*/) override { reducer_.on_gradient(slot_); }
+
+ private:
+  Reducer& reducer_;
+  size_t slot_;
+};
+
+Reducer::Reducer(World world, std::shared_ptr<const ModuleAccess> module, const DataParallelOptions& options)
+    : world_(std::move(world)),
+      module_(std::move(module)),
+      options_(options),
+      memory_(world_, trainable_parameters(*module_), options),
+      states_(memory_.slots.size()) {
+  size_t next_slot = 0;
+  for (const auto& [name, tensor] : module_->parameters()) {
+    const auto [first, is_first] = binding_of_.try_emplace(tensor.unsafeGetTensorImpl(), bindings_.size());
+    std::optional<size_t> slot = is_first ? std::nullopt : bindings_[first->second].slot;
+    if (is_first && tensor.requires_grad()) {
+      slot = next_slot;
+      autograd::impl::set_post_acc_grad_hooks(tensor, std::make_unique<Hook>(*this, next_slot++));
+    }
+    bindings_.push_back({tensor, tensor.const_data_ptr(), slot});
+  }
+  discard();
+}
+
+Reducer::~Reducer() {
+  for (const Slot& slot : memory_.slots) autograd::impl::set_post_acc_grad_hooks(slot.parameter, nullptr);
+}
+
+std::optional<size_t> Reducer::slot_of(const at::Tensor& parameter) const {
+  const auto found = binding_of_.find(parameter.unsafeGetTensorImpl());
+  if (found == binding_of_.end()) fail("the optimizer was given a tensor that is not a parameter of its model");
+  return bindings_[found->second].slot;
+}
+
+void Reducer::check_bindings() const {
+  const std::vector<NamedTensor> parameters = module_->parameters();
+  if (parameters.size() != bindings_.size()) {
+    fail("the model had ", bindings_.size(), " parameters when DataParallel wrapped it, and now has ",
+         parameters.size(), ". Finish building it before wrapping");
+  }
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const auto& [name, tensor] = parameters[i];
+    const Binding& binding = bindings_[i];
+    if (!binding.slot && tensor.requires_grad()) {
+      fail(quote(name),
+           " was frozen when DataParallel wrapped the model, so it cannot be trained. Wrap first, then freeze");
+    }
+    if (binding.slot && (!tensor.is_same(binding.parameter) || tensor.const_data_ptr() != binding.data)) {
+      fail(quote(name),
+           " was moved, converted or replaced after DataParallel wrapped the model. Call to() and torch::load "
+           "before wrapping; lockstep::load_weights copies in place, and works at any time");
+    }
+  }
+}
+
+bool Reducer::is_attached(size_t slot) const {
+  return memory_.slots[slot].parameter.grad().is_same(memory_.slots[slot].gradient);
+}
+
+bool Reducer::is_untouched(size_t slot) const {
+  return !states_[slot].has_gradient || (memory_.slots[slot].parameter._version() == states_[slot].parameter_version &&
+                                         memory_.slots[slot].gradient._version() == states_[slot].gradient_version &&
+                                         (stage_ != Stage::Whole || is_attached(slot)));
+}
+
+void Reducer::note_versions() {
+  for (size_t slot = 0; slot < states_.size(); ++slot) {
+    states_[slot].parameter_version = memory_.slots[slot].parameter._version();
+    states_[slot].gradient_version = memory_.slots[slot].gradient._version();
+  }
+}
+
+void Reducer::check_ready_for_micro_batch() const {
+  check_bindings();
+  if (!awaits_use_) return;
+  for (size_t slot = 0; slot < states_.size(); ++slot) {
+    if (!is_untouched(slot)) return;
+  }
+  fail(
+      "the gradients of the last backward() were neither applied nor cleared, and each step starts from zero. To add "
+      "up "
+      "several losses, call accumulate() for all but the last; to drop the gradients, call zero_grad()");
+}
+
+void Reducer::discard(size_t slot) {
+  memory_.slots[slot].parameter.mutable_grad().reset();
+  states_[slot].has_gradient = false;
+  awaits_use_ = false;
+}
+
+void Reducer::discard() {
+  for (const auto& bucket : in_flight_) {
+    if (bucket.valid()) bucket.wait();
+  }
+  in_flight_.clear();
+  for (size_t slot = 0; slot < states_.size(); ++slot) discard(slot);
+  stage_ = Stage::Empty;
+  in_backward_ = false;
+  launched_buckets_ = 0;
+  weight_ = 0;
+  weighted_loss_ = 0;
+}
+
+/// An optimizer's `zero_grad` in the middle of a step goes past us, and must also drop the weight counted so far.
+void Reducer::forget_cleared_gradients() {
+  for (size_t slot = 0; slot < states_.size(); ++slot) {
+    const at::Tensor& gradient = memory_.slots[slot].gradient;
+    const bool zeroed = gradient._version() != states_[slot].gradient_version && !gradient.any().item<bool>();
+    if (states_[slot].has_gradient && (!is_attached(slot) || zeroed)) discard(slot);
+  }
+  if (had_gradients_ && std::ranges::none_of(states_, &SlotState::has_gradient)) discard();
+}
+
+void Reducer::begin_micro_batch(bool overlap, std::vector<at::Tensor>& trained) {
+  if (stage_ == Stage::Accumulating) {
+    forget_cleared_gradients();
+  } else {
+    discard();
+  }
+  stage_ = Stage::Accumulating;
+  const bool all_claimed = std::ranges::all_of(memory_.slots, [&](const Slot& slot) {
+    return !slot.parameter.requires_grad() || is_claimed(&slot - memory_.slots.data());
+  });
+  destination_ = !all_claimed ? Stage::Whole : memory_.shared ? Stage::Local : Stage::Sharded;
+  overlapping_ = overlap && options_.overlap && destination_ != Stage::Local;
+
+  unfilled_slots_.assign(memory_.buckets.size(), 0);
+  for (const Slot& slot : memory_.slots) {
+    if (!slot.parameter.requires_grad()) continue;
+    trained.push_back(slot.parameter);
+    ++unfilled_slots_[slot.bucket];
+  }
+  in_backward_ = true;
+}
+
+/// A step's first gradient is copied into the bucket, which spares clearing it. Autograd adds later ones in place.
+void Reducer::on_gradient(size_t slot) {
+  const Slot& place = memory_.slots[slot];
+  if (!in_backward_) {
+    fail("a plain backward() reached ", quote(place.name),
+         ", whose gradient would then differ between ranks. Call "
+         "model.backward(loss, weight) instead");
+  }
+  at::Tensor& gradient = place.parameter.mutable_grad();
+  if (gradient.defined() && !is_attached(slot)) {
+    if (gradient.layout() != at::kStrided) {
+      fail(quote(place.name),
+           " got a sparse gradient, which DataParallel does not support. Turn its layer's sparse option off");
+    }
+    place.gradient.copy_(gradient);
+    gradient = place.gradient;
+  }
+  if (gradient.defined()) {
+    states_[slot].has_gradient = true;
+    states_[slot].is_zero = false;
+  }
+
+  --unfilled_slots_[place.bucket];
+  while (overlapping_ && launched_buckets_ < unfilled_slots_.size() && unfilled_slots_[launched_buckets_] == 0) {
+    launch_next_bucket();
+  }
+}
+
+void Reducer::end_micro_batch(double mean_loss, double weight) {
+  in_backward_ = false;
+  weight_ += weight;
+  weighted_loss_ += mean_loss * weight;
+  had_gradients_ = std::ranges::any_of(states_, &SlotState::has_gradient);
+  note_versions();
+}
+
+void Reducer::launch_next_bucket() {
+  const size_t index = launched_buckets_++;
+  const Bucket& bucket = memory_.buckets[index];
+  for (const size_t slot : bucket.slots) {
+    if (!states_[slot].has_gradient && !std::exchange(states_[slot].is_zero, true))
+      memory_.slots[slot].gradient.zero_();
+  }
+  if (destination_ == Stage::Local) return;
+
+  const Call call =
+      call_for_bucket(destination_ == Stage::Whole ? Operation::AllReduce : Operation::ReduceScatter, bucket, index);
+  const Plan plan{call, [gradients = bucket.gradients, parts = bucket.parts](Group& group, const Call& checked) {
+                    if (checked.operation == Operation::AllReduce) {
+                      group.all_reduce(checked, buffer_of(gradients));
+                    } else {
+                      group.pass(checked, {},
+                                 [&](Collectives& ranks) { ranks.reduce_scatter(buffer_of(gradients), parts, {}); });
+                    }
+                  }};
+  if (in_backward_ && world_.size() > 1 && launched_buckets_ < memory_.buckets.size()) {
+    in_flight_.push_back(Dispatch::submit(world_, plan));
+  } else {
+    Dispatch::run(world_, plan);  // There is nothing left to overlap with.
+  }
+}
+
+/// Combines weights, losses and which parameters were used. Returns the total weight.
+double Reducer::agree_on_step() {
+  std::vector<double> tally{weight_, weighted_loss_};
+  for (const SlotState& state : states_) tally.push_back(state.has_gradient ? 1 : 0);
+  const Buffer buffer{reinterpret_cast<std::byte*>(tally.data()), std::ssize(tally), at::kDouble};
+  const Call call = Call{.operation = Operation::AllReduce, .label = Label("the end of backward")}.on(
+      buffer.type, std::array{buffer.count});
+  Dispatch::run(world_, Plan{call, [&](Group& group, const Call& checked) { group.all_reduce(checked, buffer); }});
+
+  for (size_t slot = 0; slot < states_.size(); ++slot) {
+    states_[slot].has_gradient = tally[2 + slot] > 0;
+    if (states_[slot].has_gradient) states_[slot].is_zero = false;
+  }
+  mean_loss_ = tally[0] > 0 ? tally[1] / tally[0] : std::numeric_limits<double>::quiet_NaN();
+  return tally[0];
+}
+
+bool Reducer::close_step() {
+  const c10::NoGradGuard no_grad;
+  while (launched_buckets_ < memory_.buckets.size()) launch_next_bucket();
+  const double total_weight = agree_on_step();
+  for (auto& bucket : std::exchange(in_flight_, {})) bucket.get();
+
+  scale_ = total_weight > 0 ? options_.nominal_weight / total_weight : 0;
+  stage_ = destination_;
+  for (const Slot& slot : memory_.slots) slot.parameter.mutable_grad().reset();
+  if (stage_ == Stage::Whole) publish();
+  note_versions();
+  awaits_use_ = std::ranges::any_of(states_, &SlotState::has_gradient);
+  return awaits_use_ || total_weight == 0;
+}
+
+void Reducer::publish() {
+  for (const Bucket& bucket : memory_.buckets) {
+    if (scale_ != 1) bucket.gradients.mul_(scale_);
+  }
+  scale_ = 1;
+  for (size_t slot = 0; slot < states_.size(); ++slot) {
+    if (states_[slot].has_gradient) memory_.slots[slot].parameter.mutable_grad() = memory_.slots[slot].gradient;
+  }
+}
+
+void Reducer::prepare_to_read(const char* reader) {
+  if (stage_ == Stage::Accumulating) {
+    fail(reader,
+         " was called after accumulate(), before the step's gradients are combined. Pass the last micro-batch to "
+         "backward()");
+  }
+  const c10::NoGradGuard no_grad;
+  for (size_t slot = 0; stage_ == Stage::Whole && slot < states_.size(); ++slot) {
+    at::Tensor& gradient = memory_.slots[slot].parameter.mutable_grad();
+    states_[slot].has_gradient = gradient.defined();
+    if (!gradient.defined() || is_attached(slot)) continue;
+    gradient = memory_.slots[slot].gradient.copy_(gradient);
+    states_[slot].is_zero = false;
+  }
+}
+
+void Reducer::make_sharded() {
+  if (stage_ != Stage::Local) return;
+  const auto reduce_own_parts = [&](Collectives& ranks) {
+    for (const Bucket& bucket : memory_.buckets) {
+      const Buffer own = bucket.parts.part_of(buffer_of(bucket.gradients), ranks.rank());
+      std::vector<const std::byte*> sources;
+      sources.reserve(bucket.gradients_by_rank.size());
+      for (const std::byte* start : bucket.gradients_by_rank)
+        sources.push_back(start + (own.data - buffer_of(bucket.gradients).data));
+      if (ranks.size() > 1) reduce_into(own, sources, {});
+    }
+    ranks.barrier();  // No rank may go on to change its gradients while another still reads them.
+  };
+  Dispatch::pass(world_, {.operation = Operation::ReduceScatter, .label = Label("gradients")}, reduce_own_parts);
+  stage_ = Stage::Sharded;
+}
+
+void Reducer::make_whole() {
+  prepare_to_read("finish_gradients()");
+  make_sharded();
+  if (stage_ != Stage::Sharded) return;
+  Dispatch::pass(world_, {.operation = Operation::AllGather, .label = Label("finish_gradients")},
+                 [&](Collectives& ranks) {
+                   for (const Bucket& bucket : memory_.buckets)
+                     ranks.all_gather(buffer_of(bucket.gradients), bucket.parts);
+                 });
+  stage_ = Stage::Whole;
+  publish();
+}
+
+double Reducer::clip(double max_norm) {
+  prepare_to_read("clip_grad_norm()");
+  make_sharded();
+  double squares = 0;
+  for (size_t slot = 0; slot < states_.size(); ++slot) {
+    const Slot& place = memory_.slots[slot];
+    const Buffer owned =
+        buffer_of(memory_.buckets[place.bucket].gradients).slice(place.owned_start, place.owned_length);
+    if (states_[slot].has_gradient) squares += sum_of_squares(owned);
+  }
+  const double norm = std::sqrt(world_.labelled("clip_grad_norm").all_reduce(squares)) * scale_;
+
+  constexpr double kEpsilon = 1e-6;  // As in torch.nn.utils.clip_grad_norm_.
+  const double factor = max_norm / (norm + kEpsilon);
+  if (factor >= 1) return norm;
+  scale_ *= factor;
+  if (stage_ == Stage::Whole) publish();
+  // A factor of NaN, from a NaN gradient, has also reached the slots that held zeroes.
+  for (SlotState& state : states_) state.is_zero = state.is_zero && !std::isnan(factor);
+  return norm;
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,166 @@
+#include <lockstep/distributed/run.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <iostream>
+
+#include <lockstep/core/console.h>
+#include <lockstep/core/log.h>
+#include <lockstep/distributed/dispatch.h>
+
+namespace lockstep {
+namespace detail {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+/// How long a rank of a failed job has to notice and unwind.
+constexpr Seconds kUnwindTime{5};
+
+/// mpirun ends all ranks when the first one exits, so those with nothing to print let the one that has go first.
+constexpr Seconds kAnnounceTime{0.3};
+
+/// Ends the process if it is still alive some time after `arm`: the last resort for code that cannot be interrupted.
+class Backstop {
+ public:
+  Backstop() = default;
+  Backstop(const Backstop&) = delete;
+  Backstop& operator=(const Backstop&) = delete;
+
+  ~Backstop() {
+    cancel_.set_value();
+    if (thread_.joinable()) thread_.join();
+  }
+
+  /// `first` runs at once on another thread. `last` runs after `patience`, and gives the exit status.
+  void arm(Seconds patience, std::function<void()> first, std::function<int()> last) {
+    thread_ =
+        std::thread([patience, first = std::move(first), last = std::move(last), cancelled = cancel_.get_future()] {
+          first();
+          if (cancelled.wait_for(patience) == std::future_status::timeout) std::_Exit(last());
+        });
+  }
+
+ private:
+  std::promise<void> cancel_;
+  std::thread thread_;
+};
+
+int status_for(const Failure& failure, int rank) {
+  const std::vector<int>& culprits = failure.verdict.culprits;
+  return culprits.empty() || std::ranges::count(culprits, rank) > 0 ? kExitFailure : kExitBystander;
+}
+
+std::shared_ptr<Job> meet(const LaunchInfo& launch, Seconds timeout) {
+  Backstop backstop;  // MPI_Init has no timeout of its own.
+  if (launch.size > 1 && timeout > Seconds(0)) {
+    backstop.arm(
+        std::min(timeout, Seconds(1e7)) + kUnwindTime, [] {},
+        [timeout] {
+          log::error("the job did not start within the timeout of ", timeout.count(),
+                     " s: a rank is missing or frozen");
+          return kExitFailure;
+        });
+  }
+  return std::make_shared<Job>(launch, timeout);
+}
+
+/// Runs `body` in a job that has met, and sees to it that a failure is told once and ends this rank.
+int supervise(Job& job, const std::function<void()>& body) {
+  const int rank = job.launch().rank;
+  const Health& health = job.health();
+  std::once_flag announced;
+  const auto announce = [&] {
+    std::call_once(announced, [&] {
+      console::set_status("");
+      if (const auto failure = health.failure(); failure && failure->announces) log::error(failure->message);
+    });
+  };
+  Backstop backstop;
+  job.health().on_failure([&] {
+    backstop.arm(kUnwindTime, announce, [&] { return status_for(health.failure().value_or(Failure()), rank); });
+  });
+
+  try {
+    int status = kExitSuccess;
+    try {
+      body();
+    } catch (const Stopped& stop) {
+      log::info(stop.what());
+      status = kExitStopped;
+    }
+    job.finish();
+    return status;
+  } catch (...) {
+    const std::string message = message_of();
+    const bool is_own = !health.failed();
+    const Failure failure = job.fail_with(message);
+    announce();
+    // Two ranks can fail at once for different reasons. Errors that merely follow from a lost rank are left out.
+    if (is_own && failure.verdict.thrower >= 0 && message != failure.verdict.cause) log::error(message);
+    if (!failure.announces) std::this_thread::sleep_for(kAnnounceTime);
+    return status_for(failure, rank);
+  }
+}
+
+/// With a `usage_error`, the ranks still meet, so that it is printed once and none is left waiting.
+int run_job(const WorldOptions& options, const Program& program, const std::optional<std::string>& usage_error) {
+  // Under a launcher, standard output is a pipe, and a rank's lines would otherwise appear late or never.
+  static_cast<void>(std::setvbuf(stdout, nullptr, _IOLBF, 0));
+  std::optional<LaunchInfo> launch;
+  std::shared_ptr<Job> job;
+  try {
+    launch = detect_launch();
+    job = meet(*launch, usage_error ? Seconds(10) : options.timeout);
+  } catch (...) {
+    log::error(usage_error.value_or(message_of()));
+    return usage_error || !launch ? kExitUsage : kExitFailure;
+  }
+  const int status = supervise(*job, [&] {
+    if (usage_error) fail(*usage_error);
+    job->connect(options);
+    World world = Dispatch::world_of(job);
+    program(world);
+  });
+  return usage_error ? kExitUsage : status;
+}
+
+}  // namespace
+}  // namespace detail
+
+int run(const WorldOptions& options, const Program& program) {
+  return detail::run_job(options, program, std::nullopt);
+}
+
+int run(int argc, const char* const* argv, const Program& program) {
+  Flags flags;
+  flags.ignore_unknown();
+  return run(argc, argv, flags, program);
+}
+
+int run(int argc, const char* const* argv, Flags& flags, const Program& program) {
+  std::string backend = "auto";
+  bool no_shared_memory = false;
+  double timeout = WorldOptions().timeout.count();
+  int64_t seed = 0;
+  bool log_all_ranks = false;
+  flags.add("--seed", seed, "Seed of the initial weights, the data order and dropout", 0);
+  flags.add("--backend", backend, "Transport between ranks. auto is mpi under mpirun, and gloo otherwise",
+            {"auto", "gloo", "mpi", "nccl"});
+  flags.add("--no-shared-memory", no_shared_memory, "Use the back end within a node too");
+  flags.add("--timeout", timeout, "Seconds that a rank waits for the others before the job fails", 0.1);
+  flags.add("--log-all-ranks", log_all_ranks, "Print info lines from every rank");
+  try {
+    if (const auto help = flags.parse(argc, argv)) {
+      if (detail::detect_launch().rank == 0) std::cout << *help << std::flush;
+      return kExitSuccess;
+    }
+  } catch (const Error& error) {
+    return detail::run_job({}, program, error.what());
+  }
+  if (log_all_ranks) log::set_all_ranks(true);
+  return run({parse_backend(backend), !no_shared_memory, Seconds(timeout), static_cast<uint64_t>(seed)}, program);
+}
+
+}  // namespace lockstep

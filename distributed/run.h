@@ -1,0 +1,26 @@
+#pragma once
+
+#include <functional>
+
+#include <lockstep/core/exit_status.h>
+#include <lockstep/core/flags.h>
+#include <lockstep/distributed/world.h>
+
+namespace lockstep {
+
+using Program = std::function<void(World&)>;
+
+/// Runs `program` as one rank of a job, and returns the status for `main` to exit with.
+///
+/// If any rank throws, dies or freezes, the cause is printed once on each node, and every rank returns a failure. A
+/// rank that is too busy to notice has its process ended five seconds later.
+int run(const WorldOptions& options, const Program& program);
+
+/// The same, with options from the command line: --backend, --no-shared-memory, --timeout, --seed and
+/// --log-all-ranks. Other arguments are left to the program.
+int run(int argc, const char* const* argv, const Program& program);
+
+/// The same, also parsing the program's own `flags`. It answers --help, and refuses unknown flags.
+int run(int argc, const char* const* argv, Flags& flags, const Program& program);
+
+}  // namespace lockstep

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace lockstep {
+
+/// The ranks on which a handler runs.
+enum class Scope : uint8_t { EveryRank, RankZero, FirstOnEachNode };
+
+inline constexpr Scope on_every_rank = Scope::EveryRank;
+inline constexpr Scope on_rank_zero = Scope::RankZero;
+inline constexpr Scope on_each_node = Scope::FirstOnEachNode;
+
+namespace detail {
+
+class Group;
+struct Call;
+
+/// While it lives, this thread is in code that only the ranks of `scope` within `group` are running. `description`
+/// names that code, and must outlive the guard.
+class NarrowScope {
+ public:
+  NarrowScope(const Group& group, Scope scope, std::string_view description);
+  NarrowScope(const NarrowScope&) = delete;
+  NarrowScope& operator=(const NarrowScope&) = delete;
+  ~NarrowScope();
+
+  /// Throws if `call` on `group` needs a rank that is not running this thread's code. It throws for the scope's own
+  /// group even when that has one rank, so that the mistake shows before the program is scaled up.
+  static void check(const Group& group, const Call& call);
+
+ private:
+  [[nodiscard]] bool allows(const Group& group) const;
+
+  const NarrowScope* outer_;
+  const Group& group_;
+  Scope scope_;
+  std::string_view description_;
+};
+
+}  // namespace detail
+}  // namespace lockstep

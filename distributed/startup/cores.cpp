@@ -1,0 +1,82 @@
+#include <lockstep/distributed/startup/cores.h>
+
+#include <sched.h>
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+
+#include <lockstep/core/file.h>
+#include <lockstep/core/text.h>
+
+namespace lockstep::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::optional<double> quota_in(const fs::path& group) {
+  std::vector<std::string> fields = split(first_line_of(group / "cpu.max"), ' ');
+  if (fields.size() != 2)
+    fields = {first_line_of(group / "cpu.cfs_quota_us"), first_line_of(group / "cpu.cfs_period_us")};
+  const int64_t quota = parse_integer(fields[0]).value_or(0);
+  const int64_t period = parse_integer(fields[1]).value_or(0);
+  if (quota <= 0 || period <= 0) return std::nullopt;
+  return static_cast<double>(quota) / static_cast<double>(period);
+}
+
+}  // namespace
+
+std::map<int, std::vector<int>> cpus_by_core(pid_t process) {
+  std::array<cpu_set_t, 8> mask{};  // One set holds only 1,024 CPUs.
+  std::map<int, std::vector<int>> cores;
+  if (sched_getaffinity(process, sizeof(mask), mask.data()) != 0) return cores;
+  for (int cpu = 0; cpu < static_cast<int>(mask.size()) * CPU_SETSIZE; ++cpu) {
+    if (!CPU_ISSET_S(cpu, sizeof(mask), mask.data())) continue;
+    const auto siblings = first_line_of(concat("/sys/devices/system/cpu/cpu", cpu, "/topology/thread_siblings_list"));
+    const auto first = parse_integer(siblings.substr(0, siblings.find_first_of(",-")));
+    cores[static_cast<int>(first.value_or(cpu))].push_back(cpu);
+  }
+  return cores;
+}
+
+std::vector<int> usable_cores(pid_t process) {
+  std::vector<int> cores;
+  for (const auto& [core, cpus] : cpus_by_core(process)) cores.push_back(core);
+  return cores;
+}
+
+std::optional<double> cpu_quota(const fs::path& root) {
+  std::optional<double> least;
+  std::ifstream groups(root / "proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {
+    const std::vector<std::string> fields = split(line, ':');
+    if (fields.size() < 3) continue;
+    const std::vector<std::string> controllers = split(fields[1], ',');
+    if (!fields[1].empty() && std::ranges::count(controllers, "cpu") == 0) continue;
+    // A limit may sit on any ancestor, and in a container the mount's root is the group itself.
+    for (fs::path group = fs::path(fields[2]).relative_path();; group = group.parent_path()) {
+      const auto quota = quota_in(root / "sys/fs/cgroup" / fields[1] / group);
+      if (quota && (!least || quota < least)) least = quota;
+      if (group.empty()) break;
+    }
+  }
+  return least;
+}
+
+double core_share(const std::vector<std::vector<int>>& cores_by_local_rank, int local_rank,
+                  std::optional<double> quota) {
+  std::map<int, int> users;
+  for (const auto& cores : cores_by_local_rank) {
+    for (const int core : cores) ++users[core];
+  }
+  double share = 0;
+  for (const int core : cores_by_local_rank.at(local_rank)) share += 1.0 / users[core];
+  return quota ? std::min(share, *quota / static_cast<double>(cores_by_local_rank.size())) : share;
+}
+
+int threads_for(double share) {
+  constexpr double kRoundingSlack = 1e-6;  // Thirds of cores must add up to whole ones.
+  return std::max(1, static_cast<int>(share + kRoundingSlack));
+}
+
+}  // namespace lockstep::detail

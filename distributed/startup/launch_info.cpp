@@ -1,0 +1,156 @@
+#include <lockstep/distributed/startup/launch_info.h>
+
+#include <array>
+#include <cctype>
+
+#include <lockstep/core/error.h>
+
+namespace lockstep::detail {
+namespace {
+
+constexpr int kMaxPort = 65535;
+
+struct Place {
+  int rank;
+  int size;
+  std::string variables;
+};
+
+std::optional<Place> read_place(const Environment& environment, const std::string& rank_name,
+                                const std::string& size_name) {
+  const auto rank = environment.integer(rank_name, 0);
+  const auto size = environment.integer(size_name, 1);
+  if (!rank && !size) return std::nullopt;
+  if (!rank || !size) {
+    fail("the environment variable ", rank ? rank_name : size_name, " is set, but ", rank ? size_name : rank_name,
+         " is not. Set both or neither");
+  }
+  const std::string variables = concat(rank_name, '=', *rank, " and ", size_name, '=', *size);
+  if (*rank >= *size) fail("the environment variables ", variables, " contradict each other: ranks count from 0");
+  return Place{*rank, *size, variables};
+}
+
+LaunchInfo detect_place(const Environment& environment) {
+  const auto at = [](Launcher launcher, const Place& place) { return LaunchInfo{launcher, place.rank, place.size}; };
+
+  const auto plain = read_place(environment, "RANK", "WORLD_SIZE");
+  if (plain && environment.text("LOCKSTEP_RESTART_COUNT")) return at(Launcher::Lockstep, *plain);
+  if (plain && environment.text("TORCHELASTIC_RUN_ID")) return at(Launcher::Torchrun, *plain);
+
+  // A batch script has SLURM_PROCID too. Only a step that srun started has the step's variables.
+  const bool in_slurm_step = environment.text("SLURM_STEP_NUM_TASKS").has_value();
+  auto mpi = read_place(environment, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
+  if (!mpi && !in_slurm_step) mpi = read_place(environment, "PMI_RANK", "PMI_SIZE");
+  if (mpi && plain && (mpi->rank != plain->rank || mpi->size != plain->size)) {
+    fail("mpirun set ", mpi->variables, ", which contradict ", plain->variables, ". Unset RANK and WORLD_SIZE");
+  }
+  if (mpi) return at(Launcher::Mpirun, *mpi);
+  if (plain) return at(Launcher::Variables, *plain);
+  const auto slurm = in_slurm_step ? read_place(environment, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS") : std::nullopt;
+  return slurm ? at(Launcher::Srun, *slurm) : LaunchInfo{};
+}
+
+void default_master_from_slurm(const Environment& environment, LaunchInfo& info) {
+  if (const auto nodes = environment.text("SLURM_STEP_NODELIST"); nodes && info.master_address.empty()) {
+    info.master_address = environment.integer("SLURM_STEP_NUM_NODES", 1) == 1 ? "127.0.0.1" : first_slurm_host(*nodes);
+  }
+  if (info.master_port == 0) {
+    // Steps that share a node need different ports, and these lie below the range that the kernel hands out.
+    const auto number = [&](const char* name) {
+      return parse_integer(environment.text(name).value_or("")).value_or(0);
+    };
+    const auto step = static_cast<uint64_t>(number("SLURM_JOB_ID")) * 97 + number("SLURM_STEP_ID");
+    info.master_port = 20000 + static_cast<int>(step % 12000);
+  }
+}
+
+/// Reads Slurm's host-list syntax: names separated by commas, in which `[1,3-5]` stands for several numbers.
+class NodeListReader {
+ public:
+  explicit NodeListReader(std::string_view list) : list_(list), rest_(list) {}
+
+  std::string first_host() {
+    std::string first = host();
+    while (take(',')) host();
+    if (!rest_.empty()) malformed();
+    return first;
+  }
+
+ private:
+  [[noreturn]] void malformed() const {
+    fail("the Slurm node list ", quote(list_), " in SLURM_STEP_NODELIST is malformed at character ",
+         list_.size() - rest_.size() + 1, ". Set MASTER_ADDR to the first node's name");
+  }
+
+  bool take(char expected) {
+    if (!rest_.starts_with(expected)) return false;
+    rest_.remove_prefix(1);
+    return true;
+  }
+
+  std::string take_while(bool (*accepts)(unsigned char)) {
+    std::string taken;
+    for (; !rest_.empty() && accepts(rest_.front()); rest_.remove_prefix(1)) taken += rest_.front();
+    return taken;
+  }
+
+  /// One number or range. Returns its first number, with any leading zeros.
+  std::string range() {
+    const auto digit = [](unsigned char character) { return std::isdigit(character) != 0; };
+    std::string low = take_while(digit);
+    if (low.empty() || (take('-') && parse_integer(take_while(digit)) < parse_integer(low))) malformed();
+    return low;
+  }
+
+  std::string host() {
+    const auto in_name = [](unsigned char c) { return std::isalnum(c) != 0 || c == '-' || c == '_' || c == '.'; };
+    std::string name = take_while(in_name);
+    while (take('[')) {
+      name += range();
+      while (take(',')) range();
+      if (!take(']')) malformed();
+      name += take_while(in_name);
+    }
+    if (name.empty()) malformed();
+    return name;
+  }
+
+  std::string_view list_;
+  std::string_view rest_;
+};
+
+}  // namespace
+
+std::string_view to_string(Launcher launcher) {
+  return std::array{"none", "lockstep launch", "torchrun", "mpirun", "srun", "environment variables"}.at(
+      static_cast<size_t>(launcher));
+}
+
+LaunchInfo detect_launch(const Environment& environment) {
+  LaunchInfo info = detect_place(environment);
+  if (info.launcher == Launcher::Lockstep) {
+    info.attempt = environment.integer("LOCKSTEP_RESTART_COUNT", 0).value_or(0);
+    info.job_id = environment.text("LOCKSTEP_JOB_ID").value_or("");
+  } else if (info.launcher == Launcher::Torchrun) {
+    info.attempt = environment.integer("TORCHELASTIC_RESTART_COUNT", 0).value_or(0);
+    info.job_id = environment.text("TORCHELASTIC_RUN_ID").value_or("");
+    info.launcher_serves_store = environment.text("TORCHELASTIC_USE_AGENT_STORE") == "True";
+  }
+  if (info.size == 1) return info;
+
+  info.master_address = environment.text("MASTER_ADDR").value_or("");
+  info.master_port = environment.integer("MASTER_PORT", 1, kMaxPort).value_or(0);
+  if (info.launcher == Launcher::Srun) default_master_from_slurm(environment, info);
+  if (info.launcher != Launcher::Mpirun && (info.master_address.empty() || info.master_port == 0)) {
+    fail("this is rank ", info.rank, " of ", info.size, ", but the environment variable ",
+         info.master_address.empty() ? "MASTER_ADDR" : "MASTER_PORT",
+         " is not set. Set it, or start the program with 'lockstep launch'");
+  }
+  return info;
+}
+
+std::string first_slurm_host(std::string_view node_list) {
+  return NodeListReader(node_list).first_host();
+}
+
+}  // namespace lockstep::detail

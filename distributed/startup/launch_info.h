@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include <lockstep/core/environment.h>
+
+namespace lockstep::detail {
+
+enum class Launcher : uint8_t { None, Lockstep, Torchrun, Mpirun, Srun, Variables };
+
+std::string_view to_string(Launcher launcher);
+
+/// What the launcher told this process.
+struct LaunchInfo {
+  Launcher launcher = Launcher::None;
+  int rank = 0;
+  int size = 1;
+  std::string master_address;  ///< Empty when alone, and optional under `mpirun`.
+  int master_port = 0;
+  bool launcher_serves_store = false;
+  std::string job_id;  ///< The same in each attempt at one job.
+  int attempt = 0;     ///< How many times the launcher has restarted the job.
+};
+
+/// Reads the launcher's variables. Of nested launchers, the innermost counts. Throws, naming the variables, if they
+/// are malformed, incomplete or contradictory.
+LaunchInfo detect_launch(const Environment& environment = {});
+
+/// The first host of a Slurm node list, such as `gpu-008` for `gpu-[008-010],other`.
+std::string first_slurm_host(std::string_view node_list);
+
+}  // namespace lockstep::detail

@@ -1,0 +1,48 @@
+#include <lockstep/distributed/startup/process_setup.h>
+
+#include <malloc.h>
+#include <unistd.h>
+
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+
+#include <lockstep/core/log.h>
+#include <lockstep/core/random.h>
+#include <lockstep/distributed/startup/cores.h>
+
+namespace lockstep::detail {
+
+double set_thread_count(const LaunchInfo& launch, const Meeting& meeting) {
+  const Layout layout = meeting.layout();
+  std::vector<std::vector<int>> cores;
+  for (const int rank : layout.neighbours_of(launch.rank)) cores.push_back(meeting.introductions()[rank].cores);
+  const int local_rank = layout.local_rank_of_rank[launch.rank];
+  const std::optional<double> quota = cpu_quota();
+  const double share = core_share(cores, local_rank, quota);
+  if (process_variable("OMP_NUM_THREADS")) return share;
+
+  const int threads = threads_for(share);
+  at::set_num_threads(threads);
+  if (launch.launcher == Launcher::Mpirun && launch.rank == 0) {
+    // mpirun itself is not bound, so its cores are those that the job could have.
+    const int unbound = threads_for(core_share(std::vector(cores.size(), usable_cores(getppid())), local_rank, quota));
+    if (unbound > threads) {
+      log::warning("mpirun has bound this rank to ", threads, threads == 1 ? " core" : " cores", " of the ", unbound,
+                   " that it could use. Add '--map-by slot:PE=", unbound, "' or '--bind-to none' to mpirun's flags");
+    }
+  }
+  return share;
+}
+
+void keep_freed_memory() {
+#ifdef __GLIBC__
+  if (!process_variable("MALLOC_MMAP_THRESHOLD_")) mallopt(M_MMAP_THRESHOLD, 32 << 20);  // glibc's largest
+  if (!process_variable("MALLOC_TRIM_THRESHOLD_")) mallopt(M_TRIM_THRESHOLD, 1 << 30);
+#endif
+}
+
+void seed_generators(uint64_t seed, int rank) {
+  at::manual_seed(rank == 0 ? seed : derive_seed(seed, rank));
+}
+
+}  // namespace lockstep::detail

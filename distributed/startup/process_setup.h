@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+
+#include <lockstep/distributed/startup/meeting.h>
+
+namespace lockstep::detail {
+
+/// Gives LibTorch as many compute threads as this rank has cores, unless OMP_NUM_THREADS is set, and warns if
+/// `mpirun` has bound the ranks so that cores stand idle. Returns the rank's share of cores.
+double set_thread_count(const LaunchInfo& launch, const Meeting& meeting);
+
+/// Makes glibc keep freed memory, so that each step does not map and fault in its activations again. Its own MALLOC_
+/// variables win.
+void keep_freed_memory();
+
+/// Seeds LibTorch's generators: rank 0 with `seed` itself, so that it builds the model that one process would.
+void seed_generators(uint64_t seed, int rank);
+
+}  // namespace lockstep::detail

@@ -1,0 +1,89 @@
+#include <lockstep/distributed/startup/rendezvous.h>
+
+#include <algorithm>
+#include <thread>
+
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include <lockstep/core/error.h>
+#include <lockstep/distributed/startup/sockets.h>
+#include <lockstep/distributed/startup/store.h>
+
+namespace lockstep::detail {
+namespace {
+
+class StoreRendezvous final : public Rendezvous {
+ public:
+  StoreRendezvous(std::shared_ptr<Store> store, int rank, int size)
+      : store_(std::move(store)), rank_(rank), size_(size) {}
+
+  std::vector<std::string> all_gather(const std::string& message, Seconds timeout) override {
+    std::vector<std::string> keys;
+    keys.reserve(size_);
+    for (int rank = 0; rank < size_; ++rank) keys.push_back(concat("round ", round_, '/', rank));
+    ++round_;
+
+    try {
+      if (store_->keys->add(keys[rank_] + "/claims", 1) > 1) {
+        fail("two processes claim to be rank ", rank_, ". Give each node its own node rank, and each job its own port");
+      }
+      store_->keys->set(keys[rank_], message);
+      wait_for(keys, timeout);
+      std::vector<std::string> messages;
+      for (const auto& bytes : store_->keys->multiGet(keys)) messages.emplace_back(bytes.begin(), bytes.end());
+      return messages;
+    } catch (const c10::Error& error) {
+      fail("lost the connection to rank 0 while the job was starting: ", error.what_without_backtrace());
+    }
+  }
+
+ private:
+  /// Polls, because the store's own wait cannot say who is missing.
+  void wait_for(const std::vector<std::string>& keys, Seconds timeout) const {
+    const auto start = std::chrono::steady_clock::now();
+    for (Seconds pause(0.0005); !store_->keys->check(keys); pause = std::min(pause * 1.2, Seconds(0.1))) {
+      if (std::chrono::steady_clock::now() - start > timeout) {
+        std::vector<int> missing;
+        for (int rank = 0; rank < size_; ++rank) {
+          if (!store_->keys->check({keys[rank]})) missing.push_back(rank);
+        }
+        if (missing.empty()) return;
+        fail(name_ranks(missing), " of ", size_, " did not join within ", timeout.count(),
+             " s. Check that every node has started, with the same master address, port and rank count");
+      }
+      std::this_thread::sleep_for(pause);
+    }
+  }
+
+  std::shared_ptr<Store> store_;
+  int rank_;
+  int size_;
+  int round_ = 0;
+};
+
+}  // namespace
+
+std::shared_ptr<Store> open_store(const std::string& host, int port, Descriptor listener, Seconds timeout) {
+  c10d::TCPStoreOptions options;
+  options.port = static_cast<uint16_t>(port);
+  options.isServer = static_cast<bool>(listener);
+  options.waitWorkers = false;
+  options.timeout = std::chrono::ceil<std::chrono::milliseconds>(timeout);
+  if (listener) {
+    options.masterListenFd = listener.release();
+  } else {
+    connect_to(host, port, timeout);  // The store's own retries are slow, and end in a backtrace.
+  }
+  return std::make_shared<Store>(Store{c10::make_intrusive<c10d::TCPStore>(host, options)});
+}
+
+std::shared_ptr<Store> with_prefix(const Store& store, const std::string& prefix) {
+  return std::make_shared<Store>(Store{c10::make_intrusive<c10d::PrefixStore>(prefix, store.keys)});
+}
+
+std::unique_ptr<Rendezvous> make_store_rendezvous(std::shared_ptr<Store> store, int rank, int size) {
+  return std::make_unique<StoreRendezvous>(std::move(store), rank, size);
+}
+
+}  // namespace lockstep::detail

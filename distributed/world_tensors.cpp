@@ -1,0 +1,242 @@
+// World's collectives on tensors. Each has a plan, which checks the arguments at once and does the work later, on
+// whichever thread its blocking or asynchronous form runs.
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/InferenceMode.h>
+
+#include <lockstep/core/tensor_text.h>
+#include <lockstep/distributed/dispatch.h>
+
+namespace lockstep {
+namespace detail {
+namespace {
+
+Call call_on(const at::Tensor& tensor, const Call& call, bool any_length = false) {
+  if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_quantized()) {
+    fail(call.describe(), " needs a dense tensor, but got ", tensor.defined() ? tensor.toString() : "an undefined one");
+  }
+  return call.on(tensor.scalar_type(), {tensor.sizes().data(), tensor.sizes().size()}, any_length);
+}
+
+Call in_place_call_on(const at::Tensor& tensor, const Call& call) {
+  const Call checked = call_on(tensor, call);
+  if (tensor.numel() > 0 && at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
+    fail(checked.describe(), " cannot write to an expanded tensor, whose elements share memory. Pass a clone");
+  }
+  return checked;
+}
+
+bool is_plain(const at::Tensor& tensor) {
+  return tensor.is_cpu() && tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+}
+
+at::Tensor host_copy(const at::Tensor& tensor) {
+  return at::empty(tensor.sizes(), tensor.scalar_type()).copy_(tensor.detach());
+}
+
+at::Tensor on_host(const at::Tensor& tensor) {
+  return is_plain(tensor) ? tensor : host_copy(tensor);
+}
+
+/// Runs `change` on the tensor's elements as a Buffer, through a copy if they are not laid out as one.
+template <class Change>
+void modify(const at::Tensor& tensor, const Change& change) {
+  if (is_plain(tensor)) {
+    change(buffer_of(tensor));
+    if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+    return;
+  }
+  const c10::InferenceMode mode(tensor.is_inference());
+  const at::Tensor copy = host_copy(tensor);
+  change(buffer_of(copy));
+  tensor.detach().copy_(copy);
+}
+
+int64_t row_length(const at::Tensor& tensor) {
+  return tensor.dim() == 0 ? 1 : c10::multiply_integers(tensor.sizes().slice(1));
+}
+
+std::vector<int64_t> shape_with_rows(const at::Tensor& tensor, int64_t rows) {
+  std::vector<int64_t> shape = tensor.sizes().vec();
+  if (!shape.empty()) shape[0] = rows;
+  return shape;
+}
+
+auto plan_all_reduce(const at::Tensor& tensor, ReduceOp op) {
+  const Call checked = in_place_call_on(tensor, {.operation = Operation::AllReduce, .reduce_op = op});
+  check_reduction(checked.type, op);
+  return Plan{checked, [tensor](Group& group, const Call& call) {
+                modify(tensor, [&](const Buffer& buffer) { group.all_reduce(call, buffer); });
+              }};
+}
+
+auto plan_reduce(const World& world, const at::Tensor& tensor, ReduceOp op, int root) {
+  check_root(world, root);
+  const Call checked = in_place_call_on(tensor, {.operation = Operation::Reduce, .reduce_op = op, .root = root});
+  check_reduction(checked.type, op);
+  return Plan{checked, [tensor](Group& group, const Call& call) {
+                modify(group.rank() == call.root ? tensor : host_copy(tensor), [&](const Buffer& buffer) {
+                  group.pass(call, {}, [&](Collectives& ranks) {
+                    ranks.reduce(buffer, {call.reduce_op, group.size()}, call.root);
+                  });
+                });
+              }};
+}
+
+auto plan_reduce_scatter(const at::Tensor& tensor, ReduceOp op) {
+  const Call checked = call_on(tensor, {.operation = Operation::ReduceScatter, .reduce_op = op});
+  check_reduction(checked.type, op);
+  if (tensor.dim() == 0) fail(checked.describe(), " needs a tensor with rows to divide among the ranks");
+  return Plan{checked, [tensor](Group& group, const Call& call) {
+                const Partition rows = Partition::even(tensor.size(0), group.size());
+                const Partition parts =
+                    Partition::even(tensor.numel(), group.size(), std::max<int64_t>(row_length(tensor), 1));
+                const at::Tensor whole = host_copy(tensor);
+                group.pass(call, {}, [&](Collectives& ranks) {
+                  ranks.reduce_scatter(buffer_of(whole), parts, {call.reduce_op, group.size()});
+                });
+                return whole.narrow(0, rows.start(group.rank()), rows.length(group.rank())).clone().to(tensor.device());
+              }};
+}
+
+auto plan_broadcast(const World& world, const at::Tensor& tensor, int root) {
+  check_root(world, root);
+  return Plan{in_place_call_on(tensor, {.operation = Operation::Broadcast, .root = root}),
+              [tensor](Group& group, const Call& call) {
+                if (group.rank() == call.root) {
+                  group.broadcast(call, buffer_of(on_host(tensor)));
+                } else {
+                  modify(tensor, [&](const Buffer& buffer) { group.broadcast(call, buffer); });
+                }
+              }};
+}
+
+std::vector<at::Tensor> collect(Group& group, const Call& call, const at::Tensor& tensor) {
+  const at::Tensor own = on_host(tensor);
+  const bool to_all = call.operation == Operation::AllGather;
+  const bool receives = to_all || group.rank() == call.root;
+  int64_t own_rows = own.dim() == 0 ? 1 : own.size(0);
+  std::vector<at::Tensor> tensors;
+  group.pass(call, Buffer::of_bytes(&own_rows, sizeof(own_rows)), [&](Collectives& ranks) {
+    std::vector<int64_t> rows(group.size());
+    for (int rank = 0; rank < group.size(); ++rank) rows[rank] = group.attached_value<int64_t>(rank);
+    const Partition parts = Partition::of_lengths(rows, row_length(own));
+    const at::Tensor whole = at::empty({receives ? parts.total() : 0}, own.scalar_type());
+    if (to_all) {
+      parts.part_of(buffer_of(whole), group.rank()).copy_from(own.const_data_ptr());
+      ranks.all_gather(buffer_of(whole), parts);
+    } else {
+      ranks.gather(buffer_of(own), buffer_of(whole), parts, call.root);
+    }
+    for (int rank = 0; receives && rank < group.size(); ++rank) {
+      tensors.push_back(whole.narrow(0, parts.start(rank), parts.length(rank))
+                            .view(shape_with_rows(own, rows[rank]))
+                            .to(tensor.device()));
+    }
+  });
+  return tensors;
+}
+
+auto plan_collect(const at::Tensor& tensor, const Call& unchecked) {
+  return Plan{call_on(tensor, unchecked, true),
+              [tensor](Group& group, const Call& call) { return collect(group, call, tensor); }};
+}
+
+auto plan_all_gather(const at::Tensor& tensor) {
+  return plan_collect(tensor, {.operation = Operation::AllGather});
+}
+
+auto plan_gather(const World& world, const at::Tensor& tensor, int root) {
+  check_root(world, root);
+  return plan_collect(tensor, {.operation = Operation::Gather, .root = root});
+}
+
+auto plan_scatter(const World& world, const at::Tensor& output, const std::vector<at::Tensor>& inputs, int root) {
+  check_root(world, root);
+  const Call checked = in_place_call_on(output, {.operation = Operation::Scatter, .root = root});
+  if (world.rank() == root) {
+    if (std::ssize(inputs) != world.size())
+      fail(checked.describe(), " needs ", world.size(), " inputs, but got ", inputs.size());
+    for (const at::Tensor& input : inputs) {
+      if (call_on(input, {.operation = Operation::Scatter, .root = root}) != checked) {
+        fail(checked.describe(), " needs inputs of the output's shape and type, but got ", describe(input));
+      }
+    }
+  }
+  return Plan{
+      checked, [output, inputs](Group& group, const Call& call) {
+        const Partition parts = Partition::of_lengths(std::vector(group.size(), output.numel()));
+        const at::Tensor whole = at::empty({group.rank() == call.root ? parts.total() : 0}, output.scalar_type());
+        for (int rank = 0; group.rank() == call.root && rank < group.size(); ++rank) {
+          parts.part_of(buffer_of(whole), rank).copy_from(on_host(inputs[rank]).const_data_ptr());
+        }
+        modify(output, [&](const Buffer& own) {
+          group.pass(call, {}, [&](Collectives& ranks) { ranks.scatter(own, buffer_of(whole), parts, call.root); });
+        });
+      }};
+}
+
+}  // namespace
+}  // namespace detail
+
+using detail::Dispatch;
+
+void World::all_reduce(const at::Tensor& tensor, ReduceOp op) const {
+  Dispatch::run(*this, detail::plan_all_reduce(tensor, op));
+}
+
+void World::reduce(const at::Tensor& tensor, ReduceOp op, int root) const {
+  Dispatch::run(*this, detail::plan_reduce(*this, tensor, op, root));
+}
+
+at::Tensor World::reduce_scatter(const at::Tensor& tensor, ReduceOp op) const {
+  return Dispatch::run(*this, detail::plan_reduce_scatter(tensor, op));
+}
+
+void World::broadcast(const at::Tensor& tensor, int root) const {
+  Dispatch::run(*this, detail::plan_broadcast(*this, tensor, root));
+}
+
+std::vector<at::Tensor> World::all_gather(const at::Tensor& tensor) const {
+  return Dispatch::run(*this, detail::plan_all_gather(tensor));
+}
+
+std::vector<at::Tensor> World::gather(const at::Tensor& tensor, int root) const {
+  return Dispatch::run(*this, detail::plan_gather(*this, tensor, root));
+}
+
+void World::scatter(const at::Tensor& output, const std::vector<at::Tensor>& inputs, int root) const {
+  Dispatch::run(*this, detail::plan_scatter(*this, output, inputs, root));
+}
+
+std::future<void> World::all_reduce_async(const at::Tensor& tensor, ReduceOp op) const {
+  return Dispatch::submit(*this, detail::plan_all_reduce(tensor, op));
+}
+
+std::future<void> World::reduce_async(const at::Tensor& tensor, ReduceOp op, int root) const {
+  return Dispatch::submit(*this, detail::plan_reduce(*this, tensor, op, root));
+}
+
+std::future<at::Tensor> World::reduce_scatter_async(const at::Tensor& tensor, ReduceOp op) const {
+  return Dispatch::submit(*this, detail::plan_reduce_scatter(tensor, op));
+}
+
+std::future<void> World::broadcast_async(const at::Tensor& tensor, int root) const {
+  return Dispatch::submit(*this, detail::plan_broadcast(*this, tensor, root));
+}
+
+std::future<std::vector<at::Tensor>> World::all_gather_async(const at::Tensor& tensor) const {
+  return Dispatch::submit(*this, detail::plan_all_gather(tensor));
+}
+
+std::future<std::vector<at::Tensor>> World::gather_async(const at::Tensor& tensor, int root) const {
+  return Dispatch::submit(*this, detail::plan_gather(*this, tensor, root));
+}
+
+std::future<void> World::scatter_async(const at::Tensor& output, const std::vector<at::Tensor>& inputs,
+                                       int root) const {
+  return Dispatch::submit(*this, detail::plan_scatter(*this, output, inputs, root));
+}
+
+}  // namespace lockstep
