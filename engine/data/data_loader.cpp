@@ -1,0 +1,53 @@
+#include <lockstep/engine/data/data_loader.h>
+
+#include <algorithm>
+#include <span>
+
+namespace lockstep::detail {
+
+LoaderBase::LoaderBase(const World& world, int64_t samples, const DataLoaderOptions& options, Load load)
+    : sampler_{samples, options.global_batch_size, options.shuffle, options.drop_last,
+               options.seed.value_or(world.seed())},
+      rank_(world.rank()),
+      world_size_(world.size()),
+      limits_{.workers = options.workers, .timeout = world.timeout()},
+      load_(std::move(load)) {
+  constexpr int kMost = 1024;
+  if (options.global_batch_size < 1)
+    fail("DataLoader's global_batch_size must be 1 or more, not ", options.global_batch_size);
+  if (options.workers < 0 || options.workers > kMost)
+    fail("DataLoader's workers must be 0 to ", kMost, ", not ", options.workers);
+  if (options.prefetch < 1 || options.prefetch > kMost)
+    fail("DataLoader's prefetch must be 1 to ", kMost, ", not ", options.prefetch);
+  limits_.ahead = options.workers * options.prefetch;
+
+  const std::vector<std::string> identities =
+      world.labelled("DataLoader's check of the dataset").all_gather(identity());
+  const auto other =
+      std::ranges::find_if(identities, [&](const std::string& text) { return text != identities.front(); });
+  if (other != identities.end()) {
+    fail("rank ", other - identities.begin(), "'s DataLoader has ", *other, ", but rank 0's has ", identities.front(),
+         ". Every rank needs the whole dataset and the same options");
+  }
+  if (size() < 1) fail("DataLoader has no batch to give from ", identity());
+}
+
+std::shared_ptr<Prefetcher> LoaderBase::start(int64_t epoch, int64_t first_batch) const {
+  if (epoch < 0 || first_batch < 0)
+    fail("a DataLoader has no epoch ", epoch, ", batch ", first_batch, ". Both count from 0");
+  auto make = [sampler = sampler_, load = load_, epoch, rank = rank_, world_size = world_size_](int64_t batch) {
+    const BatchRequest request = sampler.request(epoch, batch, rank, world_size);
+    try {
+      return load(request);
+    } catch (const SampleError&) {
+      throw;
+    } catch (...) {
+      const auto named = std::span(request.indices).first(std::min<size_t>(request.indices.size(), 8));
+      fail("batch ", batch, " (samples ", join(named), named.size() < request.indices.size() ? ", ..." : "",
+           ") could not be loaded: ", message_of());
+    }
+  };
+  return std::make_shared<Prefetcher>(std::move(make), first_batch, size(), limits_);
+}
+
+}  // namespace lockstep::detail

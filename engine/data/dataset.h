@@ -1,0 +1,140 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include <lockstep/core/error.h>
+#include <lockstep/engine/data/batch.h>
+#include <lockstep/engine/data/sampler.h>
+
+// A dataset has `size()`, and one of these, which workers call from several threads at once:
+//
+//   Sample get(int64_t index)                        as a `torch::data::Dataset` has
+//   Sample get(int64_t index, SampleRandom& random)  for random augmentation
+//   Batch fetch(const BatchRequest& request)         for a whole batch at once
+//   auto get_batch(c10::ArrayRef<size_t> indices)    as the result of `torch::data`'s `map` has
+
+namespace lockstep {
+
+/// Tensors in memory, with a sample in each row. A batch costs one indexing of each.
+class TensorDataset {
+ public:
+  explicit TensorDataset(at::Tensor inputs, at::Tensor targets = {});
+
+  [[nodiscard]] int64_t size() const { return all_.sample_count(); }
+  [[nodiscard]] Batch fetch(const BatchRequest& request) const;
+
+ private:
+  Batch all_;
+};
+
+namespace detail {
+
+/// An error that already names its sample.
+class SampleError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// Stacks the inputs, and the targets if there are any.
+Batch stack(const std::vector<Batch>& samples);
+
+/// Tensors that read as an input and perhaps a target: a Batch, a `torch::data::Example`, a pair, or one tensor.
+template <class Sample>
+concept TensorSample = std::same_as<Sample, Batch> || std::same_as<Sample, at::Tensor> ||
+                       std::same_as<Sample, std::pair<at::Tensor, at::Tensor>> ||
+                       std::same_as<Sample, std::tuple<at::Tensor, at::Tensor>> || requires(const Sample& sample) {
+                         requires std::same_as<decltype(sample.data), at::Tensor>;
+                         typename Sample::TargetType;
+                       };
+
+template <TensorSample Sample>
+Batch as_batch(const Sample& sample) {
+  if constexpr (std::same_as<Sample, Batch> || std::same_as<Sample, at::Tensor>) {
+    return Batch{sample};
+  } else if constexpr (requires { sample.target; }) {
+    return {sample.data, sample.target};
+  } else if constexpr (requires { sample.data; }) {
+    return {sample.data};
+  } else {
+    return {std::get<0>(sample), std::get<1>(sample)};
+  }
+}
+
+/// Stacks tensor samples into a Batch, and leaves samples of any other kind in their vector.
+struct DefaultCollate {
+  template <class Sample>
+  auto operator()(std::vector<Sample> samples) const {
+    if constexpr (TensorSample<Sample>) {
+      std::vector<Batch> converted;
+      converted.reserve(samples.size());
+      for (const Sample& sample : samples) converted.push_back(as_batch(sample));
+      return stack(converted);
+    } else {
+      return samples;
+    }
+  }
+};
+
+template <class Dataset>
+int64_t size_of(Dataset& dataset) {
+  if constexpr (requires { dataset.size().has_value(); }) {
+    const auto size = dataset.size();
+    if (!size.has_value())
+      fail("DataLoader needs a dataset that knows its size. An engine can run over a generator instead");
+    return static_cast<int64_t>(*size);
+  } else {
+    return static_cast<int64_t>(dataset.size());
+  }
+}
+
+template <class Dataset>
+concept TakesRandom = requires(Dataset& dataset, SampleRandom& random) { dataset.get(0, random); };
+
+template <class Dataset>
+auto load_sample(Dataset& dataset, const BatchRequest& request, int64_t index) {
+  try {
+    if constexpr (TakesRandom<Dataset>) {
+      SampleRandom random = request.random(index);
+      return dataset.get(index, random);
+    } else {
+      return dataset.get(index);
+    }
+  } catch (...) {
+    throw SampleError(concat("sample ", index, " of the dataset could not be loaded: ", message_of()));
+  }
+}
+
+template <class Dataset, class Collate>
+auto load_batch(Dataset& dataset, Collate& collate, const BatchRequest& request) {
+  if constexpr (requires { dataset.fetch(request); }) {
+    static_assert(std::same_as<Collate, DefaultCollate>, "a dataset that fetches whole batches needs no collation");
+    return dataset.fetch(request);
+  } else if constexpr (TakesRandom<Dataset> || requires { dataset.get(0); }) {
+    std::vector<decltype(load_sample(dataset, request, 0))> samples;
+    samples.reserve(request.indices.size());
+    for (const int64_t index : request.indices) samples.push_back(load_sample(dataset, request, index));
+    return collate(std::move(samples));
+  } else {
+    auto loaded = dataset.get_batch(std::vector<size_t>(request.indices.begin(), request.indices.end()));
+    if constexpr (TensorSample<decltype(loaded)>) {
+      return as_batch(loaded);
+    } else if constexpr (requires {
+                           requires std::same_as<decltype(loaded), std::vector<typename decltype(loaded)::value_type>>;
+                         }) {
+      return collate(std::move(loaded));
+    } else {
+      return loaded;
+    }
+  }
+}
+
+template <class Dataset, class Collate>
+using BatchOf = decltype(load_batch(std::declval<Dataset&>(), std::declval<Collate&>(), BatchRequest()));
+
+}  // namespace detail
+}  // namespace lockstep

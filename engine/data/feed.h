@@ -1,0 +1,79 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include <lockstep/core/state_dict.h>
+#include <lockstep/distributed/world.h>
+#include <lockstep/engine/data/source.h>
+
+namespace lockstep {
+
+/// What happens when some ranks' data ends before the others'. A DataLoader's never does.
+enum class UnevenData : uint8_t {
+  StopAtShortest,  ///< The pass ends for all, with a warning.
+  EmptyBatches,    ///< Those ranks step on default-constructed batches, which must count for nothing.
+};
+
+namespace detail {
+
+/// Feeds an engine from its Source, so that all ranks agree on where each pass ends, and keeps the position.
+class Feed {
+ public:
+  UnevenData policy = UnevenData::StopAtShortest;
+
+  /// Takes the data of a run, and goes on from the present position in it. A collective.
+  void connect(std::unique_ptr<Source> source, const std::optional<World>& world);
+  void disconnect() { source_.reset(); }
+
+  /// The batches in a pass, if all ranks know theirs.
+  [[nodiscard]] std::optional<int64_t> length() const { return length_; }
+
+  /// Puts the next batch in the state, or returns false on all ranks. A collective unless `length` is known.
+  bool fetch(State& state) {
+    if (!is_open_) open();
+    if (pass_ended_) return false;
+    if (!length_) return fetch_of_unknown_length(state);
+    if (index_ >= own_length_) {
+      source_->fetch_nothing(state);
+    } else if (!source_->fetch(state)) {
+      fail_on_short_data();
+    }
+    pass_ended_ = ++index_ >= *length_;
+    return true;
+  }
+
+  void start_next_pass();
+  void rewind();
+
+  /// Throws if the position means something else in the connected data than in the data that it was saved with.
+  /// Between passes, where any data can go on, it returns whether the data has changed.
+  bool check_same_data();
+
+  [[nodiscard]] StateDict state_dict() const;
+  void load_state_dict(const StateDict& state);
+
+ private:
+  void open();
+  bool fetch_of_unknown_length(State& state);
+  void warn_of_dropped_batches();
+  [[noreturn]] void fail_on_short_data() const;
+
+  std::optional<World> world_;  ///< Only if there are other ranks.
+  std::unique_ptr<Source> source_;
+  std::string identity_;
+  std::optional<int64_t> length_;
+  int64_t own_length_ = 0;
+  bool is_open_ = false;
+  bool own_data_ended_ = false;
+  bool warned_ = false;
+
+  int64_t pass_ = 0;
+  int64_t index_ = 0;  ///< The batches consumed in this pass, whatever has been prefetched.
+  bool pass_ended_ = false;
+  std::string position_identity_;  ///< That of the data in which the position was reached.
+};
+
+}  // namespace detail
+}  // namespace lockstep

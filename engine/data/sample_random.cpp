@@ -1,0 +1,21 @@
+#include <lockstep/engine/data/sample_random.h>
+
+#include <ATen/CPUGeneratorImpl.h>
+
+#include <lockstep/core/error.h>
+
+namespace lockstep {
+
+int64_t SampleRandom::below(int64_t limit) {
+  if (limit < 1) detail::fail("SampleRandom::below needs a limit from 1 up, not ", limit);
+  const uint64_t unbiased_end = max() - max() % limit;
+  uint64_t bits = (*this)();
+  while (bits >= unbiased_end) bits = (*this)();
+  return static_cast<int64_t>(bits % limit);
+}
+
+at::Generator SampleRandom::generator() {
+  return at::detail::createCPUGenerator((*this)());
+}
+
+}  // namespace lockstep

@@ -1,0 +1,177 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <iterator>
+#include <memory>
+#include <optional>
+#include <string>
+#include <type_traits>
+#include <utility>
+
+#include <lockstep/core/error.h>
+#include <lockstep/engine/state.h>
+
+namespace lockstep::detail {
+
+/// One rank's data, as the engine's loop sees it: batches that are put into the state, pass after pass.
+class Source {
+ public:
+  virtual ~Source() = default;
+
+  /// The batches in one pass, if that is known.
+  [[nodiscard]] virtual std::optional<int64_t> length() const = 0;
+
+  /// What decides the order of a loader's samples, whatever the rank count. Empty for data that each rank has its own
+  /// of.
+  [[nodiscard]] virtual std::string identity() const { return ""; }
+
+  /// Starts pass number `pass`, counted from 0, without its first `skip` batches.
+  virtual void open(int64_t pass, int64_t skip) = 0;
+
+  /// Returns false at the end of the pass, after which only `open` is called.
+  virtual bool fetch(State& state) = 0;
+
+  /// Supplies a batch with no samples.
+  virtual void fetch_nothing(State& state) const = 0;
+};
+
+/// Data that can start any pass at any batch, as DataLoader can.
+template <class Data>
+concept Seekable = requires(Data& data) {
+  data.pass(int64_t{0}, int64_t{0});
+  { data.identity() } -> std::convertible_to<std::string>;
+};
+
+template <class Data>
+concept Iterable = requires(Data& data) { std::begin(data) != std::end(data); };
+
+/// A function that returns each batch in a `std::optional`, then nothing, and then starts again.
+template <class Data>
+concept Generator = requires(Data& data) { data().has_value(); };
+
+/// `Data` is a reference, unless the engine was given a temporary to keep.
+template <class Data, class Typed>
+class SourceOf : public Source {
+ public:
+  explicit SourceOf(Data&& data) : data_(std::forward<Data>(data)) {}
+
+  [[nodiscard]] std::optional<int64_t> length() const override {
+    if constexpr (requires { static_cast<int64_t>(std::size(data_)); }) {
+      return static_cast<int64_t>(std::size(data_));
+    } else {
+      return std::nullopt;
+    }
+  }
+
+  void fetch_nothing(State& state) const override {
+    if constexpr (std::default_initializable<typename decltype(Typed::batch)::value_type>) {
+      batch_in(state).emplace();
+    } else {
+      fail("UnevenData::EmptyBatches needs a batch type with a default constructor");
+    }
+  }
+
+ protected:
+  static auto& batch_in(State& state) { return static_cast<Typed&>(state).batch; }
+
+  Data data_;
+};
+
+/// A walk along a range, which moves on only when the next element is wanted.
+template <class Range>
+class Walk {
+ public:
+  Walk(Range&& range, int64_t skip) : range_(std::forward<Range>(range)), position_(std::begin(range_)) {
+    for (; skip > 0 && advance(); --skip) {
+    }
+  }
+  Walk(const Walk&) = delete;
+  Walk& operator=(const Walk&) = delete;
+
+  bool advance() {
+    if (started_ && !ended_) ++position_;
+    started_ = true;
+    ended_ = ended_ || !(position_ != std::end(range_));
+    return !ended_;
+  }
+
+  decltype(auto) current() { return *position_; }
+
+ private:
+  Range range_;
+  decltype(std::begin(std::declval<Range&>())) position_;
+  bool started_ = false;
+  bool ended_ = false;
+};
+
+template <class Data, class Typed>
+class RangeSource final : public SourceOf<Data, Typed> {
+ public:
+  using SourceOf<Data, Typed>::SourceOf;
+
+  [[nodiscard]] std::string identity() const override {
+    if constexpr (Seekable<Data>) {
+      return this->data_.identity();
+    } else {
+      return "";
+    }
+  }
+
+  void open([[maybe_unused]] int64_t pass, int64_t skip) override {
+    walk_.reset();
+    walk_.emplace(range_for(this->data_, pass, skip), Seekable<Data> ? 0 : skip);
+  }
+
+  bool fetch(State& state) override {
+    if (!walk_ || !walk_->advance()) return false;
+    if constexpr (Seekable<Data>) {
+      this->batch_in(state).emplace(std::move(walk_->current()));
+    } else {
+      this->batch_in(state).emplace(walk_->current());
+    }
+    return true;
+  }
+
+ private:
+  static decltype(auto) range_for(Data& data, [[maybe_unused]] int64_t pass, [[maybe_unused]] int64_t skip) {
+    if constexpr (Seekable<Data>) {
+      return data.pass(pass, skip);
+    } else {
+      return (data);
+    }
+  }
+
+  std::optional<Walk<decltype(range_for(std::declval<Data&>(), 0, 0))>> walk_;
+};
+
+template <class Data, class Typed>
+class GeneratorSource final : public SourceOf<Data, Typed> {
+ public:
+  using SourceOf<Data, Typed>::SourceOf;
+
+  /// A generator cannot be rewound, so it starts again only after its own end.
+  void open(int64_t /*pass*/, int64_t skip) override {
+    ended_ = false;
+    for (; skip > 0 && !ended_; --skip) ended_ = !this->data_().has_value();
+  }
+
+  bool fetch(State& state) override {
+    if (ended_) return false;
+    auto batch = this->data_();
+    if (!batch.has_value()) return false;
+    this->batch_in(state).emplace(*std::move(batch));
+    return true;
+  }
+
+ private:
+  bool ended_ = false;
+};
+
+template <class Typed, class Data>
+std::unique_ptr<Source> make_source(Data&& data) {
+  using Kind = std::conditional_t<Iterable<Data>, RangeSource<Data, Typed>, GeneratorSource<Data, Typed>>;
+  return std::make_unique<Kind>(std::forward<Data>(data));
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,152 @@
+#pragma once
+
+#include <concepts>
+#include <functional>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <variant>
+
+#include <lockstep/engine/engine_base.h>
+
+namespace lockstep {
+
+/// How many samples a batch holds, for throughput: its own `sample_count()`, or a tensor's rows, or those of the first
+/// of a pair. Other batches count as none.
+template <class Batch>
+int64_t sample_count(const Batch& batch) {
+  if constexpr (requires { batch.sample_count(); }) {
+    return batch.sample_count();
+  } else if constexpr (std::same_as<Batch, at::Tensor>) {
+    return batch.defined() && batch.dim() > 0 ? batch.size(0) : 0;
+  } else if constexpr (requires { batch.first; }) {
+    return sample_count(batch.first);
+  } else {
+    return 0;
+  }
+}
+
+namespace detail {
+
+template <class Value>
+void append_values(NamedValues& values, [[maybe_unused]] const std::string& name, [[maybe_unused]] const Value& value) {
+  if constexpr (requires { value.named_values(); }) {
+    values = value.named_values();
+  } else if constexpr (std::is_arithmetic_v<Value>) {
+    values.emplace_back(name, static_cast<double>(value));
+  } else if constexpr (std::same_as<Value, at::Tensor>) {
+    if (value.defined() && value.numel() == 1) values.emplace_back(name, value.template item<double>());
+  } else if constexpr (requires { std::string(value.begin()->first); }) {
+    for (const auto& [key, entry] : value) append_values(values, key, entry);
+  }
+}
+
+}  // namespace detail
+
+/// Runs a step on each batch of some data, and fires events around it. With a World, all ranks run the same
+/// iterations and stop together.
+template <class Batch, class Output = void>
+class Engine : public EngineBase {
+ public:
+  using StoredOutput = std::conditional_t<std::is_void_v<Output>, std::monostate, Output>;
+  using EngineState = TypedState<Batch, StoredOutput>;
+
+  /// `step` takes the batch, or the engine and the batch, and returns the Output.
+  template <class Step>
+    requires std::invocable<Step&, Batch&> || std::invocable<Step&, Engine&, Batch&>
+  Engine(std::optional<World> world, Step step)
+      : EngineBase(std::move(world), std::make_unique<EngineState>()), step_(with_engine(std::move(step))) {}
+
+  /// A local engine.
+  template <class Step>
+    requires(!std::derived_from<Step, EngineBase>)
+  explicit Engine(Step step) : Engine(std::nullopt, std::move(step)) {}
+
+  /// Runs over a DataLoader, any range, or a function that returns each batch in a `std::optional`. The data may be
+  /// endless. If the last run has not met its limits, or the new ones, this one goes on from there.
+  template <class Data>
+    requires detail::Iterable<Data> || detail::Generator<Data>
+  EngineState& run(Data&& data, const RunOptions& options = {}) {
+    const void* address = std::is_lvalue_reference_v<Data> ? std::addressof(data) : nullptr;
+    run_source(detail::make_source<EngineState>(std::forward<Data>(data)), address, options);
+    return state();
+  }
+
+  /// As `EngineBase::on`, for handlers that take this typed engine.
+  template <class Function>
+  HandlerHandle on(const Triggers& triggers, const HandlerOptions& options, Function function,
+                   std::source_location where = std::source_location::current()) {
+    return add_handler(triggers, options, taking<Engine>(std::move(function)), where);
+  }
+
+  template <class Function>
+  HandlerHandle on(const Triggers& triggers, Function function,
+                   std::source_location where = std::source_location::current()) {
+    return on(triggers, {}, std::move(function), where);
+  }
+
+  /// Keeps `handler`, calls its `attach_to(engine)`, and returns it. If it has state, checkpoints hold that too.
+  template <class Handler>
+  Handler& attach(Handler handler) {
+    Handler& kept = keep("", std::move(handler));
+    kept.attach_to(*this);
+    return kept;
+  }
+
+  /// The same for something named, such as a metric, by `attach_to(engine, name, arguments...)`.
+  template <class Handler, class... Arguments>
+  Handler& attach(const std::string& name, Handler handler, Arguments&&... arguments) {
+    Handler& kept = keep(name, std::move(handler));
+    kept.attach_to(*this, name, std::forward<Arguments>(arguments)...);
+    return kept;
+  }
+
+  EngineState& state() { return static_cast<EngineState&>(EngineBase::state()); }
+  [[nodiscard]] const EngineState& state() const { return static_cast<const EngineState&>(EngineBase::state()); }
+
+  /// The state's batch and output. They throw at events that have none.
+  Batch& batch() { return present(state().batch, "batch", "GetBatchCompleted"); }
+  StoredOutput& output() { return present(state().output, "output", "IterationCompleted"); }
+
+  [[nodiscard]] NamedValues output_values() const override {
+    NamedValues values;
+    if (const auto& latest = state().output) detail::append_values(values, "output", *latest);
+    return values;
+  }
+
+ private:
+  template <class Step>
+  static std::function<Output(Engine&, Batch&)> with_engine(Step step) {
+    return [held = std::make_shared<Step>(std::move(step))]([[maybe_unused]] Engine& engine, Batch& batch) -> Output {
+      if constexpr (std::invocable<Step&, Batch&>) {
+        return static_cast<Output>((*held)(batch));
+      } else {
+        return static_cast<Output>((*held)(engine, batch));
+      }
+    };
+  }
+
+  template <class Value>
+  static Value& present(std::optional<Value>& value, const char* what, const char* since) {
+    if (!value) detail::fail("the engine has no ", what, " now. It has one from ", since, " until the next iteration");
+    return *value;
+  }
+
+  void clear_batch() override { state().batch.reset(); }
+  void clear_output() override { state().output.reset(); }
+
+  int64_t step() override {
+    const int64_t samples = sample_count(batch());
+    if constexpr (std::is_void_v<Output>) {
+      step_(*this, batch());
+      state().output.emplace();
+    } else {
+      state().output.emplace(step_(*this, batch()));
+    }
+    return samples;
+  }
+
+  std::function<Output(Engine&, Batch&)> step_;
+};
+
+}  // namespace lockstep

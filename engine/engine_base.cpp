@@ -1,0 +1,128 @@
+// EngineBase's handlers and saved state. Its loop is in engine_loop.cpp.
+
+#include <lockstep/engine/engine_base.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include <ATen/ops/empty.h>
+#include <c10/util/Type.h>
+
+#include <lockstep/core/checkpoint_format.h>
+#include <lockstep/distributed/dispatch.h>
+
+namespace lockstep {
+
+using detail::concat;
+using detail::fail;
+using detail::quote;
+
+namespace {
+
+/// "EarlyStopping" for `lockstep::EarlyStopping<Score>`.
+std::string plain_name(const std::type_info& type) {
+  std::string name = c10::demangle(type.name());
+  name = name.substr(0, name.find('<'));
+  return name.substr(name.rfind(':') + 1);
+}
+
+at::Tensor save_history(const std::vector<std::vector<double>>& history) {
+  const int64_t groups = history.empty() ? 0 : std::ssize(history.front());
+  const at::Tensor table = at::empty({std::ssize(history), groups}, at::kDouble);
+  for (int64_t row = 0; row < std::ssize(history); ++row) {
+    if (std::ssize(history[row]) != groups) fail("cannot save a parameter history whose entries differ in length");
+    std::ranges::copy(history[row], table.data_ptr<double>() + row * groups);
+  }
+  return table;
+}
+
+std::vector<std::vector<double>> load_history(const at::Tensor& saved) {
+  const at::Tensor table = saved.contiguous();
+  std::vector<std::vector<double>> history;
+  for (int64_t row = 0; row < table.size(0); ++row) {
+    const double* first = table.const_data_ptr<double>() + row * table.size(1);
+    history.emplace_back(first, first + table.size(1));
+  }
+  return history;
+}
+
+}  // namespace
+
+HandlerHandle EngineBase::add_handler(const Triggers& triggers, const HandlerOptions& options,
+                                      std::function<void(EngineBase&)> function, std::source_location where) {
+  if (world_ && !world_->in_scope(options.scope)) return {};
+  const std::string name =
+      options.name.empty()
+          ? concat("added at ", std::filesystem::path(where.file_name()).filename().string(), ':', where.line())
+          : quote(options.name);
+  const auto handler = std::make_shared<detail::Handler>(detail::Handler{
+      .function = std::move(function),
+      .scope = options.scope,
+      .description = concat(options.scope == Scope::RankZero ? "the rank-0 handler " : "the per-node handler ", name),
+      .narrowed_within = world_ && options.scope != Scope::EveryRank ? &detail::Dispatch::group(*world_) : nullptr});
+  handlers_.add(triggers, handler);
+  return HandlerHandle(handler);
+}
+
+Seconds EngineBase::now() const {
+  return clock_ ? clock_() : Seconds(std::chrono::steady_clock::now().time_since_epoch());
+}
+
+void EngineBase::add_tracked(const std::string& name, detail::TrackedState tracked) {
+  if (!detail::is_part_name(name)) {
+    fail("cannot track ", quote(name),
+         ": the name becomes a file's, so it takes 1 to 100 letters, digits, '_', '-' and '.', and no leading '.'");
+  }
+  if (name == "engine" || name == "generators" || !hooks_.tracked.emplace(name, std::move(tracked)).second) {
+    fail("cannot track ", quote(name), ": the engine's checkpoints already hold something of that name");
+  }
+}
+
+std::string EngineBase::unused_name(const std::string& wanted, const std::type_info& type) const {
+  constexpr size_t kLongestStem = 80;
+  std::string stem = concat(plain_name(type), wanted.empty() ? "" : ".", wanted).substr(0, kLongestStem);
+  std::ranges::replace_if(stem, [](char character) { return !detail::is_part_name(std::string{'_', character}); }, '_');
+  std::string name = stem;
+  for (int number = 2; hooks_.tracked.contains(name); ++number) name = concat(stem, '.', number);
+  return name;
+}
+
+StateDict EngineBase::state_dict() const {
+  StateDict saved;
+  saved.set("iteration", state_->iteration);
+  saved.set("epoch", state_->epoch);
+  saved.set("iteration_in_epoch", state_->iteration_in_epoch);
+  if (state_->epoch_length) saved.set("epoch_length", *state_->epoch_length);
+  saved.set("samples", state_->samples);
+  saved.set("in_epoch", phase_ != Phase::BetweenEpochs);
+  saved.set("epoch_cut_short", phase_ == Phase::EpochCutShort);
+  saved.set("data", feed_.state_dict());
+  for (const auto& [name, count] : handlers_.firings) saved.set("firings." + name, count);
+  for (const auto& [name, value] : state_->metrics) saved.set("metrics." + name, value.tensor());
+  for (const auto& [name, history] : state_->parameter_history)
+    saved.set("parameter_history." + name, save_history(history));
+  return saved;
+}
+
+void EngineBase::load_state_dict(const StateDict& saved) {
+  state_->iteration = saved.get<int64_t>("iteration");
+  state_->epoch = saved.get<int64_t>("epoch");
+  state_->iteration_in_epoch = saved.get<int64_t>("iteration_in_epoch");
+  state_->epoch_length =
+      saved.contains("epoch_length") ? std::optional(saved.get<int64_t>("epoch_length")) : std::nullopt;
+  state_->samples = saved.get<int64_t>("samples");
+  phase_ = saved.get<bool>("in_epoch") ? Phase::InEpoch : Phase::BetweenEpochs;
+  if (saved.get<bool>("epoch_cut_short")) phase_ = Phase::EpochCutShort;
+  feed_.load_state_dict(saved.get<StateDict>("data"));
+
+  const auto entries = [&](const char* prefix) { return saved.get<StateDict>(prefix).contents().tensors; };
+  handlers_.firings.clear();
+  for (const auto& [name, count] : entries("firings")) handlers_.firings[name] = count.item<int64_t>();
+  state_->metrics.clear();
+  for (const auto& [name, value] : entries("metrics")) state_->metrics[name] = value;
+  state_->parameter_history.clear();
+  for (const auto& [name, table] : entries("parameter_history")) state_->parameter_history[name] = load_history(table);
+  history_ = History::Loaded;
+}
+
+}  // namespace lockstep

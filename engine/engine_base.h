@@ -1,0 +1,217 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <source_location>
+#include <string>
+#include <typeinfo>
+#include <vector>
+
+#include <lockstep/core/state_dict.h>
+#include <lockstep/distributed/optim/optimizer.h>
+#include <lockstep/distributed/world.h>
+#include <lockstep/engine/data/feed.h>
+#include <lockstep/engine/handler_table.h>
+#include <lockstep/engine/state.h>
+
+namespace lockstep {
+
+/// A run ends at whichever limit it meets first. With neither, it keeps those of an unfinished run, or is one epoch.
+struct RunOptions {
+  std::optional<int64_t> max_epochs;
+  std::optional<int64_t> max_iterations;
+
+  /// By default one pass over the data. With another length, the position in the data carries across epochs.
+  std::optional<int64_t> epoch_length;
+};
+
+namespace detail {
+
+/// What any rank can ask of all of them. They are exchanged after IterationCompleted and each epoch-level event.
+enum Request : uint8_t { kTerminate = 1, kTerminateEpoch = 2, kInterrupt = 4, kSave = 8, kSaveAndExit = 16 };
+
+/// A point between iterations at which all ranks stand with all handlers run, so that the state can be saved.
+struct Boundary {
+  enum class After : uint8_t { Start, Iteration, Epoch, Run };
+
+  After after;
+  unsigned requests;  ///< Those of all ranks.
+};
+
+struct TrackedState {
+  std::function<StateDict()> save;
+  std::function<void(const StateDict&)> load;
+};
+
+/// What the library's own handlers need beyond events.
+struct EngineHooks {
+  /// Before Started, once the limits and the data are known.
+  std::vector<std::function<void(EngineBase&)>> before_run;
+  std::vector<std::function<void(EngineBase&, const Boundary&)>> at_boundary;
+
+  /// Whether a step is still accumulating gradients, which no checkpoint holds.
+  std::function<bool()> is_mid_step;
+
+  std::map<std::string, TrackedState> tracked;
+  unsigned requests = 0;
+};
+
+}  // namespace detail
+
+/// The part of Engine that does not depend on its batch and output types. An engine is used from one thread.
+class EngineBase {
+ public:
+  /// Seconds since any fixed moment.
+  using Clock = std::function<Seconds()>;
+
+  EngineBase(EngineBase&&) = default;
+  EngineBase& operator=(EngineBase&&) = default;
+  virtual ~EngineBase() = default;
+
+  /// Adds a handler, which takes the engine or nothing. An event's handlers run in the order in which they were added.
+  template <class Function>
+  HandlerHandle on(const Triggers& triggers, const HandlerOptions& options, Function function,
+                   std::source_location where = std::source_location::current()) {
+    return add_handler(triggers, options, taking<EngineBase>(std::move(function)), where);
+  }
+
+  template <class Function>
+  HandlerHandle on(const Triggers& triggers, Function function,
+                   std::source_location where = std::source_location::current()) {
+    return on(triggers, {}, std::move(function), where);
+  }
+
+  /// Runs the handlers of one of the user's own events.
+  void fire(const Event& event) { handlers_.fire(event, *this, *state_); }
+
+  // Any rank may ask for a stop. All stop together: after the present iteration's IterationCompleted, or, if asked
+  // from an epoch-level event, before the next fetch.
+
+  /// Ends the run with Terminate and Completed.
+  void terminate() { hooks_.requests |= detail::kTerminate; }
+
+  /// Ends the epoch with TerminateSingleEpoch and EpochCompleted. The next one starts the data again.
+  void terminate_epoch() { hooks_.requests |= detail::kTerminateEpoch; }
+
+  /// Fires Interrupt and returns from `run`. The next `run` goes on in place; keep the data alive until then.
+  void interrupt() { hooks_.requests |= detail::kInterrupt; }
+
+  State& state() { return *state_; }
+  [[nodiscard]] const State& state() const { return *state_; }
+
+  /// Empty for a local engine, whose handlers all run and which calls no collective.
+  [[nodiscard]] const std::optional<World>& world() const { return world_; }
+
+  /// The numbers in the latest output: a number or one-element tensor as "output", a map's entries, or what the
+  /// output's own `named_values()` returns.
+  [[nodiscard]] virtual NamedValues output_values() const = 0;
+
+  /// The optimizer whose learning rate handlers show. Null unless set.
+  [[nodiscard]] Optimizer* optimizer() const { return optimizer_; }
+  void set_optimizer(Optimizer& optimizer) { optimizer_ = &optimizer; }
+
+  void set_uneven_data(UnevenData policy) { feed_.policy = policy; }
+
+  /// Makes the engine keep the totals in `Times`, for five readings of the clock in each iteration.
+  void time_iterations() { times_iterations_ = true; }
+
+  /// Replaces the steady clock for the engine and its handlers, as a test of time needs.
+  void set_clock(Clock clock) { clock_ = std::move(clock); }
+  [[nodiscard]] Seconds now() const;
+
+  /// Makes `object` part of this engine's checkpoints, under a name of letters, digits, `_`, `-` and `.`. The object
+  /// must outlive the engine's runs.
+  template <Stateful Object>
+  void track(const std::string& name, Object& object) {
+    add_tracked(name, {[&object] { return StateDict(object.state_dict()); },
+                       [&object](const StateDict& saved) { object.load_state_dict(saved); }});
+  }
+
+  /// The engine's own counters, position in the data and metrics. The next `run` after loading goes on from there.
+  [[nodiscard]] StateDict state_dict() const;
+  void load_state_dict(const StateDict& saved);
+
+  detail::EngineHooks& detail_hooks() { return hooks_; }
+
+ protected:
+  EngineBase(std::optional<World> world, std::unique_ptr<State> state)
+      : world_(std::move(world)), state_(std::move(state)) {}
+
+  template <class Self, class Function>
+  static std::function<void(EngineBase&)> taking(Function function) {
+    // The shared pointer lets a handler that cannot be copied be kept in a std::function.
+    return [held = std::make_shared<Function>(std::move(function))]([[maybe_unused]] EngineBase& engine) {
+      if constexpr (std::invocable<Function&>) {
+        static_cast<void>((*held)());
+      } else {
+        static_cast<void>((*held)(static_cast<Self&>(engine)));
+      }
+    };
+  }
+
+  HandlerHandle add_handler(const Triggers& triggers, const HandlerOptions& options,
+                            std::function<void(EngineBase&)> function, std::source_location where);
+
+  /// Keeps `object` for as long as the engine lives, and tracks it if it has state.
+  template <class Object>
+  Object& keep(const std::string& name, Object object) {
+    const auto kept = std::make_shared<Object>(std::move(object));
+    attachments_.push_back(kept);
+    if constexpr (Stateful<Object>) track(unused_name(name, typeid(Object)), *kept);
+    return *kept;
+  }
+
+  /// `data` identifies the caller's data, or is null for a temporary.
+  void run_source(std::unique_ptr<detail::Source> source, const void* data, const RunOptions& options);
+
+  virtual void clear_batch() = 0;
+  virtual void clear_output() = 0;
+
+  /// Runs the step, and returns the number of this rank's samples.
+  virtual int64_t step() = 0;
+
+ private:
+  /// What the loop does next. With the state, it is all that is needed to go on after an interrupt or a restart.
+  enum class Phase : uint8_t { BetweenEpochs, InEpoch, EpochCutShort };
+  enum class Outcome : uint8_t { Going, Terminated, Interrupted };
+  enum class History : uint8_t { None, Ended, Interrupted, Loaded };
+
+  void add_tracked(const std::string& name, detail::TrackedState tracked);
+  [[nodiscard]] std::string unused_name(const std::string& wanted, const std::type_info& type) const;
+
+  void prepare_run(std::unique_ptr<detail::Source> source, const void* data, const RunOptions& options);
+  void set_limits(const RunOptions& options);
+  void settle_epoch_length(const RunOptions& options);
+  [[nodiscard]] bool has_met_limits() const;
+  void run_loop(bool fire_started);
+  Outcome run_epoch();
+  Outcome run_iterations();
+  bool fetch();
+  unsigned agree();
+  unsigned agree_within_epoch();
+  void pass_boundary(detail::Boundary::After after, unsigned requests);
+  static Outcome outcome_of(unsigned requests);
+  void report_exception();
+
+  std::optional<World> world_;
+  std::unique_ptr<State> state_;
+  std::vector<std::shared_ptr<void>> attachments_;
+  detail::HandlerTable handlers_;
+  detail::EngineHooks hooks_;
+  detail::Feed feed_;
+  Clock clock_;
+  Optimizer* optimizer_ = nullptr;
+  bool times_iterations_ = false;
+
+  Phase phase_ = Phase::BetweenEpochs;
+  History history_ = History::None;
+  bool running_ = false;
+  bool has_peers_ = false;
+  bool relearn_epoch_length_ = false;
+  const void* interrupted_data_ = nullptr;
+  int64_t unreported_samples_ = 0;
+};
+
+}  // namespace lockstep

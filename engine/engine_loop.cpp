@@ -1,0 +1,244 @@
+// EngineBase's loop: one compiled copy serves every batch and output type.
+
+#include <c10/util/ScopeExit.h>
+
+#include <lockstep/core/log.h>
+#include <lockstep/distributed/dispatch.h>
+#include <lockstep/engine/engine_base.h>
+
+namespace lockstep {
+
+using After = detail::Boundary::After;
+using detail::fail;
+
+void EngineBase::run_source(std::unique_ptr<detail::Source> source, const void* data, const RunOptions& options) {
+  if (running_) fail("run() was called on an engine that is already running. Use a second engine");
+  for (const auto& [name, value] :
+       {std::pair("max_epochs", options.max_epochs), std::pair("max_iterations", options.max_iterations),
+        std::pair("epoch_length", options.epoch_length)}) {
+    if (value && *value < 1) fail(name, " must be 1 or more, not ", *value);
+  }
+  running_ = true;
+  const auto stop = c10::make_scope_exit([&] { running_ = false; });
+  try {
+    const bool in_place = history_ == History::Interrupted;
+    prepare_run(std::move(source), data, options);
+    run_loop(!in_place);
+  } catch (const Stopped&) {
+    history_ = History::Ended;
+    feed_.disconnect();
+    fire(Event::Interrupt);
+    throw;
+  } catch (...) {
+    history_ = History::None;
+    feed_.disconnect();
+    report_exception();
+    throw;
+  }
+}
+
+void EngineBase::prepare_run(std::unique_ptr<detail::Source> source, const void* data, const RunOptions& options) {
+  has_peers_ = world_ && world_->size() > 1;
+  const bool in_place = history_ == History::Interrupted;
+  if (!in_place || data == nullptr || data != interrupted_data_) feed_.connect(std::move(source), world_);
+  interrupted_data_ = data;
+  hooks_.requests = 0;
+
+  // As in Ignite, an ended run goes on if its limits, or the new ones, leave room. Otherwise a new one starts.
+  const bool has_limits = options.max_epochs || options.max_iterations;
+  if (has_limits) set_limits(options);
+  if (history_ == History::None || (history_ == History::Ended && has_met_limits())) {
+    *state_ = State();
+    handlers_.firings.clear();
+    feed_.rewind();
+    phase_ = Phase::BetweenEpochs;
+    history_ = History::None;
+    unreported_samples_ = 0;
+  }
+  if (has_limits || (!state_->max_epochs && !state_->max_iterations)) set_limits(options);
+
+  if (!in_place) {
+    for (const auto& hook : hooks_.before_run) hook(*this);
+  }
+  state_->resumed = history_ != History::None;
+  settle_epoch_length(options);
+}
+
+void EngineBase::set_limits(const RunOptions& options) {
+  state_->max_epochs = options.max_iterations ? options.max_epochs : options.max_epochs.value_or(1);
+  state_->max_iterations = options.max_iterations;
+}
+
+void EngineBase::settle_epoch_length(const RunOptions& options) {
+  const bool data_changed = feed_.check_same_data();
+  const bool between_epochs = phase_ == Phase::BetweenEpochs;
+  std::optional<int64_t>& length = state_->epoch_length;
+  if (!between_epochs && options.epoch_length && length && options.epoch_length != length) {
+    fail("epoch_length is ", *options.epoch_length, ", but the run stopped within an epoch of ", *length,
+         " iterations");
+  }
+  if (options.epoch_length) {
+    length = options.epoch_length;
+  } else if (data_changed && !between_epochs) {
+    relearn_epoch_length_ = true;  // The old data ended with this epoch, which has yet to complete.
+  } else if (!length || data_changed) {
+    length = feed_.length();
+  }
+}
+
+bool EngineBase::has_met_limits() const {
+  return (state_->max_iterations && state_->iteration >= *state_->max_iterations) ||
+         (state_->max_epochs && state_->epoch >= *state_->max_epochs);
+}
+
+void EngineBase::run_loop(bool fire_started) {
+  const Seconds start = now();
+  Outcome outcome = Outcome::Going;
+  if (fire_started) {
+    fire(Event::Started);
+    const unsigned requests = agree();
+    hooks_.requests = requests & detail::kTerminateEpoch;  // It is for the first epoch.
+    pass_boundary(After::Start, requests);
+    outcome = outcome_of(requests);
+  }
+  while (outcome == Outcome::Going && (phase_ != Phase::BetweenEpochs || !has_met_limits())) outcome = run_epoch();
+
+  if (outcome == Outcome::Interrupted) {
+    history_ = History::Interrupted;
+    fire(Event::Interrupt);
+    return;
+  }
+  feed_.disconnect();
+  if (outcome == Outcome::Terminated) fire(Event::Terminate);
+  state_->times.run = now() - start;
+  fire(Event::Completed);
+  history_ = History::Ended;
+  pass_boundary(After::Run, 0);
+}
+
+EngineBase::Outcome EngineBase::run_epoch() {
+  const Seconds start = now();
+  if (phase_ == Phase::BetweenEpochs) {
+    if (std::exchange(relearn_epoch_length_, false)) state_->epoch_length = feed_.length();
+    ++state_->epoch;
+    state_->iteration_in_epoch = 0;
+    phase_ = Phase::InEpoch;
+    fire(Event::EpochStarted);
+    const unsigned requests = agree_within_epoch();
+    hooks_.requests = requests & detail::kSave;  // It waits for the next boundary.
+    if (const Outcome outcome = outcome_of(requests); outcome != Outcome::Going) return outcome;
+  }
+  if (const Outcome outcome = run_iterations(); outcome != Outcome::Going) return outcome;
+
+  if (phase_ == Phase::EpochCutShort) {
+    fire(Event::TerminateSingleEpoch);
+    feed_.start_next_pass();
+  }
+  phase_ = Phase::BetweenEpochs;
+  state_->times.epoch = now() - start;
+  fire(Event::EpochCompleted);
+  const unsigned requests = agree();
+  pass_boundary(After::Epoch, requests);
+  return outcome_of(requests);
+}
+
+EngineBase::Outcome EngineBase::run_iterations() {
+  State& state = *state_;
+  const auto read_clock = [this](bool timed) { return timed ? now() : Seconds(0); };
+  // A resumed run may have been given a lower limit than the epoch that it stopped in.
+  if (state.max_epochs && state.epoch > *state.max_epochs) return Outcome::Terminated;
+
+  while (phase_ == Phase::InEpoch && state.iteration_in_epoch < state.epoch_length.value_or(INT64_MAX)) {
+    if (state.iteration >= state.max_iterations.value_or(INT64_MAX)) return Outcome::Terminated;
+    const bool timed = times_iterations_;
+    const Seconds start = read_clock(timed);
+    clear_batch();
+    fire(Event::GetBatchStarted);
+    if (!fetch()) break;
+    state.times.fetch += read_clock(timed) - start;
+    clear_output();
+    fire(Event::GetBatchCompleted);
+
+    ++state.iteration;
+    ++state.iteration_in_epoch;
+    fire(Event::IterationStarted);
+    const Seconds step_start = read_clock(timed);
+    unreported_samples_ += step();
+    state.times.step += read_clock(timed) - step_start;
+    fire(Event::IterationCompleted);
+
+    const unsigned requests = agree_within_epoch();
+    state.times.iterations += read_clock(timed) - start;
+    pass_boundary(After::Iteration, requests);
+    if (const Outcome outcome = outcome_of(requests); outcome != Outcome::Going) return outcome;
+  }
+  return Outcome::Going;
+}
+
+/// Returns false if the data ends an epoch of unknown length.
+bool EngineBase::fetch() {
+  while (!feed_.fetch(*state_)) {
+    if (!state_->epoch_length && state_->iteration_in_epoch > 0) {
+      state_->epoch_length = state_->iteration_in_epoch;
+      return false;
+    }
+    fire(Event::DataExhausted);
+    feed_.start_next_pass();
+  }
+  return true;
+}
+
+/// The one exchange of an iteration. Returns the requests of all ranks.
+unsigned EngineBase::agree() {
+  struct Report {
+    int64_t samples;
+    uint64_t requests;
+  };
+  Report own{std::exchange(unreported_samples_, 0), std::exchange(hooks_.requests, 0)};
+  Report total = own;
+  if (has_peers_ && world_) {
+    const auto work = [&](detail::Group& group, const detail::Call& call) {
+      group.pass(call, detail::Buffer::of_bytes(&own, sizeof(own)), [&](detail::Collectives& /*ranks*/) {
+        total = {};
+        for (int rank = 0; rank < group.size(); ++rank) {
+          total.samples += group.attached_value<Report>(rank).samples;
+          total.requests |= group.attached_value<Report>(rank).requests;
+        }
+      });
+    };
+    detail::Dispatch::run(*world_,
+                          detail::Plan{detail::Call{.label = detail::Label("the engine's agreement on stops")}, work});
+  }
+  state_->samples += total.samples;
+  return static_cast<unsigned>(total.requests);
+}
+
+unsigned EngineBase::agree_within_epoch() {
+  const unsigned requests = agree();
+  if ((requests & detail::kTerminateEpoch) != 0) phase_ = Phase::EpochCutShort;
+  return requests;
+}
+
+void EngineBase::pass_boundary(After after, unsigned requests) {
+  for (const auto& hook : hooks_.at_boundary) hook(*this, {after, requests});
+}
+
+EngineBase::Outcome EngineBase::outcome_of(unsigned requests) {
+  if ((requests & detail::kTerminate) != 0) return Outcome::Terminated;
+  return (requests & detail::kInterrupt) != 0 ? Outcome::Interrupted : Outcome::Going;
+}
+
+void EngineBase::report_exception() {
+  state_->exception = std::current_exception();
+  try {
+    // The other ranks may not have thrown, so they would not join a collective.
+    std::optional<detail::NarrowScope> scope;
+    if (world_) scope.emplace(detail::Dispatch::group(*world_), Scope::RankZero, "an ExceptionRaised handler");
+    fire(Event::ExceptionRaised);
+  } catch (...) {
+    log::warning("an ExceptionRaised handler threw too: ", detail::message_of());
+  }
+  state_->exception = nullptr;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,46 @@
+#include <lockstep/engine/handler_table.h>
+
+#include <c10/util/ScopeExit.h>
+
+#include <lockstep/engine/state.h>
+
+namespace lockstep::detail {
+
+void HandlerTable::add(const Triggers& triggers, const std::shared_ptr<Handler>& handler) {
+  for (const Trigger& trigger : triggers.alternatives) {
+    if (trigger.event().id() >= listeners_.size()) listeners_.resize(trigger.event().id() + 1);
+    listeners_[trigger.event().id()].push_back(std::make_unique<Listener>(Listener{trigger, handler}));
+  }
+}
+
+int64_t HandlerTable::advance_counter(const Event& event, const State& state) {
+  if (event.counter() == Event::Counter::Iteration) return state.iteration;
+  if (event.counter() == Event::Counter::Epoch) return state.epoch;
+  const auto found = firings.find(event.name());
+  return ++(found != firings.end() ? found->second : firings[std::string(event.name())]);
+}
+
+void HandlerTable::run_handlers(const Event& event, EngineBase& engine, const State& state) {
+  const int64_t count = advance_counter(event, state);
+  if (event.id() >= listeners_.size()) return;
+
+  bool any_removed = false;
+  ++firing_depth_;
+  const auto leave = c10::make_scope_exit([&] {
+    // Only the outermost call may erase, since the others' loops and running handlers are still on the stack.
+    if (--firing_depth_ == 0 && any_removed) {
+      std::erase_if(listeners_[event.id()], [](const auto& listener) { return listener->handler->removed; });
+    }
+  });
+  for (size_t i = 0, present = listeners_[event.id()].size(); i < present; ++i) {
+    const auto& [trigger, handler] = *listeners_[event.id()][i];
+    any_removed = any_removed || handler->removed;
+    if (handler->removed || (trigger.is_filtered() && !trigger.passes(state, count))) continue;
+    std::optional<NarrowScope> scope;
+    if (handler->narrowed_within != nullptr)
+      scope.emplace(*handler->narrowed_within, handler->scope, handler->description);
+    handler->function(engine);
+  }
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <map>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include <lockstep/core/text.h>
+
+namespace lockstep {
+
+/// A metric's result: a number, or a tensor such as one value for each class.
+class MetricValue {
+ public:
+  MetricValue(double number = 0) : number_(number) {}  // NOLINT(google-explicit-constructor)
+  MetricValue(const at::Tensor& tensor);               // NOLINT(google-explicit-constructor)
+
+  [[nodiscard]] bool is_number() const { return !tensor_.defined(); }
+
+  /// Throws unless it is a number.
+  operator double() const;  // NOLINT(google-explicit-constructor)
+  [[nodiscard]] at::Tensor tensor() const;
+
+ private:
+  double number_ = 0;
+  at::Tensor tensor_;
+};
+
+/// The numbers in a step's output, for the progress bar and loggers.
+using NamedValues = std::vector<std::pair<std::string, double>>;
+
+struct Times {
+  Seconds epoch{0};  ///< The latest whole epoch, set before EpochCompleted.
+  Seconds run{0};    ///< The latest call of `run`, set before Completed.
+
+  // Totals for the run in this process. They stay 0 unless `Engine::time_iterations` was called.
+  Seconds fetch{0};
+  Seconds step{0};
+  Seconds iterations{0};  ///< Whole iterations, with their handlers. It moves on together with `State::samples`.
+};
+
+/// Where a run stands. It is the same on all ranks, apart from the times, the batch and the output.
+struct State {
+  virtual ~State() = default;
+
+  int64_t iteration = 0;  ///< Counts across epochs, from 1.
+  int64_t epoch = 0;
+  int64_t iteration_in_epoch = 0;
+  std::optional<int64_t> epoch_length;
+  std::optional<int64_t> max_epochs;
+  std::optional<int64_t> max_iterations;
+
+  /// The samples of all ranks in finished iterations, if batches can be counted. See `sample_count`.
+  int64_t samples = 0;
+
+  /// Whether this call of `run` continues from a checkpoint or an earlier call.
+  bool resumed = false;
+
+  std::map<std::string, MetricValue> metrics;
+
+  /// For each scheduled value, one entry for each event, holding each parameter group's value.
+  std::map<std::string, std::vector<std::vector<double>>> parameter_history;
+
+  Times times;
+
+  /// During ExceptionRaised, what was thrown.
+  std::exception_ptr exception;
+};
+
+template <class Batch, class Output>
+struct TypedState : State {
+  std::optional<Batch> batch;    ///< From GetBatchCompleted until the next fetch.
+  std::optional<Output> output;  ///< From IterationCompleted until the next iteration.
+};
+
+}  // namespace lockstep

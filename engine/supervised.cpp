@@ -1,0 +1,119 @@
+#include <lockstep/engine/supervised.h>
+
+#include <c10/core/GradMode.h>
+
+namespace lockstep::detail {
+namespace {
+
+class TrainingStep {
+ public:
+  TrainingStep(DataParallelBase model, Optimizer& optimizer, std::shared_ptr<void> owner, LossFunction loss,
+               TrainerOptions options)
+      : model_(std::move(model)),
+        optimizer_(optimizer),
+        owner_(std::move(owner)),
+        loss_(std::move(loss)),
+        options_(std::move(options)) {
+    if (options_.accumulation_steps < 1)
+      fail("accumulation_steps must be 1 or more, not ", options_.accumulation_steps);
+    if (!(options_.max_grad_norm.value_or(1) > 0))
+      fail("max_grad_norm must be more than 0, not ", options_.max_grad_norm.value_or(1));
+    if (!loss_) fail("supervised_trainer needs a loss function");
+  }
+
+  DataParallelBase& model() { return model_; }
+
+  SupervisedOutput run(SupervisedEngine& engine, const Batch& batch) {
+    SupervisedOutput output;
+    WeightedLoss loss({}, 0);
+    if (batch.sample_count() > 0) {
+      const Batch local = batch.to(model_.world().device());
+      const at::Tensor predictions = options_.forward(local.inputs);
+      loss = loss_(predictions, local.targets);
+      output = {predictions.detach(), local.targets};
+    }
+
+    const State& state = engine.state();
+    const Weight weight = loss.weight.value_or(batch.sample_count());
+    if (state.iteration_in_epoch % options_.accumulation_steps == 0 || state.iteration_in_epoch == state.epoch_length ||
+        state.iteration == state.max_iterations) {
+      model_.backward(loss.mean, weight);
+      apply_gradients(engine);
+    } else {
+      model_.accumulate(loss.mean, weight);
+    }
+    output.loss = latest_loss_;
+    return output;
+  }
+
+  /// Applies what has been accumulated when an epoch or the run ends sooner than could be known.
+  void finish(SupervisedEngine& engine) {
+    if (!model_.is_accumulating()) return;
+    model_.backward({}, 0);
+    apply_gradients(engine);
+  }
+
+ private:
+  void apply_gradients(SupervisedEngine& engine) {
+    if (options_.max_grad_norm) model_.clip_grad_norm(*options_.max_grad_norm);
+    optimizer_.step();
+    latest_loss_ = model_.loss();
+    engine.fire(kOptimizerStepped);
+    model_.zero_grad();
+  }
+
+  DataParallelBase model_;
+  Optimizer& optimizer_;
+  std::shared_ptr<void> owner_;
+  LossFunction loss_;
+  TrainerOptions options_;
+  at::Tensor latest_loss_;
+};
+
+}  // namespace
+
+SupervisedEngine make_trainer(const DataParallelBase& model, Optimizer& optimizer, std::shared_ptr<void> owner,
+                              LossFunction loss, TrainerOptions options) {
+  const auto step =
+      std::make_shared<TrainingStep>(model, optimizer, std::move(owner), std::move(loss), std::move(options));
+  SupervisedEngine trainer(model.world(),
+                           [step](SupervisedEngine& engine, const Batch& batch) { return step->run(engine, batch); });
+  trainer.set_uneven_data(UnevenData::EmptyBatches);
+  trainer.set_optimizer(optimizer);
+  trainer.track("model", step->model());
+  trainer.track("optimizer", optimizer);
+  trainer.detail_hooks().is_mid_step = [step] { return step->model().is_accumulating(); };
+
+  trainer.on(Event::Started, [step] {
+    step->model().zero_grad();
+    // A model that is already training may have parts in evaluation mode on purpose.
+    if (!step->model().detail_module().is_training()) step->model().train();
+  });
+  trainer.on(Event::EpochCompleted | Event::Terminate, [step](SupervisedEngine& engine) { step->finish(engine); });
+  return trainer;
+}
+
+SupervisedEngine make_evaluator(const DataParallelBase& model, Forward forward) {
+  SupervisedEngine evaluator(model.world(),
+                             [device = model.world().device(), forward = std::move(forward)](const Batch& batch) {
+                               if (batch.sample_count() == 0) return SupervisedOutput();
+                               const c10::NoGradGuard no_grad;
+                               const Batch local = batch.to(device);
+                               return SupervisedOutput{forward(local.inputs), local.targets};
+                             });
+  evaluator.set_uneven_data(UnevenData::EmptyBatches);
+
+  // A run that goes on after an interrupt fires no Started, so the first fetch is what switches the mode.
+  const auto restore_modes = std::make_shared<std::function<void()>>();
+  evaluator.on(Event::GetBatchStarted, [replica = model, restore_modes]() mutable {
+    if (*restore_modes) return;
+    *restore_modes = replica.detail_module().remember_modes();
+    replica.eval();
+  });
+  evaluator.on(Event::Completed | Event::Interrupt | Event::ExceptionRaised, [restore_modes] {
+    if (*restore_modes) std::exchange(*restore_modes, nullptr)();
+  });
+  return evaluator;
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,125 @@
+#include <lockstep/handlers/checkpoint/folder.h>
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+#include <set>
+#include <thread>
+
+#include <lockstep/core/log.h>
+
+namespace lockstep::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kLockName = ".lock";
+constexpr std::string_view kDamageNote = "DAMAGED.txt";
+
+/// Hiding it first means that no kill leaves half a checkpoint in view.
+void remove_checkpoint(const fs::path& checkpoint) {
+  const fs::path hidden = checkpoint.parent_path() / concat(kPartialPrefix, checkpoint.filename().string());
+  std::error_code error;
+  fs::rename(checkpoint, hidden, error);
+  if (!error) fs::remove_all(hidden, error);
+  if (error) log::warning("could not remove the old checkpoint ", quote(checkpoint.string()), ": ", error.message());
+}
+
+std::optional<Manifest> manifest_if_sound(const fs::path& checkpoint) {
+  try {
+    return fs::exists(checkpoint / kDamageNote) ? std::nullopt : std::optional(read_manifest(checkpoint));
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace
+
+CheckpointFolder::CheckpointFolder(fs::path path) : path_(std::move(path)) {
+  prepare_folder(path_);
+  lock();
+  for (const fs::directory_entry& entry : fs::directory_iterator(path_)) {
+    std::error_code ignored;
+    if (entry.path().filename().string().starts_with(concat(kPartialPrefix, "checkpoint-")))
+      fs::remove_all(entry.path(), ignored);
+  }
+}
+
+void CheckpointFolder::lock() {
+  lock_ = Descriptor(open((path_ / kLockName).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+  if (!lock_) fail_with_errno("cannot write to the checkpoint folder ", quote(path_.string()));
+  // A job that was just killed may take a moment to let go.
+  for (int tries_left = 40; flock(lock_.get(), LOCK_EX | LOCK_NB) != 0; --tries_left) {
+    if (errno != EWOULDBLOCK && errno != EINTR) {
+      log::warning("the file system of ", quote(path_.string()),
+                   " has no locks, so a second job there would go unnoticed");
+      return;
+    }
+    if (tries_left == 0)
+      fail("another job is using the checkpoint folder ", quote(path_.string()), ". End it, or choose another folder");
+    std::this_thread::sleep_for(Seconds(0.05));
+  }
+}
+
+std::string CheckpointFolder::owner() const {
+  return first_line_of(path_ / kLockName);
+}
+
+void CheckpointFolder::set_owner(const std::string& job_id) const {
+  // One write in place, since the lock belongs to this very file. Only the first line counts.
+  const std::string line = job_id + '\n';
+  if (pwrite(lock_.get(), line.data(), line.size(), 0) < 0) {
+    log::warning("cannot write to ", quote((path_ / kLockName).string()), ": ", std::generic_category().message(errno));
+  }
+}
+
+std::optional<fs::path> CheckpointFolder::newest_whole() const {
+  const std::vector<CheckpointEntry> entries = list_checkpoints(path_);
+  for (const CheckpointEntry& entry : entries) {
+    try {
+      verify_checkpoint(entry.path);
+      std::error_code ignored;
+      fs::remove(entry.path / kDamageNote, ignored);  // It has been repaired.
+      return entry.path;
+    } catch (const NewerFormatError&) {
+      throw;
+    } catch (const Error& error) {
+      log::warning("passing over the damaged checkpoint ", quote(entry.path.string()),
+                   ", which is kept: ", error.what());
+      std::ofstream(entry.path / kDamageNote) << error.what() << '\n';
+    }
+  }
+  if (entries.empty()) return std::nullopt;
+  fail("every checkpoint in ", quote(path_.string()),
+       " is damaged. Restore one, or move them away to start from the beginning");
+}
+
+fs::path CheckpointFolder::add(const Manifest& manifest, const std::map<std::string, StateDict>& parts) const {
+  const std::vector<CheckpointEntry> entries = list_checkpoints(path_);
+  fs::path checkpoint = path_ / checkpoint_name(entries.empty() ? 1 : entries.front().serial + 1, manifest.iteration);
+  write_checkpoint(checkpoint, manifest, parts);
+  return checkpoint;
+}
+
+void CheckpointFolder::prune(int64_t keep_last, int64_t keep_best) const {
+  std::set<int64_t> kept_iterations;
+  std::set<fs::path> unwanted;
+  std::vector<std::pair<double, fs::path>> scored;
+  for (const CheckpointEntry& entry : list_checkpoints(path_)) {
+    const std::optional<Manifest> manifest = manifest_if_sound(entry.path);
+    if (!manifest) continue;
+    if (std::ssize(kept_iterations) >= keep_last || !kept_iterations.insert(manifest->iteration).second)
+      unwanted.insert(entry.path);
+    if (manifest->score) scored.emplace(scored.begin(), *manifest->score, entry.path);
+  }
+  std::ranges::stable_sort(scored, std::greater(),
+                           [](const auto& item) { return item.first; });  // Of equals, the older wins.
+  for (int64_t place = 0; place < std::min(keep_best, std::ssize(scored)); ++place)
+    unwanted.erase(scored[place].second);
+  for (const fs::path& checkpoint : unwanted) remove_checkpoint(checkpoint);
+}
+
+}  // namespace lockstep::detail

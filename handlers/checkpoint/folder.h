@@ -1,0 +1,43 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+
+#include <lockstep/core/checkpoint_format.h>
+#include <lockstep/core/file.h>
+
+namespace lockstep::detail {
+
+/// A folder of checkpoints, locked against other jobs for as long as this object lives. Only rank 0 has one.
+class CheckpointFolder {
+ public:
+  /// Creates the folder if need be, and removes what interrupted writes have left there.
+  explicit CheckpointFolder(std::filesystem::path path);
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+
+  /// The launcher's name for the job that last started here, by which a restarted job knows its own checkpoints.
+  [[nodiscard]] std::string owner() const;
+  void set_owner(const std::string& job_id) const;
+
+  /// The newest whole checkpoint, or nothing if the folder has none. Damaged ones are named, marked and passed over,
+  /// and it is an error if there are no others.
+  [[nodiscard]] std::optional<std::filesystem::path> newest_whole() const;
+
+  [[nodiscard]] std::filesystem::path add(const Manifest& manifest,
+                                          const std::map<std::string, StateDict>& parts) const;
+
+  /// Keeps the newest checkpoint of each of the last `keep_last` iterations, the `keep_best` with the highest scores,
+  /// and any that is damaged or cannot be read. Removes the rest.
+  void prune(int64_t keep_last, int64_t keep_best) const;
+
+ private:
+  void lock();
+
+  std::filesystem::path path_;
+  Descriptor lock_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,139 @@
+#include <lockstep/handlers/checkpoint/run_state.h>
+
+#include <mutex>
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/empty.h>
+
+#include <lockstep/core/checkpoint_format.h>
+#include <lockstep/core/file.h>
+#include <lockstep/core/log.h>
+#include <lockstep/core/random.h>
+
+namespace lockstep::detail {
+namespace {
+
+at::Generator default_generator() {
+  return at::detail::getDefaultCPUGenerator();
+}
+
+std::string generator_key(size_t rank) {
+  return concat("rank.", rank, ".cpu");
+}
+
+StateDict save_generators(const World& world) {
+  at::Generator generator = default_generator();
+  std::unique_lock lock(generator.mutex());
+  const at::Tensor own = generator.get_state();
+  lock.unlock();
+  StateDict state;
+  const std::vector<at::Tensor> all = world.labelled("the checkpoint's generators").gather(own);
+  for (size_t rank = 0; rank < all.size(); ++rank) state.set(generator_key(rank), all[rank]);
+  return state;
+}
+
+std::map<std::string, TrackedState> parts_of(EngineBase& engine) {
+  std::map<std::string, TrackedState> parts = engine.detail_hooks().tracked;
+  parts["engine"] = {[&] { return engine.state_dict(); },
+                     [&](const StateDict& saved) { engine.load_state_dict(saved); }};
+  return parts;
+}
+
+StateDict deep_copy(const StateDict& state) {
+  Safetensors contents = state.contents();
+  for (auto& [name, tensor] : contents.tensors) {
+    if (!tensor.defined() || tensor.layout() != at::kStrided)
+      fail("cannot save ", quote(name), ": it is not a dense tensor");
+    tensor = at::empty(tensor.sizes(), tensor.scalar_type()).copy_(tensor.detach());
+  }
+  return StateDict(std::move(contents));
+}
+
+/// Parts travel one at a time, so that a rank holds at most one of them twice.
+StateDict receive_part(const World& world, const std::filesystem::path& path) {
+  at::Tensor bytes;
+  const std::string size = on_rank_zero_for_all(world, [&] {
+    const InputFile file(path);
+    bytes = at::empty({static_cast<int64_t>(file.size())}, at::kByte);
+    file.read(0, bytes.data_ptr(), file.size());
+    return concat(file.size());
+  });
+  if (!bytes.defined()) bytes = at::empty({parse_integer(size).value_or(0)}, at::kByte);
+  world.labelled("a part of the checkpoint").broadcast(bytes);
+  return StateDict(decode_safetensors({static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()}));
+}
+
+std::string indented(const std::string& text) {
+  return join(split(text, '\n'), "\n  ");
+}
+
+}  // namespace
+
+std::string on_rank_zero_for_all(const World& world, const std::function<std::string()>& work) {
+  std::string reply;
+  try {
+    if (world.rank() == 0) reply = '+' + work();
+  } catch (...) {
+    reply = '-' + message_of();
+  }
+  reply = world.labelled("rank 0's work on checkpoints").broadcast(reply);
+  if (reply.starts_with('-')) fail(reply.substr(1));
+  return reply.substr(1);
+}
+
+std::map<std::string, StateDict> snapshot_run(EngineBase& engine, const World& world) {
+  std::map<std::string, StateDict> snapshot;
+  const auto add = [&](const std::string& name, const StateDict& state) {
+    if (world.rank() == 0) snapshot[name] = deep_copy(state);
+  };
+  for (const auto& [name, part] : parts_of(engine)) add(name, part.save());
+  add("generators", save_generators(world));
+  return snapshot;
+}
+
+StateDict restore_run(EngineBase& engine, const World& world, const std::filesystem::path& path, bool strict) {
+  const Manifest manifest =
+      decode_manifest(on_rank_zero_for_all(world, [&] { return encode_manifest(read_manifest(path)); }));
+  StateDict generators;
+  std::map<std::string, TrackedState> parts = parts_of(engine);
+  parts["generators"].load = [&](const StateDict& saved) { generators = saved; };
+
+  std::vector<std::string> problems;
+  const auto note_unmatched = [&](const std::string& problem) {
+    if (strict) problems.push_back(problem);
+    if (!strict && world.rank() == 0) log::warning("resuming, although ", problem);
+  };
+  for (const auto& [name, part] : manifest.parts) {
+    if (!parts.contains(name))
+      note_unmatched(concat("the checkpoint holds ", quote(name), ", which this run does not track"));
+  }
+  for (const auto& [name, part] : parts) {
+    if (!manifest.parts.contains(name)) {
+      note_unmatched(concat("the checkpoint has no ", quote(name)));
+      continue;
+    }
+    try {
+      part.load(receive_part(world, part_path(path, name)));
+    } catch (const JobError&) {
+      throw;
+    } catch (...) {
+      problems.push_back(concat(name, ": ", indented(message_of())));
+    }
+  }
+  if (!problems.empty())
+    fail("the checkpoint ", quote(path.string()), " does not fit this run:\n  ", join(problems, "\n  "));
+  return generators;
+}
+
+void restore_generators(const StateDict& generators, const World& world, int64_t iteration) {
+  at::Generator generator = default_generator();
+  const std::scoped_lock lock(generator.mutex());
+  if (const std::string key = generator_key(world.rank()); generators.contains(key)) {
+    generator.set_state(generators.get<at::Tensor>(key));
+  } else {
+    // A rank that the saved run did not have must not repeat a stream that any rank has used.
+    generator.set_current_seed(derive_seed(derive_seed(world.seed(), world.rank()), iteration));
+  }
+}
+
+}  // namespace lockstep::detail

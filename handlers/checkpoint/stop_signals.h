@@ -1,0 +1,17 @@
+#pragma once
+
+namespace lockstep::detail {
+
+/// While any of these lives, SIGTERM, SIGINT and SIGUSR1 are noted instead of ending the process, and a second SIGINT
+/// ends it at once. Afterwards the program's own handlers are back.
+class StopSignals {
+ public:
+  StopSignals();
+  StopSignals(const StopSignals&) = delete;
+  StopSignals& operator=(const StopSignals&) = delete;
+  ~StopSignals();
+
+  [[nodiscard]] static bool received();
+};
+
+}  // namespace lockstep::detail

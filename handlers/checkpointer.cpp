@@ -1,0 +1,178 @@
+#include <lockstep/handlers/checkpointer.h>
+
+#include <cmath>
+#include <csignal>
+#include <future>
+
+#include <lockstep/core/log.h>
+#include <lockstep/core/version.h>
+#include <lockstep/distributed/dispatch.h>
+#include <lockstep/handlers/checkpoint/folder.h>
+#include <lockstep/handlers/checkpoint/run_state.h>
+#include <lockstep/handlers/checkpoint/stop_signals.h>
+
+namespace lockstep {
+
+using After = detail::Boundary::After;
+using detail::concat;
+using detail::fail;
+using detail::quote;
+
+class Checkpointer::Keeper {
+ public:
+  explicit Keeper(CheckpointOptions options) : options_(std::move(options)) {
+    if (options_.folder.empty()) fail("Checkpointer needs a folder");
+    if (options_.keep_last < 1) fail("Checkpointer's keep_last must be 1 or more, not ", options_.keep_last);
+    if (options_.every && !(*options_.every > Seconds(0))) fail("the time between checkpoints must be more than 0");
+    if (options_.keep_best && (options_.keep_best->count < 1 || !options_.keep_best->score)) {
+      fail("Checkpointer's keep_best needs a count from 1 up and a score function");
+    }
+  }
+
+  void attach_to(EngineBase& engine) {
+    if (engine.world()) world_ = *engine.world();
+    const auto want = [this] { wanted_ = true; };
+    if (options_.every_iterations)
+      engine.on(Event::IterationCompleted.every(*options_.every_iterations), "Checkpointer", want);
+    if (options_.every_epochs) engine.on(Event::EpochCompleted.every(*options_.every_epochs), "Checkpointer", want);
+    if (options_.keep_best)
+      engine.on(options_.keep_best->when, "Checkpointer", [this] { wanted_ = wants_score_ = true; });
+    engine.on(Event::IterationCompleted, "Checkpointer", [this](EngineBase& running) { watch(running); });
+    engine.on(Event::Interrupt | Event::ExceptionRaised, "Checkpointer", [this] { signals_.reset(); });
+    engine.detail_hooks().before_run.emplace_back(std::bind_front(&Keeper::before_run, this));
+    engine.detail_hooks().at_boundary.emplace_back(std::bind_front(&Keeper::at_boundary, this));
+  }
+
+ private:
+  void before_run(EngineBase& engine) {
+    const bool is_first = !std::exchange(has_run_, true);
+    stopping_ = false;
+    last_saved_ = engine.now();
+    if (!is_first && engine.state().iteration > 0) return;  // This process's own run goes on.
+
+    const std::string path = detail::on_rank_zero_for_all(world_, [&] { return choose_checkpoint(is_first); });
+    if (path.empty()) return;
+    generators_ = detail::restore_run(engine, world_, path, options_.strict);
+    log::info("Resuming from ", quote(path), ", after iteration ", engine.state().iteration);
+  }
+
+  std::string choose_checkpoint(bool may_resume) {
+    if (!folder_) folder_.emplace(options_.folder);
+    const detail::LaunchInfo& launch = detail::Dispatch::job(world_).launch();
+    const bool resume = may_resume && (options_.resume || (launch.attempt > 0 && folder_->owner() == launch.job_id));
+    if (!resume && !detail::list_checkpoints(options_.folder).empty()) {
+      fail(quote(options_.folder.string()),
+           " holds checkpoints of an earlier run. Pass --resume to go on from the newest, "
+           "or choose another folder, or remove that one to start afresh");
+    }
+    folder_->set_owner(launch.job_id);
+    if (!resume) return "";
+    const auto newest = folder_->newest_whole();
+    if (!newest)
+      log::info("There is no checkpoint in ", quote(options_.folder.string()),
+                " to resume from, so starting from the beginning");
+    return newest.value_or("").string();
+  }
+
+  /// Signals and clocks differ between ranks, so they go through the engine's exchange.
+  void watch(EngineBase& engine) {
+    catch_signals();  // Again, for a run that goes on after an interrupt.
+    if (has_signal()) engine.detail_hooks().requests |= detail::kSaveAndExit;
+    if (options_.every && world_.rank() == 0 && engine.now() - last_saved_ >= *options_.every) request(engine);
+  }
+
+  void catch_signals() {
+    if (options_.on_signal && !signals_) signals_.emplace();
+  }
+
+  [[nodiscard]] bool has_signal() const { return signals_ && detail::StopSignals::received(); }
+
+  void at_boundary(EngineBase& engine, const detail::Boundary& boundary) {
+    if (boundary.after == After::Start) {
+      // Only now, since the run that was saved had its Started handlers behind it.
+      if (const auto saved = std::exchange(generators_, std::nullopt))
+        detail::restore_generators(*saved, world_, engine.state().iteration);
+      catch_signals();
+    }
+    const bool is_end = boundary.after == After::Run;
+    if (is_end && options_.on_signal)
+      stopping_ =
+          world_.labelled("the Checkpointer's last signals").all_reduce(stopping_ || has_signal(), ReduceOp::Max);
+    stopping_ = stopping_ || (boundary.requests & detail::kSaveAndExit) != 0;
+    wanted_ = wanted_ || stopping_ || (boundary.requests & detail::kSave) != 0 || (is_end && options_.at_end);
+
+    const auto& is_mid_step = engine.detail_hooks().is_mid_step;
+    if (is_mid_step && is_mid_step()) return;
+    if (wanted_) save(engine);
+    if (is_end || stopping_) finish(engine);
+  }
+
+  void save(EngineBase& engine) {
+    wanted_ = false;
+    detail::Manifest manifest{.written_by = std::string(version()),
+                              .iteration = engine.state().iteration,
+                              .epoch = engine.state().epoch,
+                              .world_size = world_.size()};
+    if (std::exchange(wants_score_, false) && options_.keep_best) {
+      if (const double score = options_.keep_best->score(); std::isfinite(score)) manifest.score = score;
+    }
+    if (writing_.valid()) writing_.wait();  // So that no two snapshots are in memory at once.
+    auto parts = detail::snapshot_run(engine, world_);
+    last_saved_ = engine.now();
+    if (!folder_) return;
+    writing_ = std::async(std::launch::async, [this, manifest, snapshot = std::move(parts)]() mutable {
+      return write(manifest, std::exchange(snapshot, {}));
+    });
+  }
+
+  /// On the writer's thread, which calls no collective. Returns the checkpoint's path.
+  std::string write(const detail::Manifest& manifest, const std::map<std::string, StateDict>& parts) const {
+    // Past `ulimit -f`, a write should fail like any other, and not end the process.
+    sigset_t blocked;
+    sigemptyset(&blocked);
+    sigaddset(&blocked, SIGXFSZ);
+    pthread_sigmask(SIG_BLOCK, &blocked, nullptr);
+    try {
+      const std::filesystem::path path = folder_.value().add(manifest, parts);
+      folder_.value().prune(options_.keep_last, options_.keep_best ? options_.keep_best->count : 0);
+      log::debug("Saved ", quote(path.string()));
+      return path.string();
+    } catch (...) {
+      log::error("the checkpoint of iteration ", manifest.iteration,
+                 " was not saved, and earlier ones are intact: ", detail::message_of());
+      fail("the run's last checkpoint, of iteration ", manifest.iteration, ", could not be saved in ",
+           quote(options_.folder.string()));
+    }
+  }
+
+  void finish(const EngineBase& engine) {
+    const std::string path =
+        detail::on_rank_zero_for_all(world_, [&] { return writing_.valid() ? writing_.get() : ""; });
+    signals_.reset();
+    if (stopping_) {
+      throw Stopped(concat("Stopped by a signal after iteration ", engine.state().iteration, ", and saved ",
+                           quote(path), ". Pass --resume to go on"));
+    }
+  }
+
+  CheckpointOptions options_;
+  World world_ = World::alone();
+  std::optional<detail::CheckpointFolder> folder_;
+  std::optional<detail::StopSignals> signals_;
+  std::optional<StateDict> generators_;
+  Seconds last_saved_{0};
+  bool has_run_ = false;
+  bool wanted_ = false;
+  bool wants_score_ = false;
+  bool stopping_ = false;
+  std::future<std::string>
+      writing_;  ///< Last, so that destruction waits for the write while the folder is still locked.
+};
+
+Checkpointer::Checkpointer(CheckpointOptions options) : keeper_(std::make_shared<Keeper>(std::move(options))) {}
+
+void Checkpointer::attach_to(EngineBase& engine) {
+  keeper_->attach_to(engine);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include <lockstep/engine/engine_base.h>
+
+namespace lockstep {
+
+/// Saves a checkpoint whenever `when` fires, and keeps the `count` with the highest scores.
+struct KeepBest {
+  int64_t count = 1;
+
+  /// Called on every rank, after all of the event's handlers. Rank 0's value counts, unless it is NaN or infinite.
+  std::function<double()> score;
+
+  Trigger when = Event::EpochCompleted;
+};
+
+struct CheckpointOptions {
+  /// Only rank 0 uses it, so the other nodes need not have it.
+  std::filesystem::path folder;
+
+  /// Goes on from the folder's newest whole checkpoint, or starts from the beginning if it has none. Without this, a
+  /// folder that holds checkpoints is an error, unless the launcher has restarted the job that wrote them.
+  bool resume = false;
+
+  std::optional<int64_t> every_iterations;
+  std::optional<int64_t> every_epochs;
+
+  /// The time between checkpoints, such as `std::chrono::minutes(30)`.
+  std::optional<Seconds> every;
+
+  /// Saves after Completed, and waits for that write.
+  bool at_end = true;
+
+  /// On SIGTERM, SIGINT or SIGUSR1 to any rank, saves and makes `run` throw Stopped on all.
+  bool on_signal = true;
+
+  int64_t keep_last = 2;
+  std::optional<KeepBest> keep_best;
+
+  /// Whether a checkpoint must hold exactly the objects that the engine tracks. Otherwise that is a warning.
+  bool strict = true;
+};
+
+/// Saves an engine's run, and resumes it exactly: the engine's state and position in the data, the random generators,
+/// attached handlers and all that the engine tracks, as a supervised trainer does its model and optimizer.
+///
+/// A checkpoint is taken after all of an event's handlers, and not before the optimizer's next step. It is written in
+/// the background. If that fails, training goes on with an error in the log, but a run's last checkpoint throws.
+class Checkpointer {
+ public:
+  explicit Checkpointer(CheckpointOptions options);
+
+  void attach_to(EngineBase& engine);
+
+  /// Asks for a checkpoint after the present iteration or epoch event. Any one rank may.
+  static void request(EngineBase& engine) { engine.detail_hooks().requests |= detail::kSave; }
+
+ private:
+  class Keeper;
+  std::shared_ptr<Keeper> keeper_;
+};
+
+}  // namespace lockstep
