@@ -1,0 +1,2 @@
+lockstep_program(train_images train_images.cpp)
+target_link_libraries(train_images PRIVATE nlohmann_json::nlohmann_json)

@@ -1,0 +1,37 @@
+#include <csignal>
+#include <random>
+
+#include <lockstep/core/exit_status.h>
+#include <lockstep/launch/commands.h>
+#include <lockstep/launch/output.h>
+#include <lockstep/launch/process.h>
+#include <lockstep/launch/supervisor.h>
+
+namespace lockstep::launch {
+
+int launch(int argc, const char* const* argv) {
+  constexpr int kExitCannotRun = 127;  // As a shell's.
+  std::optional<Options> options;
+  try {
+    options = parse_options(argc, argv);
+  } catch (const Error& error) {
+    say(error.what());
+    return kExitUsage;
+  }
+  if (!options) return kExitSuccess;
+
+  static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
+  std::random_device random;
+  try {
+    for (Attempt attempt{detail::concat(std::hex, random(), random())};;) {
+      const Ending ending = supervise(*options, meet_nodes(*options), attempt);
+      if (!ending.is_worth_retrying || attempt.number == options->max_restarts) return ending.status;
+      say(detail::concat("restarting the job (", ++attempt.number, " of ", options->max_restarts, ')'));
+    }
+  } catch (const CannotRun& error) {
+    say(error.what());
+    return kExitCannotRun;
+  }
+}
+
+}  // namespace lockstep::launch

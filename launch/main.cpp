@@ -1,0 +1,48 @@
+#include <iostream>
+#include <string_view>
+
+#include <lockstep/core/error.h>
+#include <lockstep/core/exit_status.h>
+#include <lockstep/core/version.h>
+#include <lockstep/launch/commands.h>
+#include <lockstep/launch/output.h>
+
+namespace {
+
+constexpr std::string_view kUsage = R"(Usage: lockstep COMMAND
+
+  launch -n N PROGRAM ARGS...  start the ranks of a job on this node
+  doctor                       describe this machine or job, and try an all-reduce
+  inspect PATH                 list and verify checkpoints
+
+Each command has its own --help. --version prints the version.
+)";
+
+int dispatch(int argc, const char* const* argv) {
+  const std::string_view command = argc > 1 ? argv[1] : "";
+  if (command == "launch") return lockstep::launch::launch(argc - 1, argv + 1);
+  if (command == "doctor") return lockstep::launch::doctor(argc - 1, argv + 1);
+  if (command == "inspect") return lockstep::launch::inspect(argc - 1, argv + 1);
+  if (command == "--version") {
+    std::cout << "lockstep " << lockstep::version() << '\n';
+    return lockstep::kExitSuccess;
+  }
+  if (command == "--help" || command == "-h" || command == "help") {
+    std::cout << kUsage;
+    return lockstep::kExitSuccess;
+  }
+  if (!command.empty()) lockstep::launch::say("there is no command " + lockstep::detail::quote(command));
+  std::cerr << kUsage;
+  return lockstep::kExitUsage;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    return dispatch(argc, argv);
+  } catch (...) {
+    lockstep::launch::say(lockstep::detail::message_of());
+    return lockstep::kExitFailure;
+  }
+}

@@ -1,0 +1,113 @@
+#include <lockstep/launch/node_meeting.h>
+
+#include <array>
+#include <map>
+
+#include <lockstep/core/error.h>
+#include <lockstep/distributed/startup/sockets.h>
+#include <lockstep/distributed/watchdog/channel.h>
+
+namespace lockstep::launch {
+
+using detail::Channel;
+using detail::concat;
+using detail::fail;
+
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// A node sends "lockstep-node NODES NODE_RANK RANKS". Node 0 answers "lockstep-place FIRST_RANK WORLD_SIZE STORE_PORT",
+// or with the text of an error.
+constexpr std::string_view kGreeting = "lockstep-node";
+constexpr std::string_view kAnswer = "lockstep-place";
+
+std::optional<std::array<int, 3>> parse_line(const std::string& line, std::string_view opening) {
+  const std::vector<std::string> words = detail::split(line, ' ');
+  std::array<int, 3> numbers{};
+  if (words.size() != numbers.size() + 1 || words.front() != opening) return std::nullopt;
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    const auto number = detail::parse_integer(words[i + 1]);
+    if (!number || *number < 0 || *number > INT32_MAX / 2) return std::nullopt;
+    numbers[i] = static_cast<int>(*number);
+  }
+  return numbers;
+}
+
+struct Guest {
+  Channel channel;
+  int ranks;
+};
+
+[[noreturn]] void turn_away(std::map<int, Guest>& guests, const std::string& reason) {
+  for (auto& [node, guest] : guests) guest.channel.send(reason);
+  fail(reason);
+}
+
+std::map<int, Guest> receive_nodes(const Options& options) {
+  const detail::Descriptor listener =
+      detail::listen_on(options.master_port, detail::is_loopback(options.master_address), options.master_address);
+  std::map<int, Guest> guests;
+  for (const auto start = Clock::now(); std::ssize(guests) < options.nodes - 1;) {
+    if (Clock::now() - start > Seconds(options.join_timeout)) {
+      std::vector<int> missing;
+      for (int node = 1; node < options.nodes; ++node) {
+        if (!guests.contains(node)) missing.push_back(node);
+      }
+      turn_away(guests,
+                concat("node ", detail::join(missing, ", node "), " did not join within ", options.join_timeout, " s"));
+    }
+    Channel channel(detail::accept_from(listener, Seconds(0.2)));
+    const auto greeting = parse_line(channel.receive(Seconds(5)).value_or(""), kGreeting);
+    // A launcher that gave up may be started again.
+    std::erase_if(guests, [](auto& entry) { return !entry.second.channel.receive() && !entry.second.channel.open(); });
+    if (!greeting) continue;
+
+    const auto [nodes, node, ranks] = *greeting;
+    if (nodes != options.nodes || node < 1 || node >= nodes || guests.contains(node)) {
+      guests[-1].channel = std::move(channel);
+      turn_away(guests, nodes != options.nodes
+                            ? concat("node ", node, " has --nnodes ", nodes, ", but node 0 has ", options.nodes)
+                            : concat("two launchers have --node-rank ", node));
+    }
+    guests[node] = {std::move(channel), ranks};
+  }
+  return guests;
+}
+
+Placement host(const Options& options) {
+  std::map<int, Guest> guests = options.nodes > 1 ? receive_nodes(options) : std::map<int, Guest>();
+  Placement placement{.world_size = options.ranks};
+  placement.reservation = detail::reserve_port(options.nodes > 1 ? 0 : options.master_port,
+                                               detail::is_loopback(options.master_address), options.master_address);
+  placement.store_port = detail::local_port(placement.reservation);
+  for (const auto& [node, guest] : guests) placement.world_size += guest.ranks;
+
+  int first_rank = options.ranks;
+  for (auto& [node, guest] : guests) {
+    guest.channel.send(concat(kAnswer, ' ', first_rank, ' ', placement.world_size, ' ', placement.store_port));
+    first_rank += guest.ranks;
+  }
+  return placement;
+}
+
+Placement visit(const Options& options) {
+  const Seconds timeout(options.join_timeout);
+  Channel channel(detail::connect_to(options.master_address, options.master_port, timeout));
+  channel.send(concat(kGreeting, ' ', options.nodes, ' ', options.node_rank, ' ', options.ranks));
+  const auto line = channel.receive(timeout);
+  if (!line)
+    fail(channel.open() ? concat("the other nodes did not join within ", options.join_timeout, " s")
+                        : "node 0 went away before the job started");
+  const auto answer = parse_line(*line, kAnswer);
+  if (!answer) fail(detail::printable(line->substr(0, 1000)));
+  return {(*answer)[0], (*answer)[1], (*answer)[2]};
+}
+
+}  // namespace
+
+Placement meet_nodes(const Options& options) {
+  return options.node_rank == 0 ? host(options) : visit(options);
+}
+
+}  // namespace lockstep::launch

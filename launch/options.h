@@ -1,0 +1,28 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace lockstep::launch {
+
+struct Options {
+  int ranks = 1;  ///< On this node.
+  int nodes = 1;
+  int node_rank = 0;
+  std::string master_address;
+  int master_port = 0;
+  int max_restarts = 0;
+  std::filesystem::path log_folder;
+  bool bind = true;
+  double join_timeout = 600;
+  double stop_timeout = 60;
+  std::vector<std::string> command;
+};
+
+/// Parses the arguments of `lockstep launch`, of which `argv[0]` is the word "launch". Returns nothing if it has
+/// printed the help, and throws an Error for a mistake.
+std::optional<Options> parse_options(int argc, const char* const* argv);
+
+}  // namespace lockstep::launch

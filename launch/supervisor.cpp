@@ -1,0 +1,259 @@
+#include <lockstep/launch/supervisor.h>
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstring>
+
+#include <lockstep/core/exit_status.h>
+#include <lockstep/distributed/backends/buffer.h>
+#include <lockstep/distributed/startup/cores.h>
+#include <lockstep/distributed/startup/sockets.h>
+#include <lockstep/launch/output.h>
+#include <lockstep/launch/process.h>
+
+namespace lockstep::launch {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using detail::concat;
+using detail::Descriptor;
+
+/// After a failure, the other ranks have this long to say why and end by themselves. SIGTERM follows, then SIGKILL.
+constexpr Seconds kTimeToEnd{3};
+constexpr Seconds kTimeToTerminate{2};
+
+constexpr int kSignalStatusBase = 128;
+
+/// While it lives, the signals that the launcher acts on arrive through a descriptor.
+class SignalQueue {
+ public:
+  SignalQueue() {
+    sigset_t handled;
+    sigemptyset(&handled);
+    for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP}) sigaddset(&handled, signal);
+    // Under nohup it is ignored, and a blocked signal would be queued all the same.
+    if (struct sigaction hangup{}; sigaction(SIGHUP, nullptr, &hangup) == 0 && hangup.sa_handler != SIG_IGN)
+      sigaddset(&handled, SIGHUP);
+    static_cast<void>(std::signal(SIGCHLD, SIG_DFL));
+    sigprocmask(SIG_BLOCK, &handled, &previous_);
+    queue_ = Descriptor(signalfd(-1, &handled, SFD_CLOEXEC | SFD_NONBLOCK));
+    if (!queue_) detail::fail_with_errno("cannot receive signals");
+  }
+  SignalQueue(const SignalQueue&) = delete;
+  SignalQueue& operator=(const SignalQueue&) = delete;
+  ~SignalQueue() { sigprocmask(SIG_SETMASK, &previous_, nullptr); }
+
+  [[nodiscard]] int descriptor() const { return queue_.get(); }
+
+  /// The next signal, or 0.
+  [[nodiscard]] int take() const {
+    signalfd_siginfo info{};
+    return read(queue_.get(), &info, sizeof(info)) == sizeof(info) ? static_cast<int>(info.ssi_signo) : 0;
+  }
+
+ private:
+  sigset_t previous_{};
+  Descriptor queue_;
+};
+
+/// The CPUs of each local rank: an even share of the cores, or no binding if there are too few.
+std::vector<std::vector<int>> divide_cpus(const Options& options) {
+  std::vector<std::vector<int>> shares(options.ranks);
+  const auto cores = detail::cpus_by_core();
+  if (!options.bind || std::ssize(cores) < options.ranks) return shares;
+  const auto parts = detail::Partition::even(std::ssize(cores), options.ranks);
+  auto core = cores.begin();
+  for (int rank = 0; rank < options.ranks; ++rank) {
+    for (int64_t i = 0; i < parts.length(rank); ++i, ++core)
+      shares[rank].insert(shares[rank].end(), core->second.begin(), core->second.end());
+  }
+  return shares;
+}
+
+std::shared_ptr<Descriptor> open_log(const std::filesystem::path& folder, int rank) {
+  if (folder.empty()) return nullptr;
+  prepare_folder(folder);
+  const std::filesystem::path path = folder / concat("rank-", rank, ".log");
+  auto log = std::make_shared<Descriptor>(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+  if (!*log) detail::fail_with_errno("cannot write ", detail::quote(path.string()));
+  return log;
+}
+
+class Supervisor {
+ public:
+  explicit Supervisor(const Options& options) : options_(options) { prctl(PR_SET_CHILD_SUBREAPER, 1); }
+  Supervisor(const Supervisor&) = delete;
+  Supervisor& operator=(const Supervisor&) = delete;
+
+  void start(const Placement& placement, const Attempt& attempt) {
+    const std::vector<std::vector<int>> cpus = divide_cpus(options_);
+    for (int local_rank = 0; local_rank < options_.ranks; ++local_rank) {
+      const int rank = placement.first_rank + local_rank;
+      const auto log = open_log(options_.log_folder, rank);
+      Rank started{rank, 0, Relay(STDOUT_FILENO, log), Relay(STDERR_FILENO, log)};
+      started.process = spawn({.command = options_.command,
+                               .variables = {{"RANK", concat(rank)},
+                                             {"WORLD_SIZE", concat(placement.world_size)},
+                                             {"LOCAL_RANK", concat(local_rank)},
+                                             {"LOCAL_WORLD_SIZE", concat(options_.ranks)},
+                                             {"GROUP_RANK", concat(options_.node_rank)},
+                                             {"MASTER_ADDR", options_.master_address},
+                                             {"MASTER_PORT", concat(placement.store_port)},
+                                             {"LOCKSTEP_JOB_ID", attempt.job_id},
+                                             {"LOCKSTEP_RESTART_COUNT", concat(attempt.number)}},
+                               .cpus = cpus[local_rank],
+                               .reads_input = rank == 0,
+                               .output = started.output.take_writing_end(),
+                               .errors = started.errors.take_writing_end()});
+      guardian_.watch(started.process);
+      ranks_.push_back(std::move(started));
+    }
+  }
+
+  Ending wait() {
+    while (!running_ranks().empty()) {
+      std::vector<int> descriptors{signals_.descriptor()};
+      for (const Rank& rank : ranks_)
+        descriptors.insert(descriptors.end(), {rank.output.descriptor(), rank.errors.descriptor()});
+      detail::wait_readable(descriptors, Seconds(0.1));
+      for (Rank& rank : ranks_) {
+        rank.output.pump();
+        rank.errors.pump();
+      }
+      while (const int signal = signals_.take()) handle(signal);
+      reap();
+      enforce_deadlines();
+    }
+    kill_strays(earlier_children_);
+    if (!culprit_status_ && has_bystanders_) say("the ranks here ended because of a failure elsewhere in the job");
+    const int status = culprit_status_.value_or(has_bystanders_ ? kExitFailure : calm_status_);
+    return {status, status != kExitSuccess && status != kExitStopped && status != kExitUsage && !asked_to_stop_};
+  }
+
+ private:
+  struct Rank {
+    int number;
+    pid_t process;  ///< 0 once it has ended.
+    Relay output;
+    Relay errors;
+  };
+
+  [[nodiscard]] std::vector<int> running_ranks() const {
+    std::vector<int> numbers;
+    for (const Rank& rank : ranks_) {
+      if (rank.process != 0) numbers.push_back(rank.number);
+    }
+    return numbers;
+  }
+
+  void send(int signal) const {
+    for (const Rank& rank : ranks_) {
+      if (rank.process != 0) kill(-rank.process, signal);
+    }
+  }
+
+  static void set_deadline(Clock::time_point& deadline, Seconds from_now) {
+    deadline = std::min(deadline, Clock::now() + std::chrono::duration_cast<Clock::duration>(from_now));
+  }
+
+  void handle(int signal) {
+    if (signal == SIGCHLD) return;
+    if (signal == SIGTSTP) {
+      send(SIGSTOP);
+      static_cast<void>(raise(SIGSTOP));
+      send(SIGCONT);
+      return;
+    }
+    if (signal == SIGINT && std::exchange(interrupted_, true)) {
+      culprit_status_ = kSignalStatusBase + SIGINT;
+      set_deadline(kill_at_, Seconds(0));
+      return;
+    }
+    send(signal);
+    if (signal == SIGUSR1 || signal == SIGUSR2) return;  // The program may have its own use for these, and go on.
+    if (signal == SIGINT) say("stopping the ranks. Press Ctrl-C again to end them at once");
+    asked_to_stop_ = true;
+    status_if_killed_ = kSignalStatusBase + signal;
+    set_deadline(kill_at_, Seconds(options_.stop_timeout));
+  }
+
+  void reap() {
+    // Looking before reaping keeps the process's number, and so its group's, from being reused before the kill.
+    for (siginfo_t info{}; waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) == 0 && info.si_pid != 0; info = {}) {
+      const auto rank = std::ranges::find(ranks_, info.si_pid, &Rank::process);
+      if (rank != ranks_.end()) {
+        kill(-rank->process, SIGKILL);
+        guardian_.forget(std::exchange(rank->process, 0));
+        rank->output.drain();
+        rank->errors.drain();
+        note_end(rank->number, info);
+      }
+      waitpid(info.si_pid, nullptr, 0);
+    }
+  }
+
+  void note_end(int rank, const siginfo_t& info) {
+    const bool exited = info.si_code == CLD_EXITED;
+    const int status = exited ? info.si_status : kSignalStatusBase + info.si_status;
+    if (status == kExitSuccess || has_intervened_) return;
+    if (status == kExitStopped) {
+      calm_status_ = kExitStopped;
+      set_deadline(kill_at_, Seconds(options_.stop_timeout));
+      return;
+    }
+    set_deadline(terminate_at_, kTimeToEnd);
+    set_deadline(kill_at_, kTimeToEnd + kTimeToTerminate);
+    if (status == kExitBystander) {
+      has_bystanders_ = true;
+    } else if (!culprit_status_) {
+      culprit_status_ = status;
+      say(exited
+              ? concat("rank ", rank, " exited with status ", status)
+              : concat("rank ", rank, " was killed by signal ", info.si_status, " (", strsignal(info.si_status), ')'));
+    }
+  }
+
+  void enforce_deadlines() {
+    const auto now = Clock::now();
+    const int signal = now >= kill_at_ ? SIGKILL : now >= terminate_at_ ? SIGTERM : 0;
+    if (signal == 0 || running_ranks().empty()) return;
+    if (!std::exchange(has_intervened_, true))
+      say(concat("ending ", detail::name_ranks(running_ranks()), ", still running"));
+    if (!culprit_status_) culprit_status_ = has_bystanders_ ? kExitFailure : status_if_killed_;
+    (signal == SIGKILL ? kill_at_ : terminate_at_) = Clock::time_point::max();
+    send(signal);
+    send(SIGCONT);
+  }
+
+  const Options& options_;
+  SignalQueue signals_;
+  Guardian guardian_;  ///< If `start` throws, it kills the ranks started so far.
+  std::vector<pid_t> earlier_children_ = own_children();
+  std::vector<Rank> ranks_;
+
+  Clock::time_point terminate_at_ = Clock::time_point::max();
+  Clock::time_point kill_at_ = Clock::time_point::max();
+  std::optional<int> culprit_status_;
+  int calm_status_ = kExitSuccess;
+  int status_if_killed_ = kExitFailure;
+  bool has_bystanders_ = false;
+  bool has_intervened_ = false;
+  bool interrupted_ = false;
+  bool asked_to_stop_ = false;
+};
+
+}  // namespace
+
+Ending supervise(const Options& options, const Placement& placement, const Attempt& attempt) {
+  Supervisor supervisor(options);
+  supervisor.start(placement, attempt);
+  return supervisor.wait();
+}
+
+}  // namespace lockstep::launch
