@@ -1,0 +1,3 @@
+lockstep_program(bench_training training.cpp)
+target_include_directories(bench_training PRIVATE ../examples)
+target_link_libraries(bench_training PRIVATE nlohmann_json::nlohmann_json)

@@ -8,9 +8,11 @@ namespace lockstep {
 /// The ranks on which a handler runs.
 enum class Scope : uint8_t { EveryRank, RankZero, FirstOnEachNode };
 
+// NOLINTBEGIN(readability-identifier-naming): they read as words in a call of Engine::on
 inline constexpr Scope on_every_rank = Scope::EveryRank;
 inline constexpr Scope on_rank_zero = Scope::RankZero;
 inline constexpr Scope on_each_node = Scope::FirstOnEachNode;
+// NOLINTEND(readability-identifier-naming)
 
 namespace detail {
 

@@ -39,7 +39,7 @@ std::optional<Options> parse_options(int argc, const char* const* argv) {
   std::string bind = "cores";
   CLI::App app("Starts this node's ranks of a job, and ends them all if one fails.", "lockstep launch");
   app.usage("Usage: lockstep launch [OPTIONS] PROGRAM [ARGS...]")->prefix_command();
-  app.option_defaults()->always_capture_default();
+  app.option_defaults()->always_capture_default()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
   app.add_option("-n,--nproc-per-node,--nproc_per_node", options.ranks, "Ranks on this node")
       ->check(CLI::Range(1, kMostRanks));
   app.add_option("--nnodes", options.nodes, "Nodes in the job, each with its own lockstep launch")

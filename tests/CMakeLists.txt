@@ -1,0 +1,76 @@
+find_package(GTest REQUIRED)
+find_package(Python3 REQUIRED COMPONENTS Interpreter)
+
+# LibTorch's headers are slow, so there are few programs.
+lockstep_program(lockstep_tests
+  support/testing.cpp
+  core/safetensors_test.cpp
+  distributed/collectives_test.cpp distributed/data_parallel_test.cpp distributed/optimizers_test.cpp
+  distributed/startup_test.cpp
+  engine/data_test.cpp engine/engine_test.cpp engine/supervised_test.cpp
+  handlers/checkpointer_test.cpp handlers/metrics_test.cpp handlers/progress_test.cpp)
+target_include_directories(lockstep_tests PRIVATE .)
+target_link_libraries(lockstep_tests PRIVATE GTest::gtest)
+lockstep_program(scenario scenarios/scenario.cpp)
+lockstep_program(resumable scenarios/resumable.cpp)
+foreach(program lockstep_tests scenario resumable)
+  target_compile_options(${program} PRIVATE -O0)
+endforeach()
+
+# Only compiled here. scripts/fuzz.sh links it, with Clang.
+add_library(fuzz_readers OBJECT fuzz/readers.cpp)
+lockstep_configure(fuzz_readers)
+target_link_libraries(fuzz_readers PRIVATE lockstep::core nlohmann_json::nlohmann_json ZLIB::ZLIB)
+
+function(lockstep_test name)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES
+    TIMEOUT 900 ENVIRONMENT_MODIFICATION "PATH=path_list_prepend:${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
+endfunction()
+
+set(gtest $<TARGET_FILE:lockstep_tests> --gtest_brief=1 --timeout 60)
+set(launch $<TARGET_FILE:lockstep_cli> launch -n)
+set(mpirun ${MPIEXEC_EXECUTABLE} --allow-run-as-root --oversubscribe --bind-to none -np)
+
+lockstep_test(unit ${gtest} --gtest_filter=-Ranks*)
+
+# The suites named Ranks*, on every back end at 1, 2 and 3 ranks.
+set(suites ${gtest} --gtest_filter=Ranks*)
+set(backends gloo)
+set(start_gloo ${launch})
+if(LOCKSTEP_WITH_MPI)
+  list(APPEND backends mpi)
+  set(start_mpi ${mpirun})
+  lockstep_test(ranks.gloo.under_mpirun ${mpirun} 2 ${suites} --backend gloo --no-shared-memory
+    --expect "2 ranks, over gloo")
+endif()
+foreach(backend IN LISTS backends)
+  lockstep_test(ranks.${backend}.1 ${start_${backend}} 1 ${suites} --expect "1 rank, over ${backend}")
+  foreach(count 2 3)
+    lockstep_test(ranks.${backend}.${count} ${start_${backend}} ${count} ${suites} --no-shared-memory
+      --expect "${count} ranks, over ${backend}")
+    lockstep_test(ranks.${backend}.${count}.shared_memory ${start_${backend}} ${count} ${suites}
+      --expect "${count} ranks, over ${backend} and shared memory")
+  endforeach()
+endforeach()
+
+# Two levels, on nodes of unequal sizes, whose ranks are consecutive or not.
+foreach(nodes aaab abaab)
+  string(LENGTH ${nodes} count)
+  lockstep_test(ranks.nodes.${nodes} ${launch} ${count} ${CMAKE_CURRENT_SOURCE_DIR}/support/on_nodes.sh ${nodes}
+    ${suites} --expect "${count} ranks on 2 nodes, over gloo and shared memory")
+endforeach()
+lockstep_test(ranks.metrics.8 ${launch} 8 ${gtest} --gtest_filter=RanksMetrics*)
+
+# Whole jobs, seen from outside.
+file(GLOB_RECURSE job_tests CONFIGURE_DEPENDS test_*.py)
+foreach(file IN LISTS job_tests)
+  cmake_path(GET file STEM name)
+  string(REPLACE "test_" "jobs." name ${name})
+  set(markers "")
+  if(NOT LOCKSTEP_WITH_MPI)
+    set(markers -k "not mpi")
+  endif()
+  lockstep_test(${name} ${Python3_EXECUTABLE} -m pytest ${markers} ${file})
+  set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "\n[0-9]+ skipped in ")
+endforeach()

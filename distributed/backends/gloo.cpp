@@ -1,3 +1,5 @@
+#include <sched.h>
+
 #include <mutex>
 
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
@@ -71,7 +73,26 @@ class GlooLink final : public Link {
   Works pending_;
 };
 
+/// Threads started while this lives do not pre-empt others when they wake. Gloo's socket thread spins on a lock that
+/// the calling thread holds while it sends, so pre-empting that one on a shared core wastes a whole time slice.
+class PoliteThreads {
+ public:
+  PoliteThreads() { set_policy(SCHED_BATCH); }
+  PoliteThreads(const PoliteThreads&) = delete;
+  PoliteThreads& operator=(const PoliteThreads&) = delete;
+  ~PoliteThreads() { set_policy(SCHED_OTHER); }
+
+ private:
+  void set_policy(int policy) const {
+    const sched_param no_priority{};
+    if (has_default_policy_) sched_setscheduler(0, policy, &no_priority);
+  }
+
+  bool has_default_policy_ = sched_getscheduler(0) == SCHED_OTHER;
+};
+
 auto make_device(const std::string& address) {
+  const PoliteThreads polite;
   const auto interfaces = process_variable("GLOO_SOCKET_IFNAME");
   try {
     return interfaces ? ProcessGroupGloo::createDeviceForInterface(split(*interfaces, ',').front())

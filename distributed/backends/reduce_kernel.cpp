@@ -21,9 +21,9 @@ LOCKSTEP_SIMD_INLINE Wide combine(Wide left, Wide right) {
   } else if constexpr (Op == ReduceOp::Max) {
     return left >= right || left != left ? left : right;  // NOLINT(misc-redundant-expression)
   } else if constexpr (std::is_integral_v<Wide>) {
-    const auto wrapping = static_cast<uint64_t>(left);
-    return static_cast<Wide>(Op == ReduceOp::Product ? wrapping * static_cast<uint64_t>(right)
-                                                     : wrapping + static_cast<uint64_t>(right));
+    const auto wrapping = [](Wide value) { return uint64_t{static_cast<std::make_unsigned_t<Wide>>(value)}; };
+    return static_cast<Wide>(Op == ReduceOp::Product ? wrapping(left) * wrapping(right)
+                                                     : wrapping(left) + wrapping(right));
   } else {
     return Op == ReduceOp::Product ? left * right : left + right;
   }

@@ -83,6 +83,7 @@ void ShardedOptimizer::step() {
     if (reducer_->has_gradient(member.slot)) changed_buckets.insert(memory.slots[member.slot].bucket);
   }
 
+  reducer_->note_applied();
   uint64_t own_fingerprint = fingerprint();
   std::vector<int> dissenters;
   const auto work = [&](Group& group, const Call& call) {

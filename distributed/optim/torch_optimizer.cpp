@@ -207,6 +207,7 @@ TorchOptimizer::TorchOptimizer(DataParallelBase model, optim::Optimizer& optimiz
 
 void TorchOptimizer::step() {
   model_.detail_reducer()->prepare_to_read("the optimizer's step()");
+  model_.detail_reducer()->note_applied();
   optimizer_->step();
 }
 

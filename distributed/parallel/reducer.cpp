@@ -99,14 +99,12 @@ bool Reducer::is_attached(size_t slot) const {
 }
 
 bool Reducer::is_untouched(size_t slot) const {
-  return !states_[slot].has_gradient || (memory_.slots[slot].parameter._version() == states_[slot].parameter_version &&
-                                         memory_.slots[slot].gradient._version() == states_[slot].gradient_version &&
+  return !states_[slot].has_gradient || (memory_.slots[slot].gradient._version() == states_[slot].gradient_version &&
                                          (stage_ != Stage::Whole || is_attached(slot)));
 }
 
 void Reducer::note_versions() {
   for (size_t slot = 0; slot < states_.size(); ++slot) {
-    states_[slot].parameter_version = memory_.slots[slot].parameter._version();
     states_[slot].gradient_version = memory_.slots[slot].gradient._version();
   }
 }
@@ -118,9 +116,8 @@ void Reducer::check_ready_for_micro_batch() const {
     if (!is_untouched(slot)) return;
   }
   fail(
-      "the gradients of the last backward() were neither applied nor cleared, and each step starts from zero. To add "
-      "up "
-      "several losses, call accumulate() for all but the last; to drop the gradients, call zero_grad()");
+      "the gradients of the last backward() have not been cleared, and cannot be added to. Call zero_grad() between "
+      "steps. To add up several losses in one step, call accumulate() for all but the last");
 }
 
 void Reducer::discard(size_t slot) {

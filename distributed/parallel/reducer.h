@@ -65,6 +65,7 @@ class Reducer {
   /// Throws during accumulation, and takes in any edits of `.grad()`.
   void prepare_to_read(const char* reader);
   [[nodiscard]] bool has_gradient(size_t slot) const { return states_[slot].has_gradient; }
+  void note_applied() { awaits_use_ = false; }
   void discard(size_t slot);
 
  private:
@@ -74,9 +75,8 @@ class Reducer {
     bool has_gradient = false;  ///< While accumulating, on this rank; afterwards, on any.
     bool is_zero = true;        ///< Spares an unused parameter's memory from being cleared at each step.
     bool claimed = false;
-    // Version counters at the end of the latest micro-batch. They tell whether the user has acted since.
-    int64_t parameter_version = 0;
-    int64_t gradient_version = 0;
+    int64_t gradient_version =
+        0;  ///< At the end of the latest micro-batch. It shows a `zero_grad` that keeps `.grad()`.
   };
 
   /// Where each of the model's parameters lay when it was wrapped.

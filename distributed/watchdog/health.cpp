@@ -23,7 +23,7 @@ void Health::leave() {
   activity_.waiting = false;
 }
 
-Failure Health::raise(Alarm alarm) {
+Failure Health::raise(const Alarm& alarm) {
   std::unique_lock lock(mutex_);
   if (!alarm_) alarm_ = alarm;
   wake();

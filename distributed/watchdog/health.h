@@ -46,7 +46,7 @@ class Health {
   void leave();
 
   /// Fails the job, and waits a few seconds at most for the watchdog's verdict, which may name an earlier cause.
-  Failure raise(Alarm alarm);
+  Failure raise(const Alarm& alarm);
 
   /// `action` runs once, on any thread, when the job fails. It must be quick and must not call back.
   void on_failure(std::function<void()> action);

@@ -1,0 +1,127 @@
+#include <map>
+#include <numeric>
+
+#include <lockstep/core/file.h>
+#include <lockstep/distributed/startup/cores.h>
+#include <lockstep/distributed/startup/launch_info.h>
+#include <lockstep/distributed/startup/sockets.h>
+
+#include "support/testing.h"
+
+namespace lockstep::testing {
+namespace {
+
+using detail::Launcher;
+using Variables = std::map<std::string, std::string>;
+
+detail::LaunchInfo detect(Variables variables, const Variables& more = {}) {
+  variables.insert(more.begin(), more.end());
+  return detail::detect_launch({[&](const std::string& name) {
+    return variables.contains(name) ? std::optional(variables.at(name)) : std::nullopt;
+  }});
+}
+
+auto place(const detail::LaunchInfo& info) {
+  return std::tuple(info.launcher, info.rank, info.size);
+}
+
+const Variables kPlain{{"RANK", "1"}, {"WORLD_SIZE", "2"}, {"MASTER_ADDR", "node-a"}, {"MASTER_PORT", "1234"}};
+const Variables kMpirun{{"OMPI_COMM_WORLD_RANK", "2"}, {"OMPI_COMM_WORLD_SIZE", "3"}};
+const Variables kSrun{{"SLURM_PROCID", "5"},
+                      {"SLURM_STEP_NUM_TASKS", "8"},
+                      {"SLURM_STEP_NODELIST", "n[3-4]"},
+                      {"SLURM_JOB_ID", "77"},
+                      {"SLURM_STEP_ID", "0"}};
+
+TEST(LaunchInfo, TheInnermostLauncherCounts) {
+  EXPECT_EQ(place(detect({})), std::tuple(Launcher::None, 0, 1));
+  EXPECT_EQ(place(detect(kPlain)), std::tuple(Launcher::Variables, 1, 2));
+  EXPECT_EQ(place(detect(kMpirun, kSrun)), std::tuple(Launcher::Mpirun, 2, 3));
+  EXPECT_EQ(place(detect(kSrun, {{"PMI_RANK", "5"}, {"PMI_SIZE", "8"}})), std::tuple(Launcher::Srun, 5, 8));
+  Variables nested = kPlain;
+  nested.insert(kSrun.begin(), kSrun.end());
+  EXPECT_EQ(place(detect(nested, {{"TORCHELASTIC_RUN_ID", "none"}})), std::tuple(Launcher::Torchrun, 1, 2));
+  nested.insert(kMpirun.begin(), kMpirun.end());
+  EXPECT_EQ(place(detect(nested, {{"LOCKSTEP_RESTART_COUNT", "0"}})), std::tuple(Launcher::Lockstep, 1, 2));
+}
+
+TEST(LaunchInfo, ABatchScriptWithoutSrunIsAlone) {
+  EXPECT_EQ(place(detect({{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "8"}})), std::tuple(Launcher::None, 0, 1));
+}
+
+TEST(LaunchInfo, SrunGivesTheMasterUnlessItIsSet) {
+  EXPECT_EQ(detect(kSrun).master_address, "n3");
+  EXPECT_NE(detect(kSrun).master_port, detect({{"SLURM_STEP_ID", "1"}}, kSrun).master_port);
+  const auto chosen = detect(kSrun, {{"MASTER_ADDR", "fast"}, {"MASTER_PORT", "9"}});
+  EXPECT_EQ(std::pair(chosen.master_address, chosen.master_port), std::pair(std::string("fast"), 9));
+}
+
+TEST(LaunchInfo, WrongVariablesAreNamed) {
+  EXPECT_TRUE(throws([] { detect({{"RANK", "one"}}, kPlain); }, {"RANK is 'one'"}));
+  EXPECT_TRUE(throws([] { detect({{"RANK", "-1"}}, kPlain); }, {"RANK is '-1'"}));
+  EXPECT_TRUE(throws([] { detect({{"RANK", "2"}}, kPlain); }, {"RANK=2", "WORLD_SIZE=2"}));
+  EXPECT_TRUE(throws([] { detect({{"MASTER_PORT", "70000"}}, kPlain); }, {"MASTER_PORT is '70000'", "65535"}));
+  EXPECT_TRUE(throws([] { detect({{"WORLD_SIZE", "2"}}); }, {"WORLD_SIZE is set, but RANK is not"}));
+  EXPECT_TRUE(throws([] { detect({{"RANK", "0"}, {"WORLD_SIZE", "2"}}); }, {"MASTER_ADDR is not set"}));
+  EXPECT_TRUE(throws([] { detect(kPlain, kMpirun); }, {"OMPI_COMM_WORLD_RANK=2", "RANK=1"}));
+}
+
+TEST(SlurmNodeList, GivesItsFirstHost) {
+  for (const auto& [list, host] : Variables{{"n[1,2]", "n1"},
+                                            {"a,b,c", "a"},
+                                            {"gpu-a-[008-010]", "gpu-a-008"},
+                                            {"x,y[01,03]", "x"},
+                                            {"rack[2-3]-n[07,9].hpc,z", "rack2-n07.hpc"}}) {
+    EXPECT_EQ(detail::first_slurm_host(list), host);
+  }
+  for (const char* list :
+       {"", ",a", "a,", "n[", "n[]", "n[1", "n1]", "n[a]", "n[1-]", "n[3-1]", "n[[1]]", "a b", "a,b[1"}) {
+    EXPECT_TRUE(throws([&] { detail::first_slurm_host(list); }, {"malformed"})) << list;
+  }
+}
+
+std::vector<int> cores(int first, int count) {
+  std::vector<int> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), first);
+  return numbers;
+}
+
+int threads(const std::vector<std::vector<int>>& cores_by_rank, int rank = 0, std::optional<double> quota = {}) {
+  return detail::threads_for(detail::core_share(cores_by_rank, rank, quota));
+}
+
+TEST(Threads, FollowTheCoresThatARankReallyHas) {
+  EXPECT_EQ(threads(std::vector(4, cores(0, 16))), 4);
+  EXPECT_EQ(threads(std::vector(3, cores(0, 18))), 6);
+  EXPECT_EQ(threads(std::vector(3, cores(0, 16))), 5);
+  EXPECT_EQ(threads(std::vector(8, cores(0, 2))), 1);
+  EXPECT_EQ(threads({cores(0, 1), cores(1, 1)}), 1);
+  EXPECT_EQ(threads({cores(0, 8), cores(0, 8), cores(8, 8)}, 1), 4);
+  EXPECT_EQ(threads({cores(0, 8), cores(0, 8), cores(8, 8)}, 2), 8);
+  EXPECT_EQ(threads(std::vector(2, cores(0, 64)), 0, 6.5), 3);
+}
+
+TEST(Threads, TheQuotaIsTheTightestOfTheControlGroups) {
+  const TemporaryFolder root;
+  EXPECT_EQ(detail::cpu_quota(root.path()), std::nullopt);
+  write_file(root / "proc/self/cgroup", "0::/job/step\n");
+  write_file(root / "sys/fs/cgroup/job/step/cpu.max", "max 100000\n");
+  EXPECT_EQ(detail::cpu_quota(root.path()), std::nullopt);
+  write_file(root / "sys/fs/cgroup/job/cpu.max", "250000 100000\n");
+  write_file(root / "sys/fs/cgroup/cpu.max", "800000 100000\n");
+  EXPECT_EQ(detail::cpu_quota(root.path()), 2.5);
+
+  write_file(root / "proc/self/cgroup", "5:cpuset:/\n4:cpu,cpuacct:/docker/abc\n");
+  write_file(root / "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "150000\n");
+  write_file(root / "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000\n");
+  EXPECT_EQ(detail::cpu_quota(root.path()), 1.5);
+}
+
+TEST(Addresses, ASharedSubnetComesFirstAndOurOwnNever) {
+  const std::vector<detail::Interface> own{{"docker0", "172.17.0.1", 16}, {"eth1", "198.51.100.7", 24}};
+  EXPECT_EQ(detail::rank_addresses({"172.17.0.1", "203.0.113.5", "198.51.100.6"}, own),
+            (std::vector<std::string>{"198.51.100.6", "203.0.113.5"}));
+}
+
+}  // namespace
+}  // namespace lockstep::testing

@@ -1,0 +1,204 @@
+"""Whatever happens to a rank, the job ends promptly, with the cause, and leaves nothing behind."""
+
+import os
+import re
+import signal
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import pytest
+
+from jobs import TRANSPORTS, Job, free_port, launch, on, run, succeed
+
+every_transport = pytest.mark.parametrize("transport", TRANSPORTS)
+any_culprit = pytest.mark.parametrize("culprit", [0, 1])
+LOOP = "waiting in all_reduce(sum, float32[100000]) for the loop"
+
+
+def fail(transport, case, *flags, within=10):
+    """Runs a job of 3 ranks that must end `within` so many seconds of its first iterations, with one message."""
+    with Job(on(transport, 3, "scenario", "--case", case, *flags)) as job:
+        job.wait_for("looping")
+        job.finish(within)
+    assert job.status != 0
+    assert len(job.errors) == 1, job.output
+    return job
+
+
+@every_transport
+@any_culprit
+def test_a_rank_throws(transport, culprit):
+    job = fail(transport, "throw", "--culprit", culprit)
+    assert f"[rank {culprit}] error: out of cheese" in job.output
+    assert f"rank {1 - culprit}, rank 2: {LOOP}" in job.output
+    if transport != "mpi":
+        assert f"lockstep: rank {culprit} exited with status 1" in job.output
+
+
+@every_transport
+@any_culprit
+@pytest.mark.parametrize(
+    ("case", "status", "report"), [("exit", 7, "exited with status 7"), ("crash", 137, "was killed by signal 9")]
+)
+def test_a_rank_dies(transport, culprit, case, status, report):
+    files = set(Path("/dev/shm").iterdir())
+    job = fail(transport, case, "--culprit", culprit)
+    assert job.errors[0].startswith(f"rank {culprit} died")
+    assert LOOP in job.output
+    assert set(Path("/dev/shm").iterdir()) <= files
+    if transport != "mpi":
+        assert job.status == status
+        assert f"lockstep: rank {culprit} {report}" in job.output
+
+
+@every_transport
+@any_culprit
+@pytest.mark.parametrize(
+    ("case", "verdict"), [("freeze", "stopped responding"), ("stuck", "did not reach the collective")]
+)
+def test_a_rank_freezes(transport, culprit, case, verdict):
+    job = fail(transport, case, "--culprit", culprit, "--timeout", 3, within=3 + 10)
+    assert job.errors[0].startswith(f"rank {culprit} {verdict}")
+    assert LOOP in job.output
+
+
+@every_transport
+@pytest.mark.parametrize(
+    ("case", "call"),
+    [
+        ("other-collective", "broadcast(float32[100000], root 0)"),
+        ("other-size", "all_reduce(sum, float32[7])"),
+        ("other-type", "all_reduce(sum, int32[100000])"),
+    ],
+)
+def test_ranks_call_different_collectives(transport, case, call):
+    output = fail(transport, case).output
+    assert f"rank 1: {call}" in output
+    assert "rank 0, rank 2: all_reduce(sum, float32[100000]) for the loop" in output
+
+
+@every_transport
+def test_ranks_wait_in_different_groups(transport):
+    output = fail(transport, "other-group", "--timeout", 3, within=3 + 10).output
+    assert "rank 1: waiting in barrier() for the twin" in output
+    assert f"rank 0, rank 2: {LOOP}" in output
+
+
+@every_transport
+def test_a_long_handler_within_the_timeout_is_no_failure(transport):
+    assert not succeed(on(transport, 2, "scenario", "--case", "slow-handler", "--timeout", 4)).errors
+
+
+@pytest.mark.parametrize(
+    ("case", "fragments"),
+    [
+        ("leave-early", ["rank 1: the end of the program", "rank 0: all_reduce(sum, float32[3])"]),
+        ("metric-on-rank-zero", ["all_gather() for Accuracy", "the rank-0 handler 'report'"]),
+        ("bad-sample", ["[rank 1] error: sample 17", "bad JPEG"]),
+    ],
+)
+def test_a_mistake_ends_the_job_at_once(case, fragments):
+    job = run([*launch(2), "scenario", "--case", case], timeout=15)
+    assert job.status == 1
+    for fragment in fragments:
+        assert fragment in job.output
+
+
+def by_hand(stack, ranks, *flags, size=None, variables=None):
+    """Ranks that no launcher watches, so that they have to end by themselves."""
+    common = {"WORLD_SIZE": size or len(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    return [
+        stack.enter_context(Job(["scenario", *flags], common | {"RANK": rank} | (variables or {}))) for rank in ranks
+    ]
+
+
+def test_a_busy_rank_ends_without_a_launcher():
+    with ExitStack() as stack:
+        busy, thrower = by_hand(stack, [0, 1], "--case", "throw-while-others-compute")
+        assert thrower.finish().status == 1
+        assert busy.finish(10).status == 76
+
+
+@pytest.mark.parametrize("stage", [[], ["--no-shared-memory"]])
+def test_waiting_ranks_are_woken_when_the_job_fails(stage):
+    with ExitStack() as stack:
+        ranks = by_hand(stack, [0, 1], "--case", "freeze", "--timeout", 3, *stage)
+        ranks[0].wait_for("rank 1 stopped responding")
+        assert ranks[0].finish(3).status == 76  # Sooner than its process would be ended from within.
+
+
+def test_a_rank_that_never_starts_is_named():
+    with ExitStack() as stack:
+        for job in by_hand(stack, [0, 2], "--case", "loop", "--timeout", 3, size=3):
+            assert job.finish(20).status == 1
+            assert "rank 1 of 3 did not join within 3 s" in job.output, job.output
+        (orphan,) = by_hand(stack, [1], "--case", "loop", "--timeout", 1, size=2)
+        assert "could not reach rank 0 at '127.0.0.1'" in orphan.finish(20).output
+
+
+def test_a_suspended_job_goes_on():
+    with Job([*launch(2), "scenario", "--case", "loop", "--timeout", 3]) as job:
+        job.wait_for("looping")
+        job.process.send_signal(signal.SIGTSTP)
+        time.sleep(4)
+        assert all(
+            re.search(r"\) T ", Path(f"/proc/{p}/stat").read_text())
+            for p in job.processes()
+            if Path(f"/proc/{p}/comm").read_text() == "scenario\n"
+        )
+        job.process.send_signal(signal.SIGCONT)
+        time.sleep(3)
+        assert job.process.poll() is None
+        assert not job.errors
+
+
+def test_ranks_with_different_options_are_told():
+    job = run([*launch(2), "sh", "-c", 'exec scenario --case loop --seed "$RANK"'], timeout=15)
+    assert "rank 1: back end gloo, shared memory on, seed 1" in job.output
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"RANK": 2, "WORLD_SIZE": 2}, "RANK=2 and WORLD_SIZE=2"),
+        ({"RANK": 0, "WORLD_SIZE": "two"}, "WORLD_SIZE is 'two'"),
+    ],
+)
+def test_wrong_variables_are_named(variables, message):
+    job = run(["scenario", "--case", "loop"], variables, timeout=15)
+    assert job.status == 2
+    assert message in job.output
+
+
+def test_a_wrong_interface_is_named():
+    job = run([*launch(2), "scenario", "--case", "loop"], {"GLOO_SOCKET_IFNAME": "nothing0"}, timeout=15)
+    assert len(job.errors) == 1
+    assert "GLOO_SOCKET_IFNAME='nothing0'" in job.errors[0]
+
+
+def test_a_program_can_make_its_own_worlds_and_catch_their_failures():
+    output = succeed([*launch(2), "scenario", "without-run"], timeout=20).output
+    assert output.count("job 0 has 2") == output.count("job 1 has 2") == 2
+    assert "threw: out of cheese" in output
+    assert "caught: rank 1 failed" in output
+
+
+def test_killing_everything_leaves_no_shared_memory_file():
+    files = set(Path("/dev/shm").iterdir())
+    with Job([*launch(3), "scenario", "--case", "loop"]) as job:
+        job.wait_for("looping")
+        for process in job.processes():
+            with suppress(ProcessLookupError):
+                os.kill(process, signal.SIGKILL)
+        job.finish()
+    assert set(Path("/dev/shm").iterdir()) <= files
+
+
+@pytest.mark.timeout(600)
+def test_stress_of_eight_ranks_on_two_cores():
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    job = succeed(
+        [*launch(8), "scenario", "--case", "stress"], timeout=590, preexec_fn=lambda: os.sched_setaffinity(0, cores)
+    )
+    assert f"100000 collectives, samples adding up to {20 * sum(range(8000))}" in job.output

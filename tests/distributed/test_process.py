@@ -1,0 +1,101 @@
+"""What a rank does to its own process: logs, threads, sockets and shared memory."""
+
+import os
+import pty
+import resource
+from contextlib import ExitStack, suppress
+
+import pytest
+
+from jobs import MPIRUN, Job, free_port, launch, listening_addresses, succeed
+
+CORES = len(
+    {open(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read() for cpu in os.sched_getaffinity(0)}
+)
+
+
+@pytest.fixture(autouse=True)
+def _no_thread_setting(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+
+
+def test_info_is_printed_once_and_errors_whole_with_their_rank():
+    lines = succeed([*launch(4), "scenario", "--case", "log"]).output.splitlines()
+    assert sorted(lines) == ["[rank 3] error: trouble " + "x" * 100_000, "news {} of 100%"]
+
+
+def test_every_rank_can_log():
+    lines = succeed([*launch(3), "scenario", "--case", "log", "--log-all-ranks"]).output.splitlines()
+    assert sorted(lines) == [f"[rank {rank}] news {{}} of 100%" for rank in range(3)]
+
+
+@pytest.mark.parametrize("launcher", [[], launch(2), [*MPIRUN, "-np", 2]], ids=["alone", "launch", "mpirun"])
+def test_progress_in_a_file_is_a_few_plain_lines(launcher):
+    output = succeed([*launcher, "scenario", "--case", "progress"]).output
+    assert "\r" not in output
+    assert "\x1b" not in output
+    assert output.endswith("\n")
+    assert len(output.splitlines()) <= 3
+    assert output.splitlines()[-1].startswith("Epoch 1/1  10000/10000 100%")
+
+
+@pytest.mark.parametrize("launcher", [[], launch(2)], ids=["alone", "launch"])
+def test_progress_on_a_terminal_is_a_live_bar(launcher):
+    ours, theirs = pty.openpty()
+    screen = b""
+    with Job([*launcher, "scenario", "--case", "progress"], {"TERM": "xterm"}, stderr=theirs) as job:
+        os.close(theirs)
+        with suppress(OSError):  # The end of a terminal's output.
+            while block := os.read(ours, 4096):
+                screen += block
+        assert job.finish().status == 0
+    assert b"Epoch 1/1 [---" in screen
+    assert screen.count(b"\n") == 1
+    assert b"10000/10000 100%" in screen.split(b"\r")[-2]
+
+
+def threads(job):
+    return [int(line.split()[1]) for line in job.output.splitlines() if line.startswith("threads ")]
+
+
+def test_ranks_share_the_cores_unless_told_otherwise():
+    command = [*launch(4, "--bind", "none"), "scenario", "--case", "threads"]
+    counts = threads(succeed(command))
+    assert len(counts) == 4
+    assert all(1 <= count <= max(1, CORES // 4) for count in counts)
+    assert threads(succeed(command, {"OMP_NUM_THREADS": min(2, CORES)})) == [min(2, CORES)] * 4
+    assert threads(succeed(["taskset", "-c", min(os.sched_getaffinity(0)), "scenario", "--case", "threads"])) == [1]
+
+
+@pytest.mark.skipif(CORES < 2, reason="binding wastes nothing on one core")
+def test_mpirun_binding_is_followed_with_one_warning():
+    bound = succeed([*MPIRUN, "--bind-to", "core", "-np", 1, "scenario", "--case", "threads"])
+    assert threads(bound) == [1]
+    assert bound.output.count("--bind-to none") == 1
+    free = succeed([*MPIRUN, "--bind-to", "none", "-np", 1, "scenario", "--case", "threads"])
+    assert threads(free)[0] > 1
+    assert "warning" not in free.output
+
+
+def test_shared_memory_steps_aside_with_one_line_when_there_is_no_room():
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (65536, 65536))
+
+    output = succeed([*launch(3), "scenario", "--case", "threads"], preexec_fn=limit_files).output
+    assert output.count("not using shared memory") == 1
+    assert output.count("on 3 ranks, over gloo\n") == 3
+
+
+def test_a_job_on_one_machine_listens_on_loopback_only():
+    with Job([*launch(3), "scenario", "--case", "loop"]) as job:
+        job.wait_for("looping")
+        assert set(listening_addresses(job.processes())) == {"0100007F"}
+
+
+def test_slurm_variables_start_a_job():
+    step = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NODELIST": "localhost", "MASTER_PORT": free_port()}
+    with ExitStack() as stack:
+        ranks = [stack.enter_context(Job(["lockstep", "doctor"], step | {"SLURM_PROCID": rank})) for rank in range(2)]
+        assert [job.finish().status for job in ranks] == [0, 0]
+    assert "srun" in ranks[0].output
+    assert "2 ranks, over gloo" in ranks[0].output

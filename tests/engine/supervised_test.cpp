@@ -1,0 +1,156 @@
+#include <lockstep/engine/supervised.h>
+
+#include <forward_list>
+
+#include <torch/nn/modules/batchnorm.h>
+#include <torch/nn/modules/container/sequential.h>
+#include <torch/nn/modules/dropout.h>
+#include <torch/nn/modules/linear.h>
+#include <torch/nn/utils/clip_grad.h>
+#include <torch/optim/sgd.h>
+
+#include <lockstep/distributed/optim/sgd.h>
+#include <lockstep/engine/data/data_loader.h>
+#include <lockstep/handlers/metrics/loss.h>
+
+#include "support/models.h"
+
+namespace lockstep::testing {
+namespace {
+
+namespace nn = torch::nn;
+
+/// A third of the targets are padding, so batches of one size hold different numbers of them.
+Batch labelled(int64_t rows, uint64_t seed) {
+  const at::Tensor classes = seeded({rows}, seed + 1).add(1).mul(1.5).to(at::kLong);
+  return {seeded({rows, Net::kInputs}, seed), classes.masked_fill(seeded({rows}, seed + 2).lt(-0.33), kIgnoredTarget)};
+}
+
+/// Plain LibTorch, with one step for each batch.
+Net trained_alone(const std::vector<Batch>& batches, std::optional<double> max_norm = {}) {
+  Net net;
+  torch::optim::SGD optimizer(net.parameters(), torch::optim::SGDOptions(0.2).momentum(0.9));
+  for (const Batch& batch : batches) {
+    optimizer.zero_grad();
+    at::cross_entropy_loss(net.forward(batch.inputs), batch.targets).backward();
+    if (max_norm) nn::utils::clip_grad_norm_(net.parameters(), *max_norm);
+    optimizer.step();
+  }
+  return net;
+}
+
+Batch rows_of(const Batch& batch, int64_t first, int64_t end) {
+  return {batch.inputs.slice(0, first, end), batch.targets.slice(0, first, end)};
+}
+
+TEST(RanksTrainer, AccumulatesClipsOncePerStepAndWeighsAShortLastWindow) {
+  const Batch all = labelled(41, 1);
+  const Net reference =
+      trained_alone({rows_of(all, 0, 24), rows_of(all, 24, 41), rows_of(all, 0, 24), rows_of(all, 24, 41)}, 0.2);
+  for (const bool sharded : {true, false}) {
+    const DataParallel model(world(), Net(), kSmallBuckets);
+    torch::optim::SGD plain(model.parameters(), torch::optim::SGDOptions(0.2).momentum(0.9));
+    std::optional<SGD> fused;
+    if (sharded) fused.emplace(model, SGDOptions{.lr = 0.2, .momentum = 0.9});
+    const TrainerOptions options{.accumulation_steps = 6, .max_grad_norm = 0.2};
+    auto trainer = sharded ? supervised_trainer(model, *fused, cross_entropy, options)
+                           : supervised_trainer(model, plain, cross_entropy, options);
+    std::vector<int64_t> stepped_at;
+    trainer.on(kOptimizerStepped, [&] { stepped_at.push_back(trainer.state().iteration); });
+    trainer.run(DataLoader(world(), TensorDataset(all.inputs, all.targets), {.global_batch_size = 4}),
+                {.max_epochs = 2});
+    EXPECT_EQ(stepped_at, (std::vector<int64_t>{6, 11, 17, 22}));
+    expect_same_weights(model, reference, 1e-5);
+  }
+}
+
+TEST(RanksTrainer, AppliesTheLastWindowOfDataOfUnknownLength) {
+  const Batch all = labelled(30, 1);
+  std::forward_list<Batch> batches;
+  for (const int64_t first : {20, 10, 0})
+    batches.push_front({own_rows(all.inputs.narrow(0, first, 10)), own_rows(all.targets.narrow(0, first, 10))});
+  const DataParallel model(world(), Net());
+  SGD optimizer(model, {.lr = 0.2, .momentum = 0.9});
+  supervised_trainer(model, optimizer, cross_entropy, {.accumulation_steps = 2}).run(batches);
+  expect_same_weights(model, trained_alone({rows_of(all, 0, 20), rows_of(all, 20, 30)}), 1e-5);
+}
+
+TEST(RanksTrainer, RanksWithFewerBatchesContributeNoWeight) {
+  for (const uint64_t fewer : {3, 0}) {
+    const auto batches_of = [&](int rank) {
+      std::vector<Batch> batches;
+      for (uint64_t i = 0; i < (rank == 0 ? 5 : fewer); ++i)
+        batches.push_back(labelled(9, i * 100 + uint64_t{10} * rank));
+      return batches;
+    };
+    std::vector<Batch> merged = batches_of(0);
+    for (int rank = 1; rank < world().size(); ++rank) {
+      for (size_t i = 0; i < fewer; ++i) {
+        merged[i] = {at::cat({merged[i].inputs, batches_of(rank)[i].inputs}),
+                     at::cat({merged[i].targets, batches_of(rank)[i].targets})};
+      }
+    }
+    const DataParallel model(world(), Net());
+    SGD optimizer(model, {.lr = 0.2, .momentum = 0.9});
+    EXPECT_EQ(supervised_trainer(model, optimizer, cross_entropy).run(batches_of(world().rank())).iteration, 5);
+    expect_same_weights(model, trained_alone(merged), 1e-5);
+    expect_ranks_agree(model);
+  }
+}
+
+TEST(RanksTrainer, OneSeedGivesEqualWeightsAndDifferentDropout) {
+  const auto masks = [] {
+    world().set_seed(7);
+    const DataParallel model(world(), nn::Sequential(nn::Dropout(0.5), nn::Linear(64, 64)));
+    expect_ranks_agree(model);
+    return at::stack(world().all_gather(model(at::ones({1, 64})).detach()));
+  };
+  const at::Tensor outputs = masks();
+  for (int rank = 1; rank < world().size(); ++rank) EXPECT_FALSE(outputs[rank].equal(outputs[rank - 1]));
+  EXPECT_TRUE(close(masks(), outputs));
+  world().set_seed(0);
+}
+
+TEST(RanksEvaluator, ScoresTheModelThatRankZeroSavesAndRestoresItsModes) {
+  const auto make = [] {
+    return nn::Sequential(nn::BatchNorm1d(Net::kInputs), nn::Dropout(0.5), nn::Linear(Net::kInputs, Net::kOutputs));
+  };
+  const DataParallel model(world(), make());
+  model.module()[1]->eval();
+  SGD optimizer(model, {.lr = 0.01});
+  Batch shard = labelled(16, world().rank());
+  shard.inputs += world().rank() % 2 == 0 ? -5 : 5;
+  supervised_trainer(model, optimizer, cross_entropy).run(std::vector(10, shard));
+
+  const Batch test = labelled(21, 50);
+  auto evaluator = supervised_evaluator(model);
+  evaluator.attach("loss", Loss(cross_entropy));
+  const auto& state =
+      evaluator.run(DataLoader(world(), TensorDataset(test.inputs, test.targets), {.global_batch_size = 5}));
+  EXPECT_TRUE(model->is_training() && model.module()[0]->is_training());
+  EXPECT_FALSE(model.module()[1]->is_training());
+  EXPECT_FALSE(state.output->predictions.defined() && state.output->predictions.requires_grad());
+
+  const TemporaryFolder folder;
+  save_weights(model, folder / "model.safetensors");
+  nn::Sequential loaded = make();
+  load_weights(loaded, world().broadcast((folder / "model.safetensors").string()));
+  loaded->eval();
+  EXPECT_NEAR(state.metrics.at("loss"),
+              at::cross_entropy_loss(loaded->forward(test.inputs), test.targets).item<double>(), 1e-5);
+  world().barrier();
+}
+
+TEST(RanksTrainer, ReportsTheGlobalLossAndTakesAnyForward) {
+  const Batch all = labelled(9, 1);
+  const DataParallel model(world(), Net());
+  SGD optimizer(model);
+  auto trainer = supervised_trainer(model, optimizer, cross_entropy,
+                                    {.forward = [&](const at::Tensor& inputs) { return model(inputs, 2); }});
+  trainer.run(DataLoader(world(), TensorDataset(all.inputs, all.targets), {.global_batch_size = 9}));
+  EXPECT_NEAR(trainer.output().loss.item<double>(),
+              at::cross_entropy_loss(Net().forward(all.inputs, 2), all.targets).item<double>(), 1e-6);
+}
+
+}  // namespace
+}  // namespace lockstep::testing

@@ -1,0 +1,257 @@
+#include <lockstep/handlers/checkpointer.h>
+
+#include <sys/resource.h>
+
+#include <csignal>
+#include <fstream>
+#include <ranges>
+
+#include <ATen/ops/dropout.h>
+#include <ATen/ops/rand.h>
+#include <ATen/ops/zeros.h>
+#include <c10/util/ScopeExit.h>
+
+#include <lockstep/core/checkpoint_format.h>
+#include <lockstep/core/file.h>
+#include <lockstep/distributed/optim/adamw.h>
+#include <lockstep/engine/data/data_loader.h>
+#include <lockstep/engine/supervised.h>
+#include <lockstep/handlers/metrics/accuracy.h>
+
+#include "support/models.h"
+
+namespace lockstep::testing {
+namespace {
+
+namespace fs = std::filesystem;
+using Counts = std::vector<int64_t>;
+
+/// An object of the user's, which also counts how often each epoch event fired.
+struct Diary {
+  std::string entries;
+  at::Tensor ballast = at::zeros({1});
+
+  [[nodiscard]] StateDict state_dict() const {
+    StateDict state;
+    state.set("entries", entries);
+    state.set("ballast", ballast);
+    return state;
+  }
+  void load_state_dict(const StateDict& state) { entries = state.get<std::string>("entries"); }
+};
+
+/// 3 epochs of 10 batches, with shuffling, prefetching and dropout. Each rank passes a folder of its own, as nodes
+/// without a shared file system would.
+struct Training {
+  explicit Training(const CheckpointOptions& options, int64_t accumulation_steps = 1, int64_t batch_size = 4)
+      : model((world().set_seed(0), world()), Net()),
+        optimizer(model, {.lr = 0.01}),
+        loader(world(), TensorDataset(seeded({40, Net::kInputs}, 1), seeded({40}, 2).gt(0).to(at::kLong)),
+               {.global_batch_size = batch_size, .shuffle = true, .workers = 2}),
+        trainer(supervised_trainer(
+            model, optimizer, cross_entropy,
+            {.accumulation_steps = accumulation_steps,
+             .forward = [this](const at::Tensor& inputs) { return model(at::dropout(inputs, 0.3, true)); }})) {
+    trainer.attach(Checkpointer(options));
+    // All of this comes after the Checkpointer, and still belongs to the iteration's checkpoint.
+    trainer.attach("accuracy", Accuracy());
+    trainer.track("diary", diary);
+    trainer.on(Event::Started, [] { at::rand({1}); });
+    trainer.on(Event::IterationCompleted, [this] {
+      optimizer.options().lr *= 0.99;
+      diary.entries += detail::concat(world().all_reduce(trainer.batch().inputs.sum().item<double>()), ' ');
+    });
+    trainer.on(Event::EpochStarted, [this] { diary.entries += "start "; });
+    trainer.on(Event::EpochCompleted,
+               [this] { diary.entries += detail::concat(double(trainer.state().metrics.at("accuracy")), '\n'); });
+  }
+
+  const State& run(const RunOptions& options = {.max_epochs = 3}) { return trainer.run(loader, options); }
+
+  /// Ends the run as a crash would, in the iteration after `iteration`.
+  void run_until(int64_t iteration) {
+    trainer.on(Event::IterationStarted.once(iteration + 1), [] { throw std::runtime_error("crash"); });
+    EXPECT_TRUE(throws([&] { run(); }, {"crash"}));
+  }
+
+  DataParallel<Net> model;
+  AdamW optimizer;
+  DataLoader<Batch> loader;
+  Diary diary;
+  SupervisedEngine trainer;
+};
+
+/// The iterations of rank 0's checkpoints, oldest first.
+Counts saved_iterations(const fs::path& own_folder) {
+  Counts iterations;
+  for (const auto& entry : detail::list_checkpoints(world().broadcast(own_folder.string()))) {
+    iterations.insert(iterations.begin(),
+                      *detail::parse_integer(detail::split(entry.path.filename().string(), '-').back()));
+  }
+  world().barrier();
+  return iterations;
+}
+
+void expect_resumes_exactly(const fs::path& folder, int64_t from, int64_t accumulation_steps = 1) {
+  const TemporaryFolder other;
+  Training whole({.folder = other.path()}, accumulation_steps);
+  whole.run();
+  Training resumed({.folder = folder, .resume = true}, accumulation_steps);
+  resumed.trainer.on(Event::Started, [&](const EngineBase& engine) { EXPECT_EQ(engine.state().iteration, from); });
+  EXPECT_EQ(resumed.run().samples, 120);
+  EXPECT_EQ(resumed.diary.entries, whole.diary.entries);
+  expect_same_weights(resumed.model, whole.model, 0);
+}
+
+TEST(RanksCheckpoints, AResumedRunEqualsAnUninterruptedOne) {
+  for (const int64_t stop : {14, 10}) {
+    const TemporaryFolder folder;
+    Training({.folder = folder.path(), .every_iterations = stop}).run_until(stop);
+    EXPECT_EQ(fs::is_empty(folder.path()), world().rank() != 0);
+    expect_resumes_exactly(folder.path(), stop);
+  }
+  const TemporaryFolder by_epoch;
+  Training({.folder = by_epoch.path(), .every_epochs = 2}).run_until(25);
+  expect_resumes_exactly(by_epoch.path(), 20);
+  expect_resumes_exactly(by_epoch.path(), 30);
+
+  const TemporaryFolder by_limit;
+  Training({.folder = by_limit / "new"}).run({.max_iterations = 17});
+  expect_resumes_exactly(by_limit / "new", 17);
+  expect_resumes_exactly(by_limit / "absent", 0);
+}
+
+TEST(RanksCheckpoints, WaitForTheOptimizersStep) {
+  const TemporaryFolder folder;
+  Training({.folder = folder.path(), .every_iterations = 7, .keep_last = 9}, 3).run_until(18);
+  EXPECT_EQ(saved_iterations(folder.path()), (Counts{9, 16}));
+  expect_resumes_exactly(folder.path(), 16, 3);
+}
+
+TEST(RanksCheckpoints, ASignalToOneRankSavesAndStopsAll) {
+  for (const int signal : {SIGTERM, SIGINT, SIGUSR1}) {
+    const TemporaryFolder folder;
+    {
+      Training training({.folder = folder.path()}, 2);
+      if (world().rank() == world().size() - 1)
+        training.trainer.on(Event::IterationStarted.once(13), [&] { EXPECT_EQ(raise(signal), 0); });
+      EXPECT_THROW(training.run(), Stopped);
+      struct sigaction action{};
+      sigaction(signal, nullptr, &action);
+      EXPECT_TRUE(action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN);
+    }
+    expect_resumes_exactly(folder.path(), 14, 2);
+  }
+}
+
+TEST(RanksCheckpoints, ClockDrivenSavesFollowRankZero) {
+  const TemporaryFolder folder;
+  Training training({.folder = folder.path(), .every = std::chrono::minutes(8), .at_end = false, .keep_last = 9});
+  training.trainer.set_clock([&] { return Seconds(training.trainer.state().iteration * 60 * (world().rank() + 1)); });
+  training.run();
+  EXPECT_EQ(saved_iterations(folder.path()), (Counts{8, 16, 24}));
+}
+
+TEST(RanksCheckpoints, KeepTheLastAndTheBestAcrossRestarts) {
+  const TemporaryFolder folder;
+  const std::vector<double> scores{0.3, 0.9, NAN, 0.1, 0.5, 0.5, 0.2, 0.1, 0.0, 0.1};
+  for (const int64_t limit : {9, 21, 30}) {
+    int64_t iteration = 0;
+    const KeepBest best{2, [&] { return scores.at(iteration / 3 - 1); }, Event::IterationCompleted.every(3)};
+    Training training({.folder = folder.path(), .resume = true, .keep_last = 2, .keep_best = best});
+    training.trainer.on(Event::IterationCompleted, [&] { iteration = training.trainer.state().iteration; });
+    training.run({.max_iterations = limit});
+  }
+  EXPECT_EQ(saved_iterations(folder.path()), (Counts{6, 15, 27, 30}));
+}
+
+TEST(RanksCheckpoints, AFolderServesOneRunAtATime) {
+  const TemporaryFolder folder;
+  {
+    Training first({.folder = folder.path()});
+    first.run({.max_iterations = 1});
+    EXPECT_TRUE(throws([&] { Training({.folder = folder.path(), .resume = true}).run(); }, {"another job is using"}));
+  }
+  EXPECT_TRUE(throws([&] { Training({.folder = folder.path()}).run(); }, {"holds checkpoints", "--resume"}));
+  EXPECT_EQ(saved_iterations(folder.path()), (Counts{1}));
+}
+
+void on_newest(const fs::path& folder, const std::function<void(const fs::path&)>& change) {
+  if (world().rank() == 0) change(detail::list_checkpoints(folder).front().path);
+}
+
+TEST(RanksCheckpoints, ADamagedOneIsKeptAndPassedOver) {
+  const std::vector<std::function<void(const fs::path&)>> damages{
+      [](const fs::path& path) { std::fstream(path / "model.safetensors").seekp(-5, std::ios::end) << "?"; },
+      [](const fs::path& path) { fs::resize_file(path / "optimizer.safetensors", 100); },
+      [](const fs::path& path) { fs::remove(path / "diary.safetensors"); },
+      [](const fs::path& path) { fs::resize_file(path / "manifest.json", 0); }};
+  for (const auto& damage : damages) {
+    const TemporaryFolder folder;
+    Training({.folder = folder.path(), .every_iterations = 6}).run_until(13);
+    on_newest(folder.path(), damage);
+    expect_resumes_exactly(folder.path(), 6);
+    Training({.folder = folder.path(), .resume = true, .keep_last = 1}).run();
+    EXPECT_EQ(saved_iterations(folder.path()), (Counts{12, 30}));
+    on_newest(folder.path(), damage);
+    EXPECT_TRUE(
+        throws([&] { Training({.folder = folder.path(), .resume = true}).run(); }, {"every checkpoint", "damaged"}));
+  }
+}
+
+TEST(RanksCheckpoints, ANewerFormatIsRefusedAndNotPassedOver) {
+  const TemporaryFolder folder;
+  Training({.folder = folder.path(), .every_iterations = 1}).run({.max_iterations = 2});
+  on_newest(folder.path(), [](const fs::path& path) {
+    write_file(path / "manifest.json", detail::encode_manifest({.format = 7, .written_by = "3.0.0"}));
+  });
+  EXPECT_TRUE(
+      throws([&] { Training({.folder = folder.path(), .resume = true}).run(); }, {"format 7", "3.0.0", "iteration-2"}));
+}
+
+TEST(RanksCheckpoints, AllThatDoesNotFitIsListed) {
+  const TemporaryFolder folder;
+  Training({.folder = folder.path()}).run({.max_iterations = 3});
+  DataParallel model(world(), module_of({{"first", at::zeros({2})}, {"bias", at::zeros({Net::kHidden}, at::kDouble)}}));
+  Diary notes;
+  Engine<int> engine(world(), [](int /*batch*/) {});
+  engine.track("model", model);
+  engine.track("notes", notes);
+  engine.attach(Checkpointer({.folder = folder.path(), .resume = true}));
+  EXPECT_TRUE(
+      throws([&] { engine.run(std::views::iota(0, 3)); },
+             {"'first' is float32[7, 37], but should be float32[2]", "'bias' is float32[37], but should be float64[37]",
+              "'second' is unexpected", "has no 'notes'", "holds 'optimizer'", "holds 'diary'"}));
+  EXPECT_TRUE(throws([&] { engine.track("../model", model); }, {"'../model'"}));
+  EXPECT_TRUE(throws([&] { engine.track("engine", model); }, {"already hold"}));
+}
+
+TEST(RanksCheckpoints, TheBatchSizeMayChangeOnlyBetweenEpochs) {
+  const TemporaryFolder folder;
+  Training({.folder = folder / "within", .every_iterations = 3}).run_until(3);
+  EXPECT_TRUE(throws([&] { Training({.folder = folder / "within", .resume = true}, 1, 8).run(); },
+                     {"batches of 4", "batches of 8", "skipped or repeated"}));
+  Training({.folder = folder / "between", .every_iterations = 10}).run_until(10);
+  Training larger({.folder = folder / "between", .resume = true}, 1, 8);
+  EXPECT_EQ(larger.run().samples, 120);
+  EXPECT_EQ(larger.trainer.state().iteration, 20);
+}
+
+TEST(RanksCheckpoints, AFailedWriteLeavesTheEarlierOnesAndTrainingGoesOn) {
+  rlimit original{};
+  getrlimit(RLIMIT_FSIZE, &original);
+  const auto restore = c10::make_scope_exit([&] { setrlimit(RLIMIT_FSIZE, &original); });
+  const rlimit small{.rlim_cur = 1U << 20U, .rlim_max = original.rlim_max};
+  const TemporaryFolder folder;
+  {
+    Training training({.folder = folder.path(), .every_iterations = 10, .keep_last = 1});
+    setrlimit(RLIMIT_FSIZE, &small);
+    training.trainer.on(Event::IterationStarted.once(11), [&] { training.diary.ballast = at::zeros({1 << 20}); });
+    EXPECT_TRUE(throws([&] { training.run(); }, {"last checkpoint, of iteration 30, could not be saved"}));
+  }
+  EXPECT_EQ(std::distance(fs::directory_iterator(folder.path()), {}), world().rank() == 0 ? 2 : 0);  // With the lock.
+  expect_resumes_exactly(folder.path(), 10);
+}
+
+}  // namespace
+}  // namespace lockstep::testing

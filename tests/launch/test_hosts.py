@@ -1,0 +1,107 @@
+"""Two hosts of two ranks each, in network namespaces that share a host name and /dev/shm."""
+
+import json
+import shutil
+import subprocess
+import uuid
+from contextlib import ExitStack
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from idx_files import write_subset
+from jobs import MPIRUN, Job, launch, succeed
+
+# They exist only inside the namespaces, which have no route anywhere else.
+ADDRESSES = ["198.18.0.1", "198.18.0.2"]
+
+
+def ip(*arguments):
+    subprocess.run(["ip", *arguments], check=True, capture_output=True)
+
+
+class Hosts:
+    def __init__(self, names, folder):
+        self.names = names
+        # It stands in for ssh, and is called with a host and a command.
+        self.agent = folder / "agent"
+        self.agent.write_text(f'#!/bin/sh\nshift\nexec ip netns exec {names[1]} sh -c "$*"\n')
+        self.agent.chmod(0o755)
+
+    def inside(self, host, *command):
+        return ["ip", "netns", "exec", self.names[host], *command]
+
+    def commands(self, launcher, *program):
+        """What to start for one job: a launcher on each host, or one mpirun."""
+        if launcher == "launch":
+            flags = ["--nnodes", 2, "--master-addr", ADDRESSES[0]]
+            return [self.inside(host, *launch(2, *flags, "--node-rank", host), *program) for host in range(2)]
+        hosts = ",".join(f"{address}:2" for address in ADDRESSES)
+        flags = ["--bind-to", "none", "--prtemca", "plm_ssh_agent", self.agent, "--host", hosts, "-np", 4]
+        return [self.inside(0, *MPIRUN, *flags, shutil.which(program[0]), *program[1:])]
+
+    def cut(self):
+        ip("-n", self.names[0], "link", "set", "wire", "down")
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    names = [f"lockstep-{uuid.uuid4().hex[:8]}" for _ in ADDRESSES]
+    with ExitStack() as cleanup:
+        try:
+            for name in names:
+                ip("netns", "add", name)
+                cleanup.callback(ip, "netns", "delete", name)
+        except (OSError, subprocess.CalledProcessError) as error:
+            pytest.skip(f"network namespaces cannot be made here: {error}")
+        ip("-n", names[0], "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", names[1])
+        for name, address in zip(names, ADDRESSES, strict=True):
+            ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
+            ip("-n", name, "link", "set", "wire", "up")
+            ip("-n", name, "link", "set", "lo", "up")
+        yield Hosts(names, tmp_path)
+
+
+@pytest.mark.parametrize(("launcher", "backend"), [("launch", "gloo"), ("mpirun", "mpi"), ("mpirun", "gloo")])
+def test_two_hosts_train_as_one_process_does(hosts, tmp_path, launcher, backend):
+    flags = [
+        "--data",
+        write_subset(tmp_path / "data", 301, 50),
+        "--model",
+        "mlp",
+        "--optimizer",
+        "sgd",
+        "--max-iters",
+        20,
+    ]
+    succeed(["train_images", *flags, "--out", tmp_path / "alone"])
+    with ExitStack() as stack:
+        commands = hosts.commands(
+            launcher, "train_images", *flags, "--backend", backend, "--out", tmp_path / "hosts", "--timeout", 30
+        )
+        jobs = [stack.enter_context(Job(command)) for command in commands]
+        for job in jobs:
+            assert job.finish().status == 0, job.output
+    assert f"4 ranks on 2 nodes, over {backend} and shared memory" in jobs[0].output
+    assert json.loads((tmp_path / "hosts/summary.json").read_text())["test_samples"] == 50
+    torch.testing.assert_close(
+        *(load_file(tmp_path / name / "model.safetensors") for name in ("hosts", "alone")), rtol=0, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("launcher", ["launch", "mpirun"])
+def test_cutting_the_link_ends_both_sides(hosts, launcher):
+    with ExitStack() as stack:
+        jobs = [
+            stack.enter_context(Job(command))
+            for command in hosts.commands(launcher, "scenario", "--case", "loop", "--timeout", 5)
+        ]
+        jobs[0].wait_for("looping")
+        hosts.cut()
+        for job in jobs:
+            assert job.finish(5 + 20).status != 0
+    assert jobs[0].errors[0].startswith("rank 2, rank 3 stopped responding"), jobs[0].output
+    assert "network to it is cut" in jobs[0].errors[0]
+    if launcher == "launch":  # Under mpirun, the far side's output has no way to us.
+        assert jobs[1].errors[0].startswith("rank 0 stopped responding"), jobs[1].output

@@ -1,0 +1,198 @@
+import json
+import os
+import re
+import signal
+import socket
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+from jobs import MPIRUN, Job, free_port, launch, run, succeed
+
+
+def python(code):
+    return [sys.executable, "-c", "import json, os, signal, sys, time\nrank = int(os.environ['RANK'])\n" + code]
+
+
+# Each rank leaves a child, and a daemon outside its process group.
+FAMILY = ["sh", "-c", "sleep 600 & setsid sleep 600 & echo ready $RANK; wait"]
+
+
+def test_ranks_get_their_variables_and_arguments_untouched():
+    arguments = ["-n", "--help", "--", "a b", "[x,y]", "", "++", "$HOME", "--bind=none"]
+    code = "print(json.dumps([rank, os.environ['WORLD_SIZE'], os.environ['LOCAL_RANK'], sys.argv[1:]]))"
+    output = succeed(["lockstep", "launch", "--nproc-per-node=2", *python(code), *arguments]).output
+    assert sorted(map(json.loads, output.splitlines())) == [[rank, "2", str(rank), arguments] for rank in range(2)]
+
+
+def test_lines_stay_whole_and_on_their_streams(tmp_path):
+    code = """
+for line in range(300):
+    for piece in range(20):
+        os.write(1, str(rank).encode() * 500)
+    os.write(1, b'\\n')
+os.write(2, b'no newline')"""
+    with (tmp_path / "out").open("w") as out:
+        job = succeed([*launch(3, "--log-dir", tmp_path / "logs"), *python(code)], stdout=out)
+    assert sorted((tmp_path / "out").read_text().splitlines()) == [
+        digit * 10_000 for digit in "012" for _ in range(300)
+    ]
+    assert job.output == "no newline\n" * 3
+    assert (tmp_path / "logs/rank-2.log").read_text().count("2" * 10_000 + "\n") == 300
+
+
+def test_the_first_failing_rank_is_reported_and_the_rest_are_ended():
+    code = "signal.signal(signal.SIGTERM, signal.SIG_IGN)\nsys.exit(7) if rank == 1 else time.sleep(600)"
+    job = run([*launch(3), *python(code)], timeout=10)
+    assert job.status == 7
+    assert "rank 1 exited with status 7" in job.output
+
+
+def test_nothing_is_left_after_success():
+    assert run([*launch(2), "sh", "-c", "sleep 600 & setsid sleep 600 & sleep 0.2"], timeout=10).status == 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
+def test_a_signal_to_the_launcher_leaves_no_worker(number):
+    # Only a living launcher can find a daemon.
+    command = ["sh", "-c", "sleep 600 & echo ready $RANK; wait"] if number == signal.SIGKILL else FAMILY
+    with Job([*launch(2, "--max-restarts", 3), *command]) as job:
+        job.wait_for("(?s)ready.*ready")
+        job.process.send_signal(number)
+        assert job.finish(10).status in (128 + number, -number)
+    assert "restarting" not in job.output
+
+
+def test_signals_are_passed_on_and_a_second_ctrl_c_ends_the_job():
+    code = """
+for number in (signal.SIGINT, signal.SIGUSR1):
+    signal.signal(number, lambda number, _: os.write(1, f'got {number}\\n'.encode()))
+print('ready', flush=True)
+time.sleep(600)"""
+    with Job([*launch(2), *python(code)]) as job:
+        job.wait_for("(?s)ready.*ready")
+        for number in (signal.SIGUSR1, signal.SIGINT):
+            job.process.send_signal(number)
+            job.wait_for(f"(?s)got {number}\n.*got {number}\n")
+        job.process.send_signal(signal.SIGINT)
+        assert job.finish(5).status == 130
+
+
+def test_ranks_that_ignore_sigterm_are_killed_in_the_end():
+    with Job([*launch(1, "--stop-timeout", 0.5), "sh", "-c", "trap '' TERM; echo ready; sleep 600"]) as job:
+        job.wait_for("ready")
+        job.process.terminate()
+        assert job.finish(10).status == 143
+
+
+def test_restarts_are_counted():
+    command = ["sh", "-c", 'echo "attempt $LOCKSTEP_RESTART_COUNT"; [ "$LOCKSTEP_RESTART_COUNT" = 2 ] || exit 9']
+    assert succeed([*launch(2, "--max-restarts", 5), *command]).output.count("attempt") == 6
+    assert run([*launch(2, "--max-restarts", 1), *command]).status == 9
+    assert "restarting" not in run([*launch(2, "--max-restarts", 1), "scenario", "--no-such-flag"]).output
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core cannot be divided")
+def test_ranks_are_bound_to_their_own_cores():
+    def masks(*flags):
+        output = succeed([*launch(2, *flags), *python("print(sorted(os.sched_getaffinity(0)))")]).output
+        return [set(json.loads(line)) for line in output.splitlines()]
+
+    first, second = masks()
+    assert first | second == os.sched_getaffinity(0)
+    assert not first & second or first == second  # Equal if both CPUs are threads of one core.
+    assert masks("--bind", "none") == [os.sched_getaffinity(0)] * 2
+
+
+def test_two_jobs_find_free_ports():
+    with ExitStack() as stack:
+        jobs = [stack.enter_context(Job([*launch(2), "lockstep", "doctor"])) for _ in range(2)]
+        assert [job.finish().status for job in jobs] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["-n", 2], 2, "no program"),
+        (["-n", 0, "true"], 2, "--nproc-per-node"),
+        (["--nproc", 2, "true"], 2, "there is no flag '--nproc'"),
+        (["--nnodes", 2, "true"], 2, "--master-addr"),
+        (["--node-rank", 1, "true"], 2, "below --nnodes"),
+        (["-n", 3, "no-such-program"], 127, "cannot run 'no-such-program'"),
+        (["--log-dir", "/dev/null/logs", "true"], 1, "cannot create the folder"),
+    ],
+)
+def test_a_mistake_gives_one_line(arguments, status, message):
+    job = run(["lockstep", "launch", *arguments], timeout=10)
+    assert job.status == status
+    assert message in job.output
+    assert len(job.output.splitlines()) == 1
+
+
+def test_a_busy_port_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+        assert f"port {port} is in use" in run([*launch(2, "--master-port", port), "true"]).output
+
+
+def nodes(stack, flags_by_node, command):
+    common = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--join-timeout", 5]
+    jobs = [
+        stack.enter_context(Job(["lockstep", "launch", *common, *flags, *command], {"LOCKSTEP_NODE": node}))
+        for node, flags in enumerate(flags_by_node)
+    ]
+    return [job.finish(60) for job in jobs]
+
+
+def test_nodes_may_start_unequal_numbers_of_ranks():
+    with ExitStack() as stack:
+        first, second = nodes(
+            stack, [["--nnodes", 2, "-n", 1], ["--nnodes", 2, "--node-rank", 1, "-n", 2]], ["lockstep", "doctor"]
+        )
+    assert (first.status, second.status) == (0, 0)
+    assert "3 ranks on 2 nodes, over gloo and shared memory" in first.output
+
+
+def test_all_nodes_restart_together():
+    flags = ["--nnodes", 2, "-n", 1, "--max-restarts", 1]
+    script = 'exec scenario --case "$([ "$LOCKSTEP_RESTART_COUNT" = 0 ] && echo crash || echo threads)"'
+    with ExitStack() as stack:
+        for job in nodes(stack, [flags, [*flags, "--node-rank", 1]], ["sh", "-c", script]):
+            assert job.status == 0, job.output
+            assert "restarting the job (1 of 1)" in job.output
+            assert "on 2 ranks on 2 nodes" in job.output
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([["--nnodes", 3], ["--nnodes", 3, "--node-rank", 2, "--join-timeout", 20]], "node 1 did not join"),
+        ([["--nnodes", 2], ["--nnodes", 3, "--node-rank", 1]], "node 1 has --nnodes 3, but node 0 has 2"),
+        ([["--nnodes", 3], *[["--nnodes", 3, "--node-rank", 1]] * 2], "two launchers have --node-rank 1"),
+    ],
+)
+def test_nodes_that_do_not_add_up_are_all_told(flags, message):
+    with ExitStack() as stack:
+        for job in nodes(stack, flags, ["true"]):
+            assert job.status == 1
+            assert message in job.output
+
+
+@pytest.mark.parametrize(
+    ("launcher", "job"),
+    [([], "1 rank, over gloo"), (launch(2), "2 ranks, over gloo"), ([*MPIRUN, "-np", 2], "2 ranks, over mpi")],
+    ids=["alone", "launch", "mpirun"],
+)
+def test_doctor_describes_the_job(launcher, job):
+    output = succeed([*launcher, "lockstep", "doctor"]).output
+    for pattern in [
+        r"LibTorch +2\.",
+        "Back ends +gloo",
+        f"Job +{job}",
+        "Interfaces",
+        "Shared memory +\\d+ MiB",
+        "Rank 0 +device cpu; cores \\d",
+        "All-reduce +ok",
+    ]:
+        assert len(re.findall(pattern, output)) == 1, output

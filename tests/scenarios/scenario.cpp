@@ -1,0 +1,178 @@
+// A rank that behaves, or misbehaves, as a test of whole jobs asks it to.
+
+#include <unistd.h>
+
+#include <csignal>
+#include <iostream>
+#include <map>
+#include <random>
+#include <ranges>
+#include <thread>
+
+#include <ATen/Parallel.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/ones.h>
+
+#include <lockstep/lockstep.h>
+
+namespace {
+
+using lockstep::Event;
+using lockstep::Seconds;
+using lockstep::World;
+using lockstep::detail::concat;
+using lockstep::detail::fail;
+
+int64_t culprit = 1;
+
+/// Runs iterations of all-reduces until the job fails, with `misbehave` in the culprit's fifth.
+void loop_with(const World& world, const std::function<void()>& misbehave) {
+  lockstep::Engine<int> engine(world, [&](int batch) {
+    if (batch == 5 && world.rank() == culprit) misbehave();
+    world.labelled("the loop").all_reduce(at::ones({100000}));
+    if (batch == 1 && world.rank() == 0) std::cout << "looping\n";
+  });
+  engine.run(std::views::iota(0));
+}
+
+void sleep_forever() {
+  while (true) pause();
+}
+
+struct Unreadable {
+  bool is_broken;
+
+  [[nodiscard]] static int64_t size() { return 1000; }
+  [[nodiscard]] int64_t get(int64_t index) const {
+    return is_broken && index == 17 ? throw std::runtime_error("bad JPEG") : index;
+  }
+};
+
+struct Numbers {
+  [[nodiscard]] static int64_t size() { return 8000; }
+  [[nodiscard]] static int64_t get(int64_t index) { return index; }
+};
+
+/// One seeded collective of any kind and size, whose result is checked.
+void stress_once(const World& world, std::mt19937& random, int64_t round) {
+  const auto length = static_cast<int64_t>(random() % 500 == 0 ? 70000 + random() % 70000 : 1 + random() % 600);
+  const auto root = static_cast<int>(random() % world.size());
+  const int64_t sum = round * world.size() + world.size() * (world.size() - 1) / 2;
+  const at::Tensor values = at::full({length}, round + world.rank(), at::kInt);
+  const auto expect = [&](const at::Tensor& result, int64_t value) {
+    if (!result.eq(value).all().item<bool>()) fail("round ", round, " gave a wrong result");
+  };
+  const auto kind = random() % 6;
+  if (kind == 0) world.all_reduce(values), expect(values, sum);
+  if (kind == 1) world.all_reduce_async(values).get(), expect(values, sum);
+  if (kind == 2) world.broadcast(values, root), expect(values, round + root);
+  if (kind == 3) expect(world.reduce_scatter(values), sum);
+  if (kind == 4) expect(world.all_gather(values)[root], round + root);
+  if (kind == 5)
+    world.reduce(values, lockstep::ReduceOp::Sum, root),
+        expect(values, world.rank() == root ? sum : round + world.rank());
+}
+
+void stress(const World& world) {
+  std::mt19937 random(1);
+  int64_t rounds = 0;
+  int64_t total = 0;
+  lockstep::Engine<std::vector<int64_t>> engine(world, [&](const std::vector<int64_t>& batch) {
+    for (const int64_t index : batch) total += index;
+    for (int i = 0; i < 10; ++i) stress_once(world, random, rounds++);
+  });
+  engine.run(lockstep::DataLoader(world, Numbers(), {.global_batch_size = 16, .shuffle = true, .workers = 3}),
+             {.max_epochs = 20});
+  lockstep::log::info(rounds, " collectives, samples adding up to ", world.all_reduce(total));
+}
+
+const std::map<std::string, std::function<void(const World&)>> kScenarios{
+    {"loop", [](const World& world) { loop_with(world, [] {}); }},
+    {"throw", [](const World& world) { loop_with(world, [] { throw std::runtime_error("out of cheese"); }); }},
+    {"exit", [](const World& world) { loop_with(world, [] { std::exit(7); }); }},
+    {"crash", [](const World& world) { loop_with(world, [] { kill(getpid(), SIGKILL); }); }},
+    {"freeze", [](const World& world) { loop_with(world, [] { kill(getpid(), SIGSTOP); }); }},
+    {"stuck", [](const World& world) { loop_with(world, sleep_forever); }},
+    {"other-collective", [](const World& world) { loop_with(world, [&] { world.broadcast(at::ones({100000})); }); }},
+    {"other-size",
+     [](const World& world) { loop_with(world, [&] { world.labelled("the loop").all_reduce(at::ones({7})); }); }},
+    {"other-type",
+     [](const World& world) {
+       loop_with(world, [&] { world.labelled("the loop").all_reduce(at::ones({100000}, at::kInt)); });
+     }},
+    {"other-group",
+     [](const World& world) {
+       const World twin = world.split(0).labelled("the twin");
+       loop_with(world, [&] { twin.barrier(); });
+     }},
+    {"leave-early",
+     [](const World& world) {
+       if (world.rank() != culprit) world.all_reduce(at::ones({3}));
+     }},
+    {"throw-while-others-compute",
+     [](const World& world) {
+       if (world.rank() == culprit) throw std::runtime_error("out of cheese");
+       sleep_forever();
+     }},
+    {"slow-handler",
+     [](const World& world) {
+       lockstep::Engine<int> engine(world, [](int /*batch*/) {});
+       engine.on(Event::IterationCompleted, lockstep::on_rank_zero,
+                 [&] { std::this_thread::sleep_for(world.timeout() * 0.6); });
+       engine.run(std::views::iota(0, 2));
+     }},
+    {"metric-on-rank-zero",
+     [](const World& world) {
+       lockstep::Engine<int> engine(world, [](int /*batch*/) {});
+       engine.on(Event::EpochCompleted, {lockstep::on_rank_zero, "report"},
+                 [&] { std::ignore = lockstep::Accuracy().compute(world); });
+       engine.run(std::views::iota(0, 2));
+     }},
+    {"bad-sample",
+     [](const World& world) {
+       lockstep::Engine<std::vector<int64_t>> engine(world, [](const std::vector<int64_t>& /*batch*/) {});
+       engine.run(lockstep::DataLoader(world, Unreadable{world.rank() == 1}, {.global_batch_size = 2, .workers = 4}));
+     }},
+    {"log",
+     [](const World& world) {
+       lockstep::log::info("news {} of ", 100, '%');
+       if (world.rank() == 3) lockstep::log::error("trouble ", std::string(100000, 'x'));
+     }},
+    {"progress",
+     [](const World& world) {
+       lockstep::Engine<int, double> engine(world, [](int batch) { return batch / 2.0; });
+       engine.attach(lockstep::ProgressBar());
+       engine.run(std::views::iota(0, 10000));
+     }},
+    {"threads",
+     [](const World& world) { std::cout << concat("threads ", at::get_num_threads(), " on ", world, '\n'); }},
+    {"stress", stress},
+};
+
+/// As a program that makes its own Worlds does, one after the other, and handles their failures.
+int without_run() {
+  try {
+    for (int job = 0; job < 2; ++job) {
+      const World world;
+      std::cout << concat("job ", job, " has ", world.all_reduce(1), '\n') << std::flush;
+    }
+    const World world;
+    loop_with(world, [] { throw std::runtime_error("out of cheese"); });
+  } catch (const lockstep::JobError& error) {
+    std::cout << concat("caught: ", error.what(), '\n');
+  } catch (const std::runtime_error& error) {
+    std::cout << concat("threw: ", error.what(), '\n');
+  }
+  return 0;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  if (argc == 2 && argv[1] == std::string_view("without-run")) return without_run();
+  std::string name;
+  lockstep::Flags flags;
+  flags.add("--case", name, "What to do");
+  flags.add("--culprit", culprit, "The rank that misbehaves");
+  return lockstep::run(argc, argv, flags, [&](const World& world) { kScenarios.at(name)(world); });
+}
