@@ -44,16 +44,16 @@ std::vector<NamedTensor> to_named_tensors(const Items& items) {
 
 /// A `torch::nn::Module` or `torch::jit::Module`, in any holder. Lockstep needs neither one's headers.
 template <class Module>
-concept AnyModule = requires(Module& module) { module.named_parameters(); } ||
-                    requires(Module& module) { (*module).named_parameters(); };
+concept ModuleLike = requires(Module& module) { module.named_parameters(); } ||
+                     requires(Module& module) { (*module).named_parameters(); };
 
 /// A module's parameters, under PyTorch's names. A tied parameter appears under each of its names.
-template <AnyModule Module>
+template <ModuleLike Module>
 std::vector<NamedTensor> named_parameters(const Module& module) {
   return detail::to_named_tensors(detail::dereference(module).named_parameters());
 }
 
-template <AnyModule Module>
+template <ModuleLike Module>
 std::vector<NamedTensor> named_buffers(const Module& module) {
   return detail::to_named_tensors(detail::dereference(module).named_buffers());
 }

@@ -2,12 +2,18 @@
 
 #include <unordered_set>
 
-#include <c10/core/GradMode.h>
-
 #include <lockstep/core/error.h>
 #include <lockstep/core/tensor_text.h>
 
 namespace lockstep::detail {
+
+at::Tensor distinct_elements(const at::Tensor& tensor, const at::Tensor& layout) {
+  at::Tensor distinct = tensor.detach();
+  for (int64_t axis = 0; axis < layout.dim(); ++axis) {
+    if (layout.stride(axis) == 0 && layout.size(axis) > 1) distinct = distinct.narrow(axis, 0, 1);
+  }
+  return distinct;
+}
 
 std::vector<std::string> list_differences(const TensorMap& wanted, const TensorMap& found) {
   std::unordered_set<const c10::TensorImpl*> supplied;
@@ -34,8 +40,10 @@ void copy_by_name(const TensorMap& targets, const TensorMap& sources, const std:
   if (const auto differences = list_differences(targets, sources); !differences.empty()) {
     fail(quote(source_name), " does not fit the model:\n  ", join(differences, "\n  "));
   }
-  const c10::NoGradGuard no_grad;
-  for (const auto& [name, tensor] : sources) targets.at(name).copy_(tensor);
+  for (const auto& [name, source] : sources) {
+    const at::Tensor& target = targets.at(name);
+    distinct_elements(target, target).copy_(distinct_elements(source, target));
+  }
 }
 
 }  // namespace lockstep::detail

@@ -10,7 +10,7 @@
 namespace lockstep {
 
 /// A module's parameters and buffers, under the names of PyTorch's `state_dict`. They are not copies.
-template <AnyModule Module>
+template <ModuleLike Module>
 TensorMap weights_of(const Module& module) {
   TensorMap weights;
   for (const auto& list : {named_parameters(module), named_buffers(module)}) {
@@ -20,6 +20,10 @@ TensorMap weights_of(const Module& module) {
 }
 
 namespace detail {
+
+/// `tensor`, detached, with one element along each dimension in which `layout` is expanded and so repeats itself. Only
+/// that much of an expanded tensor can be written to.
+at::Tensor distinct_elements(const at::Tensor& tensor, const at::Tensor& layout);
 
 /// One line for each name, shape or type in which `found` differs from `wanted`. A tensor that is wanted under
 /// several names need be found under only one, since Python saves tied weights so.
@@ -32,13 +36,13 @@ void copy_by_name(const TensorMap& targets, const TensorMap& sources, const std:
 
 /// Writes a safetensors file that Python's `load_state_dict(load_file(path))` accepts. It is not a collective, so
 /// call it on one rank.
-template <AnyModule Module>
+template <ModuleLike Module>
 void save_weights(const Module& module, const std::filesystem::path& path) {
   save_safetensors(path, {.tensors = weights_of(module), .metadata = {{"format", "pt"}}});
 }
 
 /// Copies a file's tensors into a module by name. Any difference in names, shapes or types is an error.
-template <AnyModule Module>
+template <ModuleLike Module>
 void load_weights(const Module& module, const std::filesystem::path& path) {
   detail::copy_by_name(weights_of(module), load_safetensors(path).tensors, path.string());
 }

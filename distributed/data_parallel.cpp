@@ -32,12 +32,7 @@ void check_micro_batch(const at::Tensor& mean_loss, double weight) {
 
 void broadcast_each(const World& world, const std::vector<NamedTensor>& tensors, int root) {
   for (const auto& [name, tensor] : detail::without_repeats(tensors)) {
-    // An expanded buffer repeats elements along its dimensions of stride 0, so one of each is enough.
-    at::Tensor distinct = tensor.detach();
-    for (int64_t axis = 0; axis < distinct.dim(); ++axis) {
-      if (distinct.stride(axis) == 0 && distinct.size(axis) > 1) distinct = distinct.narrow(axis, 0, 1);
-    }
-    world.labelled(name).broadcast(distinct, root);
+    world.labelled(name).broadcast(detail::distinct_elements(tensor, tensor), root);
   }
 }
 
@@ -149,11 +144,21 @@ std::vector<at::Tensor> DataParallelBase::parameters() const {
 }
 
 StateDict DataParallelBase::state_dict() const {
-  return StateDict({.tensors = weights_of(*this), .metadata = {{"format", "pt"}}});
+  StateDict state({.tensors = weights_of(*this), .metadata = {{"format", "pt"}, {"modes", module_->modes()}}});
+  for (const auto& [name, tensor] : module_->parameters()) {
+    if (!tensor.requires_grad()) state.set("frozen." + name, "true");
+  }
+  return state;
 }
 
 void DataParallelBase::load_state_dict(const StateDict& state) {
   detail::copy_by_name(weights_of(*this), state.contents().tensors, "the saved model");
+  if (!state.contents().metadata.contains("modes")) return;  // Plain weights say nothing of the rest.
+  if (const auto modes = state.get<std::string>("modes"); modes.size() == module_->modes().size())
+    module_->set_modes(modes);
+  for (const detail::Slot& slot : reducer_->memory().slots) {
+    slot.parameter.requires_grad_(!state.contents().metadata.contains("frozen." + slot.name));
+  }
 }
 
 }  // namespace lockstep

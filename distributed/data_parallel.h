@@ -2,7 +2,8 @@
 
 #include <functional>
 #include <memory>
-#include <optional>
+#include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -64,11 +65,12 @@ class ModuleAccess {
   [[nodiscard]] virtual bool is_training() const = 0;
   virtual void train(bool on) = 0;
 
-  /// Returns a function that gives each submodule its present mode back.
-  [[nodiscard]] virtual std::function<void()> remember_modes() = 0;
+  /// A letter for the module and each submodule, parents first: 't' for training, 'e' for evaluation.
+  [[nodiscard]] virtual std::string modes() = 0;
+  virtual void set_modes(std::string_view letters) = 0;
 };
 
-template <AnyModule Holder>
+template <ModuleLike Holder>
 class HeldModule final : public ModuleAccess {
  public:
   explicit HeldModule(Holder holder) : holder_(std::move(holder)) {}
@@ -78,17 +80,25 @@ class HeldModule final : public ModuleAccess {
   [[nodiscard]] std::vector<NamedTensor> buffers() const override { return lockstep::named_buffers(holder_); }
   [[nodiscard]] bool is_training() const override { return dereference(holder_).is_training(); }
   void train(bool on) override { get().train(on); }
-  [[nodiscard]] std::function<void()> remember_modes() override { return modes_of(&get()); }
+
+  [[nodiscard]] std::string modes() override {
+    std::string letters;
+    visit(&get(), [&](auto& module) { letters += module.is_training() ? 't' : 'e'; });
+    return letters;
+  }
+
+  void set_modes(std::string_view letters) override {
+    size_t next = 0;
+    visit(&get(), [&](auto& module) {
+      if (next < letters.size()) module.train(letters[next++] == 't');
+    });
+  }
 
  private:
-  template <class Handle>
-  static std::function<void()> modes_of(Handle handle) {
-    std::vector<std::function<void()>> children;
-    for (const auto& child : dereference(handle).children()) children.push_back(modes_of(child));
-    return [handle, on = dereference(handle).is_training(), children = std::move(children)]() mutable {
-      dereference(handle).train(on);
-      for (const auto& restore : children) restore();
-    };
+  template <class Handle, class Visitor>
+  static void visit(Handle handle, const Visitor& visitor) {
+    visitor(dereference(handle));
+    for (const auto& child : dereference(handle).children()) visit(child, visitor);
   }
 
   Holder holder_;
@@ -150,6 +160,7 @@ class DataParallelBase {
 
   [[nodiscard]] const World& world() const { return world_; }
 
+  /// The parameters and buffers, which parameters are frozen, and each submodule's mode.
   [[nodiscard]] StateDict state_dict() const;
   void load_state_dict(const StateDict& state);
 
@@ -173,7 +184,7 @@ class DataParallelBase {
 /// Wrapping is a collective. It checks that all ranks hold the same model, gives them rank 0's weights, and moves the
 /// trainable parameters into flat memory. They can still be edited in place, or frozen, but not moved, converted or
 /// replaced; and one that is frozen now cannot be trained later.
-template <AnyModule Module>
+template <ModuleLike Module>
 class DataParallel : public DataParallelBase {
  public:
   DataParallel(const World& world, Module module, const DataParallelOptions& options = {})

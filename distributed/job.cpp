@@ -41,6 +41,8 @@ Job::Job(const LaunchInfo& launch, Seconds timeout) : launch_(launch) {
   options_.timeout = std::min(timeout, kLongestTimeout);
   set_log_rank(launch.rank);
   allow_mpi_finalize(false);
+  remove_openmp_marker();
+  if (launch.size > 1) prepare_for_connections();
   meeting_.emplace(launch, options_.timeout);
   fabric_->rank = launch.rank;
   fabric_->node_of_rank = meeting_->layout().node_of_rank;
@@ -55,7 +57,7 @@ Job::~Job() {
   if (finished_ || health().failed()) return;
   try {
     if (std::uncaught_exceptions() > exceptions_at_start_ || !everyone_) {
-      fail_with("its World was destroyed by an exception");
+      fail_with(std::make_exception_ptr(Error("its World was destroyed by an exception")));
     } else {
       finish();
     }
@@ -113,8 +115,14 @@ void Job::finish() {
   allow_mpi_finalize(true);
 }
 
-Failure Job::fail_with(const std::string& message) {
-  return health().raise({Alarm::Kind::Threw, launch_.rank, message});
+Failure Job::fail_with(const std::exception_ptr& exception) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const SharedError& error) {
+    return health().raise({Alarm::Kind::Threw, error.origin, error.what()});
+  } catch (...) {
+    return health().raise({Alarm::Kind::Threw, launch_.rank, message_of()});
+  }
 }
 
 }  // namespace lockstep::detail

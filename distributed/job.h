@@ -36,8 +36,8 @@ class Job {
   /// Waits for all ranks to get here. Throws if any is still calling collectives.
   void finish();
 
-  /// Tells all ranks that this one failed with `message`, and returns the cause that they agree on.
-  Failure fail_with(const std::string& message);
+  /// Tells all ranks that this one failed with `exception`, and returns the cause that they agree on.
+  Failure fail_with(const std::exception_ptr& exception);
 
   [[nodiscard]] const LaunchInfo& launch() const { return launch_; }
   [[nodiscard]] const WorldOptions& options() const { return options_; }

@@ -18,4 +18,15 @@ class Stopped : public Error {
   using Error::Error;
 };
 
+namespace detail {
+
+/// One rank's error, thrown on all of them. The job's rank `origin` gets the blame.
+class SharedError : public Error {
+ public:
+  SharedError(const std::string& message, int origin_rank) : Error(message), origin(origin_rank) {}
+
+  int origin;
+};
+
+}  // namespace detail
 }  // namespace lockstep

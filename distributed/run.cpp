@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <iostream>
 
+#include <lockstep/core/abandoned_threads.h>
 #include <lockstep/core/console.h>
 #include <lockstep/core/log.h>
 #include <lockstep/distributed/dispatch.h>
@@ -37,7 +38,7 @@ class Backstop {
   void arm(Seconds patience, std::function<void()> first, std::function<int()> last) {
     thread_ =
         std::thread([patience, first = std::move(first), last = std::move(last), cancelled = cancel_.get_future()] {
-          first();
+          const auto started = std::async(std::launch::async, first);  // It may block on a stalled stream.
           if (cancelled.wait_for(patience) == std::future_status::timeout) std::_Exit(last());
         });
   }
@@ -95,7 +96,7 @@ int supervise(Job& job, const std::function<void()>& body) {
   } catch (...) {
     const std::string message = message_of();
     const bool is_own = !health.failed();
-    const Failure failure = job.fail_with(message);
+    const Failure failure = job.fail_with(std::current_exception());
     announce();
     // Two ranks can fail at once for different reasons. Errors that merely follow from a lost rank are left out.
     if (is_own && failure.verdict.thrower >= 0 && message != failure.verdict.cause) log::error(message);
@@ -123,6 +124,10 @@ int run_job(const WorldOptions& options, const Program& program, const std::opti
     World world = Dispatch::world_of(job);
     program(world);
   });
+  if (has_abandoned_threads) {
+    static_cast<void>(std::fflush(nullptr));
+    std::_Exit(status);
+  }
   return usage_error ? kExitUsage : status;
 }
 

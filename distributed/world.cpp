@@ -34,7 +34,7 @@ std::shared_ptr<detail::Job> start_job(const WorldOptions& options) {
   try {
     job->connect(options);
   } catch (...) {
-    throw JobError(job->fail_with(detail::message_of()).message);
+    throw JobError(job->fail_with(std::current_exception()).message);
   }
   return job;
 }

@@ -65,9 +65,11 @@ class Engine : public EngineBase {
   /// Runs over a DataLoader, any range, or a function that returns each batch in a `std::optional`. The data may be
   /// endless. If the last run has not met its limits, or the new ones, this one goes on from there.
   template <class Data>
-    requires detail::Iterable<Data> || detail::Generator<Data>
+    requires detail::Seekable<Data> || detail::Iterable<Data> || detail::Generator<Data>
   EngineState& run(Data&& data, const RunOptions& options = {}) {
-    const void* address = std::is_lvalue_reference_v<Data> ? std::addressof(data) : nullptr;
+    const void* address = nullptr;
+    if constexpr (std::is_lvalue_reference_v<Data> && std::is_object_v<std::remove_reference_t<Data>>)
+      address = std::addressof(data);
     run_source(detail::make_source<EngineState>(std::forward<Data>(data)), address, options);
     return state();
   }
@@ -85,18 +87,21 @@ class Engine : public EngineBase {
     return on(triggers, {}, std::move(function), where);
   }
 
-  /// Keeps `handler`, calls its `attach_to(engine)`, and returns it. If it has state, checkpoints hold that too.
+  /// Takes over `handler`, calls its `attach_to(engine)`, and returns it. If it has state, checkpoints hold that too.
+  /// It must be a temporary or moved from, since a variable would not be the object that runs.
   template <class Handler>
-  Handler& attach(Handler handler) {
-    Handler& kept = keep("", std::move(handler));
+    requires(!std::is_reference_v<Handler>)
+  Handler& attach(Handler&& handler) {
+    Handler& kept = keep("", std::forward<Handler>(handler));
     kept.attach_to(*this);
     return kept;
   }
 
   /// The same for something named, such as a metric, by `attach_to(engine, name, arguments...)`.
   template <class Handler, class... Arguments>
-  Handler& attach(const std::string& name, Handler handler, Arguments&&... arguments) {
-    Handler& kept = keep(name, std::move(handler));
+    requires(!std::is_reference_v<Handler>)
+  Handler& attach(const std::string& name, Handler&& handler, Arguments&&... arguments) {
+    Handler& kept = keep(name, std::forward<Handler>(handler));
     kept.attach_to(*this, name, std::forward<Arguments>(arguments)...);
     return kept;
   }

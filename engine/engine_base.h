@@ -18,7 +18,8 @@
 
 namespace lockstep {
 
-/// A run ends at whichever limit it meets first. With neither, it keeps those of an unfinished run, or is one epoch.
+/// A run ends at whichever limit it meets first. With neither, it is one epoch, unless it goes on from an earlier call,
+/// whose limits it keeps.
 struct RunOptions {
   std::optional<int64_t> max_epochs;
   std::optional<int64_t> max_iterations;
@@ -114,6 +115,10 @@ class EngineBase {
 
   void set_uneven_data(UnevenData policy) { feed_.policy = policy; }
 
+  /// Makes every run start afresh on the data's first pass, as an evaluation should. Otherwise a run goes on from the
+  /// last one if the limits leave room, and a new one sees the next shuffle.
+  void repeat_runs() { repeats_runs_ = true; }
+
   /// Makes the engine keep the totals in `Times`, for five readings of the clock in each iteration.
   void time_iterations() { times_iterations_ = true; }
 
@@ -129,7 +134,8 @@ class EngineBase {
                        [&object](const StateDict& saved) { object.load_state_dict(saved); }});
   }
 
-  /// The engine's own counters, position in the data and metrics. The next `run` after loading goes on from there.
+  /// The engine's own counters, position in the data and metrics. The next `run` after loading goes on from there, or
+  /// returns at once if its limits lie before that.
   [[nodiscard]] StateDict state_dict() const;
   void load_state_dict(const StateDict& saved);
 
@@ -185,6 +191,7 @@ class EngineBase {
   void set_limits(const RunOptions& options);
   void settle_epoch_length(const RunOptions& options);
   [[nodiscard]] bool has_met_limits() const;
+  [[nodiscard]] bool is_past_limits() const;
   void run_loop(bool fire_started);
   Outcome run_epoch();
   Outcome run_iterations();
@@ -204,6 +211,7 @@ class EngineBase {
   Clock clock_;
   Optimizer* optimizer_ = nullptr;
   bool times_iterations_ = false;
+  bool repeats_runs_ = false;
 
   Phase phase_ = Phase::BetweenEpochs;
   History history_ = History::None;

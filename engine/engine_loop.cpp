@@ -23,6 +23,12 @@ void EngineBase::run_source(std::unique_ptr<detail::Source> source, const void* 
   try {
     const bool in_place = history_ == History::Interrupted;
     prepare_run(std::move(source), data, options);
+    if (history_ == History::Loaded && is_past_limits()) {
+      feed_.disconnect();  // An earlier stage of the program, which the saved run had behind it.
+      return;
+    }
+    settle_epoch_length(options);
+    if (history_ == History::Loaded) feed_.open();  // Skipping may draw random numbers, so it precedes their restoring.
     run_loop(!in_place);
   } catch (const Stopped&) {
     history_ = History::Ended;
@@ -47,10 +53,10 @@ void EngineBase::prepare_run(std::unique_ptr<detail::Source> source, const void*
   // As in Ignite, an ended run goes on if its limits, or the new ones, leave room. Otherwise a new one starts.
   const bool has_limits = options.max_epochs || options.max_iterations;
   if (has_limits) set_limits(options);
-  if (history_ == History::None || (history_ == History::Ended && has_met_limits())) {
+  if (history_ == History::None || (history_ == History::Ended && (repeats_runs_ || has_met_limits()))) {
     *state_ = State();
     handlers_.firings.clear();
-    feed_.rewind();
+    feed_.restart(repeats_runs_ || history_ == History::None);
     phase_ = Phase::BetweenEpochs;
     history_ = History::None;
     unreported_samples_ = 0;
@@ -61,7 +67,6 @@ void EngineBase::prepare_run(std::unique_ptr<detail::Source> source, const void*
     for (const auto& hook : hooks_.before_run) hook(*this);
   }
   state_->resumed = history_ != History::None;
-  settle_epoch_length(options);
 }
 
 void EngineBase::set_limits(const RunOptions& options) {
@@ -84,6 +89,11 @@ void EngineBase::settle_epoch_length(const RunOptions& options) {
   } else if (!length || data_changed) {
     length = feed_.length();
   }
+}
+
+bool EngineBase::is_past_limits() const {
+  return state_->iteration > state_->max_iterations.value_or(INT64_MAX) ||
+         state_->epoch > state_->max_epochs.value_or(INT64_MAX);
 }
 
 bool EngineBase::has_met_limits() const {
@@ -145,8 +155,6 @@ EngineBase::Outcome EngineBase::run_epoch() {
 EngineBase::Outcome EngineBase::run_iterations() {
   State& state = *state_;
   const auto read_clock = [this](bool timed) { return timed ? now() : Seconds(0); };
-  // A resumed run may have been given a lower limit than the epoch that it stopped in.
-  if (state.max_epochs && state.epoch > *state.max_epochs) return Outcome::Terminated;
 
   while (phase_ == Phase::InEpoch && state.iteration_in_epoch < state.epoch_length.value_or(INT64_MAX)) {
     if (state.iteration >= state.max_iterations.value_or(INT64_MAX)) return Outcome::Terminated;

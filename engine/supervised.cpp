@@ -24,6 +24,8 @@ class TrainingStep {
   DataParallelBase& model() { return model_; }
 
   SupervisedOutput run(SupervisedEngine& engine, const Batch& batch) {
+    // A model that is already training may have parts in evaluation mode on purpose.
+    if (!model_.detail_module().is_training()) model_.train();
     SupervisedOutput output;
     WeightedLoss loss({}, 0);
     if (batch.sample_count() > 0) {
@@ -84,11 +86,7 @@ SupervisedEngine make_trainer(const DataParallelBase& model, Optimizer& optimize
   trainer.track("optimizer", optimizer);
   trainer.detail_hooks().is_mid_step = [step] { return step->model().is_accumulating(); };
 
-  trainer.on(Event::Started, [step] {
-    step->model().zero_grad();
-    // A model that is already training may have parts in evaluation mode on purpose.
-    if (!step->model().detail_module().is_training()) step->model().train();
-  });
+  trainer.on(Event::Started, [step] { step->model().zero_grad(); });
   trainer.on(Event::EpochCompleted | Event::Terminate, [step](SupervisedEngine& engine) { step->finish(engine); });
   return trainer;
 }
@@ -102,16 +100,17 @@ SupervisedEngine make_evaluator(const DataParallelBase& model, Forward forward) 
                                return SupervisedOutput{forward(local.inputs), local.targets};
                              });
   evaluator.set_uneven_data(UnevenData::EmptyBatches);
+  evaluator.repeat_runs();
 
   // A run that goes on after an interrupt fires no Started, so the first fetch is what switches the mode.
-  const auto restore_modes = std::make_shared<std::function<void()>>();
-  evaluator.on(Event::GetBatchStarted, [replica = model, restore_modes]() mutable {
-    if (*restore_modes) return;
-    *restore_modes = replica.detail_module().remember_modes();
+  const auto modes = std::make_shared<std::string>();
+  evaluator.on(Event::GetBatchStarted, [replica = model, modes]() mutable {
+    if (!modes->empty()) return;
+    *modes = replica.detail_module().modes();
     replica.eval();
   });
-  evaluator.on(Event::Completed | Event::Interrupt | Event::ExceptionRaised, [restore_modes] {
-    if (*restore_modes) std::exchange(*restore_modes, nullptr)();
+  evaluator.on(Event::Completed | Event::Interrupt | Event::ExceptionRaised, [model, modes] {
+    if (!modes->empty()) model.detail_module().set_modes(std::exchange(*modes, ""));
   });
   return evaluator;
 }

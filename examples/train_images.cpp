@@ -34,9 +34,9 @@ std::unique_ptr<lockstep::Optimizer> make_optimizer(const lockstep::DataParallel
 }
 
 void train(const lockstep::World& world, const Settings& settings) {
-  lockstep::DataLoader train_set(world, fashion_mnist(settings.data, "train"),
-                                 {.global_batch_size = settings.batch_size, .shuffle = true});
-  lockstep::DataLoader test_set(world, fashion_mnist(settings.data, "t10k"), {.global_batch_size = 250});
+  const lockstep::DataLoader train_set(world, fashion_mnist(settings.data, "train"),
+                                       {.global_batch_size = settings.batch_size, .shuffle = true});
+  const lockstep::DataLoader test_set(world, fashion_mnist(settings.data, "t10k"), {.global_batch_size = 250});
   const lockstep::DataParallel model(world, image_model(settings.model), {.channels_last = true});
   const auto optimizer = make_optimizer(model, settings);
 
@@ -53,13 +53,15 @@ void train(const lockstep::World& world, const Settings& settings) {
                                          .every_iterations = settings.checkpoint_every,
                                          .at_end = settings.checkpoint_every || settings.resume}));
   int64_t evaluated_at = -1;
-  trainer.on(lockstep::Event::EpochCompleted | lockstep::Event::Completed, [&] {
+  const auto evaluate = [&] {
     if (std::exchange(evaluated_at, trainer.state().iteration) != trainer.state().iteration) evaluator.run(test_set);
-  });
+  };
+  trainer.on(lockstep::Event::EpochCompleted, evaluate);
 
   lockstep::log::info("Training ", settings.model, " on ", world);
   trainer.run(train_set, {.max_epochs = settings.max_iterations ? settings.epochs : settings.epochs.value_or(2),
                           .max_iterations = settings.max_iterations});
+  evaluate();
 
   if (world.rank() != 0) return;
   const double accuracy = evaluator.state().metrics.at("accuracy");

@@ -1,15 +1,13 @@
 #include <lockstep/handlers/checkpointer.h>
 
 #include <cmath>
-#include <csignal>
-#include <future>
 
 #include <lockstep/core/log.h>
 #include <lockstep/core/version.h>
 #include <lockstep/distributed/dispatch.h>
-#include <lockstep/handlers/checkpoint/folder.h>
 #include <lockstep/handlers/checkpoint/run_state.h>
 #include <lockstep/handlers/checkpoint/stop_signals.h>
+#include <lockstep/handlers/checkpoint/writer.h>
 
 namespace lockstep {
 
@@ -45,29 +43,40 @@ class Checkpointer::Keeper {
 
  private:
   void before_run(EngineBase& engine) {
-    const bool is_first = !std::exchange(has_run_, true);
     stopping_ = false;
     last_saved_ = engine.now();
-    if (!is_first && engine.state().iteration > 0) return;  // This process's own run goes on.
-
-    const std::string path = detail::on_rank_zero_for_all(world_, [&] { return choose_checkpoint(is_first); });
+    if (std::exchange(has_run_, true)) {
+      if (engine.state().iteration > 0) return;
+      fail(
+          "run() would start this engine again from iteration 0, in a folder that has its checkpoints. To train on, "
+          "raise max_epochs or max_iterations");
+    }
+    detail::check_run_can_be_saved(engine, world_);
+    const std::string path = detail::on_rank_zero_for_all(world_, [&] { return choose_checkpoint(); });
     if (path.empty()) return;
     generators_ = detail::restore_run(engine, world_, path, options_.strict);
     log::info("Resuming from ", quote(path), ", after iteration ", engine.state().iteration);
   }
 
-  std::string choose_checkpoint(bool may_resume) {
-    if (!folder_) folder_.emplace(options_.folder);
+  std::string choose_checkpoint() {
+    const int64_t keep_best = options_.keep_best ? options_.keep_best->count : 0;
+    const detail::CheckpointFolder& folder =
+        writer_
+            .emplace(options_.folder,
+                     detail::CheckpointWriter::Options{options_.keep_last, keep_best, world_.size() > 1})
+            .folder();
     const detail::LaunchInfo& launch = detail::Dispatch::job(world_).launch();
-    const bool resume = may_resume && (options_.resume || (launch.attempt > 0 && folder_->owner() == launch.job_id));
+    const bool resume =
+        options_.resume || (launch.attempt > 0 && !launch.job_id.empty() && folder.owner() == launch.job_id);
     if (!resume && !detail::list_checkpoints(options_.folder).empty()) {
+      folder.set_owner("");  // torchrun gives many jobs one id, and a restart of this one must be refused too.
       fail(quote(options_.folder.string()),
-           " holds checkpoints of an earlier run. Pass --resume to go on from the newest, "
-           "or choose another folder, or remove that one to start afresh");
+           " holds checkpoints of an earlier run. Pass --resume to go on from the newest, or choose another folder, or "
+           "remove that one to start afresh");
     }
-    folder_->set_owner(launch.job_id);
+    folder.set_owner(launch.job_id);
     if (!resume) return "";
-    const auto newest = folder_->newest_whole();
+    const auto newest = folder.newest_whole();
     if (!newest)
       log::info("There is no checkpoint in ", quote(options_.folder.string()),
                 " to resume from, so starting from the beginning");
@@ -95,16 +104,14 @@ class Checkpointer::Keeper {
       catch_signals();
     }
     const bool is_end = boundary.after == After::Run;
-    if (is_end && options_.on_signal)
-      stopping_ =
-          world_.labelled("the Checkpointer's last signals").all_reduce(stopping_ || has_signal(), ReduceOp::Max);
     stopping_ = stopping_ || (boundary.requests & detail::kSaveAndExit) != 0;
     wanted_ = wanted_ || stopping_ || (boundary.requests & detail::kSave) != 0 || (is_end && options_.at_end);
 
     const auto& is_mid_step = engine.detail_hooks().is_mid_step;
     if (is_mid_step && is_mid_step()) return;
+    const bool is_saved = wanted_;
     if (wanted_) save(engine);
-    if (is_end || stopping_) finish(engine);
+    if (is_end || stopping_) finish(engine, is_saved);
   }
 
   void save(EngineBase& engine) {
@@ -116,38 +123,26 @@ class Checkpointer::Keeper {
     if (std::exchange(wants_score_, false) && options_.keep_best) {
       if (const double score = options_.keep_best->score(); std::isfinite(score)) manifest.score = score;
     }
-    if (writing_.valid()) writing_.wait();  // So that no two snapshots are in memory at once.
+    if (writer_) writer_->wait();  // So that no two snapshots are in memory at once.
     auto parts = detail::snapshot_run(engine, world_);
     last_saved_ = engine.now();
-    if (!folder_) return;
-    writing_ = std::async(std::launch::async, [this, manifest, snapshot = std::move(parts)]() mutable {
-      return write(manifest, std::exchange(snapshot, {}));
-    });
+    if (writer_) writer_->start(manifest, std::move(parts));
   }
 
-  /// On the writer's thread, which calls no collective. Returns the checkpoint's path.
-  std::string write(const detail::Manifest& manifest, const std::map<std::string, StateDict>& parts) const {
-    // Past `ulimit -f`, a write should fail like any other, and not end the process.
-    sigset_t blocked;
-    sigemptyset(&blocked);
-    sigaddset(&blocked, SIGXFSZ);
-    pthread_sigmask(SIG_BLOCK, &blocked, nullptr);
-    try {
-      const std::filesystem::path path = folder_.value().add(manifest, parts);
-      folder_.value().prune(options_.keep_last, options_.keep_best ? options_.keep_best->count : 0);
-      log::debug("Saved ", quote(path.string()));
-      return path.string();
-    } catch (...) {
-      log::error("the checkpoint of iteration ", manifest.iteration,
-                 " was not saved, and earlier ones are intact: ", detail::message_of());
-      fail("the run's last checkpoint, of iteration ", manifest.iteration, ", could not be saved in ",
-           quote(options_.folder.string()));
+  std::string finish_writing() {
+    return detail::on_rank_zero_for_all(world_, [&] { return writer_.value().finish(); });
+  }
+
+  void finish(EngineBase& engine, bool is_saved) {
+    std::string path = finish_writing();
+    // A signal since the last iteration must not be swallowed, or the program would go on to its next phase.
+    if (!stopping_ && world_.labelled("the Checkpointer's last signals").all_reduce(has_signal(), ReduceOp::Max)) {
+      stopping_ = true;
+      if (!is_saved) {
+        save(engine);
+        path = finish_writing();
+      }
     }
-  }
-
-  void finish(const EngineBase& engine) {
-    const std::string path =
-        detail::on_rank_zero_for_all(world_, [&] { return writing_.valid() ? writing_.get() : ""; });
     signals_.reset();
     if (stopping_) {
       throw Stopped(concat("Stopped by a signal after iteration ", engine.state().iteration, ", and saved ",
@@ -157,7 +152,7 @@ class Checkpointer::Keeper {
 
   CheckpointOptions options_;
   World world_ = World::alone();
-  std::optional<detail::CheckpointFolder> folder_;
+  std::optional<detail::CheckpointWriter> writer_;  ///< On rank 0.
   std::optional<detail::StopSignals> signals_;
   std::optional<StateDict> generators_;
   Seconds last_saved_{0};
@@ -165,13 +160,11 @@ class Checkpointer::Keeper {
   bool wanted_ = false;
   bool wants_score_ = false;
   bool stopping_ = false;
-  std::future<std::string>
-      writing_;  ///< Last, so that destruction waits for the write while the folder is still locked.
 };
 
 Checkpointer::Checkpointer(CheckpointOptions options) : keeper_(std::make_shared<Keeper>(std::move(options))) {}
 
-void Checkpointer::attach_to(EngineBase& engine) {
+void Checkpointer::attach_to(EngineBase& engine) & {
   keeper_->attach_to(engine);
 }
 

@@ -56,7 +56,7 @@ class Checkpointer {
  public:
   explicit Checkpointer(CheckpointOptions options);
 
-  void attach_to(EngineBase& engine);
+  void attach_to(EngineBase& engine) &;
 
   /// Asks for a checkpoint after the present iteration or epoch event. Any one rank may.
   static void request(EngineBase& engine) { engine.detail_hooks().requests |= detail::kSave; }

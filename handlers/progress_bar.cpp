@@ -48,7 +48,7 @@ ProgressBar::ProgressBar(ProgressBarOptions options)
       follows_epochs_(options_.update.event().counter() == Event::Counter::Epoch),
       spans_run_(follows_epochs_ || options_.close.event() == Event::Completed) {}
 
-void ProgressBar::attach_to(EngineBase& engine) {
+void ProgressBar::attach_to(EngineBase& engine) & {
   const Event& moves = options_.update.event();
   const Event& closes = options_.close.event();
   if (options_.close.is_filtered()) detail::fail("a progress bar's closing event must not be filtered");

@@ -43,7 +43,7 @@ class ProgressBar {
  public:
   explicit ProgressBar(ProgressBarOptions options = {});
 
-  void attach_to(EngineBase& engine);
+  void attach_to(EngineBase& engine) &;
 
  private:
   /// The engine's counters when the present bar began.

@@ -1,7 +1,7 @@
-#include <csignal>
 #include <random>
 
 #include <lockstep/core/exit_status.h>
+#include <lockstep/distributed/startup/process_setup.h>
 #include <lockstep/launch/commands.h>
 #include <lockstep/launch/output.h>
 #include <lockstep/launch/process.h>
@@ -20,7 +20,7 @@ int launch(int argc, const char* const* argv) {
   }
   if (!options) return kExitSuccess;
 
-  static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
+  detail::prepare_for_connections();
   std::random_device random;
   try {
     for (Attempt attempt{detail::concat(std::hex, random(), random())};;) {

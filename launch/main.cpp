@@ -39,10 +39,12 @@ int dispatch(int argc, const char* const* argv) {
 }  // namespace
 
 int main(int argc, char** argv) {
+  int status = lockstep::kExitFailure;
   try {
-    return dispatch(argc, argv);
+    status = dispatch(argc, argv);
   } catch (...) {
     lockstep::launch::say(lockstep::detail::message_of());
-    return lockstep::kExitFailure;
   }
+  lockstep::launch::flush_queued();
+  return status;
 }

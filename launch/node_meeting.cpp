@@ -22,6 +22,9 @@ using Clock = std::chrono::steady_clock;
 constexpr std::string_view kGreeting = "lockstep-node";
 constexpr std::string_view kAnswer = "lockstep-place";
 
+// Each side's last line is this, or the text of a failure.
+constexpr std::string_view kDone = "lockstep-done";
+
 std::optional<std::array<int, 3>> parse_line(const std::string& line, std::string_view opening) {
   const std::vector<std::string> words = detail::split(line, ' ');
   std::array<int, 3> numbers{};
@@ -87,6 +90,7 @@ Placement host(const Options& options) {
   for (auto& [node, guest] : guests) {
     guest.channel.send(concat(kAnswer, ' ', first_rank, ' ', placement.world_size, ' ', placement.store_port));
     first_rank += guest.ranks;
+    placement.launchers[node] = std::move(guest.channel);
   }
   return placement;
 }
@@ -101,10 +105,27 @@ Placement visit(const Options& options) {
                         : "node 0 went away before the job started");
   const auto answer = parse_line(*line, kAnswer);
   if (!answer) fail(detail::printable(line->substr(0, 1000)));
-  return {(*answer)[0], (*answer)[1], (*answer)[2]};
+  Placement placement{(*answer)[0], (*answer)[1], (*answer)[2]};
+  placement.launchers[0] = std::move(channel);
+  return placement;
 }
 
 }  // namespace
+
+std::optional<std::string> Placement::failure_elsewhere() {
+  for (auto& [node, channel] : launchers) {
+    const std::optional<std::string> line = channel.receive();
+    if (!line && channel.open()) continue;
+    const std::string news = line ? detail::printable(*line) : concat("the launcher of node ", node, " has gone");
+    launchers.erase(int{node});
+    return line == kDone ? std::nullopt : std::optional(news);
+  }
+  return std::nullopt;
+}
+
+void Placement::announce(const std::optional<std::string>& failure) {
+  for (auto& [node, channel] : std::exchange(launchers, {})) channel.send(failure.value_or(std::string(kDone)));
+}
 
 Placement meet_nodes(const Options& options) {
   return options.node_rank == 0 ? host(options) : visit(options);

@@ -1,6 +1,11 @@
 #pragma once
 
+#include <map>
+#include <optional>
+#include <string>
+
 #include <lockstep/core/file.h>
+#include <lockstep/distributed/watchdog/channel.h>
 #include <lockstep/launch/options.h>
 
 namespace lockstep::launch {
@@ -13,6 +18,15 @@ struct Placement {
 
   /// On node 0, keeps other programs from taking the port before rank 0 listens on it.
   detail::Descriptor reservation;
+
+  /// The other launchers, by node: all of them on node 0, and node 0's elsewhere.
+  std::map<int, detail::Channel> launchers;
+
+  /// The first news of a failure on another node. Before the ranks have met, they cannot tell each other.
+  std::optional<std::string> failure_elsewhere();
+
+  /// Tells the other launchers of a failure, or, with none, that this node's part has ended well.
+  void announce(const std::optional<std::string>& failure);
 };
 
 /// Waits for the launchers of all nodes, which may start different numbers of ranks. Meeting before each attempt also

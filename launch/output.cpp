@@ -1,12 +1,15 @@
 #include <lockstep/launch/output.h>
 
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/ioctl.h>
 #include <termios.h>
 #include <unistd.h>
 
 #include <array>
+#include <climits>
 #include <cstdlib>
+#include <deque>
 
 #include <lockstep/core/error.h>
 
@@ -22,9 +25,34 @@ constexpr size_t kLongestLine = size_t{16} << 20U;
 /// Whether the terminal's cursor stands on a progress bar, which a line from another rank has to erase first.
 bool is_on_status_line = false;
 
+struct Queued {
+  int destination;
+  std::string text;
+  size_t written = 0;
+};
+
+/// One queue for both streams, which are often the same file.
+std::deque<Queued> queue;
+size_t queued_bytes = 0;
+
 void write_to(int destination, bool is_terminal, std::string_view text) {
-  if (is_terminal && std::exchange(is_on_status_line, text.ends_with('\r'))) detail::write_all(destination, "\033[K");
-  detail::write_all(destination, text);  // If the reader has gone, the job still goes on.
+  const bool erase = is_terminal && std::exchange(is_on_status_line, text.ends_with('\r'));
+  queued_bytes += queue.emplace_back(destination, detail::concat(erase ? "\033[K" : "", text)).text.size();
+  write_queued();
+}
+
+/// A pipe that can be written to at all takes PIPE_BUF bytes without blocking.
+bool write_some(int patience_milliseconds) {
+  if (queue.empty()) return false;
+  Queued& first = queue.front();
+  pollfd writable{.fd = first.destination, .events = POLLOUT};
+  if (poll(&writable, 1, patience_milliseconds) != 1) return false;
+  const std::string_view piece = std::string_view(first.text).substr(first.written, PIPE_BUF);
+  detail::write_all(first.destination, piece);  // If the reader has gone, the job still goes on.
+  queued_bytes -= piece.size();
+  first.written += piece.size();
+  if (first.written == first.text.size()) queue.pop_front();
+  return true;
 }
 
 bool open_terminal_like(int model, Descriptor& reading_end, Descriptor& writing_end) {
@@ -45,6 +73,16 @@ bool open_terminal_like(int model, Descriptor& reading_end, Descriptor& writing_
 
 void say(std::string_view message) {
   write_to(STDERR_FILENO, isatty(STDERR_FILENO) != 0, detail::concat("lockstep: ", message, '\n'));
+}
+
+size_t write_queued() {
+  while (write_some(0)) {
+  }
+  return queued_bytes;
+}
+
+void flush_queued() {
+  while (!queue.empty()) write_some(-1);
 }
 
 Relay::Relay(int destination, std::shared_ptr<Descriptor> log)

@@ -8,8 +8,16 @@
 
 namespace lockstep::launch {
 
+// The launcher's output is queued, so that a reader who has stopped reading cannot keep it from passing on signals.
+
 /// Prints one of the launcher's own lines.
 void say(std::string_view message);
+
+/// Writes as much of the queue as the readers take at once. Returns the number of bytes that are left.
+size_t write_queued();
+
+/// Writes all of the queue, however long that takes.
+void flush_queued();
 
 /// Passes one of a rank's streams on to one of the launcher's, in whole lines. If that is a terminal, the rank gets one
 /// too, so that it can draw a progress bar.

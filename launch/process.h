@@ -30,7 +30,7 @@ struct ProcessSetup {
 pid_t spawn(const ProcessSetup& setup);
 
 /// A process that outlives the launcher just long enough to kill the ranks' process groups, in case the launcher is
-/// itself killed outright. Make it before any other descriptor of the job, which it would hold open.
+/// itself killed outright. Make it before the ranks' pipes, which it would hold open.
 class Guardian {
  public:
   Guardian();

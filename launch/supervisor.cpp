@@ -87,24 +87,26 @@ std::shared_ptr<Descriptor> open_log(const std::filesystem::path& folder, int ra
 
 class Supervisor {
  public:
-  explicit Supervisor(const Options& options) : options_(options) { prctl(PR_SET_CHILD_SUBREAPER, 1); }
+  Supervisor(const Options& options, Placement placement) : options_(options), placement_(std::move(placement)) {
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+  }
   Supervisor(const Supervisor&) = delete;
   Supervisor& operator=(const Supervisor&) = delete;
 
-  void start(const Placement& placement, const Attempt& attempt) {
+  void start(const Attempt& attempt) {
     const std::vector<std::vector<int>> cpus = divide_cpus(options_);
     for (int local_rank = 0; local_rank < options_.ranks; ++local_rank) {
-      const int rank = placement.first_rank + local_rank;
+      const int rank = placement_.first_rank + local_rank;
       const auto log = open_log(options_.log_folder, rank);
       Rank started{rank, 0, Relay(STDOUT_FILENO, log), Relay(STDERR_FILENO, log)};
       started.process = spawn({.command = options_.command,
                                .variables = {{"RANK", concat(rank)},
-                                             {"WORLD_SIZE", concat(placement.world_size)},
+                                             {"WORLD_SIZE", concat(placement_.world_size)},
                                              {"LOCAL_RANK", concat(local_rank)},
                                              {"LOCAL_WORLD_SIZE", concat(options_.ranks)},
                                              {"GROUP_RANK", concat(options_.node_rank)},
                                              {"MASTER_ADDR", options_.master_address},
-                                             {"MASTER_PORT", concat(placement.store_port)},
+                                             {"MASTER_PORT", concat(placement_.store_port)},
                                              {"LOCKSTEP_JOB_ID", attempt.job_id},
                                              {"LOCKSTEP_RESTART_COUNT", concat(attempt.number)}},
                                .cpus = cpus[local_rank],
@@ -118,20 +120,15 @@ class Supervisor {
 
   Ending wait() {
     while (!running_ranks().empty()) {
-      std::vector<int> descriptors{signals_.descriptor()};
-      for (const Rank& rank : ranks_)
-        descriptors.insert(descriptors.end(), {rank.output.descriptor(), rank.errors.descriptor()});
-      detail::wait_readable(descriptors, Seconds(0.1));
-      for (Rank& rank : ranks_) {
-        rank.output.pump();
-        rank.errors.pump();
-      }
+      relay_output();
       while (const int signal = signals_.take()) handle(signal);
       reap();
+      if (const auto failure = placement_.failure_elsewhere()) note_failure_elsewhere(*failure);
       enforce_deadlines();
     }
     kill_strays(earlier_children_);
     if (!culprit_status_ && has_bystanders_) say("the ranks here ended because of a failure elsewhere in the job");
+    placement_.announce(std::nullopt);
     const int status = culprit_status_.value_or(has_bystanders_ ? kExitFailure : calm_status_);
     return {status, status != kExitSuccess && status != kExitStopped && status != kExitUsage && !asked_to_stop_};
   }
@@ -150,6 +147,23 @@ class Supervisor {
       if (rank.process != 0) numbers.push_back(rank.number);
     }
     return numbers;
+  }
+
+  /// Waits a moment for output or a signal. Ranks whose output is not being read wait in turn, as without a launcher.
+  void relay_output() {
+    constexpr size_t kLongestQueue = size_t{1} << 20U;
+    const size_t queued = write_queued();
+    std::vector<int> descriptors{signals_.descriptor()};
+    if (queued < kLongestQueue) {
+      for (const Rank& rank : ranks_)
+        descriptors.insert(descriptors.end(), {rank.output.descriptor(), rank.errors.descriptor()});
+    }
+    detail::wait_readable(descriptors, Seconds(queued > 0 ? 0.001 : 0.1));
+    if (queued >= kLongestQueue) return;
+    for (Rank& rank : ranks_) {
+      rank.output.pump();
+      rank.errors.pump();
+    }
   }
 
   void send(int signal) const {
@@ -207,16 +221,29 @@ class Supervisor {
       set_deadline(kill_at_, Seconds(options_.stop_timeout));
       return;
     }
-    set_deadline(terminate_at_, kTimeToEnd);
-    set_deadline(kill_at_, kTimeToEnd + kTimeToTerminate);
+    wind_down();
     if (status == kExitBystander) {
       has_bystanders_ = true;
     } else if (!culprit_status_) {
       culprit_status_ = status;
-      say(exited
-              ? concat("rank ", rank, " exited with status ", status)
-              : concat("rank ", rank, " was killed by signal ", info.si_status, " (", strsignal(info.si_status), ')'));
+      const std::string report = exited ? concat("rank ", rank, " exited with status ", status)
+                                        : concat("rank ", rank, " was killed by signal ", info.si_status, " (",
+                                                 strsignal(info.si_status), ')');
+      say(report);
+      placement_.announce(concat("on node ", options_.node_rank, ", ", report));
     }
+  }
+
+  void note_failure_elsewhere(const std::string& failure) {
+    say(failure);
+    placement_.announce(failure);
+    has_bystanders_ = true;
+    wind_down();
+  }
+
+  void wind_down() {
+    set_deadline(terminate_at_, kTimeToEnd);
+    set_deadline(kill_at_, kTimeToEnd + kTimeToTerminate);
   }
 
   void enforce_deadlines() {
@@ -232,6 +259,7 @@ class Supervisor {
   }
 
   const Options& options_;
+  Placement placement_;
   SignalQueue signals_;
   Guardian guardian_;  ///< If `start` throws, it kills the ranks started so far.
   std::vector<pid_t> earlier_children_ = own_children();
@@ -250,9 +278,9 @@ class Supervisor {
 
 }  // namespace
 
-Ending supervise(const Options& options, const Placement& placement, const Attempt& attempt) {
-  Supervisor supervisor(options);
-  supervisor.start(placement, attempt);
+Ending supervise(const Options& options, Placement placement, const Attempt& attempt) {
+  Supervisor supervisor(options, std::move(placement));
+  supervisor.start(attempt);
   return supervisor.wait();
 }
 

@@ -18,6 +18,6 @@ struct Ending {
 };
 
 /// Starts this node's ranks, relays their output and the launcher's signals, and returns when nothing of them is left.
-Ending supervise(const Options& options, const Placement& placement, const Attempt& attempt);
+Ending supervise(const Options& options, Placement placement, const Attempt& attempt);
 
 }  // namespace lockstep::launch

@@ -21,6 +21,9 @@ constexpr int kLargestTag = 32767;
 
 std::atomic<bool> may_finalize = false;
 
+/// Requests cannot be withdrawn, so after a failure any further MPI call could write to their freed buffers.
+std::atomic<bool> has_open_requests = false;
+
 void check(int status, const char* function) {
   if (status == MPI_SUCCESS) return;
   std::array<char, MPI_MAX_ERROR_STRING> text{};
@@ -32,7 +35,7 @@ void check(int status, const char* function) {
 void finalize_at_exit() {
   int finalized = 0;
   MPI_Finalized(&finalized);
-  if (may_finalize && finalized == 0) MPI_Finalize();
+  if (may_finalize && !has_open_requests && finalized == 0) MPI_Finalize();
 }
 
 /// Starts MPI unless the program has, and returns a communicator that the program's own messages cannot meet.
@@ -62,6 +65,7 @@ MPI_Comm start_mpi() {
 }
 
 MPI_Comm communicator_for(int rank, int size) {
+  if (has_open_requests) fail("MPI cannot be used again in a process whose job has failed. Start the program again");
   static MPI_Comm communicator = start_mpi();
   int mpi_rank = 0;
   int mpi_size = 0;
@@ -76,15 +80,17 @@ MPI_Comm communicator_for(int rank, int size) {
 
 /// Polls, since MPI makes progress only inside its calls and a blocking one cannot be interrupted.
 void complete(std::span<MPI_Request> requests, const std::function<void(Seconds waited)>& check_patience) {
+  has_open_requests = true;
   for (Backoff backoff(true);;) {
     int done = 0;
     check(MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE), "MPI_Testall");
-    if (done != 0) return;
+    if (done != 0) break;
     if (backoff.spin()) continue;
     const Seconds waited = backoff.waited();
     check_patience(waited);
     std::this_thread::sleep_for(std::min(waited / 1000, Seconds(0.002)));
   }
+  has_open_requests = false;
 }
 
 class MpiRendezvous final : public Rendezvous {

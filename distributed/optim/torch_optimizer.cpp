@@ -1,5 +1,6 @@
 #include <lockstep/distributed/optim/torch_optimizer.h>
 
+#include <iomanip>
 #include <unordered_set>
 
 #include <torch/optim/adagrad.h>
@@ -89,10 +90,7 @@ class Archive {
     for (const auto& [name, tensor] : model.named_parameters()) names.try_emplace(tensor.unsafeGetTensorImpl(), name);
     for (size_t group = 0; group < optimizer.param_groups().size(); ++group) {
       for (const at::Tensor& parameter : optimizer.param_groups()[group].params()) {
-        const auto name = names.find(parameter.unsafeGetTensorImpl());
-        if (name == names.end())
-          fail("cannot save an optimizer that holds a tensor which is not a parameter of its model");
-        members_.push_back({concat("state.", name->second, '.'), parameter, group});
+        members_.push_back({concat("state.", names.at(parameter.unsafeGetTensorImpl()), '.'), parameter, group});
       }
     }
   }
@@ -196,6 +194,7 @@ TorchOptimizer::TorchOptimizer(DataParallelBase model, optim::Optimizer& optimiz
   std::unordered_set<const c10::TensorImpl*> held;
   for (const auto& group : optimizer.param_groups()) {
     for (const at::Tensor& parameter : group.params()) {
+      static_cast<void>(model_.detail_reducer()->slot_of(parameter));  // Any other tensor would get no gradient.
       if (!held.insert(parameter.unsafeGetTensorImpl()).second) {
         fail(
             "the optimizer holds a tied parameter twice, and would update it twice. Build it from the DataParallel's "
@@ -205,8 +204,22 @@ TorchOptimizer::TorchOptimizer(DataParallelBase model, optim::Optimizer& optimiz
   }
 }
 
+void TorchOptimizer::check_rates_agree() const {
+  std::string own;
+  for (size_t group = 0; group < group_count(); ++group)
+    own += concat(group > 0 ? ", " : "", std::setprecision(17), learning_rate(group));
+  const std::vector<std::string> rates = model_.world().labelled("the optimizer's step").all_gather(own);
+  for (size_t rank = 1; rank < rates.size(); ++rank) {
+    if (rates[rank] != rates.front())
+      fail("the learning rate is ", rates[rank], " on rank ", rank, ", but ", rates.front(),
+           " on rank 0. Change it on every rank");
+  }
+}
+
 void TorchOptimizer::step() {
   model_.detail_reducer()->prepare_to_read("the optimizer's step()");
+  model_.finish_gradients();  // They are still unreduced if one of Lockstep's optimizers holds these parameters too.
+  check_rates_agree();
   model_.detail_reducer()->note_applied();
   optimizer_->step();
 }

@@ -26,6 +26,8 @@ class TorchOptimizer final : public Optimizer {
   void load_state_dict(const StateDict& state) override;
 
  private:
+  void check_rates_agree() const;
+
   DataParallelBase model_;
   torch::optim::Optimizer* optimizer_;
 };

@@ -162,6 +162,7 @@ void Reducer::begin_micro_batch(bool overlap, std::vector<at::Tensor>& trained) 
   destination_ = !all_claimed ? Stage::Whole : memory_.shared ? Stage::Local : Stage::Sharded;
   overlapping_ = overlap && options_.overlap && destination_ != Stage::Local;
 
+  for (SlotState& state : states_) state.is_filled = false;
   unfilled_slots_.assign(memory_.buckets.size(), 0);
   for (const Slot& slot : memory_.slots) {
     if (!slot.parameter.requires_grad()) continue;
@@ -179,6 +180,11 @@ void Reducer::on_gradient(size_t slot) {
          ", whose gradient would then differ between ranks. Call "
          "model.backward(loss, weight) instead");
   }
+  if (place.bucket < launched_buckets_) {
+    fail(quote(place.name),
+         " got a second gradient in one backward pass, after its bucket had left. A model that nests backward passes "
+         "needs DataParallel's overlap turned off");
+  }
   at::Tensor& gradient = place.parameter.mutable_grad();
   if (gradient.defined() && !is_attached(slot)) {
     if (gradient.layout() != at::kStrided) {
@@ -193,7 +199,7 @@ void Reducer::on_gradient(size_t slot) {
     states_[slot].is_zero = false;
   }
 
-  --unfilled_slots_[place.bucket];
+  if (!std::exchange(states_[slot].is_filled, true)) --unfilled_slots_[place.bucket];
   while (overlapping_ && launched_buckets_ < unfilled_slots_.size() && unfilled_slots_[launched_buckets_] == 0) {
     launch_next_bucket();
   }

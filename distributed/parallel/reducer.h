@@ -74,6 +74,7 @@ class Reducer {
   struct SlotState {
     bool has_gradient = false;  ///< While accumulating, on this rank; afterwards, on any.
     bool is_zero = true;        ///< Spares an unused parameter's memory from being cleared at each step.
+    bool is_filled = false;     ///< In this backward pass.
     bool claimed = false;
     int64_t gradient_version =
         0;  ///< At the end of the latest micro-batch. It shows a `zero_grad` that keeps `.grad()`.

@@ -85,7 +85,9 @@ void Meeting::open_rendezvous() {
     return open_store(launch_.master_address, launch_.master_port, std::move(listener), timeout_);
   }());
   static int jobs_started = 0;
-  store_ = with_prefix(**process_store, concat("lockstep/", launch_.attempt, '/', jobs_started++));
+  // Only a launcher's store outlasts an attempt. Elsewhere the count must not matter: a replaced node starts from 0.
+  const int attempt = launch_.launcher_serves_store ? launch_.attempt : 0;
+  store_ = with_prefix(**process_store, concat("lockstep/", attempt, '/', jobs_started++));
   rendezvous_ = make_store_rendezvous(store_, launch_.rank, launch_.size);
 }
 

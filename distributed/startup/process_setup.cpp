@@ -1,7 +1,11 @@
 #include <lockstep/distributed/startup/process_setup.h>
 
 #include <malloc.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
+
+#include <csignal>
 
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
@@ -39,6 +43,22 @@ void keep_freed_memory() {
   if (!process_variable("MALLOC_MMAP_THRESHOLD_")) mallopt(M_MMAP_THRESHOLD, 32 << 20);  // glibc's largest
   if (!process_variable("MALLOC_TRIM_THRESHOLD_")) mallopt(M_TRIM_THRESHOLD, 1 << 30);
 #endif
+}
+
+void remove_openmp_marker() {
+  at::get_num_threads();  // OpenMP makes the file when it starts.
+  shm_unlink(concat("/__KMP_REGISTERED_LIB_", getpid(), '_', getuid()).c_str());
+}
+
+void prepare_for_connections() {
+  if (rlimit limit{}; getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+    limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 65536));
+    setrlimit(RLIMIT_NOFILE, &limit);
+  }
+  // Gloo writes to its sockets without MSG_NOSIGNAL.
+  if (struct sigaction action{}; sigaction(SIGPIPE, nullptr, &action) == 0 && action.sa_handler == SIG_DFL) {
+    static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
+  }
 }
 
 void seed_generators(uint64_t seed, int rank) {

@@ -14,6 +14,13 @@ double set_thread_count(const LaunchInfo& launch, const Meeting& meeting);
 /// variables win.
 void keep_freed_memory();
 
+/// Removes the file in /dev/shm with which LLVM's OpenMP looks for a second copy of itself, and which a kill would
+/// leave.
+void remove_openmp_marker();
+
+/// Lets a rank hold a connection to each of hundreds of others, and survive writing to one that has died.
+void prepare_for_connections();
+
 /// Seeds LibTorch's generators: rank 0 with `seed` itself, so that it builds the model that one process would.
 void seed_generators(uint64_t seed, int rank);
 

@@ -26,7 +26,8 @@ class StoreRendezvous final : public Rendezvous {
 
     try {
       if (store_->keys->add(keys[rank_] + "/claims", 1) > 1) {
-        fail("two processes claim to be rank ", rank_, ". Give each node its own node rank, and each job its own port");
+        give_up(concat("two processes claim to be rank ", rank_,
+                       ". Give each node its own node rank, and each job its own port"));
       }
       store_->keys->set(keys[rank_], message);
       wait_for(keys, timeout);
@@ -39,18 +40,28 @@ class StoreRendezvous final : public Rendezvous {
   }
 
  private:
+  static constexpr const char* kFailureKey = "failure";
+
+  /// Tells the other waiting ranks why, and gives them time to read it before the store goes.
+  [[noreturn]] void give_up(const std::string& reason) const {
+    store_->keys->set(kFailureKey, reason);
+    std::this_thread::sleep_for(Seconds(0.5));
+    fail(reason);
+  }
+
   /// Polls, because the store's own wait cannot say who is missing.
   void wait_for(const std::vector<std::string>& keys, Seconds timeout) const {
     const auto start = std::chrono::steady_clock::now();
     for (Seconds pause(0.0005); !store_->keys->check(keys); pause = std::min(pause * 1.2, Seconds(0.1))) {
+      if (store_->keys->check({kFailureKey})) give_up(store_->keys->get_to_str(kFailureKey));
       if (std::chrono::steady_clock::now() - start > timeout) {
         std::vector<int> missing;
         for (int rank = 0; rank < size_; ++rank) {
           if (!store_->keys->check({keys[rank]})) missing.push_back(rank);
         }
         if (missing.empty()) return;
-        fail(name_ranks(missing), " of ", size_, " did not join within ", timeout.count(),
-             " s. Check that every node has started, with the same master address, port and rank count");
+        give_up(concat(name_ranks(missing), " of ", size_, " did not join within ", timeout.count(),
+                       " s. Check that every node has started, with the same master address, port and rank count"));
       }
       std::this_thread::sleep_for(pause);
     }

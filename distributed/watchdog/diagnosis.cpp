@@ -49,8 +49,8 @@ Verdict diagnose(const Alarm& alarm, const std::vector<RankStatus>& statuses, Se
   const std::vector<int> dead = those_in(State::Dead, everyone, statuses);
   const std::vector<int> silent = those_in(State::Silent, everyone, statuses);
 
-  Verdict verdict{.lost = dead};
-  verdict.lost.insert(verdict.lost.end(), silent.begin(), silent.end());
+  Verdict verdict{.lost = those_in(State::DeadLater, everyone, statuses)};
+  for (const auto& ranks : {dead, silent}) verdict.lost.insert(verdict.lost.end(), ranks.begin(), ranks.end());
   if (alarm.kind == Alarm::Kind::Mismatch) {
     verdict.cause = alarm.text;
     return verdict;
@@ -61,8 +61,7 @@ Verdict diagnose(const Alarm& alarm, const std::vector<RankStatus>& statuses, Se
     verdict.thrower = alarm.rank;
     verdict.culprits = {alarm.rank};
   } else if (!dead.empty()) {
-    // A launcher ends the others soon after the first death, and they are not at fault.
-    verdict.culprits = std::ranges::count(dead, alarm.rank) > 0 ? std::vector{alarm.rank} : dead;
+    verdict.culprits = dead;
     verdict.cause = concat(name_ranks(verdict.culprits),
                            " died: its process crashed, was killed or exited in the middle of the job");
   } else if (!silent.empty()) {

@@ -26,7 +26,8 @@ struct Alarm {
 
 /// What the watchdog learns of a rank once an alarm is raised.
 struct RankStatus {
-  enum class State : uint8_t { Running, Waiting, Silent, Dead, Unknown };
+  /// A launcher ends the others soon after the first death, so those that are DeadLater are not at fault.
+  enum class State : uint8_t { Running, Waiting, Silent, Dead, DeadLater, Unknown };
 
   State state = State::Unknown;
   std::string collective;  ///< The one it waits in, or else its latest.

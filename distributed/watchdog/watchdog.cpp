@@ -31,6 +31,7 @@ struct Peer {
   Channel channel;
   Seconds silence{0};
   bool said_goodbye = false;
+  bool died_first = false;
   std::optional<RankStatus> status;
 
   void send(Message kind, const json& body = {}) {
@@ -147,9 +148,11 @@ class Watchdog::Loop {
     now_ += elapsed;
     const bool beat = now_ >= next_heartbeat_;
     if (beat) next_heartbeat_ = now_ + kHeartbeatPeriod;
+    const bool all_were_alive = std::ranges::none_of(peers_, &Peer::died_first);
     for (Peer& peer : peers_) {
       peer.silence += elapsed;
       while (const auto line = peer.channel.receive()) handle(peer, json::parse(*line));
+      if (all_were_alive && !peer.channel.open()) peer.died_first = true;
       if (beat) peer.send(Message::Heartbeat);
     }
     // With many ranks, heartbeats would otherwise wake rank 0 thousands of times a second.
@@ -203,7 +206,8 @@ class Watchdog::Loop {
   }
 
   static RankStatus status_of_lost(const Peer& peer) {
-    return {.state = peer.channel.open() ? State::Silent : State::Dead};
+    if (peer.channel.open()) return {.state = State::Silent};
+    return {.state = peer.died_first ? State::Dead : State::DeadLater};
   }
 
   /// On each node the thrower speaks, or else the lowest rank that still can.

@@ -52,7 +52,8 @@ bool Feed::check_same_data() {
 void Feed::open() {
   position_identity_ = identity_;
   own_data_ended_ = false;
-  if (!pass_ended_) source_->open(pass_, index_);
+  const bool is_there = !std::exchange(is_loaded_, false) && source_->keeps_its_place();
+  if (!pass_ended_) source_->open(pass_, is_there ? 0 : index_);
   is_open_ = true;
 }
 
@@ -84,9 +85,9 @@ void Feed::start_next_pass() {
   is_open_ = false;
 }
 
-void Feed::rewind() {
+void Feed::restart(bool from_first_pass) {
   start_next_pass();
-  pass_ = 0;
+  if (from_first_pass) pass_ = 0;
   position_identity_.clear();
 }
 
@@ -104,6 +105,7 @@ void Feed::load_state_dict(const StateDict& state) {
   index_ = state.get<int64_t>("batch");
   pass_ended_ = state.get<bool>("pass_ended");
   position_identity_ = state.get<std::string>("identity");
+  is_loaded_ = true;
   is_open_ = false;
 }
 

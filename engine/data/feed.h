@@ -44,8 +44,13 @@ class Feed {
     return true;
   }
 
+  /// Moves the data to the position. `fetch` does so when it has to.
+  void open();
+
   void start_next_pass();
-  void rewind();
+
+  /// For a new run, which starts with the first pass or with the next one.
+  void restart(bool from_first_pass);
 
   /// Throws if the position means something else in the connected data than in the data that it was saved with.
   /// Between passes, where any data can go on, it returns whether the data has changed.
@@ -55,7 +60,6 @@ class Feed {
   void load_state_dict(const StateDict& state);
 
  private:
-  void open();
   bool fetch_of_unknown_length(State& state);
   void warn_of_dropped_batches();
   [[noreturn]] void fail_on_short_data() const;
@@ -72,6 +76,7 @@ class Feed {
   int64_t pass_ = 0;
   int64_t index_ = 0;  ///< The batches consumed in this pass, whatever has been prefetched.
   bool pass_ended_ = false;
+  bool is_loaded_ = false;         ///< Whether the position comes from a checkpoint, and the data has yet to reach it.
   std::string position_identity_;  ///< That of the data in which the position was reached.
 };
 

@@ -53,7 +53,7 @@ class IdxReader {
     }
     // Reading on to the end also makes zlib verify the checksum.
     if (unsigned char extra = 0; take(&extra, 1) > 0) fail(name_, " is too long: ", promise, ", but more follow");
-    if (status() == Z_BUF_ERROR) fail(name_, " is cut short: its checksum is missing. Fetch it again");
+    if (ends_early_) fail(name_, " is cut short: its checksum is missing. Fetch it again");
 
     const int64_t width = tensor.element_size();
     for (int64_t first = 0; width > 1 && first < bytes; first += width)
@@ -91,6 +91,7 @@ class IdxReader {
     if (status() == Z_ERRNO) detail::fail_with_errno("cannot read ", name_);
     if (status() != Z_OK && status() != Z_BUF_ERROR)
       fail(name_, " is damaged: its gzip data is invalid. Fetch it again");
+    ends_early_ = ends_early_ || status() == Z_BUF_ERROR;  // The next read would clear it.
     return static_cast<int64_t>(got);
   }
 
@@ -102,6 +103,7 @@ class IdxReader {
 
   std::string name_;
   int64_t file_bytes_;
+  bool ends_early_ = false;
   std::unique_ptr<gzFile_s, decltype(&gzclose)> file_;
 };
 

@@ -8,6 +8,7 @@
 
 #include <ATen/Parallel.h>
 
+#include <lockstep/core/abandoned_threads.h>
 #include <lockstep/core/error.h>
 
 namespace lockstep::detail {
@@ -91,6 +92,7 @@ void Prefetcher::stop() {
   const bool idle = shared_->wait(lock, hurried ? kPatienceWhenFailing : shared_->limits.timeout,
                                   [&] { return shared_->busy_workers == 0; });
   lock.unlock();
+  if (!idle) has_abandoned_threads = true;
   for (std::thread& worker : workers_) idle ? worker.join() : worker.detach();
 }
 

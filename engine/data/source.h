@@ -26,6 +26,9 @@ class Source {
   /// of.
   [[nodiscard]] virtual std::string identity() const { return ""; }
 
+  /// Whether the data remembers how far it has been read, for as long as the process lives.
+  [[nodiscard]] virtual bool keeps_its_place() const { return false; }
+
   /// Starts pass number `pass`, counted from 0, without its first `skip` batches.
   virtual void open(int64_t pass, int64_t skip) = 0;
 
@@ -150,6 +153,8 @@ class GeneratorSource final : public SourceOf<Data, Typed> {
  public:
   using SourceOf<Data, Typed>::SourceOf;
 
+  [[nodiscard]] bool keeps_its_place() const override { return true; }
+
   /// A generator cannot be rewound, so it starts again only after its own end.
   void open(int64_t /*pass*/, int64_t skip) override {
     ended_ = false;
@@ -170,7 +175,8 @@ class GeneratorSource final : public SourceOf<Data, Typed> {
 
 template <class Typed, class Data>
 std::unique_ptr<Source> make_source(Data&& data) {
-  using Kind = std::conditional_t<Iterable<Data>, RangeSource<Data, Typed>, GeneratorSource<Data, Typed>>;
+  using Kind =
+      std::conditional_t<Seekable<Data> || Iterable<Data>, RangeSource<Data, Typed>, GeneratorSource<Data, Typed>>;
   return std::make_unique<Kind>(std::forward<Data>(data));
 }
 

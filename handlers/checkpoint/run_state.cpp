@@ -1,6 +1,7 @@
 #include <lockstep/handlers/checkpoint/run_state.h>
 
 #include <mutex>
+#include <ranges>
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/empty.h>
@@ -9,6 +10,7 @@
 #include <lockstep/core/file.h>
 #include <lockstep/core/log.h>
 #include <lockstep/core/random.h>
+#include <lockstep/distributed/dispatch.h>
 
 namespace lockstep::detail {
 namespace {
@@ -77,8 +79,21 @@ std::string on_rank_zero_for_all(const World& world, const std::function<std::st
     reply = '-' + message_of();
   }
   reply = world.labelled("rank 0's work on checkpoints").broadcast(reply);
-  if (reply.starts_with('-')) fail(reply.substr(1));
+  if (reply.starts_with('-')) throw SharedError(reply.substr(1), Dispatch::group(world).members().front());
   return reply.substr(1);
+}
+
+void check_run_can_be_saved(EngineBase& engine, const World& world) {
+  const auto& tracked = engine.detail_hooks().tracked;
+  const std::vector<std::string> names =
+      world.labelled("the Checkpointer's check").all_gather(join(std::views::keys(tracked)));
+  for (size_t rank = 1; rank < names.size(); ++rank) {
+    if (names[rank] != names.front()) {
+      fail("rank ", rank, " tracks [", names[rank], "] for checkpoints, but rank 0 tracks [", names.front(),
+           "]. Attach and track objects with state on every rank");
+    }
+  }
+  for (const auto& [name, part] : tracked) part.save();
 }
 
 std::map<std::string, StateDict> snapshot_run(EngineBase& engine, const World& world) {

@@ -12,6 +12,10 @@
 
 namespace lockstep::detail {
 
+/// Throws now what would otherwise spoil the first save or the resume: ranks that track different objects, or an object
+/// that cannot give its state.
+void check_run_can_be_saved(EngineBase& engine, const World& world);
+
 /// A copy of every part on rank 0, which later steps do not change. It is empty on the other ranks.
 std::map<std::string, StateDict> snapshot_run(EngineBase& engine, const World& world);
 

@@ -5,6 +5,7 @@
 #include <array>
 #include <atomic>
 #include <csignal>
+#include <ctime>
 #include <mutex>
 
 namespace lockstep::detail {
@@ -13,14 +14,23 @@ namespace {
 constexpr std::array kSignals{SIGTERM, SIGINT, SIGUSR1};
 
 std::atomic<bool> any_received = false;
-std::atomic<bool> interrupted = false;
+std::atomic<int64_t> first_interrupt_milliseconds = 0;
 
 std::mutex installation;
 int users = 0;
 std::array<struct sigaction, kSignals.size()> previous_actions;
 
 void note(int signal) {
-  if (signal == SIGINT && interrupted.exchange(true)) _exit(128 + SIGINT);
+  if (signal == SIGINT) {
+    // One sent to all of a job's processes arrives twice, directly and through the launcher.
+    constexpr int64_t kEchoMilliseconds = 200;
+    timespec time{};
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    const int64_t now = time.tv_sec * 1000 + time.tv_nsec / 1'000'000;
+    int64_t first = 0;
+    if (!first_interrupt_milliseconds.compare_exchange_strong(first, now) && now - first > kEchoMilliseconds)
+      _exit(128 + SIGINT);
+  }
   any_received = true;
 }
 
@@ -30,7 +40,7 @@ StopSignals::StopSignals() {
   const std::scoped_lock lock(installation);
   if (users++ > 0) return;
   any_received = false;
-  interrupted = false;
+  first_interrupt_milliseconds = 0;
   struct sigaction action{};
   action.sa_handler = note;
   action.sa_flags = SA_RESTART;

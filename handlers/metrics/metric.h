@@ -33,7 +33,7 @@ class Metric {
   /// sooner, its value goes to `state().metrics[name]` on every rank. `select` picks a pair of predictions and targets
   /// from the step's output, unless that has members of those names.
   template <class Batch, class Output, class Select>
-  void attach_to(Engine<Batch, Output>& engine, const std::string& name, Select select) {
+  void attach_to(Engine<Batch, Output>& engine, const std::string& name, Select select) & {
     engine.on(Event::IterationCompleted, name, [this, select = std::move(select)](Engine<Batch, Output>& running) {
       const auto& [predictions, targets] = select(running.output());
       update(predictions, targets);
@@ -42,7 +42,7 @@ class Metric {
   }
 
   template <class Batch, class Output>
-  void attach_to(Engine<Batch, Output>& engine, const std::string& name) {
+  void attach_to(Engine<Batch, Output>& engine, const std::string& name) & {
     attach_to(engine, name, [](const Output& output) { return std::pair(output.predictions, output.targets); });
   }
 

@@ -2,7 +2,7 @@
 
 namespace lockstep {
 
-void Throughput::attach_to(EngineBase& engine) {
+void Throughput::attach_to(EngineBase& engine) & {
   if (options_.warm_up < 0) detail::fail("Throughput's warm_up must be 0 or more, not ", options_.warm_up);
   engine.time_iterations();
   engine.on(Event::Started, "Throughput",

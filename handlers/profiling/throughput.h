@@ -17,7 +17,7 @@ class Throughput {
  public:
   explicit Throughput(ThroughputOptions options = {}) : options_(options) {}
 
-  void attach_to(EngineBase& engine);
+  void attach_to(EngineBase& engine) &;
 
   /// For the latest run in this process. If that ended within the warm-up, those iterations count after all.
   [[nodiscard]] double samples_per_second() const;

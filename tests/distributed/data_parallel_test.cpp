@@ -304,5 +304,41 @@ TEST(RanksDataParallel, RefusesSparseGradientsByName) {
   EXPECT_TRUE(throws([&] { model.backward(loss, 2); }, {"'table' got a sparse gradient"}));
 }
 
+TEST(RanksDataParallel, ItsStateHoldsFrozenFlagsModesAndExpandedBuffers) {
+  const auto make = [](int seed) {
+    auto module = module_of({{"early", seeded({2}, seed)}, {"late", seeded({2}, seed + 1)}});
+    module->register_buffer("positions", seeded({1, 4}, seed).expand({2, 4}));
+    module->register_module("child", module_of({}));
+    return module;
+  };
+  const DataParallel saved(world(), make(1));
+  saved.parameters()[0].requires_grad_(false);
+  saved->children()[0]->eval();
+  DataParallel loaded(world(), make(5));
+  loaded.parameters()[1].requires_grad_(false);
+  loaded.load_state_dict(saved.state_dict());
+  expect_same_weights(loaded, saved, 0);
+  EXPECT_TRUE(!loaded.parameters()[0].requires_grad() && loaded.parameters()[1].requires_grad());
+  EXPECT_TRUE(loaded->is_training() && !loaded->children()[0]->is_training());
+}
+
+TEST(RanksDataParallel, NestedBackwardPassesAreRightOrRefused) {
+  for (const bool overlap : {false, true}) {
+    DataParallel model(world(), module_of({{"early", at::ones({1})}, {"late", at::ones({1})}}),
+                       {.bucket_bytes = 1, .overlap = overlap});
+    const at::Tensor late = model.parameters()[1];
+    const at::Tensor hidden = model.parameters()[0] * 1;
+    const at::Tensor nested = (late * 5).sum();
+    hidden.register_hook([&](const at::Tensor& /*gradient*/) { nested.backward(); });
+    const auto backward = [&] { model.backward((hidden * late).sum(), 1); };
+    if (overlap) {
+      EXPECT_TRUE(throws(backward, {"'late' got a second gradient", "overlap"}));
+    } else {
+      backward();
+      EXPECT_NEAR(late.grad().item<double>(), 6, 1e-6);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace lockstep::testing

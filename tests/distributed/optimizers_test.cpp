@@ -289,5 +289,22 @@ TEST(RanksTorchOptimizer, RefusesStateThatItCannotKeepOrThatDoesNotFit) {
                      {"'state.bias.group' is 1, but should be 0"}));
 }
 
+TEST(RanksTorchOptimizer, StepsWhileAShardedOneIsAliveAndRefusesMistakes) {
+  const Net reference;
+  optim::SGD plain(reference.parameters(), 0.2);
+  plain_train(reference, plain, 2);
+  DataParallel model(world(), Net());
+  const AdamW earlier_phase(model);
+  optim::SGD foreign(model.parameters(), 0.2);
+  TorchOptimizer optimizer(model, foreign);
+  train(model, optimizer, 0, 2);
+  expect_same_weights(model, reference, 1e-6);
+
+  EXPECT_TRUE(throws([&] { TorchOptimizer(model, plain); }, {"not a parameter of its model"}));
+  if (world().size() == 1) return;
+  if (world().rank() == 1) optimizer.set_learning_rate(0, 0.5);
+  EXPECT_TRUE(throws([&] { train(model, optimizer, 2, 3); }, {"0.5 on rank 1"}));
+}
+
 }  // namespace
 }  // namespace lockstep::testing

@@ -5,6 +5,7 @@
 #include <lockstep/distributed/startup/cores.h>
 #include <lockstep/distributed/startup/launch_info.h>
 #include <lockstep/distributed/startup/sockets.h>
+#include <lockstep/distributed/watchdog/diagnosis.h>
 
 #include "support/testing.h"
 
@@ -121,6 +122,14 @@ TEST(Addresses, ASharedSubnetComesFirstAndOurOwnNever) {
   const std::vector<detail::Interface> own{{"docker0", "172.17.0.1", 16}, {"eth1", "198.51.100.7", 24}};
   EXPECT_EQ(detail::rank_addresses({"172.17.0.1", "203.0.113.5", "198.51.100.6"}, own),
             (std::vector<std::string>{"198.51.100.6", "203.0.113.5"}));
+}
+
+TEST(Diagnosis, BlamesTheFirstToDieAndNotTheRankThatNoticed) {
+  using enum detail::RankStatus::State;
+  const auto verdict = detail::diagnose({detail::Alarm::Kind::Transport, 2, "connection reset"},
+                                        {{Waiting, "barrier()"}, {Dead}, {DeadLater}}, Seconds(1));
+  EXPECT_EQ(verdict.culprits, std::vector{1});
+  EXPECT_TRUE(holds(verdict.message_for(0), {"rank 1 died", "rank 0: waiting in barrier()"}));
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 """Whatever happens to a rank, the job ends promptly, with the cause, and leaves nothing behind."""
 
 import os
-import re
 import signal
 import time
 from contextlib import ExitStack, suppress
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from jobs import TRANSPORTS, Job, free_port, launch, on, run, succeed
+from jobs import TRANSPORTS, Job, free_port, launch, name_of, on, run, succeed
 
 every_transport = pytest.mark.parametrize("transport", TRANSPORTS)
 any_culprit = pytest.mark.parametrize("culprit", [0, 1])
@@ -142,11 +141,8 @@ def test_a_suspended_job_goes_on():
         job.wait_for("looping")
         job.process.send_signal(signal.SIGTSTP)
         time.sleep(4)
-        assert all(
-            re.search(r"\) T ", Path(f"/proc/{p}/stat").read_text())
-            for p in job.processes()
-            if Path(f"/proc/{p}/comm").read_text() == "scenario\n"
-        )
+        ranks = [process for process in job.processes() if name_of(process) == "scenario"]
+        assert [") T " in Path(f"/proc/{rank}/stat").read_text() for rank in ranks] == [True, True]
         job.process.send_signal(signal.SIGCONT)
         time.sleep(3)
         assert job.process.poll() is None

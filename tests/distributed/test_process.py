@@ -4,14 +4,14 @@ import os
 import pty
 import resource
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import pytest
 
 from jobs import MPIRUN, Job, free_port, launch, listening_addresses, succeed
 
-CORES = len(
-    {open(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read() for cpu in os.sched_getaffinity(0)}
-)
+CPUS = [Path(f"/sys/devices/system/cpu/cpu{cpu}") for cpu in os.sched_getaffinity(0)]
+CORES = len({(cpu / "topology/thread_siblings_list").read_text() for cpu in CPUS})
 
 
 @pytest.fixture(autouse=True)

@@ -220,5 +220,15 @@ TEST(Idx, ReadsBigEndianTypes) {
   EXPECT_TRUE(close(read_idx(folder / "floats"), at::full({1}, 1.5F)));
 }
 
+TEST(DataLoader, ANewRunSeesTheNextShuffleUnlessRunsRepeat) {
+  const DataLoader loader(world(), TensorDataset(at::arange(50)), {.global_batch_size = 50, .shuffle = true});
+  Engine<Batch, at::Tensor> engine([](const Batch& batch) { return batch.inputs; });
+  for (const int64_t pass : {0, 1, 2})
+    EXPECT_TRUE(close(*engine.run(loader).output, (*loader.pass(pass).begin()).inputs));
+  engine.repeat_runs();
+  EXPECT_TRUE(close(*engine.run(loader, {.max_iterations = 1}).output, (*loader.pass(0).begin()).inputs));
+  EXPECT_FALSE(engine.run(loader, {.max_iterations = 3}).resumed);
+}
+
 }  // namespace
 }  // namespace lockstep::testing

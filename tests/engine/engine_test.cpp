@@ -257,6 +257,26 @@ TEST(Stops, AFinishedRunStartsAgainUnlessItsLimitIsRaised) {
   EXPECT_EQ(run.batches, (Counts{0, 1, 0, 1, 2, 0, 1, 2, 10, 11}));
 }
 
+TEST(Stops, ALiveGeneratorIsNotSkippedAheadButANewOneIs) {
+  Recorder run;
+  auto data = counting_to(100);
+  run.engine.run(data, {.max_iterations = 2});
+  run.engine.run(data, {.max_iterations = 4});
+  EXPECT_EQ(run.batches, (Counts{0, 1, 2, 3}));
+  Recorder restored;
+  restored.engine.load_state_dict(run.engine.state_dict());
+  restored.engine.run(counting_to(100), {.max_iterations = 6});
+  EXPECT_EQ(restored.batches, (Counts{4, 5}));
+}
+
+std::optional<int> always_seven() {
+  return 7;
+}
+
+TEST(Engine, RunsOverAPlainFunction) {
+  EXPECT_EQ(Recorder().engine.run(always_seven, {.max_iterations = 2}).output, 70);
+}
+
 bool is_last_rank() {
   return world().rank() == world().size() - 1;
 }

@@ -152,5 +152,18 @@ TEST(RanksTrainer, ReportsTheGlobalLossAndTakesAnyForward) {
               at::cross_entropy_loss(Net().forward(all.inputs, 2), all.targets).item<double>(), 1e-6);
 }
 
+TEST(RanksTrainer, SwitchesBackToTrainingAfterAHandlerHasEvaluated) {
+  DataParallel model(world(), Net());
+  SGD optimizer(model);
+  std::vector<bool> modes;
+  auto trainer = supervised_trainer(model, optimizer, cross_entropy);
+  trainer.on(Event::IterationCompleted, [&] {
+    modes.push_back(model->is_training());
+    model.eval();
+  });
+  trainer.run(std::vector(3, labelled(9, 1)));
+  EXPECT_EQ(modes, std::vector(3, true));
+}
+
 }  // namespace
 }  // namespace lockstep::testing

@@ -253,5 +253,54 @@ TEST(RanksCheckpoints, AFailedWriteLeavesTheEarlierOnesAndTrainingGoesOn) {
   expect_resumes_exactly(folder.path(), 10);
 }
 
+TEST(RanksCheckpoints, AProgramOfSeveralStagesResumesInTheRightOne) {
+  const auto run_stages = [](Training& training) {
+    for (const int64_t epochs : {1, 2, 3}) training.run({.max_epochs = epochs});
+  };
+  const TemporaryFolder folder;
+  Training whole({.folder = folder / "whole"});
+  run_stages(whole);
+  EXPECT_TRUE(throws([&] { whole.run(); }, {"raise max_epochs"}));
+  {
+    Training first({.folder = folder / "parts", .every_iterations = 24});
+    first.trainer.on(Event::IterationStarted.once(26), [] { throw std::runtime_error("crash"); });
+    EXPECT_TRUE(throws([&] { run_stages(first); }, {"crash"}));
+  }
+  Training resumed({.folder = folder / "parts", .resume = true});
+  run_stages(resumed);
+  expect_same_weights(resumed.model, whole.model, 0);
+}
+
+TEST(RanksCheckpoints, DataThatDrawsFromTheGlobalGeneratorResumesExactly) {
+  const auto last_batch = [](const fs::path& folder, int64_t limit) {
+    world().set_seed(0);
+    Engine<double, double> engine(world(), [](double batch) { return batch; });
+    engine.attach(Checkpointer({.folder = folder, .resume = true}));
+    return engine.run([] { return std::optional(at::rand({}).item<double>()); }, {.max_iterations = limit}).output;
+  };
+  const TemporaryFolder folder;
+  last_batch(folder / "parts", 4);
+  EXPECT_EQ(last_batch(folder / "parts", 7), last_batch(folder / "whole", 7));
+}
+
+TEST(RanksCheckpoints, ASignalAfterTheLastIterationIsNotSwallowed) {
+  const TemporaryFolder folder;
+  Training training({.folder = folder.path(), .at_end = false});
+  training.trainer.on(Event::Completed, on_rank_zero, [] {
+    for (int echo = 0; echo < 2; ++echo) EXPECT_EQ(raise(SIGINT), 0);
+  });
+  EXPECT_THROW(training.run(), Stopped);
+  EXPECT_EQ(saved_iterations(folder.path()), (Counts{30}));
+}
+
+TEST(RanksCheckpoints, WhatCannotBeSavedIsFoundBeforeTraining) {
+  if (world().size() == 1) GTEST_SKIP() << "one rank cannot differ from itself";
+  const TemporaryFolder folder;
+  Training training({.folder = folder.path()});
+  Diary private_notes;
+  if (world().rank() == 0) training.trainer.track("notes", private_notes);
+  EXPECT_TRUE(throws([&] { training.run(); }, {"rank 1 tracks", "notes"}));
+}
+
 }  // namespace
 }  // namespace lockstep::testing

@@ -15,7 +15,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from jobs import MPIRUN, Job, launch, run, succeed, wait_until
+from jobs import MPIRUN, Job, free_port, launch, run, succeed, wait_until
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -75,7 +75,7 @@ def test_twenty_kills_change_no_bit(tmp_path):
 @pytest.mark.parametrize("optimizer", ["sharded", "torch"])
 def test_a_restarted_job_resumes_by_itself(tmp_path, optimizer):
     succeed(command(2, tmp_path / "whole", "--optimizer", optimizer))
-    flags = ["resumable", "--out", tmp_path / "revived", "--optimizer", optimizer, "--crash-at", 19]
+    flags = ["resumable", "--out", tmp_path / "revived", "--optimizer", optimizer, "--crash-at", 19, "--pause", 0.02]
     output = succeed([*launch(2, "--max-restarts", 1), *flags]).output
     assert "rank 1 was killed by signal 9" in output
     assert "from iteration 16" in output
@@ -85,6 +85,15 @@ def test_a_restarted_job_resumes_by_itself(tmp_path, optimizer):
     again = run([*launch(2, "--max-restarts", 1), *flags])
     assert again.status != 0
     assert again.output.count("holds checkpoints of an earlier run") == 2
+
+
+def test_torchrun_restarts_resume_their_own_run_and_no_other(tmp_path):
+    torchrun = ["torchrun", "--no-python", "--nproc-per-node", 2, "--max-restarts", 1, "--master-addr", "127.0.0.1"]
+    program = ["resumable", "--out", tmp_path, "--crash-at", 19, "--pause", 0.02]
+    assert "from iteration 16" in succeed([*torchrun, "--master-port", free_port(), *program]).output
+    again = run([*torchrun, "--master-port", free_port(), *program])
+    assert again.status != 0
+    assert "from iteration" not in again.output
 
 
 @pytest.mark.parametrize("optimizer", ["sharded", "torch"])
@@ -196,6 +205,6 @@ def test_a_full_disk_is_reported_and_loses_nothing(tmp_path):
         ["unshare", "--mount", "sh", "-c", script, tmp_path, *command(2, tmp_path, "--ballast", 1 << 20)]
     ).output
     assert re.search(r"iteration 8 was not saved, and earlier ones are intact: .*No space left on device", output)
-    assert "the run's last checkpoint, of iteration 30, could not be saved" in output
+    assert "[rank 0] error: the run's last checkpoint, of iteration 30, could not be saved" in output
     assert "status 1" in output
     assert ": ok, iteration 4," in output

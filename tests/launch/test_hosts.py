@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from idx_files import write_subset
-from jobs import MPIRUN, Job, launch, succeed
+from jobs import MPIRUN, Job, launch, name_of, succeed, wait_until
 
 # They exist only inside the namespaces, which have no route anywhere else.
 ADDRESSES = ["198.18.0.1", "198.18.0.2"]
@@ -60,6 +60,8 @@ def hosts(tmp_path):
             ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
             ip("-n", name, "link", "set", "wire", "up")
             ip("-n", name, "link", "set", "lo", "up")
+            # mpirun itself gives up on a host only when TCP does, which by default takes a quarter of an hour.
+            ip("netns", "exec", name, "sh", "-c", "echo 5 >/proc/sys/net/ipv4/tcp_retries2")
         yield Hosts(names, tmp_path)
 
 
@@ -91,17 +93,21 @@ def test_two_hosts_train_as_one_process_does(hosts, tmp_path, launcher, backend)
 
 
 @pytest.mark.parametrize("launcher", ["launch", "mpirun"])
-def test_cutting_the_link_ends_both_sides(hosts, launcher):
+def test_cutting_the_link_ends_both_sides(hosts, tmp_path, launcher):
+    # The far side's output has no way to mpirun, so each rank keeps its own.
+    program = ["sh", "-c", 'exec scenario --case loop --timeout 5 2>"$0/rank-${RANK:-$OMPI_COMM_WORLD_RANK}"', tmp_path]
     with ExitStack() as stack:
-        jobs = [
-            stack.enter_context(Job(command))
-            for command in hosts.commands(launcher, "scenario", "--case", "loop", "--timeout", 5)
-        ]
+        jobs = [stack.enter_context(Job(command)) for command in hosts.commands(launcher, *program)]
         jobs[0].wait_for("looping")
         hosts.cut()
+        wait_until(
+            lambda: not any(name_of(process) == "scenario" for job in jobs for process in job.processes()),
+            "the ranks to end",
+            5 + 10,
+        )
         for job in jobs:
-            assert job.finish(5 + 20).status != 0
-    assert jobs[0].errors[0].startswith("rank 2, rank 3 stopped responding"), jobs[0].output
-    assert "network to it is cut" in jobs[0].errors[0]
-    if launcher == "launch":  # Under mpirun, the far side's output has no way to us.
-        assert jobs[1].errors[0].startswith("rank 0 stopped responding"), jobs[1].output
+            wait_until(lambda job=job: not job.processes(), "the launchers to end", 90)
+            assert job.finish().status != 0
+    assert "error: rank 2, rank 3 stopped responding" in (tmp_path / "rank-0").read_text()
+    assert "error: rank 0 stopped responding" in (tmp_path / "rank-2").read_text()
+    assert "network to it is cut" in (tmp_path / "rank-2").read_text()

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from jobs import MPIRUN, Job, free_port, launch, run, succeed
+from jobs import MPIRUN, Job, free_port, launch, run, succeed, wait_until
 
 
 def python(code):
@@ -196,3 +196,34 @@ def test_doctor_describes_the_job(launcher, job):
         "All-reduce +ok",
     ]:
         assert len(re.findall(pattern, output)) == 1, output
+
+
+def test_a_failure_before_the_ranks_meet_ends_the_other_nodes():
+    flags = ["--nnodes", 2, "-n", 1]
+    script = '[ "$RANK" = 1 ] && exit 9; exec scenario --case loop'
+    with ExitStack() as stack:
+        first, second = nodes(stack, [flags, [*flags, "--node-rank", 1]], ["sh", "-c", script])
+    assert (first.status, second.status) == (1, 9)
+    assert "on node 1, rank 1 exited with status 9" in first.output
+
+
+def test_a_replaced_node_joins_the_restarted_job():
+    flags = ["--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free_port(), "--max-restarts", 1]
+    second = [*launch(1, *flags, "--node-rank", 1), "scenario", "--case", "loop"]
+    with Job([*launch(1, *flags), "scenario", "--case", "loop"]) as first:
+        with Job(second):
+            first.wait_for("looping")
+        with Job(second):
+            first.wait_for("(?s)looping.*restarting.*looping")
+
+
+def test_signals_get_through_while_nobody_reads_the_output():
+    unread, pipe = os.pipe()
+    with Job([*launch(1), "sh", "-c", "echo ready >&2; exec yes"], stdout=pipe) as job:
+        os.close(pipe)
+        job.wait_for("ready")
+        os.read(unread, 1)
+        job.process.terminate()
+        wait_until(lambda: job.processes() == [job.process.pid], "the rank to end", 10)
+        os.close(unread)
+        assert job.finish(10).status == 143

@@ -41,6 +41,11 @@ def wait_until(condition, what, timeout=60):
     return result
 
 
+def name_of(process):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{process}/comm").read_text().strip()
+
+
 class Job:
     """A command in the background. A mark in its environment identifies every process that descends from it."""
 
