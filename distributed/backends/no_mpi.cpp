@@ -22,6 +22,8 @@ std::shared_ptr<Link> make_mpi_link(const std::shared_ptr<Health>& /*health*/, i
   refuse();
 }
 
+void abort_mpi(int /*status*/) {}
+
 void allow_mpi_finalize(bool /*allowed*/) {}
 
 }  // namespace lockstep::detail
