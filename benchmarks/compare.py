@@ -46,6 +46,7 @@ def contenders(workload: str) -> list[Contender]:
     unbound = [*bound, "--bind", "none"]
     return [
         Contender("Lockstep", [*bound, "bench_training", *flags]),
+        Contender("Lockstep, LibTorch matmul", [*bound, "bench_training", *flags], {"LOCKSTEP_MATMUL": "libtorch"}),
         Contender("floor", [*bound, "bench_training", *flags, "--floor"]),
         # Binding helps or hurts Gloo's threads depending on the machine, so the tuned peer runs both ways.
         Contender("Python, tuned", [*unbound, *peer, "--tuned"], ALLOCATOR),
@@ -66,11 +67,11 @@ def compare(workload: str, rounds: int) -> list[Contender]:
             contender.run()
 
     lockstep = everyone[0]
-    print(f"\n{workload:<26}{'ms per step':<26}{'time over Lockstep':<24}test loss")
+    print(f"\n{workload:<28}{'ms per step':<26}{'time over Lockstep':<24}test loss")
     for contender in everyone:
         ratios = [theirs / ours for theirs, ours in zip(contender.times, lockstep.times, strict=True)]
         loss = "" if contender.loss is None else f"{contender.loss:.3f}"
-        print(f"{contender.name:<26}{spread(contender.times):<26}{spread(ratios):<24}{loss}", flush=True)
+        print(f"{contender.name:<28}{spread(contender.times):<26}{spread(ratios):<24}{loss}", flush=True)
     losses = [contender.loss for contender in everyone if contender.loss is not None]
     if not all(abs(loss - losses[0]) <= LOSS_TOLERANCE for loss in losses):
         sys.exit(
@@ -82,7 +83,7 @@ def compare(workload: str, rounds: int) -> list[Contender]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
     parser.add_argument("workloads", nargs="*", choices=list(STEPS), help="all of them, by default")
-    parser.add_argument("--rounds", type=int, default=7, choices=range(1, 100), metavar="N")
+    parser.add_argument("--rounds", type=int, default=5, choices=range(1, 100), metavar="N")
     arguments = parser.parse_args()
     results = {
         workload: {

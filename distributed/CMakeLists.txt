@@ -3,6 +3,7 @@ lockstep_layer(distributed
   world.cpp world_tensors.cpp
   backends/collectives.cpp backends/gloo.cpp backends/network.cpp backends/reduce_kernel.cpp
   backends/shared_memory.cpp backends/shared_regions.cpp backends/two_level.cpp
+  operators/matmul.cpp
   optim/adamw.cpp optim/optimizer.cpp optim/sgd.cpp optim/sharded_optimizer.cpp optim/torch_optimizer.cpp
   optim/update_kernels.cpp
   parallel/buckets.cpp parallel/model_check.cpp parallel/reducer.cpp

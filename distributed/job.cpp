@@ -6,6 +6,7 @@
 #include <lockstep/core/error.h>
 #include <lockstep/core/log.h>
 #include <lockstep/distributed/job_error.h>
+#include <lockstep/distributed/operators/matmul.h>
 #include <lockstep/distributed/startup/process_setup.h>
 
 namespace lockstep::detail {
@@ -74,6 +75,7 @@ void Job::connect(const WorldOptions& options) {
   check_options_agree();
 
   keep_freed_memory();
+  choose_matmul();
   fabric_->has_own_core = set_thread_count(launch_, *meeting_) > 0.999;
   fabric_->shared_memory = options.shared_memory;
   if (options_.backend == Backend::Mpi) {

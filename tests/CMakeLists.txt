@@ -6,7 +6,7 @@ lockstep_program(lockstep_tests
   support/testing.cpp
   core/safetensors_test.cpp
   distributed/collectives_test.cpp distributed/data_parallel_test.cpp distributed/optimizers_test.cpp
-  distributed/startup_test.cpp
+  distributed/matmul_test.cpp distributed/startup_test.cpp
   engine/data_test.cpp engine/engine_test.cpp engine/supervised_test.cpp
   handlers/checkpointer_test.cpp handlers/metrics_test.cpp handlers/progress_test.cpp)
 target_include_directories(lockstep_tests PRIVATE .)
@@ -32,7 +32,10 @@ set(gtest $<TARGET_FILE:lockstep_tests> --gtest_brief=1 --timeout 60)
 set(launch $<TARGET_FILE:lockstep_cli> launch -n)
 set(mpirun ${MPIEXEC_EXECUTABLE} --allow-run-as-root --oversubscribe --bind-to none -np)
 
-lockstep_test(unit ${gtest} --gtest_filter=-Ranks*)
+lockstep_test(unit ${gtest} --gtest_filter=-Ranks*:OneDnn*)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  lockstep_test(unit.onednn ${CMAKE_COMMAND} -E env LOCKSTEP_MATMUL=onednn ${gtest} --gtest_filter=OneDnn*)
+endif()
 
 # The suites named Ranks*, on every back end at 1, 2 and 3 ranks.
 set(suites ${gtest} --gtest_filter=Ranks*)

@@ -11,7 +11,9 @@ namespace {
 using c10::ScalarType;
 
 /// Short, so that the processor reads all the arrays at once and the summed gradient stays in the first-level cache.
-constexpr int64_t kBlock = 128;
+constexpr int64_t kBlock = 64;
+constexpr int64_t kLookAhead = 8 * kBlock;
+constexpr size_t kCacheLine = 64;
 
 template <class Real>
 struct SgdRule {
@@ -90,11 +92,28 @@ LOCKSTEP_SIMD_INLINE void update_block(const UpdateRun& run, const Rule& rule, i
     std::memcpy(replica + first * sizeof(Element), parameter, count * sizeof(Element));
 }
 
+/// The pass is bound by the latency of other cores' caches, and the hardware's prefetching stops at every page.
+template <class Element, class Real>
+LOCKSTEP_SIMD_INLINE void prefetch_block(const UpdateRun& run, int64_t first) {
+  const auto fetch = [first](const std::byte* start, size_t width) {
+    for (size_t byte = 0; byte < kBlock * width; byte += kCacheLine) __builtin_prefetch(start + first * width + byte);
+  };
+  for (const std::byte* gradient : run.gradients) fetch(gradient, sizeof(Element));
+  fetch(run.parameter.data, sizeof(Element));
+  for (const std::byte* moment : run.moments) {
+    if (moment != nullptr) fetch(moment, sizeof(Real));
+  }
+  for (const std::byte* replica : run.replicas) fetch(replica, sizeof(Element));
+}
+
 template <class Element, class Real, template <class> class Rule, class Step>
 LOCKSTEP_SIMD_INLINE void update_as(const UpdateRun& run, const Step& step) {
   const Rule<Real> rule(step);
   int64_t first = 0;
-  for (; first + kBlock <= run.parameter.count; first += kBlock) update_block<Element, Real>(run, rule, first, kBlock);
+  for (; first + kBlock <= run.parameter.count; first += kBlock) {
+    if (first + kLookAhead + kBlock <= run.parameter.count) prefetch_block<Element, Real>(run, first + kLookAhead);
+    update_block<Element, Real>(run, rule, first, kBlock);
+  }
   update_block<Element, Real>(run, rule, first, run.parameter.count % kBlock);
 }
 
