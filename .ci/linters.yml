@@ -8,4 +8,3 @@ dependencies:
   - clang=22.1.0
   - shellcheck=0.11.0
   - ruff=0.16.9
-  - mypy=2.3.0

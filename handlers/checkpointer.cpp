@@ -37,6 +37,7 @@ class Checkpointer::Keeper {
       engine.on(options_.keep_best->when, "Checkpointer", [this] { wanted_ = wants_score_ = true; });
     engine.on(Event::IterationCompleted, "Checkpointer", [this](EngineBase& running) { watch(running); });
     engine.on(Event::Interrupt | Event::ExceptionRaised, "Checkpointer", [this] { signals_.reset(); });
+    engine.on(Event::ExceptionRaised, "Checkpointer", [this] { has_run_ = false; });  // A retry is a new start.
     engine.detail_hooks().before_run.emplace_back(std::bind_front(&Keeper::before_run, this));
     engine.detail_hooks().at_boundary.emplace_back(std::bind_front(&Keeper::at_boundary, this));
   }

@@ -18,7 +18,7 @@ check clang-format "$LOCKSTEP_LINTERS/clang-format" --dry-run --Werror "${cpp[@]
 check shellcheck "$LOCKSTEP_LINTERS/shellcheck" --external-sources run .ci/run "${shell[@]}"
 check "ruff format" "$LOCKSTEP_LINTERS/ruff" format --check --quiet "${folders[@]}"
 check "ruff check" "$LOCKSTEP_LINTERS/ruff" check --quiet "${folders[@]}"
-check mypy "$LOCKSTEP_LINTERS/mypy" --python-executable "$(command -v python)" --cache-dir build/mypy benchmarks scripts
+check mypy python -m mypy --cache-dir build/mypy benchmarks scripts
 check clang-tidy python scripts/tidy.py build/default "${cpp[@]}"
 
 if ((${#failed[@]})); then

@@ -121,6 +121,19 @@ TEST(RanksCheckpoints, AResumedRunEqualsAnUninterruptedOne) {
   expect_resumes_exactly(by_limit / "absent", 0);
 }
 
+TEST(RanksCheckpoints, ARetryInTheSameProcessResumes) {
+  const TemporaryFolder folder;
+  Training whole({.folder = folder / "whole"});
+  whole.run();
+  Training retried({.folder = folder / "retried", .resume = true, .every_iterations = 4});
+  retried.trainer.on(Event::IterationStarted.once(15), [first = true]() mutable {
+    if (std::exchange(first, false)) throw std::runtime_error("hiccup");
+  });
+  EXPECT_TRUE(throws([&] { retried.run(); }, {"hiccup"}));
+  retried.run();
+  expect_same_weights(retried.model, whole.model, 0);
+}
+
 TEST(RanksCheckpoints, WaitForTheOptimizersStep) {
   const TemporaryFolder folder;
   Training({.folder = folder.path(), .every_iterations = 7, .keep_last = 9}, 3).run_until(18);
