@@ -40,7 +40,7 @@ def measure(name: str, tuned: bool, steps: int, data: Path) -> dict[str, float]:
     torch.manual_seed(0)
     module = image_model(name)
     if tuned:
-        module = module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        module = module.to(memory_format=torch.channels_last)
     model = DistributedDataParallel(module, gradient_as_bucket_view=tuned)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=tuned or None)
 
@@ -58,7 +58,7 @@ def measure(name: str, tuned: bool, steps: int, data: Path) -> dict[str, float]:
 
     images, labels = fashion_mnist(data, "t10k")
     with torch.no_grad():
-        loss = cross_entropy(torch.cat([module(part) for part in images.split(250)]), labels)
+        loss = cross_entropy(torch.cat([module(part) for part in torch.split(images, 250)]), labels)
     return {"ms_per_step": milliseconds, "test_loss": loss.item()}
 
 

@@ -38,7 +38,8 @@ class Backstop {
   void arm(Seconds patience, std::function<void()> first, std::function<int()> last) {
     thread_ =
         std::thread([patience, first = std::move(first), last = std::move(last), cancelled = cancel_.get_future()] {
-          const auto started = std::async(std::launch::async, first);  // It may block on a stalled stream.
+          [[maybe_unused]] const auto started =
+              std::async(std::launch::async, first);  // It may block on a stalled stream.
           if (cancelled.wait_for(patience) == std::future_status::timeout) std::_Exit(last());
         });
   }

@@ -68,14 +68,14 @@ Batch as_batch(const Sample& sample) {
 /// Stacks tensor samples into a Batch, and leaves samples of any other kind in their vector.
 struct DefaultCollate {
   template <class Sample>
-  auto operator()(std::vector<Sample> samples) const {
+  auto operator()(std::vector<Sample>&& samples) const {
     if constexpr (TensorSample<Sample>) {
       std::vector<Batch> converted;
       converted.reserve(samples.size());
       for (const Sample& sample : samples) converted.push_back(as_batch(sample));
       return stack(converted);
     } else {
-      return samples;
+      return std::move(samples);
     }
   }
 };

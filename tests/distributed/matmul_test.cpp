@@ -48,7 +48,7 @@ TEST(OneDnnMatmul, MatchesLibTorchForAnyShapeAndLayout) {
 
 TEST(OneDnnMatmul, GivesLinearItsGradientsAndTheSameBitsAtAnyAddress) {
   const auto gradients = [](at::ScalarType type, int64_t offset) {
-    const at::Tensor inputs = seeded({140 * 90 + offset}, 0)
+    const at::Tensor inputs = seeded({int64_t{140} * 90 + offset}, 0)
                                   .to(type)
                                   .narrow(0, offset, int64_t{140} * 90)
                                   .view({140, 90})

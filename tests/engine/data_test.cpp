@@ -118,7 +118,7 @@ struct TorchSquares : torch::data::datasets::Dataset<TorchSquares> {
 };
 
 TEST(RanksDataLoader, TakesTorchDatasetsAndGivesEmptySharesTheirShape) {
-  const auto check = [](auto dataset) {
+  const auto check = [](const auto& dataset) {
     DataLoader loader(world(), dataset, {.global_batch_size = 4, .workers = 1});
     EXPECT_TRUE(close(gather_epoch(loader), at::arange(5).view({5, 1}).expand({5, 2})));
     const Batch last = *loader.pass(0, 1).begin();
@@ -139,7 +139,7 @@ struct Computed {
 
 template <class Get>
 Computed<Get> computed(int64_t count, Get get) {
-  return {count, get};
+  return {count, std::move(get)};
 }
 
 TEST(RanksDataLoader, CollatesSamplesOfAnyType) {

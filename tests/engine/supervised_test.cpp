@@ -78,9 +78,8 @@ TEST(RanksTrainer, AppliesTheLastWindowOfDataOfUnknownLength) {
 TEST(RanksTrainer, RanksWithFewerBatchesContributeNoWeight) {
   for (const uint64_t fewer : {3, 0}) {
     const auto batches_of = [&](int rank) {
-      std::vector<Batch> batches;
-      for (uint64_t i = 0; i < (rank == 0 ? 5 : fewer); ++i)
-        batches.push_back(labelled(9, i * 100 + uint64_t{10} * rank));
+      std::vector<Batch> batches(rank == 0 ? 5 : fewer);
+      for (uint64_t i = 0; i < batches.size(); ++i) batches[i] = labelled(9, i * 100 + uint64_t{10} * rank);
       return batches;
     };
     std::vector<Batch> merged = batches_of(0);
