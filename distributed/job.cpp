@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include <lockstep/core/error.h>
-#include <lockstep/core/exit_status.h>
 #include <lockstep/core/log.h>
 #include <lockstep/distributed/job_error.h>
 #include <lockstep/distributed/operators/matmul.h>
@@ -116,13 +115,6 @@ void Job::finish() {
   health().check();
   health().close();
   allow_mpi_finalize(true);
-}
-
-void Job::abort_if_node_is_lost(const Verdict& verdict) {
-  const std::vector<int>& nodes = fabric_->node_of_rank;
-  if (std::ranges::any_of(verdict.lost, [&](int rank) { return nodes[rank] != nodes[launch_.rank]; })) {
-    executor_.run([] { abort_mpi(kExitFailure); });
-  }
 }
 
 Failure Job::fail_with(const std::exception_ptr& exception) {

@@ -39,9 +39,6 @@ class Job {
   /// Tells all ranks that this one failed with `exception`, and returns the cause that they agree on.
   Failure fail_with(const std::exception_ptr& exception);
 
-  /// An mpirun that has lost a node disregards the ranks' statuses and exits with 0, unless it is told to abort.
-  void abort_if_node_is_lost(const Verdict& verdict);
-
   [[nodiscard]] const LaunchInfo& launch() const { return launch_; }
   [[nodiscard]] const WorldOptions& options() const { return options_; }
   [[nodiscard]] c10::Device device() const { return device_; }

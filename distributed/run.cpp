@@ -102,7 +102,6 @@ int supervise(Job& job, const std::function<void()>& body) {
     // Two ranks can fail at once for different reasons. Errors that merely follow from a lost rank are left out.
     if (is_own && failure.verdict.thrower >= 0 && message != failure.verdict.cause) log::error(message);
     if (!failure.announces) std::this_thread::sleep_for(kAnnounceTime);
-    job.abort_if_node_is_lost(failure.verdict);
     return status_for(failure, rank);
   }
 }

@@ -13,8 +13,7 @@ using Program = std::function<void(World&)>;
 /// Runs `program` as one rank of a job, and returns the status for `main` to exit with.
 ///
 /// If any rank throws, dies or freezes, the cause is printed once on each node, and every rank returns a failure. A
-/// rank that is too busy to notice has its process ended five seconds later, and an MPI job that has lost a rank on
-/// another node ends in MPI_Abort.
+/// rank that is too busy to notice has its process ended five seconds later.
 int run(const WorldOptions& options, const Program& program);
 
 /// The same, with options from the command line: --backend, --no-shared-memory, --timeout, --seed and

@@ -36,9 +36,6 @@ std::optional<std::string> mpi_version();
 std::unique_ptr<Rendezvous> make_mpi_rendezvous(int rank, int size);
 std::shared_ptr<Link> make_mpi_link(const std::shared_ptr<Health>& health, int rank, int size);
 
-/// Ends the whole job with `status`, if MPI has been started. Otherwise it returns.
-void abort_mpi(int status);
-
 /// Whether MPI, if Lockstep started it, is finalised when the process exits. That waits for all ranks, so it is
 /// allowed only between jobs that ended well.
 void allow_mpi_finalize(bool allowed);

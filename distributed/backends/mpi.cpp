@@ -174,12 +174,6 @@ std::shared_ptr<Link> make_mpi_link(const std::shared_ptr<Health>& health, int r
   return std::make_shared<MpiLink>(health, rank, size);
 }
 
-void abort_mpi(int status) {
-  int started = 0;
-  MPI_Initialized(&started);
-  if (started != 0) MPI_Abort(MPI_COMM_WORLD, status);
-}
-
 void allow_mpi_finalize(bool allowed) {
   may_finalize = allowed;
 }

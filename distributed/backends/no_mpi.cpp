@@ -22,8 +22,6 @@ std::shared_ptr<Link> make_mpi_link(const std::shared_ptr<Health>& /*health*/, i
   refuse();
 }
 
-void abort_mpi(int /*status*/) {}
-
 void allow_mpi_finalize(bool /*allowed*/) {}
 
 }  // namespace lockstep::detail

@@ -26,7 +26,9 @@ class Hosts:
         self.names = names
         # It stands in for ssh, and is called with a host and a command.
         self.agent = folder / "agent"
-        self.agent.write_text(f'#!/bin/sh\nshift\nexec ip netns exec {names[1]} sh -c "$*"\n')
+        # Open MPI names its shared memory by host name, so the two hosts' files would collide in one /dev/shm.
+        own_memory = f"export OMPI_MCA_btl_sm_backing_directory={folder}"
+        self.agent.write_text(f'#!/bin/sh\nshift\n{own_memory}\nexec ip netns exec {names[1]} sh -c "$*"\n')
         self.agent.chmod(0o755)
 
     def inside(self, host, *command):
@@ -95,7 +97,8 @@ def test_two_hosts_train_as_one_process_does(hosts, tmp_path, launcher, backend)
 @pytest.mark.parametrize("launcher", ["launch", "mpirun"])
 def test_cutting_the_link_ends_both_sides(hosts, tmp_path, launcher):
     # The far side's output has no way to mpirun, so each rank keeps its own.
-    program = ["sh", "-c", 'exec scenario --case loop --timeout 5 2>"$0/rank-${RANK:-$OMPI_COMM_WORLD_RANK}"', tmp_path]
+    script = 'exec 2>"$0/rank-${RANK:-$OMPI_COMM_WORLD_RANK}"; scenario --case loop --timeout 5'
+    program = ["sh", "-c", script + '; status=$?; echo "status $status" >&2; exit $status', tmp_path]
     with ExitStack() as stack:
         jobs = [stack.enter_context(Job(command)) for command in hosts.commands(launcher, *program)]
         jobs[0].wait_for("looping")
@@ -107,7 +110,10 @@ def test_cutting_the_link_ends_both_sides(hosts, tmp_path, launcher):
         )
         for job in jobs:
             wait_until(lambda job=job: not job.processes(), "the launchers to end", 90)
-            assert job.finish().status != 0
+            # Having lost a host, mpirun may exit with 0 whatever its ranks did.
+            assert job.finish().status != 0 or launcher == "mpirun"
+    for speaker in ("rank-0", "rank-2"):
+        assert "status 76" in (tmp_path / speaker).read_text()
     assert "error: rank 2, rank 3 stopped responding" in (tmp_path / "rank-0").read_text()
     assert "error: rank 0 stopped responding" in (tmp_path / "rank-2").read_text()
     assert "network to it is cut" in (tmp_path / "rank-2").read_text()
