@@ -94,6 +94,7 @@ class Watchdog::Loop {
     }
     const Alarm alarm = *alarm_;
     const Verdict verdict = diagnose(alarm, probe(), timeout_);
+    if (health_->failed()) return;  // The others gave this rank up while it was frozen, and have told it so.
     for (Peer& peer : peers_) peer.send(Message::Verdict, verdict);
     conclude(verdict);
   }
@@ -129,8 +130,10 @@ class Watchdog::Loop {
         std::vector<RankStatus> statuses(node_of_rank_.size());
         statuses[0] = status_of_lost(hub);
         statuses[rank_] = own_status();
+        const Verdict verdict = diagnose({.kind = Alarm::Kind::Lost, .rank = 0}, statuses, timeout_);
+        hub.send(Message::Verdict, verdict);  // If rank 0 wakes, it must not take this rank's exit for the cause.
         // When only this rank's alarm went unanswered, no other rank knows yet.
-        conclude(diagnose({.kind = Alarm::Kind::Lost, .rank = 0}, statuses, timeout_), !is_lost(hub));
+        conclude(verdict, !is_lost(hub));
         return;
       }
     }
@@ -217,7 +220,10 @@ class Watchdog::Loop {
     };
     int announcer = verdict.thrower;
     if (announcer < 0 || !can_announce(announcer)) {
-      for (announcer = 0; announcer < rank_ && !can_announce(announcer);) ++announcer;
+      announcer = rank_;
+      for (auto rank = static_cast<int>(node_of_rank_.size()); rank-- > 0;) {
+        if (can_announce(rank)) announcer = rank;
+      }
     }
     health_->conclude({verdict, verdict.message_for(rank_), must_announce || announcer == rank_});
   }

@@ -198,3 +198,13 @@ def test_stress_of_eight_ranks_on_two_cores():
         [*launch(8), "scenario", "--case", "stress"], timeout=590, preexec_fn=lambda: os.sched_setaffinity(0, cores)
     )
     assert f"100000 collectives, samples adding up to {20 * sum(range(8000))}" in job.output
+
+
+@any_culprit
+def test_a_frozen_rank_that_wakes_blames_no_other(culprit):
+    with ExitStack() as stack:
+        ranks = by_hand(stack, [0, 1], "--case", "freeze", "--culprit", culprit, "--timeout", 3)
+        assert ranks[1 - culprit].finish().status == 76
+        ranks[culprit].process.send_signal(signal.SIGCONT)
+        assert ranks[culprit].finish(10).status == 1
+        assert not ranks[culprit].errors
