@@ -11,6 +11,7 @@ dependencies:
   - cli11=2.7.2
   - nlohmann_json=3.12.0
   - zlib=1.3.2
+  - libcurl=8.23.0
   # Build tools
   - cxx-compiler=2.0.0
   - cmake=4.4.4

@@ -38,10 +38,18 @@ void broadcast_each(const World& world, const std::vector<NamedTensor>& tensors,
 
 }  // namespace
 
-double Weight::value() const {
-  if (tensor_.defined() && tensor_.numel() != 1)
+Weight::Weight(at::Tensor count) : tensor_(std::move(count)) {
+  if (!tensor_.defined() || tensor_.numel() != 1)
     fail("a loss's weight must be one number, not ", detail::describe(tensor_));
+}
+
+double Weight::value() const {
   return tensor_.defined() ? tensor_.item<double>() : number_;
+}
+
+at::Tensor Weight::tensor(at::Device device) const {
+  if (tensor_.defined() && !tensor_.is_cpu()) return tensor_.detach().reshape({}).to(device, at::kDouble);
+  return at::scalar_tensor(value(), at::device(device).dtype(at::kDouble));
 }
 
 DataParallelBase::DataParallelBase(World world, std::shared_ptr<detail::ModuleAccess> module,

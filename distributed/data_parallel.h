@@ -36,9 +36,13 @@ class Weight {
  public:
   template <detail::Number Count>
   Weight(Count count) : number_(static_cast<double>(count)) {}  // NOLINT(google-explicit-constructor)
-  Weight(at::Tensor count) : tensor_(std::move(count)) {}       // NOLINT(google-explicit-constructor)
+  Weight(at::Tensor count);                                     // NOLINT(google-explicit-constructor)
 
+  /// For a tensor on a GPU, this waits for it.
   [[nodiscard]] double value() const;
+
+  /// As a float64 tensor of no dimensions on `device`, without waiting for a GPU that holds it.
+  [[nodiscard]] at::Tensor tensor(at::Device device) const;
 
  private:
   double number_ = 0;

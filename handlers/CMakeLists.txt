@@ -1,6 +1,7 @@
 lockstep_layer(handlers
   checkpointer.cpp progress_bar.cpp
-  checkpoint/folder.cpp checkpoint/run_state.cpp checkpoint/stop_signals.cpp checkpoint/writer.cpp
-  metrics/accuracy.cpp metrics/loss.cpp metrics/metric.cpp
-  profiling/throughput.cpp)
+  checkpoint/folder.cpp checkpoint/run_state.cpp checkpoint/stop_signals.cpp checkpoint/writer.cpp)
 target_link_libraries(lockstep_handlers PUBLIC lockstep::engine)
+
+add_subdirectory(metrics)
+add_subdirectory(profiling)

@@ -5,6 +5,16 @@
 
 namespace lockstep::detail {
 
+void check_group(const Optimizer& optimizer, size_t group) {
+  if (group >= optimizer.group_count()) {
+    fail("the optimizer has no group ", group, ". It has ", optimizer.group_count(), ", counted from 0");
+  }
+}
+
+void fail_on_option(std::string_view name, const std::vector<std::string_view>& known) {
+  fail("the optimizer has no option ", quote(name), ". It has ", join(known));
+}
+
 void check_optimizer_state(const StateDict& wanted, const StateDict& saved) {
   std::vector<std::string> differences = list_differences(wanted.contents().tensors, saved.contents().tensors);
   for (const auto& [name, tensor] : differences.empty() ? wanted.contents().tensors : TensorMap()) {

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstddef>
+#include <string_view>
+#include <vector>
 
 #include <lockstep/core/state_dict.h>
 
@@ -16,10 +18,14 @@ class Optimizer {
   virtual void zero_grad() = 0;
 
   [[nodiscard]] virtual size_t group_count() const = 0;
-  [[nodiscard]] virtual double learning_rate(size_t group) const = 0;
 
-  /// Call it with the same value on every rank.
-  virtual void set_learning_rate(size_t group, double rate) = 0;
+  /// One of a group's options, by the name under which it is saved: "lr", "momentum", "weight_decay", "beta1" and so
+  /// on. A name that this optimizer lacks is an error. Set the same value on every rank.
+  [[nodiscard]] virtual double option(size_t group, std::string_view name) const = 0;
+  virtual void set_option(size_t group, std::string_view name, double value) = 0;
+
+  [[nodiscard]] double learning_rate(size_t group) const { return option(group, "lr"); }
+  void set_learning_rate(size_t group, double rate) { set_option(group, "lr", rate); }
 
   /// Each group's options, and each parameter's state under its name. Both are called on every rank, and the state is
   /// whole on rank 0.
@@ -28,6 +34,9 @@ class Optimizer {
 };
 
 namespace detail {
+
+void check_group(const Optimizer& optimizer, size_t group);
+[[noreturn]] void fail_on_option(std::string_view name, const std::vector<std::string_view>& known);
 
 /// Throws a list of the differences unless `saved` has the names, shapes, types and parameter groups of `wanted`.
 void check_optimizer_state(const StateDict& wanted, const StateDict& saved);

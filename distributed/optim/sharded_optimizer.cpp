@@ -53,6 +53,16 @@ void ShardedOptimizer::zero_grad() {
   for (const Member& member : members_) reducer_->discard(member.slot);
 }
 
+OptionRef ShardedOptimizer::find(size_t group, std::string_view name) const {
+  check_group(*this, group);
+  std::vector<std::string_view> known;
+  for (const OptionRef& option : options_of(group)) {
+    if (option.name == name) return option;
+    known.emplace_back(option.name);
+  }
+  fail_on_option(name, known);
+}
+
 const std::vector<at::Tensor>& ShardedOptimizer::moments_of(size_t bucket) {
   const Bucket& source = reducer_->memory().buckets[bucket];
   while (moments_[bucket].size() < moment_names_.size()) {
@@ -200,9 +210,7 @@ void ShardedOptimizer::load_state_dict(const StateDict& state) {
 
   for (size_t group = 0; group < group_count(); ++group) {
     for (const OptionRef& option : options_of(group)) {
-      const auto value = state.get<double>(concat("group.", group, '.', option.name));
-      if (option.number != nullptr) *option.number = value;
-      if (option.flag != nullptr) *option.flag = value != 0;
+      option.set(state.get<double>(concat("group.", group, '.', option.name)));
     }
   }
   moments_.assign(moments_.size(), {});

@@ -27,6 +27,11 @@ struct OptionRef {
   bool* flag = nullptr;
 
   [[nodiscard]] double get() const { return number != nullptr ? *number : static_cast<double>(*flag); }
+
+  void set(double value) const {
+    if (number != nullptr) *number = value;
+    if (flag != nullptr) *flag = value != 0;
+  }
 };
 
 /// An optimizer whose state is divided among the ranks (ZeRO stage 1): each reduces, updates and publishes its part of
@@ -40,6 +45,9 @@ class ShardedOptimizer : public Optimizer {
   /// A collective. It leaves a parameter that no rank used as it is, with its state and step count.
   void step() override;
   void zero_grad() override;
+
+  [[nodiscard]] double option(size_t group, std::string_view name) const override { return find(group, name).get(); }
+  void set_option(size_t group, std::string_view name, double value) override { find(group, name).set(value); }
 
   [[nodiscard]] StateDict state_dict() const override;
   void load_state_dict(const StateDict& state) override;
@@ -63,6 +71,7 @@ class ShardedOptimizer : public Optimizer {
     int64_t steps = 0;
   };
 
+  [[nodiscard]] OptionRef find(size_t group, std::string_view name) const;
   [[nodiscard]] const std::vector<at::Tensor>& moments_of(size_t bucket);
   [[nodiscard]] uint64_t fingerprint() const;
   void update_own_parts();
@@ -74,7 +83,7 @@ class ShardedOptimizer : public Optimizer {
   std::vector<std::vector<at::Tensor>> moments_;  ///< For this rank's part of each bucket, made at first use.
 };
 
-/// Holds the groups' options, of a type that has `lr`.
+/// Holds the groups' options.
 template <class Options>
 class ShardedOptimizerWith : public ShardedOptimizer {
  public:
@@ -83,8 +92,6 @@ class ShardedOptimizerWith : public ShardedOptimizer {
   [[nodiscard]] const Options& options(size_t group = 0) const { return options_.at(group); }
 
   [[nodiscard]] size_t group_count() const override { return options_.size(); }
-  [[nodiscard]] double learning_rate(size_t group) const override { return options(group).lr; }
-  void set_learning_rate(size_t group, double rate) override { options(group).lr = rate; }
 
  protected:
   ShardedOptimizerWith(const DataParallelBase& model, const std::vector<ParameterGroup<Options>>& groups,

@@ -81,6 +81,24 @@ void list_fields(optim::AdagradParamState& state, const auto& field) {
   field("sum", state.sum());
 }
 
+void with_option(optim::OptimizerOptions& options, std::string_view name, const auto& action) {
+  std::vector<std::string_view> known;
+  const auto visit = [&](auto* typed) {
+    if (typed == nullptr) return;
+    list_fields(*typed, [&](const char* field, auto& value) {
+      known.emplace_back(field);
+      if (field == name) action(value);
+    });
+  };
+  visit(dynamic_cast<optim::SGDOptions*>(&options));
+  visit(dynamic_cast<optim::AdamOptions*>(&options));
+  visit(dynamic_cast<optim::AdamWOptions*>(&options));
+  visit(dynamic_cast<optim::RMSpropOptions*>(&options));
+  visit(dynamic_cast<optim::AdagradOptions*>(&options));
+  if (known.empty()) known.emplace_back("lr");
+  if (std::ranges::count(known, name) == 0) detail::fail_on_option(name, known);
+}
+
 /// Saves and loads one kind of optimizer.
 template <class Options, class State>
 class Archive {
@@ -232,12 +250,23 @@ size_t TorchOptimizer::group_count() const {
   return optimizer_->param_groups().size();
 }
 
-double TorchOptimizer::learning_rate(size_t group) const {
-  return optimizer_->param_groups().at(group).options().get_lr();
+double TorchOptimizer::option(size_t group, std::string_view name) const {
+  detail::check_group(*this, group);
+  optim::OptimizerOptions& options = optimizer_->param_groups()[group].options();
+  if (name == "lr") return options.get_lr();
+  double found = 0;
+  with_option(options, name, [&](auto value) { found = static_cast<double>(value); });
+  return found;
 }
 
-void TorchOptimizer::set_learning_rate(size_t group, double rate) {
-  optimizer_->param_groups().at(group).options().set_lr(rate);
+void TorchOptimizer::set_option(size_t group, std::string_view name, double value) {
+  detail::check_group(*this, group);
+  optim::OptimizerOptions& options = optimizer_->param_groups()[group].options();
+  if (name == "lr") {
+    options.set_lr(value);
+  } else {
+    with_option(options, name, [&]<class Value>(Value& held) { held = static_cast<Value>(value); });
+  }
 }
 
 StateDict TorchOptimizer::state_dict() const {

@@ -11,8 +11,8 @@ namespace lockstep {
 
 /// A `torch::optim` optimizer of `model`'s parameters, for trainers, handlers and checkpoints. It must outlive this.
 ///
-/// Any kind can step. The state of SGD, Adam, AdamW, RMSprop and Adagrad can also be saved: by parameter name, and with
-/// each group's options, which LibTorch's own loading drops.
+/// Any kind can step, and has the option "lr". The state of SGD, Adam, AdamW, RMSprop and Adagrad can also be saved: by
+/// parameter name, and with each group's options, which LibTorch's own loading drops.
 class TorchOptimizer final : public Optimizer {
  public:
   TorchOptimizer(DataParallelBase model, torch::optim::Optimizer& optimizer);
@@ -20,8 +20,8 @@ class TorchOptimizer final : public Optimizer {
   void step() override;
   void zero_grad() override;
   [[nodiscard]] size_t group_count() const override;
-  [[nodiscard]] double learning_rate(size_t group) const override;
-  void set_learning_rate(size_t group, double rate) override;
+  [[nodiscard]] double option(size_t group, std::string_view name) const override;
+  void set_option(size_t group, std::string_view name, double value) override;
   [[nodiscard]] StateDict state_dict() const override;
   void load_state_dict(const StateDict& state) override;
 

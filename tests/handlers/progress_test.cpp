@@ -17,8 +17,8 @@ class FixedRate final : public Optimizer {
   void step() override {}
   void zero_grad() override {}
   [[nodiscard]] size_t group_count() const override { return 1; }
-  [[nodiscard]] double learning_rate(size_t /*group*/) const override { return 0.003; }
-  void set_learning_rate(size_t /*group*/, double /*rate*/) override {}
+  [[nodiscard]] double option(size_t /*group*/, std::string_view /*name*/) const override { return 0.003; }
+  void set_option(size_t /*group*/, std::string_view /*name*/, double /*value*/) override {}
   [[nodiscard]] StateDict state_dict() const override { return {}; }
   void load_state_dict(const StateDict& /*state*/) override {}
 };

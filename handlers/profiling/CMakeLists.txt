@@ -1,0 +1,1 @@
+target_sources(lockstep_handlers PRIVATE throughput.cpp)
