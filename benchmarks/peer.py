@@ -1,16 +1,15 @@
-"""One rank of a Python peer: Ignite with DistributedDataParallel on Gloo. It prints one line of JSON for compare.py."""
+"""One rank of a Python peer: Ignite with DistributedDataParallel on Gloo or NCCL. It prints one line of JSON."""
 
 import argparse
 import itertools
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from ignite.engine import Engine, Events
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -36,30 +35,45 @@ def loaded_batches(images: torch.Tensor, labels: torch.Tensor) -> Iterable[Batch
     return DataLoader(dataset, BATCH_SIZE // dist.get_world_size(), sampler=DistributedSampler(dataset), drop_last=True)
 
 
-def measure(name: str, tuned: bool, steps: int, data: Path) -> dict[str, float]:
+def run_with_ignite(step: Callable[[Batch], None], batches: Iterable[Batch], count: int) -> None:
+    from ignite.engine import Engine  # A machine for the GPU check need not have it.
+
+    Engine(lambda _engine, batch: step(batch)).run(batches, epoch_length=count)
+
+
+def run_plain_loop(step: Callable[[Batch], None], batches: Iterable[Batch], count: int) -> None:
+    for batch in itertools.islice(batches, count):
+        step(batch)
+
+
+def measure(arguments: argparse.Namespace, device: torch.device, data: Path) -> dict[str, float]:
     torch.manual_seed(0)
-    module = image_model(name)
-    if tuned:
+    on_gpu = device.type == "cuda"
+    module = image_model(arguments.model).to(device)
+    if arguments.tuned:
         module = module.to(memory_format=torch.channels_last)
-    model = DistributedDataParallel(module, gradient_as_bucket_view=tuned)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=tuned or None)
+    model = DistributedDataParallel(module, gradient_as_bucket_view=arguments.tuned)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=arguments.tuned or None)
+    marks: list[float] = []
+    numbers = itertools.count(1)
 
-    def step(_engine: object, batch: Batch) -> None:
+    def step(batch: Batch) -> None:
+        images, labels = (part.pin_memory().to(device, non_blocking=True) for part in batch) if on_gpu else batch
         optimizer.zero_grad()
-        cross_entropy(model(batch[0]), batch[1]).backward()  # type: ignore[no-untyped-call]
+        cross_entropy(model(images), labels).backward()  # type: ignore[no-untyped-call]
         optimizer.step()
+        if next(numbers) in (WARM_UP, WARM_UP + arguments.steps):
+            if on_gpu:
+                torch.cuda.synchronize()
+            marks.append(time.perf_counter())
 
-    start: list[float] = []
-    trainer = Engine(step)
-    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=WARM_UP), lambda: start.append(time.perf_counter()))
-    batches = (sliced_batches if tuned else loaded_batches)(*fashion_mnist(data, "train"))
-    trainer.run(batches, epoch_length=WARM_UP + steps)
-    milliseconds = (time.perf_counter() - start[0]) * 1000 / steps
+    batches = (sliced_batches if arguments.tuned else loaded_batches)(*fashion_mnist(data, "train"))
+    (run_plain_loop if arguments.plain_loop else run_with_ignite)(step, batches, WARM_UP + arguments.steps)
 
-    images, labels = fashion_mnist(data, "t10k")
+    images, labels = (part.to(device) for part in fashion_mnist(data, "t10k"))
     with torch.no_grad():
         loss = cross_entropy(torch.cat([module(part) for part in torch.split(images, 250)]), labels)
-    return {"ms_per_step": milliseconds, "test_loss": loss.item()}
+    return {"ms_per_step": (marks[1] - marks[0]) * 1000 / arguments.steps, "test_loss": loss.item()}
 
 
 def main() -> None:
@@ -67,9 +81,15 @@ def main() -> None:
     parser.add_argument("--model", choices=["mlp", "cnn"], required=True)
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--tuned", action="store_true")
+    parser.add_argument("--plain-loop", action="store_true", help="without Ignite")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     arguments = parser.parse_args()
-    dist.init_process_group("gloo")
-    result = measure(arguments.model, arguments.tuned, arguments.steps, Path(os.environ["FASHION_MNIST_DIR"]))
+    device = torch.device("cpu")
+    if arguments.device == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if arguments.device == "cuda" else "gloo")
+    result = measure(arguments, device, Path(os.environ["FASHION_MNIST_DIR"]))
     if dist.get_rank() == 0:
         print(json.dumps(result))
     dist.barrier()

@@ -24,8 +24,14 @@ struct Settings {
   bool floor = false;
 };
 
-double milliseconds_per_step(Clock::time_point start, int64_t steps) {
-  return std::chrono::duration<double, std::milli>(Clock::now() - start).count() / static_cast<double>(steps);
+/// Once the rank's device has done what is queued.
+Clock::time_point now(const lockstep::World& world) {
+  lockstep::detail::Marker(world.device()).wait();
+  return Clock::now();
+}
+
+double milliseconds_per_step(const lockstep::World& world, Clock::time_point start, int64_t steps) {
+  return std::chrono::duration<double, std::milli>(now(world) - start).count() / static_cast<double>(steps);
 }
 
 nlohmann::json time_training(const lockstep::World& world, const Settings& settings) {
@@ -35,9 +41,9 @@ nlohmann::json time_training(const lockstep::World& world, const Settings& setti
   lockstep::AdamW optimizer(model, {.lr = 1e-3});
   auto trainer = lockstep::supervised_trainer(model, optimizer, lockstep::cross_entropy);
   Clock::time_point start;
-  trainer.on(Event::IterationCompleted.once(kWarmUp), [&] { start = Clock::now(); });
+  trainer.on(Event::IterationCompleted.once(kWarmUp), [&] { start = now(world); });
   trainer.run(train_set, {.max_iterations = kWarmUp + settings.steps});
-  const double milliseconds = milliseconds_per_step(start, settings.steps);
+  const double milliseconds = milliseconds_per_step(world, start, settings.steps);
 
   auto evaluator = lockstep::supervised_evaluator(model);
   evaluator.attach("loss", lockstep::Loss(lockstep::cross_entropy));
@@ -50,6 +56,7 @@ nlohmann::json time_floor(const lockstep::World& world, const Settings& settings
   const lockstep::Batch batch =
       *lockstep::DataLoader(world, fashion_mnist(settings.data, "t10k"), {.global_batch_size = kBatchSize}).begin();
   torch::nn::Sequential model = image_model(settings.model);
+  model->to(world.device());
   for (const at::Tensor& parameter : model->parameters()) {
     if (parameter.dim() == 4) parameter.set_data(parameter.detach().clone(at::MemoryFormat::ChannelsLast));
   }
@@ -57,12 +64,13 @@ nlohmann::json time_floor(const lockstep::World& world, const Settings& settings
   for (int64_t step = 0; step < kWarmUp + settings.steps; ++step) {
     if (step == kWarmUp) {
       world.barrier();
-      start = Clock::now();
+      start = now(world);
     }
     model->zero_grad();
     at::cross_entropy_loss(model->forward(batch.inputs), batch.targets).backward();
   }
-  return {{"ms_per_step", world.all_reduce(milliseconds_per_step(start, settings.steps), lockstep::ReduceOp::Mean)}};
+  return {
+      {"ms_per_step", world.all_reduce(milliseconds_per_step(world, start, settings.steps), lockstep::ReduceOp::Mean)}};
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <cerrno>
 #include <exception>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <system_error>
@@ -29,6 +30,9 @@ template <class... Parts>
   const int code = errno;
   fail(parts..., ": ", std::generic_category().message(code));
 }
+
+/// The place of `name` among `choices`. Otherwise it throws that there is no such `kind` of thing.
+size_t index_of_choice(std::string_view kind, std::string_view name, std::span<const std::string_view> choices);
 
 /// The message of any exception, without the backtrace that LibTorch appends to its own.
 std::string message_of(const std::exception_ptr& exception = std::current_exception());

@@ -1,12 +1,14 @@
 lockstep_layer(distributed
-  call.cpp data_parallel.cpp executor.cpp group.cpp job.cpp options.cpp run.cpp scope.cpp
+  call.cpp data_parallel.cpp dispatch.cpp executor.cpp group.cpp job.cpp options.cpp run.cpp scope.cpp
   world.cpp world_tensors.cpp
   backends/collectives.cpp backends/gloo.cpp backends/network.cpp backends/reduce_kernel.cpp
-  backends/shared_memory.cpp backends/shared_regions.cpp backends/two_level.cpp
-  operators/matmul.cpp
-  optim/adamw.cpp optim/optimizer.cpp optim/sgd.cpp optim/sharded_optimizer.cpp optim/torch_optimizer.cpp
-  optim/update_kernels.cpp
-  parallel/buckets.cpp parallel/model_check.cpp parallel/reducer.cpp
+  backends/shared_memory.cpp backends/shared_regions.cpp backends/through_host.cpp backends/two_level.cpp
+  gpu/nccl_collectives.cpp gpu/nccl_link.cpp gpu/placement.cpp
+  operators/batch_norm.cpp operators/matmul.cpp
+  optim/adamw.cpp optim/fused_update.cpp optim/optimizer.cpp optim/sgd.cpp optim/sharded_optimizer.cpp
+  optim/sharded_state.cpp optim/torch_optimizer.cpp optim/update_kernels.cpp
+  parallel/bucket_traffic.cpp parallel/buckets.cpp parallel/figure.cpp parallel/gradient_norm.cpp
+  parallel/model_check.cpp parallel/reducer.cpp parallel/tally.cpp
   startup/cores.cpp startup/launch_info.cpp startup/meeting.cpp startup/process_setup.cpp startup/rendezvous.cpp
   startup/sockets.cpp
   watchdog/channel.cpp watchdog/diagnosis.cpp watchdog/health.cpp watchdog/watchdog.cpp)
@@ -17,6 +19,14 @@ if(LOCKSTEP_WITH_MPI)
   target_link_libraries(lockstep_distributed PRIVATE MPI::MPI_CXX)
 else()
   target_sources(lockstep_distributed PRIVATE backends/no_mpi.cpp)
+endif()
+
+if(TARGET lockstep_cuda)
+  target_sources(lockstep_distributed PRIVATE gpu/cuda.cpp)
+  target_link_libraries(lockstep_distributed PRIVATE lockstep_cuda)
+  set_source_files_properties(gpu/cuda.cpp PROPERTIES COMPILE_DEFINITIONS USE_C10D_NCCL)
+else()
+  target_sources(lockstep_distributed PRIVATE gpu/no_cuda.cpp)
 endif()
 
 # See backends/gloo_declarations.h.

@@ -15,7 +15,7 @@ Call Call::on(c10::ScalarType element_type, std::span<const int64_t> shape, bool
     if (i < leading_shape.size()) {
       call.leading_shape[i] = i == 0 && any_length ? kAnyLength : shape[i];
     } else {
-      call.trailing_shape_hash = derive_seed(call.trailing_shape_hash, shape[i]);
+      call.trailing_shape_hash = static_cast<uint32_t>(derive_seed(call.trailing_shape_hash, shape[i]));
     }
   }
   return call;
@@ -38,6 +38,7 @@ std::string Call::describe() const {
     }
     arguments.push_back(concat(type_name(type), '[', join(shape), ']'));
   }
+  if (on_gpu) arguments.emplace_back("on a GPU");
   if (root >= 0) arguments.push_back(concat("root ", root));
 
   constexpr std::array kNames{"barrier",        "all_reduce", "broadcast", "all_gather", "reduce",

@@ -50,7 +50,8 @@ struct Call {
   int32_t root = -1;
   Label label;
   std::array<int64_t, 4> leading_shape{};
-  uint64_t trailing_shape_hash = 0;
+  uint32_t trailing_shape_hash = 0;
+  bool on_gpu = false;
   uint64_t sequence = 0;  ///< Counts the group's collectives from 1. The gate sets it.
 
   /// This call with a type and shape. With `any_length`, ranks may differ in the first dimension.

@@ -2,10 +2,10 @@
 
 #include <cmath>
 
-#include <ATen/ops/full_like.h>
 #include <ATen/ops/scalar_tensor.h>
 
 #include <lockstep/core/tensor_text.h>
+#include <lockstep/core/trace.h>
 #include <lockstep/core/weights.h>
 #include <lockstep/distributed/parallel/model_check.h>
 #include <lockstep/distributed/parallel/reducer.h>
@@ -13,6 +13,8 @@
 namespace lockstep {
 
 using detail::fail;
+using detail::Figure;
+using detail::Reducer;
 
 namespace {
 
@@ -23,11 +25,45 @@ void check_options(const DataParallelOptions& options) {
   }
 }
 
-void check_micro_batch(const at::Tensor& mean_loss, double weight) {
-  if (!std::isfinite(weight) || weight < 0) fail("a loss's weight counts samples or tokens, so it cannot be ", weight);
-  if (weight > 0 && (!mean_loss.defined() || mean_loss.numel() != 1)) {
+void check_micro_batch(const at::Tensor& mean_loss, const Figure& weight) {
+  if (weight.is_known() && !(std::isfinite(weight.value()) && weight.value() >= 0)) {
+    fail("a loss's weight counts samples or tokens, so it cannot be ", weight.value());
+  }
+  if (!weight.is(0) && (!mean_loss.defined() || mean_loss.numel() != 1)) {
     fail("the loss must be one number, the mean over the micro-batch, but it is ", detail::describe(mean_loss));
   }
+}
+
+std::vector<Reducer*> reducers_for(Reducer& own, const BackwardOptions& options) {
+  std::vector<Reducer*> reducers{&own};
+  for (const DataParallelBase& model : options.together_with) {
+    Reducer& other = *model.detail_reducer();
+    if (other.options().nominal_weight != own.options().nominal_weight) {
+      fail("models that share a loss need the same nominal_weight");
+    }
+    if (other.loss_scale.lock() != own.loss_scale.lock()) {
+      fail("models that share a loss need the same GradScaler. Call its add_model()");
+    }
+    if (std::ranges::count(reducers, &other) == 0) reducers.push_back(&other);
+  }
+  return reducers;
+}
+
+/// Combines the ranks' gradients, and decides whether they apply: an overflow in any model skips the step of all.
+void close_step(const std::vector<Reducer*>& reducers, detail::LossScale* loss_scale, const Figure& loss_factor) {
+  bool in_vain = true;
+  for (Reducer* reducer : reducers) in_vain = !reducer->close_step(loss_factor) && in_vain;
+  if (in_vain) {
+    fail(
+        "on no rank does the loss depend on a trainable parameter of this model. Look for a NoGradGuard, a detach() "
+        "or the wrong model");
+  }
+  Figure is_finite = 1;
+  if (loss_scale != nullptr) {
+    for (Reducer* reducer : reducers) is_finite = is_finite * reducer->sum_of_squares().is_finite();
+    loss_scale->update(is_finite);
+  }
+  for (Reducer* reducer : reducers) reducer->settle(is_finite);
 }
 
 void broadcast_each(const World& world, const std::vector<NamedTensor>& tensors, int root) {
@@ -56,52 +92,54 @@ DataParallelBase::DataParallelBase(World world, std::shared_ptr<detail::ModuleAc
                                    const DataParallelOptions& options)
     : world_(std::move(world)), module_(std::move(module)) {
   check_options(options);
-  detail::check_same_model(world_, *module_, options);
-  reducer_ = std::make_shared<detail::Reducer>(world_, module_, options);
+  DataParallelOptions settled = options;
+  settled.holds_collectives = options.holds_collectives || module_->holds_collectives();
+  detail::check_same_model(world_, *module_, settled);
+  detail::move_model(*module_, world_.device());
+  reducer_ = std::make_shared<Reducer>(world_, module_, settled);
   broadcast_weights();
 }
 
 void DataParallelBase::accumulate(const at::Tensor& mean_loss, const Weight& weight, const BackwardOptions& options) {
-  add_micro_batch(mean_loss, weight.value(), options, false);
+  add_micro_batch(mean_loss, weight, options, false);
 }
 
 void DataParallelBase::backward(const at::Tensor& mean_loss, const Weight& weight, const BackwardOptions& options) {
-  add_micro_batch(mean_loss, weight.value(), options, true);
+  add_micro_batch(mean_loss, weight, options, true);
 }
 
-void DataParallelBase::add_micro_batch(const at::Tensor& mean_loss, double weight, const BackwardOptions& options,
+void DataParallelBase::add_micro_batch(const at::Tensor& mean_loss, const Weight& count, const BackwardOptions& options,
                                        bool last) {
+  const bool is_pending = count.tensor_.defined() && mean_loss.defined();
+  const Figure weight = is_pending ? reducer_->figure_of(count.tensor_) : count.value();
   check_micro_batch(mean_loss, weight);
-  const double nominal_weight = reducer_->options().nominal_weight;
-  std::vector<detail::Reducer*> reducers{reducer_.get()};
-  for (const DataParallelBase& other : options.together_with) {
-    if (other.reducer_->options().nominal_weight != nominal_weight)
-      fail("models that share a loss need the same nominal_weight");
-    if (std::ranges::count(reducers, other.reducer_.get()) == 0) reducers.push_back(other.reducer_.get());
+  const std::vector<Reducer*> reducers = reducers_for(*reducer_, options);
+  bool has_collectives = false;
+  for (Reducer* reducer : reducers) {
+    reducer->check_ready_for_micro_batch();
+    has_collectives = has_collectives || reducer->options().holds_collectives;
   }
-  for (detail::Reducer* reducer : reducers) reducer->check_ready_for_micro_batch();
 
   try {
-    // With several models, the order in which their buckets filled could differ between ranks.
-    const bool overlap = last && reducers.size() == 1;
+    const detail::Span span(detail::SpanKind::Compute, "backward");
+    const auto loss_scale = reducer_->loss_scale.lock();
+    const Figure loss_factor = loss_scale ? loss_scale->factor() : 1;
+    // With several models, or a model's own collectives, the order of the calls could differ between ranks.
+    const bool overlap = last && reducers.size() == 1 && !has_collectives;
+    // Through a model's collectives, rows without weight get gradients from the other ranks' losses.
+    const Figure counts = has_collectives ? 1 : weight.is_above(0);
     std::vector<at::Tensor> trained;
-    for (detail::Reducer* reducer : reducers) reducer->begin_micro_batch(overlap, trained);
-    if (weight > 0 && mean_loss.requires_grad() && !trained.empty()) {
-      mean_loss.backward(at::full_like(mean_loss, weight / nominal_weight), options.retain_graph, false, trained);
+    for (Reducer* reducer : reducers) reducer->begin_micro_batch(overlap, counts, trained);
+    if (!counts.is(0) && mean_loss.requires_grad() && !trained.empty()) {
+      const Figure seed = weight * loss_factor / reducer_->options().nominal_weight;
+      mean_loss.backward(seed.tensor(mean_loss.device(), mean_loss.scalar_type()).expand(mean_loss.sizes()),
+                         options.retain_graph, false, trained);
     }
-    for (detail::Reducer* reducer : reducers)
-      reducer->end_micro_batch(weight > 0 ? mean_loss.item<double>() : 0, weight);
-    if (!last) return;
-
-    bool in_vain = true;
-    for (detail::Reducer* reducer : reducers) in_vain = !reducer->close_step() && in_vain;
-    if (in_vain) {
-      fail(
-          "on no rank does the loss depend on a trainable parameter of this model. Look for a NoGradGuard, a detach() "
-          "or the wrong model");
-    }
+    for (Reducer* reducer : reducers)
+      reducer->end_micro_batch(weight.is(0) ? 0 : reducer->figure_of(mean_loss), weight);
+    if (last) close_step(reducers, loss_scale.get(), loss_factor);
   } catch (...) {
-    for (detail::Reducer* reducer : reducers) reducer->discard();
+    for (Reducer* reducer : reducers) reducer->discard();
     throw;
   }
 }
@@ -112,7 +150,7 @@ void DataParallelBase::finish_gradients() {
 
 at::Tensor DataParallelBase::clip_grad_norm(double max_norm) {
   if (!(max_norm > 0)) fail("clip_grad_norm needs a norm of more than 0, not ", max_norm);
-  return at::scalar_tensor(reducer_->clip(max_norm), at::kDouble);
+  return reducer_->clip(max_norm).tensor(world_.device());
 }
 
 void DataParallelBase::zero_grad() {
@@ -120,11 +158,15 @@ void DataParallelBase::zero_grad() {
 }
 
 at::Tensor DataParallelBase::loss() const {
-  return at::scalar_tensor(reducer_->mean_loss(), at::kDouble);
+  return reducer_->mean_loss().tensor(world_.device());
+}
+
+bool DataParallelBase::holds_collectives() const {
+  return reducer_->options().holds_collectives;
 }
 
 bool DataParallelBase::is_accumulating() const {
-  return reducer_->stage() == detail::Reducer::Stage::Accumulating;
+  return reducer_->stage() == Reducer::Stage::Accumulating;
 }
 
 void DataParallelBase::train() {

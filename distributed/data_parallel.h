@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <lockstep/core/module.h>
+#include <lockstep/core/precision.h>
 #include <lockstep/core/state_dict.h>
 #include <lockstep/distributed/world.h>
 
@@ -29,6 +30,14 @@ struct DataParallelOptions {
   /// Gradients are summed in units of this weight. For float16 parameters, set it near a step's total weight, so that
   /// the sums stay in range.
   double nominal_weight = 1;
+
+  /// The type in which float32 gradients travel over the back end. A 16-bit one halves that traffic, and rounds the
+  /// sums. Ranks that share memory read each other's gradients in place instead.
+  Precision compression = Precision::Float32;
+
+  /// Set it if the model's forward or backward calls collectives. SyncBatchNorm is found without it. Every rank must
+  /// then run the model on every micro-batch, if need be with no rows, and gradients travel after backward.
+  bool holds_collectives = false;
 };
 
 /// How much a mean loss counts: the number of samples or tokens that it is the mean of, as a number or a tensor.
@@ -45,6 +54,8 @@ class Weight {
   [[nodiscard]] at::Tensor tensor(at::Device device) const;
 
  private:
+  friend class DataParallelBase;
+
   double number_ = 0;
   at::Tensor tensor_;
 };
@@ -60,6 +71,11 @@ namespace detail {
 
 class Reducer;
 
+/// A base of the modules that call collectives.
+struct CollectiveModule {
+  virtual ~CollectiveModule() = default;
+};
+
 /// A module of any kind, as DataParallel needs it.
 class ModuleAccess {
  public:
@@ -68,6 +84,8 @@ class ModuleAccess {
   [[nodiscard]] virtual std::vector<NamedTensor> buffers() const = 0;
   [[nodiscard]] virtual bool is_training() const = 0;
   virtual void train(bool on) = 0;
+  virtual void move_to(at::Device device) = 0;
+  [[nodiscard]] virtual bool holds_collectives() = 0;
 
   /// A letter for the module and each submodule, parents first: 't' for training, 'e' for evaluation.
   [[nodiscard]] virtual std::string modes() = 0;
@@ -84,6 +102,15 @@ class HeldModule final : public ModuleAccess {
   [[nodiscard]] std::vector<NamedTensor> buffers() const override { return lockstep::named_buffers(holder_); }
   [[nodiscard]] bool is_training() const override { return dereference(holder_).is_training(); }
   void train(bool on) override { get().train(on); }
+  void move_to(at::Device device) override { get().to(device); }
+
+  [[nodiscard]] bool holds_collectives() override {
+    bool found = false;
+    visit(&get(), [&]<class Module>([[maybe_unused]] Module& module) {
+      if constexpr (std::is_polymorphic_v<Module>) found = found || dynamic_cast<const CollectiveModule*>(&module);
+    });
+    return found;
+  }
 
   [[nodiscard]] std::string modes() override {
     std::string letters;
@@ -117,7 +144,7 @@ class HeldModule final : public ModuleAccess {
 class DataParallelBase {
  public:
   /// Adds a micro-batch to the step, without communication. Only this model's parameters get gradients. With a weight
-  /// of 0 the loss is ignored, and may be undefined or NaN.
+  /// of 0 the loss is ignored, and may be NaN. It may be undefined too, unless the weight is on a GPU.
   void accumulate(const at::Tensor& mean_loss, const Weight& weight, const BackwardOptions& options = {});
 
   /// Adds the step's last micro-batch, and combines the gradients of all ranks. A collective: a rank with no samples
@@ -132,15 +159,18 @@ class DataParallelBase {
   /// until `zero_grad` or the next step. A collective.
   void finish_gradients();
 
-  /// Scales the step's gradient so that its 2-norm is at most `max_norm`, and returns the norm before. A collective,
-  /// for between `backward` and the optimizer's step.
+  /// Scales the step's gradient so that its 2-norm is at most `max_norm`, and returns the norm before, on the rank's
+  /// device. A collective, for between `backward` and the optimizer's step.
   at::Tensor clip_grad_norm(double max_norm);
 
   /// Discards the gradients, and the step so far.
   void zero_grad();
 
-  /// The weighted mean loss of the latest step, over all ranks. NaN if that step had no weight.
+  /// The weighted mean loss of the latest step, over all ranks, on the rank's device. NaN if it had no weight.
   [[nodiscard]] at::Tensor loss() const;
+
+  /// See `DataParallelOptions::holds_collectives`.
+  [[nodiscard]] bool holds_collectives() const;
 
   /// Whether `accumulate` has been called since the last `backward`.
   [[nodiscard]] bool is_accumulating() const;
@@ -176,7 +206,7 @@ class DataParallelBase {
   DataParallelBase(World world, std::shared_ptr<detail::ModuleAccess> module, const DataParallelOptions& options);
 
  private:
-  void add_micro_batch(const at::Tensor& mean_loss, double weight, const BackwardOptions& options, bool last);
+  void add_micro_batch(const at::Tensor& mean_loss, const Weight& count, const BackwardOptions& options, bool last);
 
   World world_;
   std::shared_ptr<detail::ModuleAccess> module_;
@@ -185,9 +215,9 @@ class DataParallelBase {
 
 /// One rank's replica of a `torch::nn::Module` or `torch::jit::Module`, given by value, holder or pointer.
 ///
-/// Wrapping is a collective. It checks that all ranks hold the same model, gives them rank 0's weights, and moves the
-/// trainable parameters into flat memory. They can still be edited in place, or frozen, but not moved, converted or
-/// replaced; and one that is frozen now cannot be trained later.
+/// Wrapping is a collective. It checks that all ranks hold the same model, moves it to the rank's device, gives it rank
+/// 0's weights, and puts the trainable parameters in flat memory. They can still be edited in place, or frozen, but not
+/// moved, converted or replaced; and one that is frozen now cannot be trained later.
 template <ModuleLike Module>
 class DataParallel : public DataParallelBase {
  public:

@@ -3,6 +3,9 @@
 #include <memory>
 #include <utility>
 
+#include <lockstep/core/stream.h>
+#include <lockstep/core/trace.h>
+#include <lockstep/distributed/backends/tensor_collectives.h>
 #include <lockstep/distributed/job.h>
 #include <lockstep/distributed/world.h>
 
@@ -13,10 +16,13 @@ template <class Work>
 struct Plan {
   Call call;
   Work work;
+
+  /// Where its tensors are. On a GPU the work runs on the communication stream, after all that the caller has queued.
+  c10::Device device = c10::kCPU;
 };
 
-template <class Work>
-Plan(Call, Work) -> Plan<Work>;
+template <class Work, class... Device>
+Plan(Call, Work, Device...) -> Plan<Work>;
 
 /// The library's way from a World to its gate. The scope is checked here, on the thread that makes the call.
 struct Dispatch {
@@ -24,10 +30,15 @@ struct Dispatch {
   static Job& job(const World& world) { return *world.job_; }
   static const Group& group(const World& world) { return *world.group_; }
 
+  /// On a GPU, it is the caller's stream that waits for the work, and not the caller.
   template <class Work>
   static auto run(const World& world, Plan<Work> plan) {
-    admit(world, plan.call);
-    return world.job_->executor().run([&] { return plan.work(*world.group_, plan.call); });
+    admit(world, plan.call, plan.device);
+    const Span span(SpanKind::Collective, [&] { return plan.call.describe(); });
+    return world.job_->executor().run([&] {
+      const Detour detour(plan.device, SideStream::Communication);
+      return plan.work(*world.group_, plan.call);
+    });
   }
 
   /// Runs `body(Collectives&)` behind the gate.
@@ -36,19 +47,41 @@ struct Dispatch {
     run(world, Plan{call, [&](Group& group, const Call& checked) { group.pass(checked, {}, body); }});
   }
 
+  /// Runs the work on the communication thread. On a GPU, the result is there once the work is queued.
+  ///
   /// The work must own what it uses, and hold no World, whose last copy must not die on the communication thread.
   template <class Work>
+  static auto launch(const World& world, Plan<Work> plan) {
+    admit(world, plan.call, plan.device);
+    const Marker ready(plan.device);
+    return world.job_->executor().submit([group = world.group_, owned = std::move(plan), ready]() mutable {
+      use_device(owned.device);
+      const OnStream aside(side_stream(owned.device, SideStream::Communication));
+      ready.hold_current_stream();
+      const Span span(SpanKind::Background, [&] { return owned.call.describe(); });
+      return owned.work(*group, owned.call);
+    });
+  }
+
+  /// As `launch`, but the result is there only once the GPU has done the work, so that any stream may use it.
+  template <class Work>
   static auto submit(const World& world, Plan<Work> plan) {
-    admit(world, plan.call);
-    return world.job_->executor().submit(
-        [group = world.group_, owned = std::move(plan)]() mutable { return owned.work(*group, owned.call); });
+    const c10::Device device = plan.device;
+    auto whole = [work = std::move(plan.work), device](Group& group, const Call& call) mutable {
+      if constexpr (std::is_void_v<decltype(work(group, call))>) {
+        work(group, call);
+        group.await(device);
+      } else {
+        auto result = work(group, call);
+        group.await(device);
+        return result;
+      }
+    };
+    return launch(world, Plan{plan.call, std::move(whole), device});
   }
 
  private:
-  static void admit(const World& world, Call& call) {
-    if (call.label.text().empty()) call.label = world.label_;
-    NarrowScope::check(*world.group_, call);
-  }
+  static void admit(const World& world, Call& call, c10::Device device);
 };
 
 /// Throws unless `root` is a rank of `world`.
@@ -57,9 +90,7 @@ void check_root(const World& world, int root);
 /// Throws unless elements of `type` can be combined by `op`.
 void check_reduction(c10::ScalarType type, ReduceOp op);
 
-/// The memory of a contiguous CPU tensor.
-inline Buffer buffer_of(const at::Tensor& tensor) {
-  return {static_cast<std::byte*>(tensor.data_ptr()), tensor.numel(), tensor.scalar_type()};
-}
+/// In place on a contiguous tensor, behind the gate. A small one on the CPU travels with the call itself.
+void all_reduce_tensor(Group& group, const Call& call, const at::Tensor& tensor);
 
 }  // namespace lockstep::detail

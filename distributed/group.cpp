@@ -4,9 +4,12 @@
 #include <numeric>
 
 #include <lockstep/core/log.h>
+#include <lockstep/core/stream.h>
 #include <lockstep/distributed/backends/network.h>
 #include <lockstep/distributed/backends/shared_memory.h>
+#include <lockstep/distributed/backends/tensor_collectives.h>
 #include <lockstep/distributed/backends/two_level.h>
+#include <lockstep/distributed/gpu/nccl_link.h>
 #include <lockstep/distributed/job_error.h>
 
 namespace lockstep::detail {
@@ -34,6 +37,11 @@ Group::Group(std::shared_ptr<Fabric> fabric, std::vector<int> members, int tag)
       envelopes_(size()),
       envelope_parts_(Partition::of_lengths(std::vector<int64_t>(size(), sizeof(Envelope)))) {
   if (fabric_->shared_memory && layout_.node_count() < size()) add_shared_memory_stage(tag);
+  through_host_ = through_host(*collectives_);
+}
+
+TensorCollectives& Group::carrier_for(const Call& call) const {
+  return call.on_gpu && fabric_->nccl ? fabric_->nccl->among(*members_) : *through_host_;
 }
 
 std::unique_ptr<Collectives> Group::over_network(const std::vector<int>& ranks, int tag) const {
@@ -90,6 +98,12 @@ void Group::report_mismatch() const {
 
 void Group::abandon() const {
   throw JobError(fabric_->health->raise({Alarm::Kind::Transport, fabric_->rank, message_of()}).message);
+}
+
+void Group::await(c10::Device device) const {
+  if (device.is_cpu()) return;
+  Marker(device).wait();
+  fabric_->health->check();  // Aborted work ends too.
 }
 
 void Group::barrier(const Call& call) {

@@ -7,6 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include <c10/core/Device.h>
+
 #include <lockstep/distributed/backends/collectives.h>
 #include <lockstep/distributed/backends/link.h>
 #include <lockstep/distributed/backends/shared_regions.h>
@@ -17,10 +19,14 @@
 
 namespace lockstep::detail {
 
+class NcclLink;
+class TensorCollectives;
+
 /// What all the groups of a process share.
 struct Fabric {
   std::shared_ptr<Health> health = std::make_shared<Health>();
   std::shared_ptr<Link> link;
+  std::shared_ptr<NcclLink> nccl;  ///< Null under the other back ends.
   int rank = 0;
   std::vector<int> node_of_rank{0};
   bool shared_memory = false;
@@ -58,6 +64,12 @@ class Group {
     }
   }
 
+  /// The gate, for a `body` that takes the TensorCollectives that suit the call: NCCL's, or else the host's.
+  template <class Body>
+  void carry(const Call& call, const Buffer& attachment, Body&& body) {
+    pass(call, attachment, [&](Collectives& /*host*/) { std::forward<Body>(body)(carrier_for(call)); });
+  }
+
   /// What `rank` attached to the latest call.
   [[nodiscard]] const std::byte* attachment_of(int rank) const { return envelopes_[rank].attachment.data(); }
 
@@ -67,6 +79,9 @@ class Group {
     std::memcpy(&value, attachment_of(rank), sizeof(value));
     return value;
   }
+
+  /// Waits until `device` has done all that is on this thread's stream. Throws if the job has failed meanwhile.
+  void await(c10::Device device) const;
 
   void barrier(const Call& call);
   void all_reduce(const Call& call, const Buffer& buffer);
@@ -89,6 +104,7 @@ class Group {
 
   [[nodiscard]] std::unique_ptr<Collectives> over_network(const std::vector<int>& ranks, int tag) const;
   void add_shared_memory_stage(int tag);
+  [[nodiscard]] TensorCollectives& carrier_for(const Call& call) const;
   void enter(const Call& call, const Buffer& attachment);
   [[noreturn]] void report_mismatch() const;
   [[noreturn]] void abandon() const;
@@ -98,6 +114,7 @@ class Group {
   int rank_;
   Layout layout_;
   std::unique_ptr<Collectives> collectives_;
+  std::shared_ptr<TensorCollectives> through_host_;
   bool uses_shared_memory_ = false;
   uint64_t sequence_ = 0;
   std::vector<Envelope> envelopes_;

@@ -3,8 +3,14 @@
 #include <algorithm>
 #include <numeric>
 
+#include <ATen/ops/zeros.h>
+
 #include <lockstep/core/error.h>
 #include <lockstep/core/log.h>
+#include <lockstep/core/stream.h>
+#include <lockstep/distributed/backends/tensor_collectives.h>
+#include <lockstep/distributed/gpu/nccl_link.h>
+#include <lockstep/distributed/gpu/placement.h>
 #include <lockstep/distributed/job_error.h>
 #include <lockstep/distributed/operators/matmul.h>
 #include <lockstep/distributed/startup/process_setup.h>
@@ -14,11 +20,13 @@ namespace {
 
 constexpr Seconds kLongestTimeout{365.0 * 24 * 3600};
 
-Backend choose_backend(Backend wanted, const LaunchInfo& launch) {
-  if (wanted == Backend::Auto)
+/// Where the process's latest job computes.
+std::atomic<c10::Device> process_device = c10::Device(c10::kCPU);
+
+Backend choose_host_backend(Backend wanted, const LaunchInfo& launch) {
+  if (wanted == Backend::Auto || wanted == Backend::Nccl) {
     return launch.launcher == Launcher::Mpirun && mpi_version() ? Backend::Mpi : Backend::Gloo;
-  if (wanted == Backend::Nccl)
-    fail("the nccl back end is not available: this Lockstep has no CUDA support. Use gloo or mpi");
+  }
   if (wanted == Backend::Mpi && launch.size > 1 && launch.launcher != Launcher::Mpirun &&
       launch.launcher != Launcher::Srun) {
     fail("the mpi back end needs mpirun, but these ranks were started by ", to_string(launch.launcher),
@@ -35,7 +43,10 @@ std::vector<int> all_ranks(int size) {
 
 }  // namespace
 
-Job::Job() : everyone_(std::make_shared<Group>(fabric_, all_ranks(1), fabric_->next_tag++)), finished_(true) {}
+Job::Job()
+    : device_(process_device),
+      everyone_(std::make_shared<Group>(fabric_, all_ranks(1), fabric_->next_tag++)),
+      finished_(true) {}
 
 Job::Job(const LaunchInfo& launch, Seconds timeout) : launch_(launch) {
   if (!(timeout > Seconds(0))) fail("the timeout must be more than 0 seconds, not ", timeout.count());
@@ -43,6 +54,7 @@ Job::Job(const LaunchInfo& launch, Seconds timeout) : launch_(launch) {
   set_log_rank(launch.rank);
   allow_mpi_finalize(false);
   remove_openmp_marker();
+  if (gpu_platform()) gpu_platform()->prepare();
   if (launch.size > 1) prepare_for_connections();
   meeting_.emplace(launch, options_.timeout);
   fabric_->rank = launch.rank;
@@ -69,20 +81,32 @@ Job::~Job() {
 
 void Job::connect(const WorldOptions& options) {
   if (!meeting_) return;
-  options_.backend = choose_backend(options.backend, launch_);
+  const Backend host_backend = choose_host_backend(options.backend, launch_);
+  device_ = choose_device(options, gpu_platform().get(), meeting_->layout().local_rank_of_rank[launch_.rank]);
+  const bool uses_nccl = !device_.is_cpu() && (options.backend == Backend::Auto || options.backend == Backend::Nccl);
+  options_.backend = uses_nccl ? Backend::Nccl : host_backend;
   options_.shared_memory = options.shared_memory;
   set_seed(options.seed);
   check_options_agree();
+  if (uses_nccl) check_gpus_differ(meeting_->all_gather(gpu_platform()->identity(device_.index())));
 
+  process_device = device_;
+  use_device(device_);
   keep_freed_memory();
   choose_matmul();
   fabric_->has_own_core = set_thread_count(launch_, *meeting_) > 0.999;
   fabric_->shared_memory = options.shared_memory;
-  if (options_.backend == Backend::Mpi) {
+  if (host_backend == Backend::Mpi) {
     fabric_->link = make_mpi_link(fabric_->health, launch_.rank, launch_.size);
   } else if (launch_.size > 1) {
     fabric_->link = make_gloo_link(fabric_->health, *with_prefix(*meeting_->store(), "gloo"), launch_.rank,
                                    launch_.size, meeting_->own_address(), options_.timeout);
+  }
+
+  if (uses_nccl) {
+    fabric_->nccl = std::make_shared<NcclLink>(
+        fabric_->health, NcclLink::Setup{gpu_platform(), launch_.size > 1 ? meeting_->store() : nullptr, device_,
+                                         launch_.rank, options_.timeout});
   }
 
   // There is no gate yet, but the watchdog must time this wait too.
@@ -90,13 +114,25 @@ void Job::connect(const WorldOptions& options) {
   health().enter({.label = Label("start-up")}, members);
   everyone_ = std::make_shared<Group>(fabric_, *members, fabric_->next_tag++);
   health().leave();
+  if (uses_nccl) try_nccl();
+}
+
+/// NCCL connects at its first collective, which should fail now rather than after the data has loaded.
+void Job::try_nccl() {
+  const Detour detour(device_, SideStream::Communication);
+  const at::Tensor probe = at::zeros({1}, device_);
+  everyone_->carry({.operation = Operation::AllReduce, .label = Label("the start of NCCL"), .on_gpu = true}, {},
+                   [&](TensorCollectives& ranks) {
+                     ranks.all_reduce(probe, {});
+                     fabric_->nccl->drain();
+                   });
 }
 
 void Job::check_options_agree() {
   if (!meeting_) return;
-  const std::vector<std::string> settings =
-      meeting_->all_gather(concat("back end ", to_string(options_.backend), ", shared memory ",
-                                  options_.shared_memory ? "on" : "off", ", seed ", options_.seed));
+  const std::vector<std::string> settings = meeting_->all_gather(
+      concat("device ", c10::DeviceTypeName(device_.type(), true), ", back end ", to_string(options_.backend),
+             ", shared memory ", options_.shared_memory ? "on" : "off", ", seed ", options_.seed));
   if (std::ranges::count(settings, settings.front()) == std::ssize(settings)) return;
   const std::string text =
       "the ranks were started with different options:" + list_by_rank(all_ranks(launch_.size), settings);
@@ -105,12 +141,19 @@ void Job::check_options_agree() {
 
 void Job::set_seed(uint64_t seed) {
   options_.seed = seed;
-  if (meeting_) seed_generators(seed, launch_.rank);
+  if (meeting_) seed_generators(seed, launch_.rank, device_);
 }
 
 void Job::finish() {
   if (std::exchange(finished_, true)) return;
-  executor_.run([&] { everyone_->barrier({.operation = Operation::Finish}); });
+  executor_.run([&] {
+    everyone_->pass({.operation = Operation::Finish}, {}, [&](Collectives& ranks) {
+      if (!fabric_->nccl) return;
+      fabric_->nccl->drain();
+      ranks.barrier();
+      fabric_->nccl->shut_down();
+    });
+  });
   if (watchdog_) watchdog_->finish();
   health().check();
   health().close();
@@ -118,13 +161,16 @@ void Job::finish() {
 }
 
 Failure Job::fail_with(const std::exception_ptr& exception) {
+  Alarm alarm{Alarm::Kind::Threw, launch_.rank, message_of(exception)};
   try {
     std::rethrow_exception(exception);
   } catch (const SharedError& error) {
-    return health().raise({Alarm::Kind::Threw, error.origin, error.what()});
-  } catch (...) {
-    return health().raise({Alarm::Kind::Threw, launch_.rank, message_of()});
+    alarm.rank = error.origin;
+  } catch (...) {  // NOLINT(bugprone-empty-catch): any other is this rank's own
   }
+  Failure failure = health().raise(alarm);
+  if (fabric_->nccl) fabric_->nccl->close();
+  return failure;
 }
 
 }  // namespace lockstep::detail

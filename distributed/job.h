@@ -30,7 +30,7 @@ class Job {
   /// Calls `finish`, or fails the job if an exception is unwinding the stack.
   ~Job();
 
-  /// Starts the back end, and sets up this process's threads and generators. A collective.
+  /// Chooses the device, starts the back end, and sets up this process's threads and generators. A collective.
   void connect(const WorldOptions& options);
 
   /// Waits for all ranks to get here. Throws if any is still calling collectives.
@@ -49,6 +49,7 @@ class Job {
 
  private:
   void check_options_agree();
+  void try_nccl();
 
   LaunchInfo launch_;
   WorldOptions options_{.backend = Backend::Gloo};

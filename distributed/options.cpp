@@ -1,6 +1,5 @@
 #include <lockstep/distributed/options.h>
 
-#include <algorithm>
 #include <array>
 
 #include <lockstep/core/error.h>
@@ -9,6 +8,7 @@ namespace lockstep {
 namespace {
 
 constexpr auto kBackendNames = std::to_array<std::string_view>({"auto", "gloo", "mpi", "nccl"});
+constexpr auto kDeviceKindNames = std::to_array<std::string_view>({"auto", "cpu", "cuda"});
 constexpr auto kReduceOpNames = std::to_array<std::string_view>({"sum", "mean", "min", "max", "product"});
 
 }  // namespace
@@ -18,11 +18,11 @@ std::string_view to_string(Backend backend) {
 }
 
 Backend parse_backend(std::string_view name) {
-  const auto* const found = std::ranges::find(kBackendNames, name);
-  if (found == kBackendNames.end()) {
-    detail::fail("there is no back end ", detail::quote(name), ". Choose one of ", detail::join(kBackendNames));
-  }
-  return static_cast<Backend>(found - kBackendNames.begin());
+  return static_cast<Backend>(detail::index_of_choice("back end", name, kBackendNames));
+}
+
+DeviceKind parse_device_kind(std::string_view name) {
+  return static_cast<DeviceKind>(detail::index_of_choice("kind of device", name, kDeviceKindNames));
 }
 
 std::string_view to_string(ReduceOp op) {

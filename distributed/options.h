@@ -7,12 +7,19 @@
 
 namespace lockstep {
 
-/// The transport between ranks. Auto is MPI under `mpirun`, and Gloo otherwise.
+/// The transport between ranks. Auto is NCCL for ranks on GPUs; otherwise it is MPI under `mpirun`, and Gloo elsewhere.
+/// Under NCCL, CPU tensors travel as they would under Auto without GPUs.
 enum class Backend : uint8_t { Auto, Gloo, Mpi, Nccl };
 
 /// "auto", "gloo", "mpi" or "nccl".
 std::string_view to_string(Backend backend);
 Backend parse_backend(std::string_view name);
+
+/// What the ranks compute on. Auto is a GPU for each if any is visible, and otherwise the CPU.
+enum class DeviceKind : uint8_t { Auto, Cpu, Cuda };
+
+/// From "auto", "cpu" or "cuda".
+DeviceKind parse_device_kind(std::string_view name);
 
 enum class ReduceOp : uint8_t { Sum, Mean, Min, Max, Product };
 
@@ -30,6 +37,8 @@ struct WorldOptions {
   /// Seeds LibTorch's generators and the data order. Rank 0 uses it as it is, and each other rank a seed derived
   /// from it.
   uint64_t seed = 0;
+
+  DeviceKind device = DeviceKind::Auto;
 };
 
 }  // namespace lockstep

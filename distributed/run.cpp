@@ -147,12 +147,14 @@ int run(int argc, const char* const* argv, const Program& program) {
 
 int run(int argc, const char* const* argv, Flags& flags, const Program& program) {
   std::string backend = "auto";
+  std::string device = "auto";
   bool no_shared_memory = false;
   double timeout = WorldOptions().timeout.count();
   int64_t seed = 0;
   bool log_all_ranks = false;
   flags.add("--seed", seed, "Seed of the initial weights, the data order and dropout", 0);
-  flags.add("--backend", backend, "Transport between ranks. auto is mpi under mpirun, and gloo otherwise",
+  flags.add("--device", device, "What the ranks compute on. auto is cuda if a GPU is visible", {"auto", "cpu", "cuda"});
+  flags.add("--backend", backend, "Transport between ranks. auto is nccl on GPUs, else mpi under mpirun, else gloo",
             {"auto", "gloo", "mpi", "nccl"});
   flags.add("--no-shared-memory", no_shared_memory, "Use the back end within a node too");
   flags.add("--timeout", timeout, "Seconds that a rank waits for the others before the job fails", 0.1);
@@ -166,7 +168,9 @@ int run(int argc, const char* const* argv, Flags& flags, const Program& program)
     return detail::run_job({}, program, error.what());
   }
   if (log_all_ranks) log::set_all_ranks(true);
-  return run({parse_backend(backend), !no_shared_memory, Seconds(timeout), static_cast<uint64_t>(seed)}, program);
+  return run({parse_backend(backend), !no_shared_memory, Seconds(timeout), static_cast<uint64_t>(seed),
+              parse_device_kind(device)},
+             program);
 }
 
 }  // namespace lockstep

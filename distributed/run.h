@@ -16,7 +16,7 @@ using Program = std::function<void(World&)>;
 /// rank that is too busy to notice has its process ended five seconds later.
 int run(const WorldOptions& options, const Program& program);
 
-/// The same, with options from the command line: --backend, --no-shared-memory, --timeout, --seed and
+/// The same, with options from the command line: --device, --backend, --no-shared-memory, --timeout, --seed and
 /// --log-all-ranks. Other arguments are left to the program.
 int run(int argc, const char* const* argv, const Program& program);
 

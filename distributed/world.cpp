@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include <lockstep/core/tensor_text.h>
 #include <lockstep/distributed/dispatch.h>
 
 namespace lockstep {
@@ -15,17 +14,6 @@ using detail::Dispatch;
 using detail::Group;
 using detail::Operation;
 using detail::Plan;
-
-void detail::check_root(const World& world, int root) {
-  if (root < 0 || root >= world.size()) fail("there is no rank ", root, " in a world of ", world.size(), " ranks");
-}
-
-void detail::check_reduction(c10::ScalarType type, ReduceOp op) {
-  if (!can_reduce(type, op)) {
-    fail("cannot take the ", to_string(op), " of ", type_name(type),
-         " values across ranks. Convert them to floating point");
-  }
-}
 
 namespace {
 
@@ -116,7 +104,9 @@ World World::labelled(std::string_view label) const {
 std::ostream& operator<<(std::ostream& stream, const World& world) {
   stream << world.size() << (world.size() == 1 ? " rank" : " ranks");
   if (world.node_count() > 1) stream << " on " << world.node_count() << " nodes";
-  return stream << ", over " << to_string(world.backend()) << (world.uses_shared_memory() ? " and shared memory" : "");
+  stream << ", over " << to_string(world.backend()) << (world.uses_shared_memory() ? " and shared memory" : "");
+  if (!world.device().is_cpu()) stream << ", using " << c10::DeviceTypeName(world.device().type(), true);
+  return stream;
 }
 
 void World::barrier() const {

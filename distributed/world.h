@@ -38,7 +38,8 @@ using Wide = std::conditional_t<std::is_floating_point_v<T>, double, int64_t>;
 ///
 /// Every rank must call the same collectives in the same order, with the same shapes and types. Otherwise, or if a
 /// rank dies, freezes or outlasts the timeout, the call throws JobError on all ranks. Tensors may have any strides and
-/// may be empty. Collectives are not recorded by autograd.
+/// may be empty. Collectives are not recorded by autograd. On a GPU they are ordered like any other work on the current
+/// stream, and may return before they are done.
 class World {
  public:
   /// Joins the job that the launcher describes, or makes a job of one rank if there is no launcher. It also sets this
@@ -46,7 +47,8 @@ class World {
   /// Most programs get their World from `lockstep::run` instead.
   explicit World(const WorldOptions& options = {});
 
-  /// A world of this process alone, for work that one rank does by itself. It changes nothing in the process.
+  /// A world of this process alone, for work that one rank does by itself. It changes nothing in the process, and
+  /// computes where the process's latest job does.
   static World alone();
 
   [[nodiscard]] int rank() const;
@@ -59,7 +61,7 @@ class World {
   [[nodiscard]] int node() const;
   [[nodiscard]] int node_count() const;
 
-  /// Where this rank computes.
+  /// Where this rank computes: its GPU, or the CPU.
   [[nodiscard]] at::Device device() const;
 
   /// Never Auto.

@@ -2,7 +2,6 @@
 // whichever thread its blocking or asynchronous form runs.
 
 #include <ATen/MemoryOverlap.h>
-#include <ATen/ops/empty.h>
 #include <c10/core/InferenceMode.h>
 
 #include <lockstep/core/tensor_text.h>
@@ -28,29 +27,29 @@ Call in_place_call_on(const at::Tensor& tensor, const Call& call) {
 }
 
 bool is_plain(const at::Tensor& tensor) {
-  return tensor.is_cpu() && tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
 }
 
-at::Tensor host_copy(const at::Tensor& tensor) {
-  return at::empty(tensor.sizes(), tensor.scalar_type()).copy_(tensor.detach());
+at::Tensor plain_copy(const at::Tensor& tensor) {
+  return tensor.new_empty(tensor.sizes()).copy_(tensor.detach());
 }
 
-at::Tensor on_host(const at::Tensor& tensor) {
-  return is_plain(tensor) ? tensor : host_copy(tensor);
+at::Tensor as_plain(const at::Tensor& tensor) {
+  return is_plain(tensor) ? tensor : plain_copy(tensor);
 }
 
-/// Runs `change` on the tensor's elements as a Buffer, through a copy if they are not laid out as one.
+/// Runs `change` on the tensor's elements in contiguous memory, through a copy if they do not lie so.
 template <class Change>
 void modify(const at::Tensor& tensor, const Change& change) {
-  if (is_plain(tensor)) {
-    change(buffer_of(tensor));
-    if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
-    return;
+  std::optional<c10::InferenceMode> mode;
+  if (tensor.is_inference()) mode.emplace();
+  const at::Tensor plain = as_plain(tensor);
+  change(plain);
+  if (!plain.is_same(tensor)) {
+    tensor.detach().copy_(plain);
+  } else if (!tensor.is_inference()) {
+    tensor.unsafeGetTensorImpl()->bump_version();
   }
-  const c10::InferenceMode mode(tensor.is_inference());
-  const at::Tensor copy = host_copy(tensor);
-  change(buffer_of(copy));
-  tensor.detach().copy_(copy);
 }
 
 int64_t row_length(const at::Tensor& tensor) {
@@ -66,81 +65,90 @@ std::vector<int64_t> shape_with_rows(const at::Tensor& tensor, int64_t rows) {
 auto plan_all_reduce(const at::Tensor& tensor, ReduceOp op) {
   const Call checked = in_place_call_on(tensor, {.operation = Operation::AllReduce, .reduce_op = op});
   check_reduction(checked.type, op);
-  return Plan{checked, [tensor](Group& group, const Call& call) {
-                modify(tensor, [&](const Buffer& buffer) { group.all_reduce(call, buffer); });
-              }};
+  const auto work = [tensor](Group& group, const Call& call) {
+    modify(tensor, [&](const at::Tensor& plain) { all_reduce_tensor(group, call, plain); });
+  };
+  return Plan{checked, work, tensor.device()};
 }
 
 auto plan_reduce(const World& world, const at::Tensor& tensor, ReduceOp op, int root) {
   check_root(world, root);
   const Call checked = in_place_call_on(tensor, {.operation = Operation::Reduce, .reduce_op = op, .root = root});
   check_reduction(checked.type, op);
-  return Plan{checked, [tensor](Group& group, const Call& call) {
-                modify(group.rank() == call.root ? tensor : host_copy(tensor), [&](const Buffer& buffer) {
-                  group.pass(call, {}, [&](Collectives& ranks) {
-                    ranks.reduce(buffer, {call.reduce_op, group.size()}, call.root);
-                  });
-                });
-              }};
+  const auto work = [tensor](Group& group, const Call& call) {
+    modify(group.rank() == call.root ? tensor : plain_copy(tensor), [&](const at::Tensor& plain) {
+      group.carry(call, {},
+                  [&](TensorCollectives& ranks) { ranks.reduce(plain, {call.reduce_op, group.size()}, call.root); });
+    });
+  };
+  return Plan{checked, work, tensor.device()};
 }
 
 auto plan_reduce_scatter(const at::Tensor& tensor, ReduceOp op) {
   const Call checked = call_on(tensor, {.operation = Operation::ReduceScatter, .reduce_op = op});
   check_reduction(checked.type, op);
   if (tensor.dim() == 0) fail(checked.describe(), " needs a tensor with rows to divide among the ranks");
-  return Plan{checked, [tensor](Group& group, const Call& call) {
-                const Partition rows = Partition::even(tensor.size(0), group.size());
-                const Partition parts =
-                    Partition::even(tensor.numel(), group.size(), std::max<int64_t>(row_length(tensor), 1));
-                const at::Tensor whole = host_copy(tensor);
-                group.pass(call, {}, [&](Collectives& ranks) {
-                  ranks.reduce_scatter(buffer_of(whole), parts, {call.reduce_op, group.size()});
-                });
-                return whole.narrow(0, rows.start(group.rank()), rows.length(group.rank())).clone().to(tensor.device());
-              }};
+  const auto work = [tensor, home = current_stream(tensor.device())](Group& group, const Call& call) {
+    const Partition rows = Partition::even(tensor.size(0), group.size());
+    const Partition parts = Partition::even(tensor.numel(), group.size(), std::max<int64_t>(row_length(tensor), 1));
+    const at::Tensor whole = plain_copy(tensor);
+    group.carry(call, {},
+                [&](TensorCollectives& ranks) { ranks.reduce_scatter(whole, parts, {call.reduce_op, group.size()}); });
+    at::Tensor own = whole.narrow(0, rows.start(group.rank()), rows.length(group.rank())).clone();
+    note_use(own, home);
+    return own;
+  };
+  return Plan{checked, work, tensor.device()};
 }
 
 auto plan_broadcast(const World& world, const at::Tensor& tensor, int root) {
   check_root(world, root);
-  return Plan{in_place_call_on(tensor, {.operation = Operation::Broadcast, .root = root}),
-              [tensor](Group& group, const Call& call) {
-                if (group.rank() == call.root) {
-                  group.broadcast(call, buffer_of(on_host(tensor)));
-                } else {
-                  modify(tensor, [&](const Buffer& buffer) { group.broadcast(call, buffer); });
-                }
-              }};
+  const Call checked = in_place_call_on(tensor, {.operation = Operation::Broadcast, .root = root});
+  const auto work = [tensor](Group& group, const Call& call) {
+    const auto transfer = [&](const at::Tensor& plain) {
+      if (plain.is_cpu()) return group.broadcast(call, buffer_of(plain));
+      group.carry(call, {}, [&](TensorCollectives& ranks) { ranks.broadcast(plain, call.root); });
+    };
+    if (group.rank() == call.root) {
+      transfer(as_plain(tensor));
+    } else {
+      modify(tensor, transfer);
+    }
+  };
+  return Plan{checked, work, tensor.device()};
 }
 
-std::vector<at::Tensor> collect(Group& group, const Call& call, const at::Tensor& tensor) {
-  const at::Tensor own = on_host(tensor);
+std::vector<at::Tensor> collect(Group& group, const Call& call, const at::Tensor& tensor, c10::Stream home) {
+  const at::Tensor own = as_plain(tensor);
   const bool to_all = call.operation == Operation::AllGather;
   const bool receives = to_all || group.rank() == call.root;
   int64_t own_rows = own.dim() == 0 ? 1 : own.size(0);
   std::vector<at::Tensor> tensors;
-  group.pass(call, Buffer::of_bytes(&own_rows, sizeof(own_rows)), [&](Collectives& ranks) {
+  group.carry(call, Buffer::of_bytes(&own_rows, sizeof(own_rows)), [&](TensorCollectives& ranks) {
     std::vector<int64_t> rows(group.size());
     for (int rank = 0; rank < group.size(); ++rank) rows[rank] = group.attached_value<int64_t>(rank);
     const Partition parts = Partition::of_lengths(rows, row_length(own));
-    const at::Tensor whole = at::empty({receives ? parts.total() : 0}, own.scalar_type());
+    const at::Tensor whole = own.new_empty({receives ? parts.total() : 0});
+    note_use(whole, home);
     if (to_all) {
-      parts.part_of(buffer_of(whole), group.rank()).copy_from(own.const_data_ptr());
-      ranks.all_gather(buffer_of(whole), parts);
+      part_of(whole, parts, group.rank()).copy_(flat_view(own));
+      ranks.all_gather(whole, parts);
     } else {
-      ranks.gather(buffer_of(own), buffer_of(whole), parts, call.root);
+      ranks.gather(own, whole, parts, call.root);
     }
     for (int rank = 0; receives && rank < group.size(); ++rank) {
-      tensors.push_back(whole.narrow(0, parts.start(rank), parts.length(rank))
-                            .view(shape_with_rows(own, rows[rank]))
-                            .to(tensor.device()));
+      tensors.push_back(part_of(whole, parts, rank).view(shape_with_rows(own, rows[rank])));
     }
   });
   return tensors;
 }
 
 auto plan_collect(const at::Tensor& tensor, const Call& unchecked) {
-  return Plan{call_on(tensor, unchecked, true),
-              [tensor](Group& group, const Call& call) { return collect(group, call, tensor); }};
+  const Call checked = call_on(tensor, unchecked, true);
+  const auto work = [tensor, home = current_stream(tensor.device())](Group& group, const Call& call) {
+    return collect(group, call, tensor, home);
+  };
+  return Plan{checked, work, tensor.device()};
 }
 
 auto plan_all_gather(const at::Tensor& tensor) {
@@ -162,19 +170,22 @@ auto plan_scatter(const World& world, const at::Tensor& output, const std::vecto
       if (call_on(input, {.operation = Operation::Scatter, .root = root}) != checked) {
         fail(checked.describe(), " needs inputs of the output's shape and type, but got ", describe(input));
       }
+      if (input.device() != output.device()) {
+        fail(checked.describe(), " needs inputs on the output's ", output.device(), ", but one is on ", input.device());
+      }
     }
   }
-  return Plan{
-      checked, [output, inputs](Group& group, const Call& call) {
-        const Partition parts = Partition::of_lengths(std::vector(group.size(), output.numel()));
-        const at::Tensor whole = at::empty({group.rank() == call.root ? parts.total() : 0}, output.scalar_type());
-        for (int rank = 0; group.rank() == call.root && rank < group.size(); ++rank) {
-          parts.part_of(buffer_of(whole), rank).copy_from(on_host(inputs[rank]).const_data_ptr());
-        }
-        modify(output, [&](const Buffer& own) {
-          group.pass(call, {}, [&](Collectives& ranks) { ranks.scatter(own, buffer_of(whole), parts, call.root); });
-        });
-      }};
+  const auto work = [output, inputs](Group& group, const Call& call) {
+    const Partition parts = Partition::of_lengths(std::vector(group.size(), output.numel()));
+    const at::Tensor whole = output.new_empty({group.rank() == call.root ? parts.total() : 0});
+    for (int rank = 0; group.rank() == call.root && rank < group.size(); ++rank) {
+      part_of(whole, parts, rank).view(output.sizes()).copy_(inputs[rank].detach());
+    }
+    modify(output, [&](const at::Tensor& own) {
+      group.carry(call, {}, [&](TensorCollectives& ranks) { ranks.scatter(own, whole, parts, call.root); });
+    });
+  };
+  return Plan{checked, work, output.device()};
 }
 
 }  // namespace

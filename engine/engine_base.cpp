@@ -51,13 +51,12 @@ std::vector<std::vector<double>> load_history(const at::Tensor& saved) {
 HandlerHandle EngineBase::add_handler(const Triggers& triggers, const HandlerOptions& options,
                                       std::function<void(EngineBase&)> function, std::source_location where) {
   if (world_ && !world_->in_scope(options.scope)) return {};
-  const std::string name =
-      options.name.empty()
-          ? concat("added at ", std::filesystem::path(where.file_name()).filename().string(), ':', where.line())
-          : quote(options.name);
+  const std::string place = concat(std::filesystem::path(where.file_name()).filename().string(), ':', where.line());
+  const std::string name = options.name.empty() ? "added at " + place : quote(options.name);
   const auto handler = std::make_shared<detail::Handler>(detail::Handler{
       .function = std::move(function),
       .scope = options.scope,
+      .name = options.name.empty() ? place : options.name,
       .description = concat(options.scope == Scope::RankZero ? "the rank-0 handler " : "the per-node handler ", name),
       .narrowed_within = world_ && options.scope != Scope::EveryRank ? &detail::Dispatch::group(*world_) : nullptr});
   handlers_.add(triggers, handler);
@@ -66,6 +65,10 @@ HandlerHandle EngineBase::add_handler(const Triggers& triggers, const HandlerOpt
 
 Seconds EngineBase::now() const {
   return clock_ ? clock_() : Seconds(std::chrono::steady_clock::now().time_since_epoch());
+}
+
+detail::Timepiece EngineBase::detail_timepiece() const {
+  return {world_ ? world_->device() : at::kCPU, clock_};
 }
 
 void EngineBase::add_tracked(const std::string& name, detail::TrackedState tracked) {

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include <lockstep/core/state_dict.h>
+#include <lockstep/core/timer.h>
 #include <lockstep/distributed/optim/optimizer.h>
 #include <lockstep/distributed/world.h>
 #include <lockstep/engine/data/feed.h>
@@ -64,9 +65,6 @@ struct EngineHooks {
 /// The part of Engine that does not depend on its batch and output types. An engine is used from one thread.
 class EngineBase {
  public:
-  /// Seconds since any fixed moment.
-  using Clock = std::function<Seconds()>;
-
   EngineBase(EngineBase&&) = default;
   EngineBase& operator=(EngineBase&&) = default;
   virtual ~EngineBase() = default;
@@ -119,11 +117,11 @@ class EngineBase {
   /// last one if the limits leave room, and a new one sees the next shuffle.
   void repeat_runs() { repeats_runs_ = true; }
 
-  /// Makes the engine keep the totals in `Times`, for five readings of the clock in each iteration.
+  /// Makes the engine keep the totals in `Times`, for six readings of the clock in each iteration.
   void time_iterations() { times_iterations_ = true; }
 
-  /// Replaces the steady clock for the engine and its handlers, as a test of time needs.
-  void set_clock(Clock clock) { clock_ = std::move(clock); }
+  /// Replaces the steady clock, and a GPU's events, for the engine and its handlers, as a test of time needs.
+  void set_clock(HostClock clock) { clock_ = std::move(clock); }
   [[nodiscard]] Seconds now() const;
 
   /// Makes `object` part of this engine's checkpoints, under a name of letters, digits, `_`, `-` and `.`. The object
@@ -140,6 +138,10 @@ class EngineBase {
   void load_state_dict(const StateDict& saved);
 
   detail::EngineHooks& detail_hooks() { return hooks_; }
+  detail::HandlerTable& detail_handlers() { return handlers_; }
+
+  /// The clock of this engine's work: its world's device's, unless `set_clock` has replaced it.
+  [[nodiscard]] detail::Timepiece detail_timepiece() const;
 
  protected:
   EngineBase(std::optional<World> world, std::unique_ptr<State> state)
@@ -195,6 +197,8 @@ class EngineBase {
   void run_loop(bool fire_started);
   Outcome run_epoch();
   Outcome run_iterations();
+  bool run_iteration(bool timed);
+  void add_times(bool wait);
   bool fetch();
   unsigned agree();
   unsigned agree_within_epoch();
@@ -208,7 +212,9 @@ class EngineBase {
   detail::HandlerTable handlers_;
   detail::EngineHooks hooks_;
   detail::Feed feed_;
-  Clock clock_;
+  HostClock clock_;
+  DeferredTimer fetch_timer_{at::kCPU};
+  DeferredTimer step_timer_{at::kCPU};
   Optimizer* optimizer_ = nullptr;
   bool times_iterations_ = false;
   bool repeats_runs_ = false;

@@ -49,6 +49,7 @@ void EngineBase::prepare_run(std::unique_ptr<detail::Source> source, const void*
   if (!in_place || data == nullptr || data != interrupted_data_) feed_.connect(std::move(source), world_);
   interrupted_data_ = data;
   hooks_.requests = 0;
+  fetch_timer_ = step_timer_ = DeferredTimer(detail_timepiece());
 
   // As in Ignite, an ended run goes on if its limits, or the new ones, leave room. Otherwise a new one starts.
   const bool has_limits = options.max_epochs || options.max_iterations;
@@ -138,7 +139,13 @@ EngineBase::Outcome EngineBase::run_epoch() {
     hooks_.requests = requests & detail::kSave;  // It waits for the next boundary.
     if (const Outcome outcome = outcome_of(requests); outcome != Outcome::Going) return outcome;
   }
-  if (const Outcome outcome = run_iterations(); outcome != Outcome::Going) return outcome;
+  const Outcome outcome_of_iterations = run_iterations();
+  if (times_iterations_) {
+    const Seconds queued = now();
+    add_times(/*wait=*/true);
+    if (step_timer_.uses_device_events()) state_->times.iterations += now() - queued;
+  }
+  if (outcome_of_iterations != Outcome::Going) return outcome_of_iterations;
 
   if (phase_ == Phase::EpochCutShort) {
     fire(Event::TerminateSingleEpoch);
@@ -154,33 +161,57 @@ EngineBase::Outcome EngineBase::run_epoch() {
 
 EngineBase::Outcome EngineBase::run_iterations() {
   State& state = *state_;
-  const auto read_clock = [this](bool timed) { return timed ? now() : Seconds(0); };
-
   while (phase_ == Phase::InEpoch && state.iteration_in_epoch < state.epoch_length.value_or(INT64_MAX)) {
     if (state.iteration >= state.max_iterations.value_or(INT64_MAX)) return Outcome::Terminated;
     const bool timed = times_iterations_;
-    const Seconds start = read_clock(timed);
-    clear_batch();
-    fire(Event::GetBatchStarted);
-    if (!fetch()) break;
-    state.times.fetch += read_clock(timed) - start;
-    clear_output();
-    fire(Event::GetBatchCompleted);
-
-    ++state.iteration;
-    ++state.iteration_in_epoch;
-    fire(Event::IterationStarted);
-    const Seconds step_start = read_clock(timed);
-    unreported_samples_ += step();
-    state.times.step += read_clock(timed) - step_start;
-    fire(Event::IterationCompleted);
-
+    const Seconds start = timed ? now() : Seconds(0);
+    if (!run_iteration(timed)) break;
     const unsigned requests = agree_within_epoch();
-    state.times.iterations += read_clock(timed) - start;
+    if (timed) state.times.iterations += now() - start;
     pass_boundary(After::Iteration, requests);
     if (const Outcome outcome = outcome_of(requests); outcome != Outcome::Going) return outcome;
   }
   return Outcome::Going;
+}
+
+/// Returns false if there was no batch, since the data has ended the epoch.
+bool EngineBase::run_iteration(bool timed) {
+  using Kind = detail::Part::Kind;
+  if (timed) fetch_timer_.start();
+  clear_batch();
+  fire(Event::GetBatchStarted);
+  bool has_batch = false;
+  detail::observe(handlers_.observers, {Kind::Fetch}, "fetch", [&] { has_batch = fetch(); });
+  if (!has_batch) {
+    fetch_timer_.cancel();
+    return false;
+  }
+  if (timed) fetch_timer_.stop();
+  clear_output();
+  fire(Event::GetBatchCompleted);
+
+  ++state_->iteration;
+  ++state_->iteration_in_epoch;
+  fire(Event::IterationStarted);
+  if (timed) step_timer_.start();
+  detail::observe(handlers_.observers, {Kind::Step}, "step", [&] { unreported_samples_ += step(); });
+  if (timed) {
+    step_timer_.stop();
+    add_times(/*wait=*/false);
+  }
+  fire(Event::IterationCompleted);
+  return true;
+}
+
+void EngineBase::add_times(bool wait) {
+  using Milliseconds = std::chrono::duration<double, std::milli>;
+  Times& times = state_->times;
+  for (const double took : wait ? fetch_timer_.take_all() : fetch_timer_.take_finished())
+    times.fetch += Milliseconds(took);
+  for (const double took : wait ? step_timer_.take_all() : step_timer_.take_finished()) {
+    times.step += Milliseconds(took);
+    ++times.steps;
+  }
 }
 
 /// Returns false if the data ends an epoch of unknown length.

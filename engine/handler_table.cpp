@@ -13,6 +13,16 @@ void HandlerTable::add(const Triggers& triggers, const std::shared_ptr<Handler>&
   }
 }
 
+std::vector<std::pair<Event, std::shared_ptr<const Handler>>> HandlerTable::list() const {
+  std::vector<std::pair<Event, std::shared_ptr<const Handler>>> all;
+  for (const auto& listeners : listeners_) {
+    for (const auto& listener : listeners) {
+      if (!listener->handler->removed) all.emplace_back(listener->trigger.event(), listener->handler);
+    }
+  }
+  return all;
+}
+
 int64_t HandlerTable::advance_counter(const Event& event, const State& state) {
   if (event.counter() == Event::Counter::Iteration) return state.iteration;
   if (event.counter() == Event::Counter::Epoch) return state.epoch;
@@ -39,7 +49,8 @@ void HandlerTable::run_handlers(const Event& event, EngineBase& engine, const St
     std::optional<NarrowScope> scope;
     if (handler->narrowed_within != nullptr)
       scope.emplace(*handler->narrowed_within, handler->scope, handler->description);
-    handler->function(engine);
+    const Handler& running = *handler;
+    observe(observers, {Part::Kind::Handler, &event, &running}, running.name, [&] { running.function(engine); });
   }
 }
 

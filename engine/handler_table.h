@@ -9,6 +9,7 @@
 
 #include <lockstep/distributed/scope.h>
 #include <lockstep/engine/event.h>
+#include <lockstep/engine/observer.h>
 
 namespace lockstep {
 
@@ -31,6 +32,7 @@ namespace detail {
 struct Handler {
   std::function<void(EngineBase&)> function;
   Scope scope;
+  std::string name;
   std::string description;
   const Group* narrowed_within = nullptr;  ///< Null if every rank runs it.
   bool removed = false;
@@ -48,6 +50,11 @@ class HandlerTable {
       run_handlers(event, engine, state);
     }
   }
+
+  /// Each handler with each of its events, by event and then in the order in which they run.
+  [[nodiscard]] std::vector<std::pair<Event, std::shared_ptr<const Handler>>> list() const;
+
+  std::vector<Observer*> observers;
 
   /// The counters of the events that count their own firings, by name.
   std::map<std::string, int64_t, std::less<>> firings;

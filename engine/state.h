@@ -39,8 +39,10 @@ struct Times {
   Seconds run{0};    ///< The latest call of `run`, set before Completed.
 
   // Totals for the run in this process. They stay 0 unless `Engine::time_iterations` was called.
+  // On a GPU the first two come from its events, so they lag the host until the epoch's last iteration is over.
   Seconds fetch{0};
   Seconds step{0};
+  int64_t steps = 0;      ///< How many those are the totals of.
   Seconds iterations{0};  ///< Whole iterations, with their handlers. It moves on together with `State::samples`.
 };
 

@@ -2,8 +2,44 @@
 
 #include <c10/core/GradMode.h>
 
+#include <lockstep/engine/autocast.h>
+
 namespace lockstep::detail {
 namespace {
+
+bool runs_model(const DataParallelBase& model, const Batch& batch) {
+  if (batch.sample_count() > 0 || !model.holds_collectives()) return batch.sample_count() > 0;
+  if (!batch.inputs.defined()) {
+    fail(
+        "this rank's data has ended, but its model holds collectives and must run on every batch. Use a DataLoader, or "
+        "supply batches of no rows");
+  }
+  return true;
+}
+
+/// The model's forward pass on one batch, under autocast for as long as this lives.
+class ForwardPass {
+ public:
+  ForwardPass(const DataParallelBase& model, const Forward& forward, Precision precision, const Batch& batch)
+      : local_(batch.to(model.world().device())) {
+    if (precision != Precision::Float32) autocast_.emplace(model.world().device(), precision);
+    predictions_ = forward(local_.inputs);
+  }
+
+  [[nodiscard]] WeightedLoss loss(const LossFunction& function) const { return function(predictions_, local_.targets); }
+
+  [[nodiscard]] SupervisedOutput output() const {
+    if (local_.sample_count() == 0) return {};
+    const bool widens = autocast_ && at::isReducedFloatingType(predictions_.scalar_type());
+    return {widens ? predictions_.detach().to(at::kFloat) : predictions_.detach(), local_.targets};
+  }
+
+ private:
+  Span span_{SpanKind::Compute, "forward"};
+  Batch local_;
+  std::optional<Autocast> autocast_;
+  at::Tensor predictions_;
+};
 
 class TrainingStep {
  public:
@@ -19,20 +55,21 @@ class TrainingStep {
     if (!(options_.max_grad_norm.value_or(1) > 0))
       fail("max_grad_norm must be more than 0, not ", options_.max_grad_norm.value_or(1));
     if (!loss_) fail("supervised_trainer needs a loss function");
+    if (options_.precision == Precision::Float16) scaler_.emplace(model_, options_.scaler);
   }
 
   DataParallelBase& model() { return model_; }
+  std::optional<GradScaler>& scaler() { return scaler_; }
 
   SupervisedOutput run(SupervisedEngine& engine, const Batch& batch) {
     // A model that is already training may have parts in evaluation mode on purpose.
     if (!model_.detail_module().is_training()) model_.train();
     SupervisedOutput output;
     WeightedLoss loss({}, 0);
-    if (batch.sample_count() > 0) {
-      const Batch local = batch.to(model_.world().device());
-      const at::Tensor predictions = options_.forward(local.inputs);
-      loss = loss_(predictions, local.targets);
-      output = {predictions.detach(), local.targets};
+    if (runs_model(model_, batch)) {
+      const ForwardPass pass(model_, options_.forward, options_.precision, batch);
+      loss = pass.loss(loss_);
+      output = pass.output();
     }
 
     const State& state = engine.state();
@@ -69,6 +106,7 @@ class TrainingStep {
   std::shared_ptr<void> owner_;
   LossFunction loss_;
   TrainerOptions options_;
+  std::optional<GradScaler> scaler_;
   at::Tensor latest_loss_;
 };
 
@@ -84,32 +122,32 @@ SupervisedEngine make_trainer(const DataParallelBase& model, Optimizer& optimize
   trainer.set_optimizer(optimizer);
   trainer.track("model", step->model());
   trainer.track("optimizer", optimizer);
+  if (auto& scaler = step->scaler()) trainer.track("scaler", *scaler);
   trainer.detail_hooks().is_mid_step = [step] { return step->model().is_accumulating(); };
 
-  trainer.on(Event::Started, [step] { step->model().zero_grad(); });
-  trainer.on(Event::EpochCompleted | Event::Terminate, [step](SupervisedEngine& engine) { step->finish(engine); });
+  trainer.on(Event::Started, "supervised_trainer", [step] { step->model().zero_grad(); });
+  trainer.on(Event::EpochCompleted | Event::Terminate, "supervised_trainer",
+             [step](SupervisedEngine& engine) { step->finish(engine); });
   return trainer;
 }
 
-SupervisedEngine make_evaluator(const DataParallelBase& model, Forward forward) {
-  SupervisedEngine evaluator(model.world(),
-                             [device = model.world().device(), forward = std::move(forward)](const Batch& batch) {
-                               if (batch.sample_count() == 0) return SupervisedOutput();
-                               const c10::NoGradGuard no_grad;
-                               const Batch local = batch.to(device);
-                               return SupervisedOutput{forward(local.inputs), local.targets};
-                             });
+SupervisedEngine make_evaluator(const DataParallelBase& model, EvaluatorOptions options) {
+  SupervisedEngine evaluator(model.world(), [model, options = std::move(options)](const Batch& batch) {
+    if (!runs_model(model, batch)) return SupervisedOutput();
+    const c10::NoGradGuard no_grad;
+    return ForwardPass(model, options.forward, options.precision, batch).output();
+  });
   evaluator.set_uneven_data(UnevenData::EmptyBatches);
   evaluator.repeat_runs();
 
   // A run that goes on after an interrupt fires no Started, so the first fetch is what switches the mode.
   const auto modes = std::make_shared<std::string>();
-  evaluator.on(Event::GetBatchStarted, [replica = model, modes]() mutable {
+  evaluator.on(Event::GetBatchStarted, "supervised_evaluator", [replica = model, modes]() mutable {
     if (!modes->empty()) return;
     *modes = replica.detail_module().modes();
     replica.eval();
   });
-  evaluator.on(Event::Completed | Event::Interrupt | Event::ExceptionRaised, [model, modes] {
+  evaluator.on(Event::Completed | Event::Interrupt | Event::ExceptionRaised, "supervised_evaluator", [model, modes] {
     if (!modes->empty()) model.detail_module().set_modes(std::exchange(*modes, ""));
   });
   return evaluator;

@@ -8,13 +8,14 @@
 #include <lockstep/distributed/optim/torch_optimizer.h>
 #include <lockstep/engine/data/batch.h>
 #include <lockstep/engine/engine.h>
+#include <lockstep/engine/grad_scaler.h>
 #include <lockstep/engine/loss.h>
 
 namespace lockstep {
 
 /// What a supervised step returns. Nothing in it keeps an autograd graph.
 struct SupervisedOutput {
-  /// This rank's. Both are undefined if it had no samples.
+  /// This rank's, on its device. Both are undefined if it had no samples. Under autocast, predictions are float32.
   at::Tensor predictions;
   at::Tensor targets;
 
@@ -40,10 +41,15 @@ struct TrainerOptions {
 
   /// For a model whose `forward` does not take one tensor and return one.
   Forward forward;
+
+  /// A 16-bit one runs the model and the loss under Autocast. Float16 adds a GradScaler, which checkpoints hold.
+  Precision precision = Precision::Float32;
+  GradScalerOptions scaler;
 };
 
 struct EvaluatorOptions {
   Forward forward;
+  Precision precision = Precision::Float32;
 };
 
 /// A supervised trainer fires it after each optimizer step, before the gradients are cleared. Its filters count steps.
@@ -70,12 +76,13 @@ Forward forward_of(const DataParallel<Module>& model, Forward custom) {
 /// `owner` keeps an adapter alive, if `optimizer` is one.
 SupervisedEngine make_trainer(const DataParallelBase& model, Optimizer& optimizer, std::shared_ptr<void> owner,
                               LossFunction loss, TrainerOptions options);
-SupervisedEngine make_evaluator(const DataParallelBase& model, Forward forward);
+SupervisedEngine make_evaluator(const DataParallelBase& model, EvaluatorOptions options);
 
 }  // namespace detail
 
 /// An engine that trains `model` on each Batch. Its checkpoints hold the model and the optimizer, which is one of
-/// Lockstep's or of `torch::optim`, and must outlive it. A rank with no samples in a batch skips the model.
+/// Lockstep's or of `torch::optim`, and must outlive it. A rank with no samples in a batch skips the model, unless that
+/// holds collectives.
 template <class Module, class AnyOptimizer>
 SupervisedEngine supervised_trainer(const DataParallel<Module>& model, AnyOptimizer& optimizer, LossFunction loss,
                                     TrainerOptions options = {}) {
@@ -92,7 +99,8 @@ SupervisedEngine supervised_trainer(const DataParallel<Module>& model, AnyOptimi
 /// model is in evaluation mode, with rank 0's buffers on every rank.
 template <class Module>
 SupervisedEngine supervised_evaluator(const DataParallel<Module>& model, EvaluatorOptions options = {}) {
-  return detail::make_evaluator(model, detail::forward_of(model, std::move(options.forward)));
+  options.forward = detail::forward_of(model, std::move(options.forward));
+  return detail::make_evaluator(model, std::move(options));
 }
 
 }  // namespace lockstep

@@ -4,6 +4,8 @@
 //   lockstep launch -n 4 train_images --data DIR
 //   mpirun -np 4 train_images --data DIR
 
+#include <iostream>
+
 #include <nlohmann/json.hpp>
 
 #include <lockstep/lockstep.h>
@@ -23,6 +25,8 @@ struct Settings {
   std::optional<double> lr;
   std::optional<int64_t> checkpoint_every;
   bool resume = false;
+  std::string precision = "fp32";
+  std::optional<int64_t> benchmark_dataflow;
 };
 
 std::unique_ptr<lockstep::Optimizer> make_optimizer(const lockstep::DataParallelBase& model, const Settings& settings) {
@@ -33,19 +37,36 @@ std::unique_ptr<lockstep::Optimizer> make_optimizer(const lockstep::DataParallel
   return std::make_unique<lockstep::AdamW>(model, lockstep::AdamWOptions{.lr = settings.lr.value_or(0.001)});
 }
 
+lockstep::DataLoader<lockstep::Batch> training_data(const lockstep::World& world, const Settings& settings) {
+  return {world, fashion_mnist(settings.data, "train"), {.global_batch_size = settings.batch_size, .shuffle = true}};
+}
+
+void benchmark_dataflow(const lockstep::World& world, const Settings& settings, int64_t iterations) {
+  if (world.rank() == 0) lockstep::prepare_folder(settings.out);
+  lockstep::DataflowBenchmark benchmark(world,
+                                        {.iterations = iterations, .compare_pageable = !world.device().is_cpu()});
+  const lockstep::DataflowReport& report = benchmark.run(training_data(world, settings));
+  if (world.rank() != 0) return;
+  std::cout << report.table() << '\n';
+  lockstep::write_file(settings.out / "dataflow.json", report.json());
+}
+
 void train(const lockstep::World& world, const Settings& settings) {
-  const lockstep::DataLoader train_set(world, fashion_mnist(settings.data, "train"),
-                                       {.global_batch_size = settings.batch_size, .shuffle = true});
+  const lockstep::DataLoader train_set = training_data(world, settings);
   const lockstep::DataLoader test_set(world, fashion_mnist(settings.data, "t10k"), {.global_batch_size = 250});
-  const lockstep::DataParallel model(world, image_model(settings.model), {.channels_last = true});
+  const lockstep::Precision precision = lockstep::parse_precision(settings.precision);
+  // Gradients of a mean, not of a sum, suit the scaler's first guess.
+  const auto nominal_weight = static_cast<double>(precision == lockstep::Precision::Float16 ? settings.batch_size : 1);
+  const lockstep::DataParallel model(world, image_model(settings.model),
+                                     {.channels_last = true, .nominal_weight = nominal_weight});
   const auto optimizer = make_optimizer(model, settings);
 
-  auto evaluator = lockstep::supervised_evaluator(model);
+  auto evaluator = lockstep::supervised_evaluator(model, {.precision = precision});
   evaluator.attach("accuracy", lockstep::Accuracy());
   evaluator.attach("loss", lockstep::Loss(lockstep::cross_entropy));
   evaluator.attach(lockstep::ProgressBar({.description = "Test"}));
 
-  auto trainer = lockstep::supervised_trainer(model, *optimizer, lockstep::cross_entropy);
+  auto trainer = lockstep::supervised_trainer(model, *optimizer, lockstep::cross_entropy, {.precision = precision});
   trainer.attach(lockstep::ProgressBar());
   const auto& throughput = trainer.attach(lockstep::Throughput());
   trainer.attach(lockstep::Checkpointer({.folder = settings.out / "checkpoints",
@@ -67,6 +88,8 @@ void train(const lockstep::World& world, const Settings& settings) {
   const double accuracy = evaluator.state().metrics.at("accuracy");
   const nlohmann::ordered_json summary{{"world_size", world.size()},
                                        {"backend", to_string(world.backend())},
+                                       {"device", c10::DeviceTypeName(world.device().type(), true)},
+                                       {"precision", settings.precision},
                                        {"iterations", trainer.state().iteration},
                                        {"samples_per_second", throughput.samples_per_second()},
                                        {"test_samples", evaluator.state().samples},
@@ -91,5 +114,12 @@ int main(int argc, char** argv) {
   flags.add("--lr", settings.lr, "Learning rate: 0.001 for adamw, 0.01 for sgd", 0);
   flags.add("--checkpoint-every", settings.checkpoint_every, "Iterations between checkpoints", 1);
   flags.add("--resume", settings.resume, "Go on from the newest checkpoint in the --out folder");
-  return lockstep::run(argc, argv, flags, [&](const lockstep::World& world) { train(world, settings); });
+  flags.add("--precision", settings.precision, "Of matrix products and convolutions. Weights stay float32",
+            {"fp32", "bf16", "fp16"});
+  flags.add("--benchmark-dataflow", settings.benchmark_dataflow,
+            "Instead of training, time loading and uploading this many batches", 1);
+  return lockstep::run(argc, argv, flags, [&](const lockstep::World& world) {
+    if (settings.benchmark_dataflow) return benchmark_dataflow(world, settings, *settings.benchmark_dataflow);
+    train(world, settings);
+  });
 }

@@ -116,6 +116,7 @@ class Checkpointer::Keeper {
   }
 
   void save(EngineBase& engine) {
+    const detail::Span span(detail::SpanKind::Handler, "checkpoint");
     wanted_ = false;
     detail::Manifest manifest{.written_by = std::string(version()),
                               .iteration = engine.state().iteration,

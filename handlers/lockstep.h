@@ -9,11 +9,14 @@
 #include <lockstep/distributed/optim/adamw.h>
 #include <lockstep/distributed/optim/sgd.h>
 #include <lockstep/distributed/run.h>
+#include <lockstep/engine/autocast.h>
 #include <lockstep/engine/data/data_loader.h>
 #include <lockstep/engine/data/idx.h>
+#include <lockstep/engine/dataflow/benchmark.h>
 #include <lockstep/engine/supervised.h>
 #include <lockstep/handlers/checkpointer.h>
 #include <lockstep/handlers/metrics/accuracy.h>
 #include <lockstep/handlers/metrics/loss.h>
 #include <lockstep/handlers/profiling/throughput.h>
+#include <lockstep/handlers/profiling/timer.h>
 #include <lockstep/handlers/progress_bar.h>

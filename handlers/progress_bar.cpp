@@ -91,7 +91,7 @@ void ProgressBar::open(const EngineBase& engine) {
   if (start_) return;
   const State& state = engine.state();
   shown_position_ = position(state) - (follows_epochs_ ? 1 : 0);
-  start_ = Start{engine.now(), shown_position_, state.iteration, state.samples, state.times};
+  start_ = Start{engine.now(), shown_position_, state.samples, state.times};
   is_live_ = display_.columns().has_value();
 }
 
@@ -161,7 +161,7 @@ std::string ProgressBar::render(const EngineBase& engine, const Start& start, st
       state.samples > start.samples && busy > Seconds(0)) {
     text += concat("  ", std::llround(static_cast<double>(state.samples - start.samples) / busy.count()), " samples/s");
   }
-  if (const auto iterations = static_cast<double>(state.iteration - start.iteration); iterations > 0) {
+  if (const auto iterations = static_cast<double>(state.times.steps - start.times.steps); iterations > 0) {
     text += concat("  step ", short_time((state.times.step - start.times.step) / iterations), "  fetch ",
                    short_time((state.times.fetch - start.times.fetch) / iterations));
   }

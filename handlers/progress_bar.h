@@ -50,7 +50,6 @@ class ProgressBar {
   struct Start {
     Seconds time;
     int64_t position;
-    int64_t iteration;
     int64_t samples;
     Times times;
   };

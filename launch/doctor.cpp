@@ -10,6 +10,7 @@
 
 #include <lockstep/core/version.h>
 #include <lockstep/distributed/dispatch.h>
+#include <lockstep/distributed/gpu/platform.h>
 #include <lockstep/distributed/run.h>
 #include <lockstep/distributed/startup/cores.h>
 #include <lockstep/distributed/startup/sockets.h>
@@ -31,9 +32,10 @@ std::string mebibytes(uint64_t bytes) {
 
 std::string describe_job(const World& world) {
   const std::optional<std::string> mpi = detail::mpi_version();
+  const auto& gpus = detail::gpu_platform();
   return row("Lockstep", version()) + row("LibTorch", concat(TORCH_VERSION, ", using ", at::get_cpu_capability())) +
-         row("Back ends",
-             concat("gloo; ", mpi ? concat("mpi (", *mpi, ')') : "mpi is not built", "; nccl is not built")) +
+         row("Back ends", concat("gloo; ", mpi ? concat("mpi (", *mpi, ')') : "mpi is not built", "; ",
+                                 gpus ? concat("nccl (", gpus->version(), ')') : "nccl is not built")) +
          row("Launcher", to_string(detail::Dispatch::job(world).launch().launcher)) + row("Job", concat(world));
 }
 
@@ -61,8 +63,10 @@ std::string describe_node(const World& world) {
 }
 
 std::string describe_rank(const World& world) {
+  const std::string gpu =
+      world.device().is_cpu() ? "" : concat(" (", detail::gpu_platform()->identity(world.device().index()), ')');
   return row(concat("  Rank ", world.rank()),
-             concat("device ", world.device(), "; cores ", join(detail::usable_cores(), ","), "; threads ",
+             concat("device ", world.device(), gpu, "; cores ", join(detail::usable_cores(), ","), "; threads ",
                     at::get_num_threads()));
 }
 
@@ -76,6 +80,7 @@ std::string try_all_reduce(const World& world) {
     world.barrier();
     const auto start = std::chrono::steady_clock::now();
     world.all_reduce(values);
+    detail::Marker(world.device()).wait();
     fastest = std::min<Seconds>(fastest, std::chrono::steady_clock::now() - start);
     if (!values.eq(expected).all().item<bool>()) detail::fail("the all-reduce gave a wrong sum on rank ", world.rank());
   }

@@ -42,9 +42,31 @@ environment_for() {
   once "$prefix/.installed" create_environment "$1" "$prefix" "$2"
 }
 
+# The same tools and libraries, with the official PyTorch wheel in place of conda-forge's LibTorch.
+cuda_environment() {
+  local requirements=$root/scripts/cuda-requirements.txt
+  local file
+  file=$cache/environment-cuda-$(hash_of "$root/environment.yml").yml
+  once "$file.written" write_without_torch "$file"
+  environment_for "$file" "Open MPI and a compiler"
+  once "$prefix/.requirements-$(hash_of "$requirements")" install_wheel "$requirements"
+}
+
+write_without_torch() { grep --invert-match --extended-regexp '^ *- (lib|py)torch=' "$root/environment.yml" >"$1"; }
+
+install_wheel() {
+  say "Installing PyTorch with CUDA (about 3 GB, first time only)"
+  "$prefix/bin/python" -m pip install --quiet --no-compile --root-user-action=ignore --requirement "$1" >&2
+}
+
+# enter_environment PRESET
 enter_environment() {
   local prefix
-  environment_for "$root/environment.yml" "LibTorch, Open MPI and a compiler (about 600 MB)"
+  if [[ $1 == cuda ]]; then
+    cuda_environment
+  else
+    environment_for "$root/environment.yml" "LibTorch, Open MPI and a compiler (about 600 MB)"
+  fi
   export CONDA_PREFIX=$prefix PATH=$prefix/bin:$PATH CXX=$prefix/bin/g++ PYTHONNOUSERSITE=1
   # Relative paths in the hash let every clone share the cache.
   export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1 CCACHE_DEPEND=1

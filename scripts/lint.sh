@@ -3,6 +3,10 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+# Only the CUDA build can compile this source, and the default one checks all else.
+cuda_source=./distributed/gpu/cuda.cpp
+[[ ${1:-} == cuda ]] && exec python scripts/tidy.py build/cuda "$cuda_source"
+
 mapfile -t folders < <(find . -mindepth 1 -maxdepth 1 -type d ! -name build ! -name runs ! -name '.*')
 list() { find "${folders[@]}" -type f -name "$1" | sort; }
 mapfile -t cpp < <(list '*.cpp' && list '*.h')
@@ -19,7 +23,8 @@ check shellcheck "$LOCKSTEP_LINTERS/shellcheck" --external-sources run .ci/run "
 check "ruff format" "$LOCKSTEP_LINTERS/ruff" format --check --quiet "${folders[@]}"
 check "ruff check" "$LOCKSTEP_LINTERS/ruff" check --quiet "${folders[@]}"
 check mypy python -m mypy --cache-dir build/mypy benchmarks scripts
-check clang-tidy python scripts/tidy.py build/default "${cpp[@]}"
+mapfile -t compiled < <(list '*.cpp' | grep --invert-match --line-regexp --fixed-strings "$cuda_source")
+check clang-tidy python scripts/tidy.py build/default "${compiled[@]}"
 
 if ((${#failed[@]})); then
   echo "Failed: ${failed[*]}" >&2

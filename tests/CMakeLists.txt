@@ -1,21 +1,28 @@
 find_package(GTest REQUIRED)
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
 
+# Test code is not optimised, since it compiles for longer than it runs.
+function(lockstep_test_code)
+  foreach(target IN LISTS ARGN)
+    lockstep_configure(${target})
+    target_compile_options(${target} PRIVATE -O0)
+    target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/tests")
+    target_link_libraries(${target} PRIVATE lockstep::lockstep GTest::gtest)
+  endforeach()
+endfunction()
+
 # LibTorch's headers are slow, so there are few programs.
-lockstep_program(lockstep_tests
-  support/testing.cpp
+add_library(test_support OBJECT support/testing.cpp)
+add_executable(lockstep_tests
   core/safetensors_test.cpp
   distributed/collectives_test.cpp distributed/data_parallel_test.cpp distributed/optimizers_test.cpp
-  distributed/matmul_test.cpp distributed/startup_test.cpp
-  engine/data_test.cpp engine/engine_test.cpp engine/supervised_test.cpp
+  distributed/matmul_test.cpp distributed/placement_test.cpp distributed/startup_test.cpp
+  engine/data_test.cpp engine/dataflow_test.cpp engine/engine_test.cpp engine/supervised_test.cpp
   handlers/checkpointer_test.cpp handlers/metrics_test.cpp handlers/progress_test.cpp)
-target_include_directories(lockstep_tests PRIVATE .)
-target_link_libraries(lockstep_tests PRIVATE GTest::gtest)
-lockstep_program(scenario scenarios/scenario.cpp)
-lockstep_program(resumable scenarios/resumable.cpp)
-foreach(program lockstep_tests scenario resumable)
-  target_compile_options(${program} PRIVATE -O0)
-endforeach()
+add_executable(scenario scenarios/scenario.cpp)
+add_executable(resumable scenarios/resumable.cpp)
+lockstep_test_code(test_support lockstep_tests scenario resumable)
+target_link_libraries(lockstep_tests PRIVATE test_support)
 
 # Only compiled here. scripts/fuzz.sh links it, with Clang.
 add_library(fuzz_readers OBJECT fuzz/readers.cpp)
@@ -57,6 +64,11 @@ foreach(backend IN LISTS backends)
   endforeach()
 endforeach()
 
+# The route that GPUs take, through ATen's operators, on CPU tensors.
+foreach(count 1 3)
+  lockstep_test(ranks.aten.${count} ${CMAKE_COMMAND} -E env LOCKSTEP_UPDATE=aten ${launch} ${count} ${suites})
+endforeach()
+
 # Two levels, on nodes of unequal sizes, whose ranks are consecutive or not.
 foreach(nodes aaab abaab)
   string(LENGTH ${nodes} count)
@@ -64,6 +76,8 @@ foreach(nodes aaab abaab)
     ${suites} --expect "${count} ranks on 2 nodes, over gloo and shared memory")
 endforeach()
 lockstep_test(ranks.metrics.8 ${launch} 8 ${gtest} --gtest_filter=RanksMetrics*)
+
+add_subdirectory(gpu)
 
 # Whole jobs, seen from outside.
 file(GLOB_RECURSE job_tests CONFIGURE_DEPENDS test_*.py)

@@ -1,7 +1,5 @@
 #include <lockstep/distributed/optim/adamw.h>
 
-#include <lockstep/distributed/optim/update_kernels.h>
-
 namespace lockstep {
 
 AdamW::AdamW(const DataParallelBase& model, const AdamWOptions& options)
@@ -27,9 +25,9 @@ void AdamW::check_options(size_t group) const {
   detail::check_option("AdamW", "beta2", options(group).beta2, 1);
 }
 
-void AdamW::update(const detail::UpdateRun& run, size_t group, int64_t number) const {
+detail::UpdateStep AdamW::step_of(size_t group, int64_t number) const {
   const AdamWOptions& chosen = options(group);
-  detail::apply(run, detail::AdamWStep{chosen.lr, chosen.beta1, chosen.beta2, chosen.eps, chosen.weight_decay, number});
+  return detail::AdamWStep{chosen.lr, chosen.beta1, chosen.beta2, chosen.eps, chosen.weight_decay, number};
 }
 
 }  // namespace lockstep

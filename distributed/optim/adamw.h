@@ -22,7 +22,7 @@ class AdamW final : public detail::ShardedOptimizerWith<AdamWOptions> {
   [[nodiscard]] std::vector<detail::OptionRef> options_of(size_t group) const override;
   void check_options(size_t group) const override;
   [[nodiscard]] bool uses_moments(size_t /*group*/) const override { return true; }
-  void update(const detail::UpdateRun& run, size_t group, int64_t number) const override;
+  [[nodiscard]] detail::UpdateStep step_of(size_t group, int64_t number) const override;
 };
 
 }  // namespace lockstep

@@ -1,7 +1,5 @@
 #include <lockstep/distributed/optim/sgd.h>
 
-#include <lockstep/distributed/optim/update_kernels.h>
-
 namespace lockstep {
 
 SGD::SGD(const DataParallelBase& model, const SGDOptions& options)
@@ -28,10 +26,10 @@ void SGD::check_options(size_t group) const {
   }
 }
 
-void SGD::update(const detail::UpdateRun& run, size_t group, int64_t number) const {
+detail::UpdateStep SGD::step_of(size_t group, int64_t number) const {
   const SGDOptions& chosen = options(group);
-  detail::apply(run, detail::SgdStep{chosen.lr, chosen.momentum, chosen.dampening, chosen.weight_decay, chosen.nesterov,
-                                     number == 1});
+  return detail::SgdStep{chosen.lr,           chosen.momentum, chosen.dampening,
+                         chosen.weight_decay, chosen.nesterov, number == 1};
 }
 
 }  // namespace lockstep

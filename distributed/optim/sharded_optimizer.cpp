@@ -2,14 +2,13 @@
 
 #include <bit>
 #include <cmath>
-#include <set>
 
 #include <ATen/Parallel.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/zeros.h>
+#include <ATen/ops/_foreach_add.h>
 
 #include <lockstep/core/random.h>
 #include <lockstep/distributed/dispatch.h>
+#include <lockstep/distributed/optim/fused_update.h>
 #include <lockstep/distributed/optim/update_kernels.h>
 #include <lockstep/distributed/parallel/reducer.h>
 
@@ -66,8 +65,8 @@ OptionRef ShardedOptimizer::find(size_t group, std::string_view name) const {
 const std::vector<at::Tensor>& ShardedOptimizer::moments_of(size_t bucket) {
   const Bucket& source = reducer_->memory().buckets[bucket];
   while (moments_[bucket].size() < moment_names_.size()) {
-    moments_[bucket].push_back(
-        at::zeros({source.parts.length(reducer_->world().rank())}, moment_type(source.parameters.scalar_type())));
+    moments_[bucket].push_back(source.parameters.new_zeros({source.parts.length(reducer_->world().rank())},
+                                                           moment_type(source.parameters.scalar_type())));
   }
   return moments_[bucket];
 }
@@ -87,10 +86,11 @@ uint64_t ShardedOptimizer::fingerprint() const {
 void ShardedOptimizer::step() {
   reducer_->prepare_to_read("the optimizer's step()");
   for (size_t group = 0; group < group_count(); ++group) check_options(group);
-  const Buckets& memory = reducer_->memory();
-  std::set<size_t> changed_buckets;
-  for (const Member& member : members_) {
-    if (reducer_->has_gradient(member.slot)) changed_buckets.insert(memory.slots[member.slot].bucket);
+  // A parameter's first step starts its moments, so the host has to know whether that one is skipped.
+  if (std::ranges::any_of(members_, [&](const Member& member) {
+        return member.steps == 0 && reducer_->has_gradient(member.slot) && uses_moments(member.group);
+      })) {
+    reducer_->resolve();
   }
 
   reducer_->note_applied();
@@ -98,137 +98,121 @@ void ShardedOptimizer::step() {
   std::vector<int> dissenters;
   const auto work = [&](Group& group, const Call& call) {
     // Past the gate every rank is here, so its gradients are complete and nothing reads its parameters.
-    group.pass(call, Buffer::of_bytes(&own_fingerprint, sizeof(own_fingerprint)), [&](Collectives& ranks) {
+    const auto body = [&](auto& ranks) {
       for (int rank = 1; rank < group.size(); ++rank) {
         if (group.attached_value<uint64_t>(rank) != group.attached_value<uint64_t>(0)) dissenters.push_back(rank);
       }
       if (!dissenters.empty()) return;
-      update_own_parts();
-      if (memory.shared) {
-        ranks.barrier();
-        return;
-      }
-      for (const size_t bucket : changed_buckets)
-        ranks.all_gather(buffer_of(memory.buckets[bucket].parameters), memory.buckets[bucket].parts);
-    });
+      count_step();
+      update_and_publish(ranks);
+    };
+    const Buffer attachment = Buffer::of_bytes(&own_fingerprint, sizeof(own_fingerprint));
+    reducer_->memory().generic ? group.carry(call, attachment, body) : group.pass(call, attachment, body);
   };
-  Dispatch::run(reducer_->world(),
-                Plan{Call{.operation = Operation::Update, .label = Label("the optimizer's step")}, work});
+  const World& world = reducer_->world();
+  Dispatch::run(
+      world, Plan{Call{.operation = Operation::Update, .label = Label("the optimizer's step")}, work, world.device()});
   if (!dissenters.empty()) {
     fail("the optimizer's options, groups or cleared gradients on ", name_ranks(dissenters),
          " differ from those on rank 0. Change them, the learning rate included, on every rank");
   }
 }
 
-void ShardedOptimizer::update_own_parts() {
+void ShardedOptimizer::count_step() {
   const Buckets& memory = reducer_->memory();
-  const int rank = reducer_->world().rank();
-  const bool unreduced = reducer_->stage() == Reducer::Stage::Local;
+  const at::Device device = reducer_->world().device();
+  std::vector<at::Tensor> counters;
+  updated_.clear();
   for (Member& member : members_) {
     if (!reducer_->has_gradient(member.slot)) continue;
     const Slot& slot = memory.slots[member.slot];
-    const Bucket& bucket = memory.buckets[slot.bucket];
+    updated_[slot.bucket].push_back(&member);
     slot.parameter.unsafeGetTensorImpl()->bump_version();
-    const bool with_moments = uses_moments(member.group);
-    if (with_moments) ++member.steps;
-    const std::vector<at::Tensor> moments = with_moments ? moments_of(slot.bucket) : std::vector<at::Tensor>();
-
-    const auto update_range = [&](int64_t begin, int64_t end) {
-      const int64_t offset = begin * bucket.parameters.element_size();
-      std::vector<const std::byte*> gradients;
-      std::vector<std::byte*> replicas;
-      for (int peer = 0; std::cmp_less(peer, bucket.parameters_by_rank.size()); ++peer) {
-        if (unreduced) gradients.push_back(bucket.gradients_by_rank[peer] + offset);
-        if (peer != rank) replicas.push_back(bucket.parameters_by_rank[peer] + offset);
-      }
-      if (!unreduced) gradients.push_back(buffer_of(bucket.gradients).data + offset);
-      UpdateRun run{buffer_of(bucket.parameters).slice(begin, end - begin), gradients, reducer_->scale(), replicas};
-      for (size_t i = 0; i < moments.size(); ++i)
-        run.moments.at(i) = buffer_of(moments[i]).slice(begin - bucket.parts.start(rank), 0).data;
-      update(run, member.group, member.steps);
-    };
-    constexpr int64_t kLeastPerThread = 32768;
-    at::parallel_for(slot.owned_start, slot.owned_start + slot.owned_length, kLeastPerThread, update_range);
+    if (!uses_moments(member.group)) continue;
+    static_cast<void>(moments_of(slot.bucket));  // All ranks must have them, to gather them later.
+    if (member.steps++ == 0 && memory.generic) member.steps_on_device = Figure(0).tensor(device, at::kFloat);
+    if (memory.generic) counters.push_back(member.steps_on_device);
   }
+  if (!counters.empty()) at::_foreach_add_(counters, reducer_->applies().tensor(device, at::kFloat));
 }
 
-StateDict ShardedOptimizer::options_state() const {
-  StateDict state;
-  for (size_t group = 0; group < group_count(); ++group) {
-    for (const OptionRef& option : options_of(group))
-      state.set(concat("group.", group, '.', option.name), option.get());
-  }
-  return state;
-}
-
-StateDict ShardedOptimizer::state_dict() const {
-  const Buckets& memory = reducer_->memory();
-  const World& world = reducer_->world();
-  std::vector<std::vector<at::Tensor>> gathered(moments_.size());
-  Dispatch::pass(
-      world, {.operation = Operation::Gather, .root = 0, .label = Label("the optimizer's state")},
-      [&](Collectives& ranks) {
-        for (size_t bucket = 0; bucket < moments_.size(); ++bucket) {
-          const Partition& parts = memory.buckets[bucket].parts;
-          for (const at::Tensor& own : moments_[bucket]) {
-            gathered[bucket].push_back(at::empty({world.rank() == 0 ? parts.total() : 0}, own.scalar_type()));
-            ranks.gather(buffer_of(own), buffer_of(gathered[bucket].back()), parts, 0);
-          }
-        }
-      });
-
-  StateDict state = options_state();
-  for (const Member& member : members_) {
-    const Slot& slot = memory.slots[member.slot];
-    state.set(concat("state.", slot.name, ".group"), member.group);
-    if (member.steps == 0 || world.rank() != 0) continue;
-    state.set(concat("state.", slot.name, ".step"), member.steps);
-    for (size_t i = 0; i < moment_names_.size(); ++i) {
-      state.set(concat("state.", slot.name, '.', moment_names_[i]), slot.view_of(gathered[slot.bucket][i]));
+void ShardedOptimizer::update_and_publish(Collectives& host) {
+  {
+    const Span span(SpanKind::Compute, "update");
+    for (const auto& [bucket, members] : updated_) {
+      for (const Member* member : members) update_on_host(*member);
     }
   }
-  return state;
+  const Buckets& memory = reducer_->memory();
+  if (memory.shared) return host.barrier();
+  for (const auto& [bucket, members] : updated_) {
+    host.all_gather(buffer_of(memory.buckets[bucket].parameters), memory.buckets[bucket].parts);
+  }
 }
 
-void ShardedOptimizer::load_state_dict(const StateDict& state) {
-  const Buckets& memory = reducer_->memory();
-  const auto key = [&](const Member& member, const std::string& entry) {
-    return concat("state.", memory.slots[member.slot].name, '.', entry);
+void ShardedOptimizer::update_on_host(const Member& member) {
+  const int rank = reducer_->world().rank();
+  const bool unreduced = reducer_->stage() == Reducer::Stage::Local;
+  const Slot& slot = reducer_->memory().slots[member.slot];
+  const Bucket& bucket = reducer_->memory().buckets[slot.bucket];
+  const std::vector<at::Tensor> moments =
+      uses_moments(member.group) ? moments_of(slot.bucket) : std::vector<at::Tensor>();
+  const UpdateStep rule = step_of(member.group, member.steps);
+
+  const auto update_range = [&](int64_t begin, int64_t end) {
+    const int64_t offset = begin * bucket.parameters.element_size();
+    std::vector<const std::byte*> gradients;
+    std::vector<std::byte*> replicas;
+    for (int peer = 0; std::cmp_less(peer, bucket.parameters_by_rank.size()); ++peer) {
+      if (unreduced) gradients.push_back(bucket.gradients_by_rank[peer] + offset);
+      if (peer != rank) replicas.push_back(bucket.parameters_by_rank[peer] + offset);
+    }
+    if (!unreduced) gradients.push_back(buffer_of(bucket.gradients).data + offset);
+    UpdateRun run{buffer_of(bucket.parameters).slice(begin, end - begin), gradients, reducer_->scale().value(),
+                  replicas};
+    for (size_t i = 0; i < moments.size(); ++i)
+      run.moments.at(i) = buffer_of(moments[i]).slice(begin - bucket.parts.start(rank), 0).data;
+    apply_update(run, rule);
   };
+  constexpr int64_t kLeastPerThread = 32768;
+  at::parallel_for(slot.owned_start, slot.owned_start + slot.owned_length, kLeastPerThread, update_range);
+}
 
-  StateDict wanted = options_state();
-  for (const Member& member : members_) {
-    wanted.set(key(member, "group"), member.group);
-    if (!state.contains(key(member, "step"))) continue;
-    wanted.set(key(member, "step"), 0);
-    const at::Tensor& parameter = memory.slots[member.slot].parameter;
-    for (const std::string& name : moment_names_) {
-      wanted.set(key(member, name), at::empty({}, moment_type(parameter.scalar_type())).expand(parameter.sizes()));
-    }
+void ShardedOptimizer::update_and_publish(TensorCollectives& ranks) {
+  std::optional<at::Tensor> skips;
+  if (const Figure& applies = reducer_->applies(); !applies.is_known()) {
+    skips = applies.tensor(reducer_->world().device()).eq(0).to(at::kFloat);
   }
-  check_optimizer_state(wanted, state);
+  {
+    const Span span(SpanKind::Compute, "update");
+    for (const auto& [bucket, members] : updated_) update_with_aten(bucket, skips);
+  }
+  const Buckets& memory = reducer_->memory();
+  for (const auto& [bucket, members] : updated_) {
+    ranks.all_gather(memory.buckets[bucket].parameters, memory.buckets[bucket].parts);
+  }
+}
 
-  for (size_t group = 0; group < group_count(); ++group) {
-    for (const OptionRef& option : options_of(group)) {
-      option.set(state.get<double>(concat("group.", group, '.', option.name)));
+void ShardedOptimizer::update_with_aten(size_t index, const std::optional<at::Tensor>& skips) {
+  const int rank = reducer_->world().rank();
+  const Bucket& bucket = reducer_->memory().buckets[index];
+  const int64_t part_start = bucket.parts.start(rank);
+  const at::Tensor gradients = reducer_->scale().times(part_of(bucket.gradients, bucket.parts, rank));
+
+  std::map<std::pair<size_t, bool>, FusedUpdate> updates;  // By group, and whether it is the parameter's first.
+  for (const Member* member : updated_.at(index)) {
+    const Slot& slot = reducer_->memory().slots[member->slot];
+    if (slot.owned_length == 0) continue;
+    FusedUpdate& update = updates[{member->group, member->steps == 1}];
+    update.parameters.push_back(slot.owned_part_of(bucket.parameters));
+    update.gradients.push_back(slot.owned_part_of(gradients, part_start));
+    if (!uses_moments(member->group)) continue;
+    update.step_counts.push_back(member->steps_on_device);
+    for (size_t i = 0; i < moment_names_.size(); ++i) {
+      update.moments.at(i).push_back(slot.owned_part_of(moments_of(index)[i], part_start));
     }
   }
-  moments_.assign(moments_.size(), {});
-  for (Member& member : members_) {
-    member.steps = state.contains(key(member, "step")) ? state.get<int64_t>(key(member, "step")) : 0;
-    const Slot& slot = memory.slots[member.slot];
-    const int64_t part_start = memory.buckets[slot.bucket].parts.start(reducer_->world().rank());
-    for (size_t i = 0; member.steps > 0 && i < moment_names_.size(); ++i) {
-      const at::Tensor& own = moments_of(slot.bucket)[i];
-      if (slot.owned_length == 0) continue;
-      // The saved tensor is in the parameter's logical order, and the part is in that of its memory.
-      const at::Tensor flat = at::empty({slot.parameter.numel()}, own.scalar_type());
-      flat.as_strided(slot.gradient.sizes(), slot.gradient.strides())
-          .copy_(state.get<at::Tensor>(key(member, moment_names_[i])));
-      own.narrow(0, slot.owned_start - part_start, slot.owned_length)
-          .copy_(flat.narrow(0, slot.owned_start - slot.offset, slot.owned_length));
-    }
-  }
+  for (const auto& [key, update] : updates) update.apply(step_of(key.first, key.second ? 1 : 2), skips);
 }
 
 }  // namespace lockstep::detail

@@ -1,12 +1,15 @@
 #pragma once
 
 #include <limits>
+#include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include <lockstep/distributed/data_parallel.h>
 #include <lockstep/distributed/optim/optimizer.h>
+#include <lockstep/distributed/optim/update_step.h>
 
 namespace lockstep {
 
@@ -18,7 +21,8 @@ struct ParameterGroup {
 
 namespace detail {
 
-struct UpdateRun;
+class Collectives;
+class TensorCollectives;
 
 /// One of a group's options, by the name under which it is saved.
 struct OptionRef {
@@ -35,7 +39,7 @@ struct OptionRef {
 };
 
 /// An optimizer whose state is divided among the ranks (ZeRO stage 1): each reduces, updates and publishes its part of
-/// every bucket. On one node those are a single pass over shared memory.
+/// every bucket. On one node's CPUs those are a single pass over shared memory.
 class ShardedOptimizer : public Optimizer {
  public:
   ShardedOptimizer(const ShardedOptimizer&) = delete;
@@ -62,23 +66,31 @@ class ShardedOptimizer : public Optimizer {
   [[nodiscard]] virtual bool uses_moments(size_t group) const = 0;
 
   /// `number` counts, from 1, the parameter's steps in which moments were used.
-  virtual void update(const UpdateRun& run, size_t group, int64_t number) const = 0;
+  [[nodiscard]] virtual UpdateStep step_of(size_t group, int64_t number) const = 0;
 
  private:
   struct Member {
     size_t slot;
     size_t group;
     int64_t steps = 0;
+
+    /// On the generic route, `steps` without those that the device skipped. Defined once `steps` is above 0.
+    at::Tensor steps_on_device;
   };
 
   [[nodiscard]] OptionRef find(size_t group, std::string_view name) const;
   [[nodiscard]] const std::vector<at::Tensor>& moments_of(size_t bucket);
   [[nodiscard]] uint64_t fingerprint() const;
-  void update_own_parts();
+  void count_step();
+  void update_on_host(const Member& member);
+  void update_with_aten(size_t index, const std::optional<at::Tensor>& skips);
+  void update_and_publish(Collectives& host);
+  void update_and_publish(TensorCollectives& ranks);
   [[nodiscard]] StateDict options_state() const;
 
   std::shared_ptr<Reducer> reducer_;
   std::vector<Member> members_;
+  std::map<size_t, std::vector<const Member*>> updated_;  ///< In this step, by bucket.
   std::vector<std::string> moment_names_;
   std::vector<std::vector<at::Tensor>> moments_;  ///< For this rank's part of each bucket, made at first use.
 };

@@ -9,6 +9,7 @@
 #include <torch/optim/rmsprop.h>
 #include <torch/optim/sgd.h>
 
+#include <lockstep/core/trace.h>
 #include <lockstep/distributed/parallel/reducer.h>
 
 namespace lockstep {
@@ -239,6 +240,7 @@ void TorchOptimizer::step() {
   model_.finish_gradients();  // They are still unreduced if one of Lockstep's optimizers holds these parameters too.
   check_rates_agree();
   model_.detail_reducer()->note_applied();
+  const detail::Span span(detail::SpanKind::Compute, "update");
   optimizer_->step();
 }
 

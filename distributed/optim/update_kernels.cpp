@@ -156,12 +156,9 @@ LOCKSTEP_SIMD_CLONES double squares(const Buffer& values) {
 
 }  // namespace
 
-void apply(const UpdateRun& run, const SgdStep& step) {
-  update_sgd(run, step);
-}
-
-void apply(const UpdateRun& run, const AdamWStep& step) {
-  update_adamw(run, step);
+void apply_update(const UpdateRun& run, const UpdateStep& step) {
+  if (const auto* sgd = std::get_if<SgdStep>(&step)) update_sgd(run, *sgd);
+  if (const auto* adamw = std::get_if<AdamWStep>(&step)) update_adamw(run, *adamw);
 }
 
 double sum_of_squares(const Buffer& values) {

@@ -4,6 +4,7 @@
 #include <span>
 
 #include <lockstep/distributed/backends/buffer.h>
+#include <lockstep/distributed/optim/update_step.h>
 
 namespace lockstep::detail {
 
@@ -27,19 +28,7 @@ constexpr c10::ScalarType moment_type(c10::ScalarType type) {
   return type == c10::ScalarType::Double ? type : c10::ScalarType::Float;
 }
 
-struct SgdStep {
-  double lr, momentum, dampening, weight_decay;
-  bool nesterov;
-  bool starts_momentum;
-};
-
-struct AdamWStep {
-  double lr, beta1, beta2, eps, weight_decay;
-  int64_t number;  ///< From 1.
-};
-
-void apply(const UpdateRun& run, const SgdStep& step);
-void apply(const UpdateRun& run, const AdamWStep& step);
+void apply_update(const UpdateRun& run, const UpdateStep& step);
 
 double sum_of_squares(const Buffer& values);
 

@@ -6,6 +6,7 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
 
+#include <lockstep/core/environment.h>
 #include <lockstep/core/log.h>
 #include <lockstep/distributed/dispatch.h>
 
@@ -13,7 +14,20 @@ namespace lockstep::detail {
 namespace {
 
 /// Slots and parts start on cache lines, so that vector loads are aligned and no two ranks write to one line.
-constexpr int64_t kAlignment = 64;
+constexpr int64_t kHostAlignment = 64;
+
+/// What a GPU's allocator gives, and its fastest matrix kernels need.
+constexpr int64_t kGenericAlignment = 256;
+
+int64_t round_up(int64_t value, int64_t unit) {
+  return (value + unit - 1) / unit * unit;
+}
+
+bool takes_generic_route(const World& world) {
+  constexpr auto kRoutes = std::to_array<std::string_view>({"auto", "aten"});
+  const std::string route = process_variable("LOCKSTEP_UPDATE").value_or("auto");
+  return kRoutes.at(index_of_choice("LOCKSTEP_UPDATE of", route, kRoutes)) == "aten" || !world.device().is_cpu();
+}
 
 struct Extent {
   at::ScalarType type;
@@ -30,10 +44,10 @@ std::vector<int64_t> strides_for(const at::Tensor& parameter, bool channels_last
 /// only its own elements.
 at::Tensor alias(const at::Tensor& flat, int64_t offset, at::IntArrayRef sizes, at::IntArrayRef strides) {
   return at::from_blob(
-      buffer_of(flat).slice(offset, 0).data, sizes, strides, [flat](void* /*data*/) {}, flat.options());
+      buffer_of(flat).slice(offset, 0).data, sizes, strides, [flat](void* /*data*/) {}, flat.options(), flat.device());
 }
 
-std::vector<Extent> assign_slots(std::vector<Slot>& slots, int64_t bucket_bytes) {
+std::vector<Extent> assign_slots(std::vector<Slot>& slots, int64_t bucket_bytes, int64_t alignment) {
   std::vector<Extent> extents;
   std::map<at::ScalarType, size_t> filling;
   for (size_t index = slots.size(); index-- > 0;) {
@@ -46,14 +60,18 @@ std::vector<Extent> assign_slots(std::vector<Slot>& slots, int64_t bucket_bytes)
     slot.bucket = filling[type];
     int64_t& bytes = extents[slot.bucket].bytes;
     slot.offset = bytes / slot.parameter.element_size();
-    bytes += std::max<int64_t>(1, (static_cast<int64_t>(slot.parameter.nbytes()) + kAlignment - 1) / kAlignment) *
-             kAlignment;
+    bytes += round_up(std::max<int64_t>(1, static_cast<int64_t>(slot.parameter.nbytes())), alignment);
   }
   return extents;
 }
 
+std::vector<std::shared_ptr<std::byte>> allocate_own(int64_t bytes, at::Device device) {
+  const at::Tensor memory = at::zeros({bytes}, at::device(device).dtype(at::kByte));
+  return {std::shared_ptr<std::byte>(buffer_of(memory).data, [memory](std::byte* /*data*/) {})};
+}
+
 /// Each rank's zeroed memory if they can share it, and otherwise this rank's alone.
-std::vector<std::shared_ptr<std::byte>> allocate(const World& world, int64_t bytes) {
+std::vector<std::shared_ptr<std::byte>> allocate_shared(const World& world, int64_t bytes) {
   SharedRegions regions =
       Dispatch::run(world, Plan{Call{.label = Label("DataParallel's buckets")},
                                 [&](Group& group, const Call& call) { return group.share(call, bytes); }});
@@ -61,29 +79,35 @@ std::vector<std::shared_ptr<std::byte>> allocate(const World& world, int64_t byt
   if (!regions.obstacle.empty() && world.rank() == 0) {
     log::warning("the model is not in shared memory, so its steps are slower: ", regions.obstacle);
   }
-  const at::Tensor memory = at::zeros({bytes}, at::kByte);
-  return {std::shared_ptr<std::byte>(buffer_of(memory).data, [memory](std::byte* /*data*/) {})};
+  return allocate_own(bytes, at::kCPU);
 }
 
 }  // namespace
 
-Buckets::Buckets(const World& world, const std::vector<NamedTensor>& parameters, const DataParallelOptions& options) {
+Buckets::Buckets(const World& world, const std::vector<NamedTensor>& parameters, const DataParallelOptions& options)
+    : generic(takes_generic_route(world)) {
   for (const auto& [name, tensor] : parameters) slots.push_back({.name = name, .parameter = tensor});
-  const std::vector<Extent> extents = assign_slots(slots, options.bucket_bytes);
+  const int64_t alignment = generic ? kGenericAlignment : kHostAlignment;
+  std::vector<Extent> extents = assign_slots(slots, options.bucket_bytes, alignment);
   int64_t total = 0;
-  for (const Extent& extent : extents) total += extent.bytes;
+  for (Extent& extent : extents) {
+    if (generic) extent.bytes = round_up(extent.bytes, alignment * world.size());
+    total += extent.bytes;
+  }
 
-  const auto regions = allocate(world, 2 * total);
-  shared = std::ssize(regions) == world.size();
+  const at::Device device = world.device();
+  const auto regions = generic ? allocate_own(2 * total, device) : allocate_shared(world, 2 * total);
+  shared = !generic && std::ssize(regions) == world.size();
   std::byte* const own = regions[shared ? world.rank() : 0].get();
   int64_t start = 0;
   for (const auto& [type, bytes] : extents) {
     const auto element_size = static_cast<int64_t>(c10::elementSize(type));
     const auto flat = [&](int64_t at) {
-      return at::from_blob(own + at, {bytes / element_size}, [regions](void* /*data*/) {}, type);
+      return at::from_blob(
+          own + at, {bytes / element_size}, [regions](void* /*data*/) {}, at::device(device).dtype(type), device);
     };
     Bucket& bucket = buckets.emplace_back(flat(start), flat(total + start));
-    bucket.parts = Partition::even(bytes / element_size, world.size(), kAlignment / element_size);
+    bucket.parts = Partition::even(bytes / element_size, world.size(), alignment / element_size);
     for (int rank = 0; shared && rank < world.size(); ++rank) {
       bucket.parameters_by_rank.push_back(regions[rank].get() + start);
       bucket.gradients_by_rank.push_back(regions[rank].get() + total + start);

@@ -34,6 +34,11 @@ struct Slot {
   int64_t owned_start = 0;
   int64_t owned_length = 0;
 
+  /// Those elements of `flat`, which is laid out as the bucket is from its element `flat_start` on.
+  [[nodiscard]] at::Tensor owned_part_of(const at::Tensor& flat, int64_t flat_start = 0) const {
+    return flat.narrow(0, owned_start - flat_start, owned_length);
+  }
+
   /// This slot of `flat`, which is laid out as the bucket is, in the parameter's shape.
   [[nodiscard]] at::Tensor view_of(const at::Tensor& flat) const {
     return flat.as_strided(gradient.sizes(), gradient.strides(), flat.storage_offset() + offset);
@@ -44,7 +49,11 @@ struct Slot {
 struct Buckets {
   std::vector<Slot> slots;      ///< In the model's order.
   std::vector<Bucket> buckets;  ///< From the model's end to its start, as backward tends to fill them.
-  bool shared = false;          ///< Whether every rank can address the others' buckets. True for a lone rank.
+  bool shared = false;          ///< Whether every rank can address the others' buckets. So can a lone rank.
+
+  /// Whether only ATen's operators touch this memory, as on a GPU, and not the host's own kernels. The parts of a
+  /// bucket are then equal, and nothing is shared.
+  bool generic = false;
 
   /// Moves `parameters` there. A collective.
   Buckets(const World& world, const std::vector<NamedTensor>& parameters, const DataParallelOptions& options);

@@ -4,6 +4,8 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include <c10/core/GradMode.h>
+
 #include <lockstep/core/tensor_text.h>
 
 namespace lockstep::detail {
@@ -11,7 +13,8 @@ namespace {
 
 std::string outline(const ModuleAccess& module, const DataParallelOptions& options) {
   std::string lines = concat("the options bucket_bytes ", options.bucket_bytes, ", channels_last ",
-                             options.channels_last, ", nominal_weight ", options.nominal_weight, '\n');
+                             options.channels_last, ", nominal_weight ", options.nominal_weight, ", compression ",
+                             to_string(options.compression), ", holds_collectives ", options.holds_collectives, '\n');
   std::unordered_map<const c10::TensorImpl*, std::string> first_names;
   for (const auto& [name, tensor] : module.parameters()) {
     const auto [first, is_first] = first_names.try_emplace(tensor.unsafeGetTensorImpl(), name);
@@ -25,12 +28,9 @@ std::string outline(const ModuleAccess& module, const DataParallelOptions& optio
   return lines + "nothing more";
 }
 
-void check_supported(const World& world, const NamedTensor& entry) {
-  const auto& [name, tensor] = entry;
-  if (tensor.layout() != at::kStrided) fail(quote(name), " is sparse, and DataParallel supports only dense tensors");
-  if (tensor.device() != world.device()) {
-    fail(quote(name), " is on ", tensor.device(), ", but this rank computes on ", world.device(),
-         ". Move the model there");
+void check_supported(const NamedTensor& entry) {
+  if (entry.tensor.layout() != at::kStrided) {
+    fail(quote(entry.name), " is sparse, and DataParallel supports only dense tensors");
   }
 }
 
@@ -75,9 +75,9 @@ void check_same_model(const World& world, const ModuleAccess& module, const Data
     if (!difference.empty()) fail("the ranks hold different models: ", difference);
   }
 
-  for (const NamedTensor& buffer : module.buffers()) check_supported(world, buffer);
+  for (const NamedTensor& buffer : module.buffers()) check_supported(buffer);
   for (const NamedTensor& parameter : module.parameters()) {
-    check_supported(world, parameter);
+    check_supported(parameter);
     const at::ScalarType type = parameter.tensor.scalar_type();
     if (parameter.tensor.requires_grad() && type != at::kFloat && type != at::kDouble && type != at::kHalf &&
         type != at::kBFloat16) {
@@ -89,6 +89,15 @@ void check_same_model(const World& world, const ModuleAccess& module, const Data
     }
   }
   check_no_shared_memory(without_repeats(module.parameters()));
+}
+
+void move_model(ModuleAccess& module, at::Device device) {
+  const auto is_elsewhere = [&](const NamedTensor& entry) { return entry.tensor.device() != device; };
+  if (std::ranges::none_of(module.parameters(), is_elsewhere) && std::ranges::none_of(module.buffers(), is_elsewhere)) {
+    return;
+  }
+  const c10::NoGradGuard no_grad;
+  module.move_to(device);
 }
 
 }  // namespace lockstep::detail

@@ -13,4 +13,7 @@ std::vector<NamedTensor> without_repeats(std::vector<NamedTensor> tensors);
 /// frozen parameters and options. Also refuses what cannot be trained. A collective.
 void check_same_model(const World& world, const ModuleAccess& module, const DataParallelOptions& options);
 
+/// Moves the parameters and buffers to `device`, unless they are all there. Handles to them stay valid.
+void move_model(ModuleAccess& module, at::Device device);
+
 }  // namespace lockstep::detail

@@ -8,7 +8,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include <lockstep/distributed/dispatch.h>
-#include <lockstep/distributed/optim/update_kernels.h>
+#include <lockstep/distributed/parallel/gradient_norm.h>
 #include <lockstep/distributed/parallel/model_check.h>
 
 namespace lockstep::detail {
@@ -25,11 +25,6 @@ std::vector<NamedTensor> trainable_parameters(const ModuleAccess& module) {
     }
   }
   return parameters;
-}
-
-Call call_for_bucket(Operation operation, const Bucket& bucket, size_t index) {
-  return Call{.operation = operation, .label = Label("gradient bucket " + std::to_string(index))}.on(
-      bucket.gradients.scalar_type(), std::array{bucket.gradients.numel()});
 }
 
 }  // namespace
@@ -64,6 +59,7 @@ Reducer::Reducer(World world, std::shared_ptr<const ModuleAccess> module, const 
 }
 
 Reducer::~Reducer() {
+  traffic_.abandon();
   for (const Slot& slot : memory_.slots) autograd::impl::set_post_acc_grad_hooks(slot.parameter, nullptr);
 }
 
@@ -71,6 +67,12 @@ std::optional<size_t> Reducer::slot_of(const at::Tensor& parameter) const {
   const auto found = binding_of_.find(parameter.unsafeGetTensorImpl());
   if (found == binding_of_.end()) fail("the optimizer was given a tensor that is not a parameter of its model");
   return bindings_[found->second].slot;
+}
+
+Figure Reducer::figure_of(const at::Tensor& number) const {
+  return memory_.generic && number.device() == world_.device()
+             ? Figure::pending(number.detach().to(at::kDouble, false, true))
+             : number.item<double>();
 }
 
 void Reducer::check_bindings() const {
@@ -127,16 +129,13 @@ void Reducer::discard(size_t slot) {
 }
 
 void Reducer::discard() {
-  for (const auto& bucket : in_flight_) {
-    if (bucket.valid()) bucket.wait();
-  }
-  in_flight_.clear();
+  traffic_.abandon();
   for (size_t slot = 0; slot < states_.size(); ++slot) discard(slot);
   stage_ = Stage::Empty;
   in_backward_ = false;
   launched_buckets_ = 0;
-  weight_ = 0;
-  weighted_loss_ = 0;
+  tally_ = {};
+  applies_ = 1;
 }
 
 /// An optimizer's `zero_grad` in the middle of a step goes past us, and must also drop the weight counted so far.
@@ -149,7 +148,7 @@ void Reducer::forget_cleared_gradients() {
   if (had_gradients_ && std::ranges::none_of(states_, &SlotState::has_gradient)) discard();
 }
 
-void Reducer::begin_micro_batch(bool overlap, std::vector<at::Tensor>& trained) {
+void Reducer::begin_micro_batch(bool overlap, const Figure& counts, std::vector<at::Tensor>& trained) {
   if (stage_ == Stage::Accumulating) {
     forget_cleared_gradients();
   } else {
@@ -162,7 +161,13 @@ void Reducer::begin_micro_batch(bool overlap, std::vector<at::Tensor>& trained) 
   destination_ = !all_claimed ? Stage::Whole : memory_.shared ? Stage::Local : Stage::Sharded;
   overlapping_ = overlap && options_.overlap && destination_ != Stage::Local;
 
-  for (SlotState& state : states_) state.is_filled = false;
+  stream_ = current_stream(world_.device());
+  is_void_ = counts.is_known() ? at::Tensor() : counts.tensor(world_.device()).eq(0);
+  for (size_t slot = 0; slot < states_.size(); ++slot) {
+    states_[slot].is_filled = false;
+    // Autograd must not add to the bucket what may have to be dropped.
+    if (is_void_.defined()) memory_.slots[slot].parameter.mutable_grad().reset();
+  }
   unfilled_slots_.assign(memory_.buckets.size(), 0);
   for (const Slot& slot : memory_.slots) {
     if (!slot.parameter.requires_grad()) continue;
@@ -173,6 +178,26 @@ void Reducer::begin_micro_batch(bool overlap, std::vector<at::Tensor>& trained) 
 }
 
 /// A step's first gradient is copied into the bucket, which spares clearing it. Autograd adds later ones in place.
+void Reducer::take_gradient(size_t slot) {
+  const Slot& place = memory_.slots[slot];
+  at::Tensor& gradient = place.parameter.mutable_grad();
+  if (!gradient.defined()) return;
+  if (gradient.layout() != at::kStrided) {
+    fail(quote(place.name),
+         " got a sparse gradient, which DataParallel does not support. Turn its layer's sparse option off");
+  }
+  if (is_void_.defined()) {
+    // A mean over nothing can have a gradient of NaN, which a weight of 0 does not cancel.
+    gradient.masked_fill_(is_void_, 0);
+    states_[slot].has_gradient ? place.gradient.add_(gradient) : place.gradient.copy_(gradient);
+    gradient.reset();
+  } else if (!is_attached(slot)) {
+    gradient = place.gradient.copy_(gradient);
+  }
+  states_[slot].has_gradient = true;
+  states_[slot].is_zero = false;
+}
+
 void Reducer::on_gradient(size_t slot) {
   const Slot& place = memory_.slots[slot];
   if (!in_backward_) {
@@ -185,19 +210,13 @@ void Reducer::on_gradient(size_t slot) {
          " got a second gradient in one backward pass, after its bucket had left. A model that nests backward passes "
          "needs DataParallel's overlap turned off");
   }
-  at::Tensor& gradient = place.parameter.mutable_grad();
-  if (gradient.defined() && !is_attached(slot)) {
-    if (gradient.layout() != at::kStrided) {
-      fail(quote(place.name),
-           " got a sparse gradient, which DataParallel does not support. Turn its layer's sparse option off");
-    }
-    place.gradient.copy_(gradient);
-    gradient = place.gradient;
-  }
-  if (gradient.defined()) {
-    states_[slot].has_gradient = true;
-    states_[slot].is_zero = false;
-  }
+  take_gradient(slot);
+
+  // Autograd works on the stream that the layer's forward used, so the step's own has to follow them all.
+  const bool is_elsewhere = current_stream(world_.device()) != stream_;
+  const Marker filled = is_elsewhere ? Marker(world_.device()) : Marker();
+  const OnStream on_own(stream_.value());
+  filled.hold_current_stream();
 
   if (!std::exchange(states_[slot].is_filled, true)) --unfilled_slots_[place.bucket];
   while (overlapping_ && launched_buckets_ < unfilled_slots_.size() && unfilled_slots_[launched_buckets_] == 0) {
@@ -205,10 +224,11 @@ void Reducer::on_gradient(size_t slot) {
   }
 }
 
-void Reducer::end_micro_batch(double mean_loss, double weight) {
+void Reducer::end_micro_batch(const Figure& mean_loss, const Figure& weight) {
   in_backward_ = false;
-  weight_ += weight;
-  weighted_loss_ += mean_loss * weight;
+  if (is_void_.defined()) attach_gradients();
+  is_void_.reset();
+  tally_.add(mean_loss, weight);
   had_gradients_ = std::ranges::any_of(states_, &SlotState::has_gradient);
   note_versions();
 }
@@ -222,63 +242,69 @@ void Reducer::launch_next_bucket() {
   }
   if (destination_ == Stage::Local) return;
 
-  const Call call =
-      call_for_bucket(destination_ == Stage::Whole ? Operation::AllReduce : Operation::ReduceScatter, bucket, index);
-  const Plan plan{call, [gradients = bucket.gradients, parts = bucket.parts](Group& group, const Call& checked) {
-                    if (checked.operation == Operation::AllReduce) {
-                      group.all_reduce(checked, buffer_of(gradients));
-                    } else {
-                      group.pass(checked, {},
-                                 [&](Collectives& ranks) { ranks.reduce_scatter(buffer_of(gradients), parts, {}); });
-                    }
-                  }};
+  const Operation operation = destination_ == Stage::Whole ? Operation::AllReduce : Operation::ReduceScatter;
+  const BucketTraffic::Shipment shipment{bucket, index, operation, options_.compression};
   if (in_backward_ && world_.size() > 1 && launched_buckets_ < memory_.buckets.size()) {
-    in_flight_.push_back(Dispatch::submit(world_, plan));
+    traffic_.send_in_background(world_, shipment);
   } else {
-    Dispatch::run(world_, plan);  // There is nothing left to overlap with.
+    BucketTraffic::send_now(world_, shipment);  // There is nothing left to overlap with.
   }
 }
 
-/// Combines weights, losses and which parameters were used. Returns the total weight.
-double Reducer::agree_on_step() {
-  std::vector<double> tally{weight_, weighted_loss_};
-  for (const SlotState& state : states_) tally.push_back(state.has_gradient ? 1 : 0);
-  const Buffer buffer{reinterpret_cast<std::byte*>(tally.data()), std::ssize(tally), at::kDouble};
-  const Call call = Call{.operation = Operation::AllReduce, .label = Label("the end of backward")}.on(
-      buffer.type, std::array{buffer.count});
-  Dispatch::run(world_, Plan{call, [&](Group& group, const Call& checked) { group.all_reduce(checked, buffer); }});
-
+/// Combines weights, losses and which parameters were used.
+Tally Reducer::agree_on_step() {
+  std::vector<double> users;
+  users.reserve(states_.size());
+  for (const SlotState& state : states_) users.push_back(state.has_gradient ? 1 : 0);
+  Tally total = tally_.combine(world_, users, memory_.generic);
   for (size_t slot = 0; slot < states_.size(); ++slot) {
-    states_[slot].has_gradient = tally[2 + slot] > 0;
+    states_[slot].has_gradient = users[slot] > 0;
     if (states_[slot].has_gradient) states_[slot].is_zero = false;
   }
-  mean_loss_ = tally[0] > 0 ? tally[1] / tally[0] : std::numeric_limits<double>::quiet_NaN();
-  return tally[0];
+  return total;
 }
 
-bool Reducer::close_step() {
+bool Reducer::close_step(const Figure& loss_factor) {
   const c10::NoGradGuard no_grad;
   while (launched_buckets_ < memory_.buckets.size()) launch_next_bucket();
-  const double total_weight = agree_on_step();
-  for (auto& bucket : std::exchange(in_flight_, {})) bucket.get();
+  const Tally total = agree_on_step();
+  traffic_.join();
 
-  scale_ = total_weight > 0 ? options_.nominal_weight / total_weight : 0;
+  mean_loss_ = total.mean_loss();
+  applies_ = total.weight.is_above(0);
+  scale_ = (Figure(options_.nominal_weight) / (total.weight * loss_factor)).where(applies_, 0);
   stage_ = destination_;
   for (const Slot& slot : memory_.slots) slot.parameter.mutable_grad().reset();
+  return std::ranges::any_of(states_, &SlotState::has_gradient) || applies_.value() == 0;
+}
+
+void Reducer::settle(const Figure& is_finite) {
+  applies_ = applies_ * is_finite;
+  if (applies_.is_known()) resolve();
   if (stage_ == Stage::Whole) publish();
   note_versions();
   awaits_use_ = std::ranges::any_of(states_, &SlotState::has_gradient);
-  return awaits_use_ || total_weight == 0;
 }
 
-void Reducer::publish() {
-  for (const Bucket& bucket : memory_.buckets) {
-    if (scale_ != 1) bucket.gradients.mul_(scale_);
-  }
-  scale_ = 1;
+void Reducer::resolve() {
+  applies_ = applies_.value();
+  for (size_t slot = 0; applies_.is(0) && slot < states_.size(); ++slot) discard(slot);
+}
+
+void Reducer::attach_gradients() {
   for (size_t slot = 0; slot < states_.size(); ++slot) {
     if (states_[slot].has_gradient) memory_.slots[slot].parameter.mutable_grad() = memory_.slots[slot].gradient;
   }
+}
+
+/// Whether `.grad()` is defined has to be decided on the host.
+void Reducer::publish() {
+  resolve();
+  for (const Bucket& bucket : memory_.buckets) scale_.scale(bucket.gradients);
+  // A factor of NaN, from clipping a NaN gradient, has also reached the slots that held zeroes.
+  for (SlotState& state : states_) state.is_zero = state.is_zero && scale_.is_known() && scale_.is_finite().is(1);
+  scale_ = 1;
+  attach_gradients();
 }
 
 void Reducer::prepare_to_read(const char* reader) {
@@ -318,34 +344,28 @@ void Reducer::make_whole() {
   prepare_to_read("finish_gradients()");
   make_sharded();
   if (stage_ != Stage::Sharded) return;
-  Dispatch::pass(world_, {.operation = Operation::AllGather, .label = Label("finish_gradients")},
-                 [&](Collectives& ranks) {
-                   for (const Bucket& bucket : memory_.buckets)
-                     ranks.all_gather(buffer_of(bucket.gradients), bucket.parts);
-                 });
+  const auto gather_parts = [&](Group& group, const Call& call) {
+    group.carry(call, {}, [&](TensorCollectives& ranks) {
+      for (const Bucket& bucket : memory_.buckets) ranks.all_gather(bucket.gradients, bucket.parts);
+    });
+  };
+  Dispatch::run(world_, Plan{Call{.operation = Operation::AllGather, .label = Label("finish_gradients")}, gather_parts,
+                             world_.device()});
   stage_ = Stage::Whole;
   publish();
 }
 
-double Reducer::clip(double max_norm) {
-  prepare_to_read("clip_grad_norm()");
+Figure Reducer::sum_of_squares() {
   make_sharded();
-  double squares = 0;
-  for (size_t slot = 0; slot < states_.size(); ++slot) {
-    const Slot& place = memory_.slots[slot];
-    const Buffer owned =
-        buffer_of(memory_.buckets[place.bucket].gradients).slice(place.owned_start, place.owned_length);
-    if (states_[slot].has_gradient) squares += sum_of_squares(owned);
-  }
-  const double norm = std::sqrt(world_.labelled("clip_grad_norm").all_reduce(squares)) * scale_;
+  return sum_squared_gradients(world_, memory_, [&](size_t slot) { return states_[slot].has_gradient; });
+}
 
+Figure Reducer::clip(double max_norm) {
+  prepare_to_read("clip_grad_norm()");
+  Figure norm = sum_of_squares().square_root() * scale_;
   constexpr double kEpsilon = 1e-6;  // As in torch.nn.utils.clip_grad_norm_.
-  const double factor = max_norm / (norm + kEpsilon);
-  if (factor >= 1) return norm;
-  scale_ *= factor;
+  scale_ = scale_ * (Figure(max_norm) / (norm + kEpsilon)).at_most(1);
   if (stage_ == Stage::Whole) publish();
-  // A factor of NaN, from a NaN gradient, has also reached the slots that held zeroes.
-  for (SlotState& state : states_) state.is_zero = state.is_zero && !std::isnan(factor);
   return norm;
 }
 

@@ -1,15 +1,26 @@
 #pragma once
 
-#include <future>
 #include <limits>
 #include <memory>
 #include <optional>
 #include <unordered_map>
 #include <vector>
 
+#include <lockstep/distributed/parallel/bucket_traffic.h>
 #include <lockstep/distributed/parallel/buckets.h>
+#include <lockstep/distributed/parallel/tally.h>
 
 namespace lockstep::detail {
+
+/// The factor by which a GradScaler keeps float16 gradients in range.
+class LossScale {
+ public:
+  virtual ~LossScale() = default;
+  [[nodiscard]] virtual Figure factor() const = 0;
+
+  /// Called after each step, with 1 if its gradients were finite on all ranks, and otherwise 0.
+  virtual void update(const Figure& was_finite) = 0;
+};
 
 /// Carries one model's gradients from autograd to the optimizer, reducing them no further than their reader needs.
 class Reducer {
@@ -33,27 +44,38 @@ class Reducer {
   [[nodiscard]] const DataParallelOptions& options() const { return options_; }
   [[nodiscard]] const Buckets& memory() const { return memory_; }
   [[nodiscard]] Stage stage() const { return stage_; }
-  [[nodiscard]] double mean_loss() const { return mean_loss_; }
+  [[nodiscard]] const Figure& mean_loss() const { return mean_loss_; }
 
   /// What the sums in the buckets still have to be multiplied by.
-  [[nodiscard]] double scale() const { return scale_; }
+  [[nodiscard]] const Figure& scale() const { return scale_; }
+
+  /// 0 if the step is to be skipped, for lack of weight or for an overflow. Once that is known, no slot has a gradient.
+  [[nodiscard]] const Figure& applies() const { return applies_; }
+
+  /// A tensor of one element: pending if the step is computed on its device, and otherwise known.
+  [[nodiscard]] Figure figure_of(const at::Tensor& number) const;
+
+  std::weak_ptr<LossScale> loss_scale;
 
   /// Throws if the model has changed under us, or if the last step's gradients would be lost unused.
   void check_ready_for_micro_batch() const;
 
   /// Adds the parameters that autograd is to fill to `trained`. With `overlap`, this is the step's last micro-batch,
-  /// and buckets may leave as they fill.
-  void begin_micro_batch(bool overlap, std::vector<at::Tensor>& trained);
-  void end_micro_batch(double mean_loss, double weight);
+  /// and buckets may leave as they fill. Its gradients are dropped if `counts` turns out to be 0.
+  void begin_micro_batch(bool overlap, const Figure& counts, std::vector<at::Tensor>& trained);
+  void end_micro_batch(const Figure& mean_loss, const Figure& weight);
 
-  /// A collective. Returns false if the step had weight, and yet no rank has a gradient.
-  bool close_step();
+  /// A collective, for gradients that are `loss_factor` times too large. Returns false if the step had weight, and yet
+  /// no rank has a gradient. `settle` must follow.
+  bool close_step(const Figure& loss_factor);
+  void settle(const Figure& is_finite);
 
   void discard();
 
-  /// Collectives, for after `close_step`.
+  /// Collectives, for after `close_step`. The squares are those of the sums in the buckets.
   void make_whole();
-  double clip(double max_norm);
+  Figure sum_of_squares();
+  Figure clip(double max_norm);
 
   // For the sharded optimizers.
 
@@ -61,6 +83,9 @@ class Reducer {
   [[nodiscard]] std::optional<size_t> slot_of(const at::Tensor& parameter) const;
   void set_claimed(size_t slot, bool claimed) { states_[slot].claimed = claimed; }
   [[nodiscard]] bool is_claimed(size_t slot) const { return states_[slot].claimed; }
+
+  /// Makes `applies` known, for which the host may have to wait.
+  void resolve();
 
   /// Throws during accumulation, and takes in any edits of `.grad()`.
   void prepare_to_read(const char* reader);
@@ -93,9 +118,11 @@ class Reducer {
   void note_versions();
   void forget_cleared_gradients();
   void on_gradient(size_t slot);
+  void take_gradient(size_t slot);
   void launch_next_bucket();
-  [[nodiscard]] double agree_on_step();
+  [[nodiscard]] Tally agree_on_step();
   void make_sharded();
+  void attach_gradients();
   void publish();
 
   World world_;
@@ -114,12 +141,14 @@ class Reducer {
   bool awaits_use_ = false;
   std::vector<int> unfilled_slots_;  ///< For each bucket, in this backward pass.
   size_t launched_buckets_ = 0;
-  std::vector<std::future<void>> in_flight_;
+  BucketTraffic traffic_;
+  std::optional<c10::Stream> stream_;  ///< The one on which backward was called.
+  at::Tensor is_void_;                 ///< Whether this micro-batch's weight is 0, if only the device knows.
 
-  double weight_ = 0;
-  double weighted_loss_ = 0;
-  double mean_loss_ = std::numeric_limits<double>::quiet_NaN();
-  double scale_ = 1;
+  Tally tally_;
+  Figure mean_loss_ = std::numeric_limits<double>::quiet_NaN();
+  Figure scale_ = 1;
+  Figure applies_ = 1;
 };
 
 }  // namespace lockstep::detail

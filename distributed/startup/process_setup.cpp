@@ -7,9 +7,9 @@
 
 #include <csignal>
 
-#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 
+#include <lockstep/core/generators.h>
 #include <lockstep/core/log.h>
 #include <lockstep/core/random.h>
 #include <lockstep/distributed/startup/cores.h>
@@ -61,8 +61,9 @@ void prepare_for_connections() {
   }
 }
 
-void seed_generators(uint64_t seed, int rank) {
-  at::manual_seed(rank == 0 ? seed : derive_seed(seed, rank));
+void seed_generators(uint64_t seed, int rank, c10::Device device) {
+  for (const c10::Device drawn : random_devices(device))
+    seed_generator(drawn, rank == 0 ? seed : derive_seed(seed, rank));
 }
 
 }  // namespace lockstep::detail

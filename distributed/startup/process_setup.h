@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include <c10/core/Device.h>
+
 #include <lockstep/distributed/startup/meeting.h>
 
 namespace lockstep::detail {
@@ -22,6 +24,6 @@ void remove_openmp_marker();
 void prepare_for_connections();
 
 /// Seeds LibTorch's generators: rank 0 with `seed` itself, so that it builds the model that one process would.
-void seed_generators(uint64_t seed, int rank);
+void seed_generators(uint64_t seed, int rank, c10::Device device);
 
 }  // namespace lockstep::detail

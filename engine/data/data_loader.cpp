@@ -5,13 +5,15 @@
 
 namespace lockstep::detail {
 
-LoaderBase::LoaderBase(const World& world, int64_t samples, const DataLoaderOptions& options, Load load)
+LoaderBase::LoaderBase(const World& world, int64_t samples, const DataLoaderOptions& options, Load load,
+                       Delivery::Route route)
     : sampler_{samples, options.global_batch_size, options.shuffle, options.drop_last,
                options.seed.value_or(world.seed())},
       rank_(world.rank()),
       world_size_(world.size()),
       limits_{.workers = options.workers, .timeout = world.timeout()},
-      load_(std::move(load)) {
+      load_(std::move(load)),
+      route_(route) {
   constexpr int kMost = 1024;
   if (options.global_batch_size < 1)
     fail("DataLoader's global_batch_size must be 1 or more, not ", options.global_batch_size);
@@ -32,7 +34,7 @@ LoaderBase::LoaderBase(const World& world, int64_t samples, const DataLoaderOpti
   if (size() < 1) fail("DataLoader has no batch to give from ", identity());
 }
 
-std::shared_ptr<Prefetcher> LoaderBase::start(int64_t epoch, int64_t first_batch) const {
+std::shared_ptr<Delivery> LoaderBase::start(int64_t epoch, int64_t first_batch) const {
   if (epoch < 0 || first_batch < 0)
     fail("a DataLoader has no epoch ", epoch, ", batch ", first_batch, ". Both count from 0");
   auto make = [sampler = sampler_, load = load_, epoch, rank = rank_, world_size = world_size_](int64_t batch) {
@@ -47,7 +49,7 @@ std::shared_ptr<Prefetcher> LoaderBase::start(int64_t epoch, int64_t first_batch
            ") could not be loaded: ", message_of());
     }
   };
-  return std::make_shared<Prefetcher>(std::move(make), first_batch, size(), limits_);
+  return std::make_shared<Delivery>(std::move(make), first_batch, size(), limits_, route_);
 }
 
 }  // namespace lockstep::detail

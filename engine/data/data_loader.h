@@ -8,7 +8,7 @@
 
 #include <lockstep/distributed/world.h>
 #include <lockstep/engine/data/dataset.h>
-#include <lockstep/engine/data/prefetcher.h>
+#include <lockstep/engine/data/delivery.h>
 
 namespace lockstep {
 
@@ -30,6 +30,9 @@ struct DataLoaderOptions {
 
   /// By default, the world's.
   std::optional<uint64_t> seed;
+
+  /// Whether a batch's tensors arrive on the rank's device. For a type of one's own, see `Batch::for_each_tensor`.
+  bool upload = true;
 };
 
 namespace detail {
@@ -45,8 +48,9 @@ class LoaderBase {
  protected:
   using Load = std::function<std::shared_ptr<void>(const BatchRequest&)>;
 
-  LoaderBase(const World& world, int64_t samples, const DataLoaderOptions& options, Load load);
-  [[nodiscard]] std::shared_ptr<Prefetcher> start(int64_t epoch, int64_t first_batch) const;
+  LoaderBase(const World& world, int64_t samples, const DataLoaderOptions& options, Load load, Delivery::Route route);
+  void stop_uploading() { route_.device = at::kCPU; }
+  [[nodiscard]] std::shared_ptr<Delivery> start(int64_t epoch, int64_t first_batch) const;
 
  private:
   Sampler sampler_;
@@ -54,6 +58,7 @@ class LoaderBase {
   int world_size_;
   Prefetcher::Limits limits_;
   Load load_;
+  Delivery::Route route_;
 };
 
 }  // namespace detail
@@ -78,7 +83,7 @@ class DataLoader : public detail::LoaderBase {
     using difference_type = std::ptrdiff_t;
     // NOLINTEND(readability-identifier-naming)
 
-    explicit Iterator(std::shared_ptr<detail::Prefetcher> batches) : batches_(std::move(batches)) { ++*this; }
+    explicit Iterator(std::shared_ptr<detail::Delivery> batches) : batches_(std::move(batches)) { ++*this; }
 
     BatchType& operator*() const { return *static_cast<BatchType*>(current_.get()); }
     Iterator& operator++() {
@@ -89,24 +94,31 @@ class DataLoader : public detail::LoaderBase {
     bool operator==(std::default_sentinel_t /*end*/) const { return current_ == nullptr; }
 
    private:
-    std::shared_ptr<detail::Prefetcher> batches_;
+    std::shared_ptr<detail::Delivery> batches_;
     std::shared_ptr<void> current_;
   };
 
   /// The batches of one epoch, to be walked once.
   class Pass {
    public:
-    explicit Pass(std::shared_ptr<detail::Prefetcher> batches) : batches_(std::move(batches)) {}
+    explicit Pass(std::shared_ptr<detail::Delivery> batches) : batches_(std::move(batches)) {}
 
     [[nodiscard]] Iterator begin() const { return Iterator(batches_); }
     [[nodiscard]] std::default_sentinel_t end() const { return {}; }
 
    private:
-    std::shared_ptr<detail::Prefetcher> batches_;
+    std::shared_ptr<detail::Delivery> batches_;
   };
 
   /// The batches of `epoch` from `first_batch` on. Both count from 0.
   [[nodiscard]] Pass pass(int64_t epoch, int64_t first_batch = 0) const { return Pass(start(epoch, first_batch)); }
+
+  /// The same loader, with `upload` off.
+  [[nodiscard]] DataLoader on_host() const {
+    DataLoader copy = *this;
+    copy.stop_uploading();
+    return copy;
+  }
 
   /// Each loop over the loader is the next epoch.
   Iterator begin() { return pass(next_epoch_++).begin(); }
@@ -116,9 +128,18 @@ class DataLoader : public detail::LoaderBase {
   template <class Dataset, class Collate>
   DataLoader(const std::shared_ptr<std::pair<Dataset, Collate>>& held, const World& world,
              const DataLoaderOptions& options)
-      : LoaderBase(world, detail::size_of(held->first), options, [held](const BatchRequest& request) {
-          return std::make_shared<BatchType>(load(held->first, held->second, request));
-        }) {}
+      : LoaderBase(world, detail::size_of(held->first), options,
+                   [held](const BatchRequest& request) {
+                     return std::make_shared<BatchType>(load(held->first, held->second, request));
+                   },
+                   {.device = options.upload ? world.device() : at::kCPU,
+                    .for_each_tensor =
+                        [](void* batch, const detail::TensorVisitor& visit) {
+                          detail::for_each_tensor(*static_cast<BatchType*>(batch), visit);
+                        },
+                    // Without workers a dataset may draw from the global generator, and a resume must repeat the order
+                    // of the draws.
+                    .looks_ahead = options.workers > 0 || std::same_as<Dataset, TensorDataset>}) {}
 
   template <class Dataset, class Collate>
   static BatchType load(Dataset& dataset, Collate& collate, const BatchRequest& request) {

@@ -23,7 +23,7 @@ Batch TensorDataset::fetch(const BatchRequest& request) const {
   const at::Tensor indices = at::empty({std::ssize(request.indices)}, at::kLong);
   std::ranges::copy(request.indices, indices.data_ptr<int64_t>());
   const auto select = [&](const at::Tensor& tensor) {
-    return tensor.defined() ? tensor.index_select(0, indices.to(tensor.device())) : tensor;
+    return tensor.defined() ? tensor.index_select(0, upload(indices, tensor.device())) : tensor;
   };
   return {select(all_.inputs), select(all_.targets)};
 }

@@ -1,13 +1,12 @@
 #include <lockstep/handlers/checkpoint/run_state.h>
 
-#include <mutex>
 #include <ranges>
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/empty.h>
 
 #include <lockstep/core/checkpoint_format.h>
 #include <lockstep/core/file.h>
+#include <lockstep/core/generators.h>
 #include <lockstep/core/log.h>
 #include <lockstep/core/random.h>
 #include <lockstep/distributed/dispatch.h>
@@ -15,22 +14,16 @@
 namespace lockstep::detail {
 namespace {
 
-at::Generator default_generator() {
-  return at::detail::getDefaultCPUGenerator();
-}
-
-std::string generator_key(size_t rank) {
-  return concat("rank.", rank, ".cpu");
+std::string generator_key(size_t rank, at::Device device) {
+  return concat("rank.", rank, '.', c10::DeviceTypeName(device.type(), /*lower_case=*/true));
 }
 
 StateDict save_generators(const World& world) {
-  at::Generator generator = default_generator();
-  std::unique_lock lock(generator.mutex());
-  const at::Tensor own = generator.get_state();
-  lock.unlock();
   StateDict state;
-  const std::vector<at::Tensor> all = world.labelled("the checkpoint's generators").gather(own);
-  for (size_t rank = 0; rank < all.size(); ++rank) state.set(generator_key(rank), all[rank]);
+  for (const at::Device device : random_devices(world.device())) {
+    const std::vector<at::Tensor> all = world.labelled("the checkpoint's generators").gather(generator_state(device));
+    for (size_t rank = 0; rank < all.size(); ++rank) state.set(generator_key(rank, device), all[rank]);
+  }
   return state;
 }
 
@@ -141,13 +134,13 @@ StateDict restore_run(EngineBase& engine, const World& world, const std::filesys
 }
 
 void restore_generators(const StateDict& generators, const World& world, int64_t iteration) {
-  at::Generator generator = default_generator();
-  const std::scoped_lock lock(generator.mutex());
-  if (const std::string key = generator_key(world.rank()); generators.contains(key)) {
-    generator.set_state(generators.get<at::Tensor>(key));
-  } else {
-    // A rank that the saved run did not have must not repeat a stream that any rank has used.
-    generator.set_current_seed(derive_seed(derive_seed(world.seed(), world.rank()), iteration));
+  for (const at::Device device : random_devices(world.device())) {
+    if (const std::string key = generator_key(world.rank(), device); generators.contains(key)) {
+      set_generator_state(device, generators.get<at::Tensor>(key));
+    } else {
+      // A rank or a GPU that the saved run did not have must not repeat a stream that any rank has used.
+      seed_generator(device, derive_seed(derive_seed(world.seed(), world.rank()), iteration));
+    }
   }
 }
 

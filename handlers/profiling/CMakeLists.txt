@@ -1,1 +1,1 @@
-target_sources(lockstep_handlers PRIVATE throughput.cpp)
+target_sources(lockstep_handlers PRIVATE throughput.cpp timer.cpp)

@@ -164,7 +164,9 @@ def test_a_bad_data_file_gives_one_message(small, tmp_path, case):
         (["--lr", "nan"], "--lr must be a number"),
         (["--model", "resnet"], "one of mlp, cnn, not 'resnet'"),
         (["--epoch", "1"], "--epoch"),
-        (["--backend", "nccl"], "nccl back end is not available"),
+        (["--backend", "nccl"], "nccl back end is not available: this program was built without CUDA"),
+        (["--precision", "fp8"], "one of fp32, bf16, fp16, not 'fp8'"),
+        (["--benchmark-dataflow", "0"], "--benchmark-dataflow must be a whole number from 1 up"),
         (["--backend", "mpi"], "needs mpirun"),
         (["--data", "/no/such/folder"], "there is no folder '/no/such/folder'"),
         (["--out", "/dev/null/out"], "cannot create the folder"),
@@ -182,6 +184,18 @@ def test_a_bad_flag_gives_one_message_and_fails_every_rank(small, tmp_path, flag
 @pytest.mark.parametrize("flags", [["--epochs", "many"], ["--data", "/no/such/folder"]])
 def test_mistakes_under_mpirun_give_one_message(tmp_path, flags):
     assert_one_error(run([*MPIRUN, "-np", 3, "train_images", "--out", tmp_path, *flags], timeout=15), flags[1])
+
+
+def test_benchmarks_the_dataflow_instead_of_training(small, tmp_path):
+    job = succeed([*launch(3), "train_images", "--data", small, "--out", tmp_path, "--benchmark-dataflow", 7])
+    assert job.output.count("Dataflow benchmark: batch 1 of 7") == job.output.count("host clock") == 1
+    report = json.loads((tmp_path / "dataflow.json").read_text())
+    assert (report["iterations"], report["timer"]) == (7, "host")
+    assert [entry["rank"] for entry in report["ranks"]] == [0, 1, 2]
+    overall = report["overall"]
+    assert overall["samples_per_second"] / overall["batches_per_second"] == pytest.approx((2 * 301 + 128) / 7)
+    assert overall["bytes_per_second"] / overall["samples_per_second"] == pytest.approx(784 * 4 + 8)
+    assert [path.name for path in tmp_path.iterdir()] == ["dataflow.json"]
 
 
 def test_help_is_printed_once():

@@ -48,6 +48,8 @@ AssertionResult close(const at::Tensor& actual, const at::Tensor& expected, doub
   if (detail::describe(actual) != detail::describe(expected)) {
     return AssertionFailure() << "got " << detail::describe(actual) << " instead of " << detail::describe(expected);
   }
+  if (actual.defined() && !(actual.is_cpu() && expected.is_cpu()))
+    return close(actual.cpu(), expected.cpu(), tolerance);
   if (!actual.defined() || actual.equal(expected)) return AssertionSuccess();
   if (actual.is_floating_point() && actual.to(at::kDouble).allclose(expected.to(at::kDouble), 0, tolerance, true)) {
     return AssertionSuccess();
@@ -59,6 +61,10 @@ AssertionResult close(const at::Tensor& actual, const at::Tensor& expected, doub
 
 at::Tensor seeded(at::IntArrayRef shape, uint64_t seed, at::ScalarType type) {
   return at::rand(shape, at::detail::createCPUGenerator(seed), at::kDouble).mul(2).sub(1).to(type);
+}
+
+at::Tensor on_device(const at::Tensor& tensor) {
+  return tensor.to(world().device());
 }
 
 at::Tensor own_rows(const at::Tensor& whole) {
@@ -89,7 +95,10 @@ int main(int argc, char** argv) {
   std::string expected_world;
   lockstep::Flags flags;
   flags.add("--expect", expected_world, "The world that must start, so that no fallback to another can pass");
-  return lockstep::run(argc, argv, flags, [&](const lockstep::World& world) {
+  bool is_skipped = false;
+  const int status = lockstep::run(argc, argv, flags, [&](const lockstep::World& world) {
+    is_skipped = lockstep::testing::needs_gpu && world.device().is_cpu() && expected_world.empty();
+    if (is_skipped) return lockstep::log::info("skipped: there is no GPU");
     if (!expected_world.empty() && lockstep::detail::concat(world) != expected_world) {
       lockstep::detail::fail("expected ", expected_world, ", but got ", world);
     }
@@ -99,4 +108,6 @@ int main(int argc, char** argv) {
     if (testing::UnitTest::GetInstance()->test_to_run_count() == 0)
       lockstep::detail::fail("no test matches the filter");
   });
+  constexpr int kSkipped = 77;  // As ctest and Automake know it.
+  return status == 0 && is_skipped ? kSkipped : status;
 }

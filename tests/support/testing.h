@@ -14,6 +14,9 @@
 
 namespace lockstep::testing {
 
+/// Set by a program that is to be skipped on the CPU.
+inline bool needs_gpu = false;
+
 /// The job that this test program is a rank of.
 const World& world();
 
@@ -27,6 +30,9 @@ const World& world();
 
 /// Uniform values in [-1, 1) that depend on `seed` alone, so that every rank can compute every other's data.
 at::Tensor seeded(at::IntArrayRef shape, uint64_t seed, at::ScalarType type = at::kFloat);
+
+/// `tensor` where this rank computes.
+at::Tensor on_device(const at::Tensor& tensor);
 
 /// This rank's rows of `whole`.
 at::Tensor own_rows(const at::Tensor& whole);

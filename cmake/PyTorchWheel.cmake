@@ -1,0 +1,37 @@
+# Defines `torch`, and `lockstep_cuda` if it has CUDA, from the PyTorch that the Python LOCKSTEP_PYTORCH has installed.
+# PyTorch's own CMake files need a whole CUDA toolkit with nvcc. Lockstep has no kernels, so headers are enough.
+
+execute_process(COMMAND "${LOCKSTEP_PYTORCH}" -c "
+import importlib.metadata, importlib.util
+print(importlib.util.find_spec('torch').submodule_search_locations[0], importlib.metadata.version('torch'), sep=';')"
+  OUTPUT_VARIABLE wheel OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE failed ERROR_QUIET)
+if(failed)
+  message(FATAL_ERROR "LOCKSTEP_PYTORCH is '${LOCKSTEP_PYTORCH}', which is not a Python that has PyTorch installed.")
+endif()
+list(GET wheel 0 torch_folder)
+list(GET wheel 1 torch_version)
+if(torch_version VERSION_LESS LOCKSTEP_OLDEST_TORCH)
+  message(FATAL_ERROR "Lockstep needs PyTorch ${LOCKSTEP_OLDEST_TORCH} or later, but ${torch_folder} is ${torch_version}.")
+endif()
+message(STATUS "Found PyTorch ${torch_version}: ${torch_folder}")
+
+add_library(torch INTERFACE IMPORTED GLOBAL)
+target_include_directories(torch INTERFACE "${torch_folder}/include" "${torch_folder}/include/torch/csrc/api/include")
+target_compile_definitions(torch INTERFACE USE_DISTRIBUTED)
+target_link_libraries(torch INTERFACE "${torch_folder}/lib/libtorch_cpu.so" "${torch_folder}/lib/libc10.so")
+
+if(EXISTS "${torch_folder}/lib/libtorch_cuda.so")
+  cmake_path(GET torch_folder PARENT_PATH packages)
+  file(GLOB cuda_includes "${packages}/nvidia/*/include")
+  find_path(LOCKSTEP_CUDA_CRT_INCLUDE crt/host_defines.h
+    HINTS ${cuda_includes} PATHS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES include NO_CMAKE_FIND_ROOT_PATH)
+  file(GLOB cuda_runtime "${packages}/nvidia/*/lib/libcudart.so.*")
+  if(NOT LOCKSTEP_CUDA_CRT_INCLUDE OR NOT cuda_runtime)
+    message(FATAL_ERROR "This PyTorch has CUDA, but some of CUDA's headers or its runtime are missing. "
+      "Install the packages nvidia-cuda-crt and nvidia-cuda-cccl of its CUDA version, or set CUDA_HOME.")
+  endif()
+  add_library(lockstep_cuda INTERFACE IMPORTED GLOBAL)
+  target_include_directories(lockstep_cuda INTERFACE ${cuda_includes} "${LOCKSTEP_CUDA_CRT_INCLUDE}")
+  target_link_libraries(lockstep_cuda INTERFACE
+    "${torch_folder}/lib/libtorch_cuda.so" "${torch_folder}/lib/libc10_cuda.so" ${cuda_runtime})
+endif()

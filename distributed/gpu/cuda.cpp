@@ -1,0 +1,63 @@
+// The only source that includes a CUDA or NCCL header.
+
+#include <cstdlib>
+#include <iomanip>
+
+#include <ATen/cuda/CUDAContextLight.h>
+#include <c10/cuda/CUDAFunctions.h>
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+
+#include <lockstep/core/text.h>
+#include <lockstep/distributed/gpu/platform.h>
+#include <lockstep/distributed/startup/store.h>
+
+namespace lockstep::detail {
+namespace {
+
+/// NcclLink keeps time.
+constexpr std::chrono::hours kNoTimeout{24 * 365};
+
+class CudaPlatform final : public GpuPlatform {
+ public:
+  [[nodiscard]] std::string version() const override {
+    return concat("CUDA ", CUDART_VERSION / 1000, '.', CUDART_VERSION % 1000 / 10, ", NCCL ", NCCL_MAJOR, '.',
+                  NCCL_MINOR, '.', NCCL_PATCH);
+  }
+
+  [[nodiscard]] c10::DeviceType device_type() const override { return c10::kCUDA; }
+  [[nodiscard]] int device_count() const override { return c10::cuda::device_count(); }
+
+  [[nodiscard]] std::string identity(c10::DeviceIndex index) const override {
+    const cudaDeviceProp& properties = *at::cuda::getDeviceProperties(index);
+    std::string uuid;
+    for (const char byte : properties.uuid.bytes) {
+      uuid += concat(std::hex, std::setfill('0'), std::setw(2), int{static_cast<unsigned char>(byte)});
+    }
+    return concat(properties.name, ' ', uuid);
+  }
+
+  /// On an error, LibTorch's own threads would pause for a minute, and then abort the process without the ranks' having
+  /// agreed on the cause. torchrun sets the first of these to 1, so they are overwritten.
+  void prepare() const override {
+    for (const char* name :
+         {"TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_ENABLE_MONITORING", "TORCH_NCCL_RETHROW_CUDA_ERRORS",
+          "TORCH_NCCL_DUMP_ON_TIMEOUT", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "TORCH_NCCL_DESYNC_DEBUG",
+          "TORCH_NCCL_BLOCKING_WAIT"}) {
+      setenv(name, "0", 1);
+    }
+  }
+
+  [[nodiscard]] c10::intrusive_ptr<c10d::Backend> communicator(const Store& store, int rank, int size) const override {
+    const auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
+    options->timeout = kNoTimeout;
+    return c10::make_intrusive<c10d::ProcessGroupNCCL>(store.keys, rank, size, options);
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<GpuPlatform> make_cuda_platform() {
+  return std::make_shared<CudaPlatform>();
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include <lockstep/distributed/backends/tensor_collectives.h>
+
+namespace lockstep::detail {
+
+using Work = c10::intrusive_ptr<c10d::Work>;
+
+/// Collectives on one NCCL communicator. `watch` is given each operation that has been queued.
+std::unique_ptr<TensorCollectives> make_nccl_collectives(c10::intrusive_ptr<c10d::Backend> communicator,
+                                                         std::function<void(const Work&)> watch);
+
+}  // namespace lockstep::detail

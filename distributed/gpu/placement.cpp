@@ -1,0 +1,42 @@
+#include <lockstep/distributed/gpu/placement.h>
+
+#include <cstdlib>
+#include <map>
+
+#include <lockstep/core/error.h>
+
+namespace lockstep::detail {
+
+c10::Device choose_device(const WorldOptions& options, const GpuPlatform* platform, int local_rank) {
+  const bool wants_nccl = options.backend == Backend::Nccl;
+  if (options.device == DeviceKind::Cpu) {
+    if (wants_nccl) fail("the nccl back end connects GPUs, so it does not go with --device cpu. Use gloo or mpi");
+    return c10::kCPU;
+  }
+  if (const int visible = platform != nullptr ? platform->device_count() : 0; visible > 0) {
+    return {platform->device_type(), static_cast<c10::DeviceIndex>(local_rank % visible)};
+  }
+  if (!wants_nccl && options.device == DeviceKind::Auto) return c10::kCPU;
+
+  const char* const wanted = wants_nccl ? "the nccl back end" : "--device cuda";
+  if (platform == nullptr) {
+    fail(wanted, " is not available: this program was built without CUDA. Build it against a LibTorch that has CUDA");
+  }
+  const char* const mask = std::getenv("CUDA_VISIBLE_DEVICES");
+  fail(wanted, " is not available: this program was built with CUDA, but no GPU is visible. ",
+       mask != nullptr ? concat("CUDA_VISIBLE_DEVICES is ", quote(mask)) : "Check that nvidia-smi lists one");
+}
+
+void check_gpus_differ(const std::vector<std::string>& identity_of_rank) {
+  std::map<std::string, std::vector<int>> users;
+  for (size_t rank = 0; rank < identity_of_rank.size(); ++rank) {
+    users[identity_of_rank[rank]].push_back(static_cast<int>(rank));
+  }
+  for (const std::string& identity : identity_of_rank) {
+    if (users[identity].size() == 1) continue;
+    fail(name_ranks(users[identity]), " would share one GPU (", printable(identity),
+         "), which NCCL cannot do. Start one rank for each GPU, or pass --backend gloo to share it, or --device cpu");
+  }
+}
+
+}  // namespace lockstep::detail

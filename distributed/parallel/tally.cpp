@@ -1,0 +1,40 @@
+#include <lockstep/distributed/parallel/tally.h>
+
+#include <limits>
+
+#include <ATen/ops/stack.h>
+
+#include <lockstep/distributed/dispatch.h>
+
+namespace lockstep::detail {
+
+void Tally::add(const Figure& mean_loss, const Figure& micro_batch_weight) {
+  weight = weight + micro_batch_weight;
+  weighted_loss = weighted_loss + (mean_loss * micro_batch_weight).where(micro_batch_weight.is_above(0), 0);
+}
+
+Figure Tally::mean_loss() const {
+  return (weighted_loss / weight).where(weight.is_above(0), std::numeric_limits<double>::quiet_NaN());
+}
+
+Tally Tally::combine(const World& world, std::vector<double>& counts, bool may_be_pending) const {
+  const size_t first = counts.size();
+  counts.insert(counts.end(), {weight.is_known() ? weight.value() : 0, weight.is_known() ? 0.0 : 1.0,
+                               may_be_pending ? 0 : weighted_loss.value()});
+  const Buffer buffer{reinterpret_cast<std::byte*>(counts.data()), std::ssize(counts), at::kDouble};
+  const Call call = Call{.operation = Operation::AllReduce, .label = Label("the end of backward")}.on(
+      buffer.type, std::array{buffer.count});
+  Dispatch::run(world, Plan{call, [&](Group& group, const Call& checked) { group.all_reduce(checked, buffer); }});
+  Tally total{counts[first], counts[first + 2]};
+  const bool any_weight_is_pending = counts[first + 1] > 0;
+  counts.resize(first);
+  if (!may_be_pending) return total;
+
+  const at::Tensor sums = at::stack({weight.tensor(world.device()), weighted_loss.tensor(world.device())});
+  world.labelled("the step's weight and loss").all_reduce(sums);
+  if (any_weight_is_pending) total.weight = Figure::pending(sums[0]);
+  total.weighted_loss = Figure::pending(sums[1]);
+  return total;
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,38 @@
+add_library(simulated_gpu OBJECT
+  ../simulated_gpu/device.cpp ../simulated_gpu/memory.cpp ../simulated_gpu/nccl.cpp ../simulated_gpu/operators.cpp
+  ../simulated_gpu/streams.cpp)
+add_library(any_device_tests OBJECT ../any_device/sync_batch_norm_test.cpp ../any_device/training_test.cpp)
+lockstep_test_code(simulated_gpu any_device_tests)
+target_link_libraries(lockstep_tests PRIVATE simulated_gpu any_device_tests)
+
+add_executable(gpu_tests collectives_test.cpp gpu_testing.cpp simulation_test.cpp step_test.cpp streams_test.cpp)
+add_executable(gpu_scenario ../scenarios/gpu_scenario.cpp)
+lockstep_test_code(gpu_tests gpu_scenario)
+target_link_libraries(gpu_tests PRIVATE test_support any_device_tests simulated_gpu)
+target_link_libraries(gpu_scenario PRIVATE simulated_gpu)
+
+# The example itself, with the simulated GPU linked in.
+lockstep_program(simulated_train_images ../../examples/train_images.cpp)
+target_link_libraries(simulated_train_images PRIVATE simulated_gpu nlohmann_json::nlohmann_json)
+
+add_custom_target(gpu_check)
+add_dependencies(gpu_check gpu_tests gpu_scenario simulated_train_images train_images bench_training lockstep_cli)
+
+# It reports itself as skipped where there is no GPU.
+set(gpu_tests $<TARGET_FILE:gpu_tests> --gtest_brief=1 --timeout 60)
+lockstep_test(gpu.real ${gpu_tests})
+set_tests_properties(gpu.real PROPERTIES SKIP_RETURN_CODE 77)
+
+function(simulated_test name gpus)
+  lockstep_test(gpu.simulated.${name} ${CMAKE_COMMAND} -E env SIMULATED_GPUS=${gpus} ${ARGN})
+endfunction()
+
+set(using "and shared memory, using simulated")
+simulated_test(nccl.1 1 ${gpu_tests} --expect "1 rank, over nccl, using simulated")
+simulated_test(nccl.3 4 ${launch} 3 ${gpu_tests} --expect "3 ranks, over nccl ${using}")
+simulated_test(gloo.3 2 ${launch} 3 ${gpu_tests} --backend gloo --expect "3 ranks, over gloo ${using}")
+if(LOCKSTEP_WITH_MPI)
+  simulated_test(nccl.under_mpirun 2 ${mpirun} 2 ${gpu_tests} --no-shared-memory
+    --expect "2 ranks, over nccl, using simulated")
+  simulated_test(mpi.2 2 ${mpirun} 2 ${gpu_tests} --backend mpi --expect "2 ranks, over mpi ${using}")
+endif()

@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# What a machine without a GPU can check of the build against PyTorch's CUDA wheel. `./run --cuda test` calls it.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/../.." && pwd)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+export CUDA_VISIBLE_DEVICES=
+
+# expect STATUS PATTERN CMD...
+expect() {
+  local wanted=$1 pattern=$2 status=0
+  shift 2
+  timeout 300 "$@" >"$scratch/output" 2>&1 || status=$?
+  if ((status != wanted)) || ! grep --quiet --extended-regexp "$pattern" "$scratch/output"; then
+    cat "$scratch/output"
+    echo "FAILED: $* ended with $status, and should have with $wanted, saying: $pattern" && exit 1
+  fi
+  echo "ok: ${*:1:6}"
+}
+
+expect 0 'site-packages/torch/lib/libtorch_cuda\.so' ldd "$(command -v train_images)"
+expect 0 'nccl \(CUDA 13\.0, NCCL 2\.' lockstep doctor
+expect 0 'Test accuracy 0\.8[3-9]' lockstep launch -n 2 train_images --model mlp --epochs 1 --out "$scratch/run"
+expect 1 'built with CUDA, but no GPU is visible' train_images --backend nccl
+expect 77 'skipped: there is no GPU' gpu_tests
+
+# From a pack, as on a machine that has only PyTorch.
+"$root/scripts/gpu_pack.sh" "$(dirname "$(command -v train_images)")" "$scratch/pack"
+expect 0 '^10 skipped$' python "$scratch/pack/scripts/gpu_check.py"
+expect 0 '^2 passed$' python "$scratch/pack/scripts/gpu_check.py" --simulate 2 several_gpus on_one_gpu

@@ -1,0 +1,87 @@
+// A rank that trains on its device, while a test of whole jobs has something happen to it.
+
+#include <unistd.h>
+
+#include <csignal>
+#include <iomanip>
+#include <iostream>
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/mse_loss.h>
+#include <ATen/ops/ones.h>
+#include <torch/nn/module.h>
+
+#include <lockstep/lockstep.h>
+
+#include "simulated_gpu/simulated_gpu.h"
+
+namespace {
+
+namespace simulated = lockstep::testing::simulated;
+using lockstep::World;
+
+struct Line : torch::nn::Module {
+  at::Tensor weight = register_parameter("weight", at::arange(8.0).view({4, 2}).sin());
+};
+
+/// Prints the scale and the weights' sum of squares after each step. The last row overflows in some.
+void scale_gradients(const World& world) {
+  constexpr int64_t kRows = 6;
+  lockstep::DataParallel model(world, Line(), {.nominal_weight = kRows});
+  lockstep::SGD optimizer(model, {.lr = 0.1, .momentum = 0.5});
+  const lockstep::GradScaler scaler(model, {.growth_interval = 3});
+  for (int step = 0; step < 30; ++step) {
+    const at::Tensor all = at::arange(kRows * 4.0).add(step).cos().view({kRows, 4});
+    if (step % 11 == 10) all[-1].mul_(1e4);
+    const at::Tensor rows = all.tensor_split(world.size())[world.rank()].to(world.device());
+    at::Tensor loss;
+    {
+      const lockstep::Autocast autocast(world.device(), lockstep::Precision::Float16);
+      loss = at::mse_loss(rows.mm(model->weight), rows.narrow(1, 0, 2).mul(3));
+    }
+    model.backward(loss, rows.size(0));
+    optimizer.step();
+    if (world.rank() == 0) {
+      std::cout << std::setprecision(9) << "step " << scaler.scale() << ' '
+                << model->weight.square().sum().item<double>() << '\n';
+    }
+  }
+}
+
+/// Trains until the job fails, with `misbehave` in the last rank's fifth step. Each step waits for the GPU.
+void train_with(const World& world, const std::function<void()>& misbehave) {
+  lockstep::DataParallel model(world, Line());
+  lockstep::AdamW optimizer(model);
+  for (int step = 0;; ++step) {
+    if (step == 5 && world.rank() == world.size() - 1) misbehave();
+    model.backward(model->weight.square().sum(), 1);
+    optimizer.step();
+    if (model.loss().item<double>() > 0 && step == 1 && world.rank() == 0) std::cout << "looping\n";
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  std::string name;
+  lockstep::Flags flags;
+  flags.add("--case", name, "What to do");
+  return lockstep::run(argc, argv, flags, [&](const World& world) {
+    if (name == "scaler") return scale_gradients(world);
+    if (name == "place") {
+      std::cout << lockstep::detail::concat("rank ", world.rank(), " is on ", world.device(), " of ", world, '\n');
+      return;
+    }
+    if (name == "cpu-tensor") {
+      return world.all_reduce(at::ones({3}, world.rank() == 0 ? world.device() : at::kCPU));
+    }
+    const std::map<std::string, std::function<void()>> misbehaviours{
+        {"throw", [] { throw std::runtime_error("out of cheese"); }},
+        {"crash", [] { kill(getpid(), SIGKILL); }},
+        {"freeze", [] { kill(getpid(), SIGSTOP); }},
+        {"other-size", [&] { world.all_reduce(at::ones({7}, world.device())); }},
+        {"stuck-gpu", simulated::queue_endless_work},
+        {"nccl-error", simulated::break_next_collective}};
+    train_with(world, misbehaviours.at(name));
+  });
+}
