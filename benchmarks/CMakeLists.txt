@@ -1,3 +1,5 @@
-lockstep_program(bench_training training.cpp)
-target_include_directories(bench_training PRIVATE ../examples)
+foreach(name engine training)
+  lockstep_program(bench_${name} ${name}.cpp)
+  target_include_directories(bench_${name} PRIVATE ../examples)
+endforeach()
 target_link_libraries(bench_training PRIVATE nlohmann_json::nlohmann_json)

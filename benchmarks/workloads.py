@@ -3,7 +3,6 @@
 import gzip
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -23,7 +22,7 @@ def image_model(name: str) -> nn.Sequential:
 def read_bytes(folder: Path, name: str, header_bytes: int) -> torch.Tensor:
     plain = folder / name
     contents = plain.read_bytes() if plain.exists() else gzip.decompress((folder / f"{name}.gz").read_bytes())
-    return torch.from_numpy(np.frombuffer(contents, np.uint8, offset=header_bytes).copy())
+    return torch.frombuffer(bytearray(contents), dtype=torch.uint8, offset=header_bytes)
 
 
 def fashion_mnist(folder: Path, part: str) -> tuple[torch.Tensor, torch.Tensor]:

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include <ATen/ops/_assert_async.h>
 #include <ATen/ops/scalar_tensor.h>
 
 #include <lockstep/core/tensor_text.h>
@@ -25,13 +26,17 @@ void check_options(const DataParallelOptions& options) {
   }
 }
 
-void check_micro_batch(const at::Tensor& mean_loss, const Figure& weight) {
+void check_micro_batch(const at::Tensor& mean_loss, const Figure& weight, at::Device device) {
   if (weight.is_known() && !(std::isfinite(weight.value()) && weight.value() >= 0)) {
     fail("a loss's weight counts samples or tokens, so it cannot be ", weight.value());
   }
   if (!weight.is(0) && (!mean_loss.defined() || mean_loss.numel() != 1)) {
     fail("the loss must be one number, the mean over the micro-batch, but it is ", detail::describe(mean_loss));
   }
+  if (weight.is_known()) return;
+  const at::Tensor pending = weight.tensor(device);
+  at::_assert_async(pending.ge(0).logical_and(pending.lt(INFINITY)),
+                    "a loss's weight counts samples or tokens, so it cannot be negative, infinite or NaN");
 }
 
 std::vector<Reducer*> reducers_for(Reducer& own, const BackwardOptions& options) {
@@ -112,7 +117,7 @@ void DataParallelBase::add_micro_batch(const at::Tensor& mean_loss, const Weight
                                        bool last) {
   const bool is_pending = count.tensor_.defined() && mean_loss.defined();
   const Figure weight = is_pending ? reducer_->figure_of(count.tensor_) : count.value();
-  check_micro_batch(mean_loss, weight);
+  check_micro_batch(mean_loss, weight, world_.device());
   const std::vector<Reducer*> reducers = reducers_for(*reducer_, options);
   bool has_collectives = false;
   for (Reducer* reducer : reducers) {

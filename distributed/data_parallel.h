@@ -27,8 +27,8 @@ struct DataParallelOptions {
   /// channels-last too, so the model must use `reshape` or `flatten` on them rather than `view`.
   bool channels_last = false;
 
-  /// Gradients are summed in units of this weight. For float16 parameters, set it near a step's total weight, so that
-  /// the sums stay in range.
+  /// Gradients are summed in units of this weight. For float16 parameters or compression, set it near a step's total
+  /// weight, so that the sums stay in range.
   double nominal_weight = 1;
 
   /// The type in which float32 gradients travel over the back end. A 16-bit one halves that traffic, and rounds the
@@ -37,6 +37,7 @@ struct DataParallelOptions {
 
   /// Set it if the model's forward or backward calls collectives. SyncBatchNorm is found without it. Every rank must
   /// then run the model on every micro-batch, if need be with no rows, and gradients travel after backward.
+  /// Backward runs even at a weight of 0, where the loss's gradient must be finite: divide by a count of at least 1.
   bool holds_collectives = false;
 };
 
@@ -144,7 +145,8 @@ class HeldModule final : public ModuleAccess {
 class DataParallelBase {
  public:
   /// Adds a micro-batch to the step, without communication. Only this model's parameters get gradients. With a weight
-  /// of 0 the loss is ignored, and may be NaN. It may be undefined too, unless the weight is on a GPU.
+  /// of 0 the loss is ignored, and may be NaN. It may be undefined too. But see
+  /// `DataParallelOptions::holds_collectives`.
   void accumulate(const at::Tensor& mean_loss, const Weight& weight, const BackwardOptions& options = {});
 
   /// Adds the step's last micro-batch, and combines the gradients of all ranks. A collective: a rank with no samples

@@ -92,6 +92,7 @@ void Job::connect(const WorldOptions& options) {
 
   process_device = device_;
   use_device(device_);
+  if (!device_.is_cpu()) print_warnings_once();
   keep_freed_memory();
   choose_matmul();
   fabric_->has_own_core = set_thread_count(launch_, *meeting_) > 0.999;

@@ -53,6 +53,12 @@ struct EngineHooks {
   std::vector<std::function<void(EngineBase&)>> before_run;
   std::vector<std::function<void(EngineBase&, const Boundary&)>> at_boundary;
 
+  /// Whenever `run` returns or throws. They must not throw, or call a collective.
+  std::vector<std::function<void()>> after_run;
+
+  /// Asked on every rank before a checkpoint. If any says no, on any rank, none is taken.
+  std::vector<std::function<bool()>> is_fit_to_save;
+
   /// Whether a step is still accumulating gradients, which no checkpoint holds.
   std::function<bool()> is_mid_step;
 
@@ -96,6 +102,15 @@ class EngineBase {
 
   /// Fires Interrupt and returns from `run`. The next `run` goes on in place; keep the data alive until then.
   void interrupt() { hooks_.requests |= detail::kInterrupt; }
+
+  /// The first handler of that type that `attach` has taken over, or null.
+  template <class Handler>
+  [[nodiscard]] Handler* find() const {
+    for (const auto& [type, object] : attachments_) {
+      if (*type == typeid(Handler)) return static_cast<Handler*>(object.get());
+    }
+    return nullptr;
+  }
 
   State& state() { return *state_; }
   [[nodiscard]] const State& state() const { return *state_; }
@@ -166,7 +181,7 @@ class EngineBase {
   template <class Object>
   Object& keep(const std::string& name, Object object) {
     const auto kept = std::make_shared<Object>(std::move(object));
-    attachments_.push_back(kept);
+    attachments_.emplace_back(&typeid(Object), kept);
     if constexpr (Stateful<Object>) track(unused_name(name, typeid(Object)), *kept);
     return *kept;
   }
@@ -208,7 +223,7 @@ class EngineBase {
 
   std::optional<World> world_;
   std::unique_ptr<State> state_;
-  std::vector<std::shared_ptr<void>> attachments_;
+  std::vector<std::pair<const std::type_info*, std::shared_ptr<void>>> attachments_;
   detail::HandlerTable handlers_;
   detail::EngineHooks hooks_;
   detail::Feed feed_;

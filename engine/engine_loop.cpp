@@ -19,7 +19,10 @@ void EngineBase::run_source(std::unique_ptr<detail::Source> source, const void* 
     if (value && *value < 1) fail(name, " must be 1 or more, not ", *value);
   }
   running_ = true;
-  const auto stop = c10::make_scope_exit([&] { running_ = false; });
+  const auto stop = c10::make_scope_exit([&] {
+    running_ = false;
+    for (const auto& hook : hooks_.after_run) hook();
+  });
   try {
     const bool in_place = history_ == History::Interrupted;
     prepare_run(std::move(source), data, options);
@@ -114,6 +117,8 @@ void EngineBase::run_loop(bool fire_started) {
   }
   while (outcome == Outcome::Going && (phase_ != Phase::BetweenEpochs || !has_met_limits())) outcome = run_epoch();
 
+  // What the program does next, such as saving the model, must not see the results of collectives that were aborted.
+  if (world_) detail::Dispatch::group(*world_).await(world_->device());
   if (outcome == Outcome::Interrupted) {
     history_ = History::Interrupted;
     fire(Event::Interrupt);

@@ -50,7 +50,7 @@ void HandlerTable::run_handlers(const Event& event, EngineBase& engine, const St
     if (handler->narrowed_within != nullptr)
       scope.emplace(*handler->narrowed_within, handler->scope, handler->description);
     const Handler& running = *handler;
-    observe(observers, {Part::Kind::Handler, &event, &running}, running.name, [&] { running.function(engine); });
+    observe(observers, {Part::Kind::Handler, &event, &running, count}, running.name, [&] { running.function(engine); });
   }
 }
 

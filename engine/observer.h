@@ -19,8 +19,11 @@ struct Part {
   enum class Kind : uint8_t { Fetch, Step, Handler };
 
   Kind kind;
-  const Event* event = nullptr;  ///< These two are set for a handler.
+
+  // For a handler.
+  const Event* event = nullptr;
   const Handler* handler = nullptr;
+  int64_t count = 0;  ///< The event's counter, which tells one firing from the next.
 };
 
 /// Sees the parts of one engine's runs begin and end, for a profiler. Parts nest when a step or a handler fires an
@@ -30,7 +33,7 @@ class Observer {
   virtual ~Observer() = default;
   virtual void begin(const Part& part) = 0;
 
-  /// It is not called for a part that throws.
+  /// It is called for a part that throws too.
   virtual void end(const Part& part) = 0;
 };
 
@@ -41,8 +44,16 @@ void observe(const std::vector<Observer*>& observers, const Part& part, const Na
   const Span span(kSpanKinds[static_cast<size_t>(part.kind)], name);
   const size_t count = observers.size();  // The work may add one, which has not seen it begin.
   for (size_t i = 0; i < count; ++i) observers[i]->begin(part);
-  work();
-  for (size_t i = count; i-- > 0;) observers[i]->end(part);
+  const auto end = [&] {
+    for (size_t i = count; i-- > 0;) observers[i]->end(part);
+  };
+  try {
+    work();
+  } catch (...) {
+    end();
+    throw;
+  }
+  end();
 }
 
 }  // namespace lockstep::detail

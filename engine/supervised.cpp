@@ -2,6 +2,7 @@
 
 #include <c10/core/GradMode.h>
 
+#include <lockstep/distributed/parallel/reducer.h>
 #include <lockstep/engine/autocast.h>
 
 namespace lockstep::detail {
@@ -96,9 +97,22 @@ class TrainingStep {
   void apply_gradients(SupervisedEngine& engine) {
     if (options_.max_grad_norm) model_.clip_grad_norm(*options_.max_grad_norm);
     optimizer_.step();
-    latest_loss_ = model_.loss();
+    note_loss();
     engine.fire(kOptimizerStepped);
     model_.zero_grad();
+  }
+
+  /// A step without weight has no loss, so it keeps the one before.
+  void note_loss() {
+    const Figure& has_weight = model_.detail_reducer()->has_weight();
+    if (has_weight.is(0)) return;
+    const at::Tensor loss = model_.loss();
+    if (has_weight.is_known()) {
+      latest_loss_ = loss;
+    } else {
+      latest_loss_ = loss.where(has_weight.tensor(loss.device(), at::kBool),
+                                latest_loss_.defined() ? latest_loss_ : loss.new_zeros({}));
+    }
   }
 
   DataParallelBase model_;

@@ -19,7 +19,8 @@ struct SupervisedOutput {
   at::Tensor predictions;
   at::Tensor targets;
 
-  /// The mean loss of the latest optimizer step over all ranks. Undefined before the first, and in an evaluator.
+  /// The mean loss over all ranks of the latest optimizer step that had weight. Undefined before the first step, and in
+  /// an evaluator.
   at::Tensor loss;
 
   [[nodiscard]] NamedValues named_values() const {

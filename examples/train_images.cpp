@@ -27,6 +27,7 @@ struct Settings {
   bool resume = false;
   std::string precision = "fp32";
   std::optional<int64_t> benchmark_dataflow;
+  bool profile = false;
 };
 
 std::unique_ptr<lockstep::Optimizer> make_optimizer(const lockstep::DataParallelBase& model, const Settings& settings) {
@@ -67,21 +68,25 @@ void train(const lockstep::World& world, const Settings& settings) {
   evaluator.attach(lockstep::ProgressBar({.description = "Test"}));
 
   auto trainer = lockstep::supervised_trainer(model, *optimizer, lockstep::cross_entropy, {.precision = precision});
-  trainer.attach(lockstep::ProgressBar());
-  const auto& throughput = trainer.attach(lockstep::Throughput());
   trainer.attach(lockstep::Checkpointer({.folder = settings.out / "checkpoints",
                                          .resume = settings.resume,
                                          .every_iterations = settings.checkpoint_every,
                                          .at_end = settings.checkpoint_every || settings.resume}));
+  const lockstep::DefaultHandlers defaults = lockstep::attach_defaults(trainer);
+  if (settings.profile) {
+    trainer.attach(lockstep::HandlersTimeProfiler({.csv = settings.out / "profile.csv"}));
+    trainer.attach(lockstep::Timeline({.trace = settings.out / "trace.json"}));
+  }
   int64_t evaluated_at = -1;
   const auto evaluate = [&] {
     if (std::exchange(evaluated_at, trainer.state().iteration) != trainer.state().iteration) evaluator.run(test_set);
   };
-  trainer.on(lockstep::Event::EpochCompleted, evaluate);
+  trainer.on(lockstep::Event::EpochCompleted, "evaluate", evaluate);
 
   lockstep::log::info("Training ", settings.model, " on ", world);
   trainer.run(train_set, {.max_epochs = settings.max_iterations ? settings.epochs : settings.epochs.value_or(2),
                           .max_iterations = settings.max_iterations});
+  if (defaults.stop_on_nan.diverged_at()) throw lockstep::Error("there is no model to save, since the run diverged");
   evaluate();
 
   if (world.rank() != 0) return;
@@ -91,7 +96,7 @@ void train(const lockstep::World& world, const Settings& settings) {
                                        {"device", c10::DeviceTypeName(world.device().type(), true)},
                                        {"precision", settings.precision},
                                        {"iterations", trainer.state().iteration},
-                                       {"samples_per_second", throughput.samples_per_second()},
+                                       {"samples_per_second", defaults.throughput.samples_per_second()},
                                        {"test_samples", evaluator.state().samples},
                                        {"test_accuracy", accuracy}};
   lockstep::save_weights(model, settings.out / "model.safetensors");
@@ -118,6 +123,7 @@ int main(int argc, char** argv) {
             {"fp32", "bf16", "fp16"});
   flags.add("--benchmark-dataflow", settings.benchmark_dataflow,
             "Instead of training, time loading and uploading this many batches", 1);
+  flags.add("--profile", settings.profile, "Say where the time goes, and write trace.json and profile.csv");
   return lockstep::run(argc, argv, flags, [&](const lockstep::World& world) {
     if (settings.benchmark_dataflow) return benchmark_dataflow(world, settings, *settings.benchmark_dataflow);
     train(world, settings);

@@ -1,5 +1,6 @@
 #include <lockstep/handlers/checkpointer.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include <lockstep/core/log.h>
@@ -110,14 +111,22 @@ class Checkpointer::Keeper {
 
     const auto& is_mid_step = engine.detail_hooks().is_mid_step;
     if (is_mid_step && is_mid_step()) return;
-    const bool is_saved = wanted_;
-    if (wanted_) save(engine);
+    const bool is_saved = wanted_ && save(engine);
     if (is_end || stopping_) finish(engine, is_saved);
   }
 
-  void save(EngineBase& engine) {
+  bool is_fit_to_save(EngineBase& engine) const {
+    const auto& checks = engine.detail_hooks().is_fit_to_save;
+    if (checks.empty()) return true;
+    const bool is_fit = std::ranges::all_of(checks, [](const auto& check) { return check(); });
+    return world_.labelled("the Checkpointer's check for NaN").all_reduce(is_fit, ReduceOp::Min);
+  }
+
+  /// Returns false if the run has diverged, whose checkpoints would only push out the good ones.
+  bool save(EngineBase& engine) {
     const detail::Span span(detail::SpanKind::Handler, "checkpoint");
     wanted_ = false;
+    if (!is_fit_to_save(engine)) return false;
     detail::Manifest manifest{.written_by = std::string(version()),
                               .iteration = engine.state().iteration,
                               .epoch = engine.state().epoch,
@@ -129,6 +138,7 @@ class Checkpointer::Keeper {
     auto parts = detail::snapshot_run(engine, world_);
     last_saved_ = engine.now();
     if (writer_) writer_->start(manifest, std::move(parts));
+    return true;
   }
 
   std::string finish_writing() {
@@ -141,14 +151,15 @@ class Checkpointer::Keeper {
     if (!stopping_ && world_.labelled("the Checkpointer's last signals").all_reduce(has_signal(), ReduceOp::Max)) {
       stopping_ = true;
       if (!is_saved) {
-        save(engine);
+        is_saved = save(engine);
         path = finish_writing();
       }
     }
     signals_.reset();
     if (stopping_) {
-      throw Stopped(concat("Stopped by a signal after iteration ", engine.state().iteration, ", and saved ",
-                           quote(path), ". Pass --resume to go on"));
+      throw Stopped(concat("Stopped by a signal after iteration ", engine.state().iteration,
+                           is_saved ? ", and saved " + quote(path) : ", and did not save since the run has diverged",
+                           ". Pass --resume to go on"));
     }
   }
 

@@ -17,6 +17,5 @@
 #include <lockstep/handlers/checkpointer.h>
 #include <lockstep/handlers/metrics/accuracy.h>
 #include <lockstep/handlers/metrics/loss.h>
-#include <lockstep/handlers/profiling/throughput.h>
-#include <lockstep/handlers/profiling/timer.h>
+#include <lockstep/handlers/profiling/profiling.h>
 #include <lockstep/handlers/progress_bar.h>

@@ -42,7 +42,7 @@ def write_stand_in_data(folder: Path) -> Path:
         images = patterns[labels] + torch.randint(0, 128, (count, 28, 28), generator=generator)
         for kind, values in (("images-idx3", images), ("labels-idx1", labels)):
             header = struct.pack(f">HBB{values.dim()}I", 0, 8, values.dim(), *values.shape)
-            (folder / f"{part}-{kind}-ubyte").write_bytes(header + values.byte().numpy().tobytes())
+            (folder / f"{part}-{kind}-ubyte").write_bytes(header + bytes(values.flatten().tolist()))
     return folder
 
 

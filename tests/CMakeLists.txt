@@ -18,11 +18,12 @@ add_executable(lockstep_tests
   distributed/collectives_test.cpp distributed/data_parallel_test.cpp distributed/optimizers_test.cpp
   distributed/matmul_test.cpp distributed/placement_test.cpp distributed/startup_test.cpp
   engine/data_test.cpp engine/dataflow_test.cpp engine/engine_test.cpp engine/supervised_test.cpp
-  handlers/checkpointer_test.cpp handlers/metrics_test.cpp handlers/progress_test.cpp)
+  handlers/checkpointer_test.cpp handlers/metrics_test.cpp handlers/profilers_test.cpp
+  handlers/progress_test.cpp)
 add_executable(scenario scenarios/scenario.cpp)
 add_executable(resumable scenarios/resumable.cpp)
 lockstep_test_code(test_support lockstep_tests scenario resumable)
-target_link_libraries(lockstep_tests PRIVATE test_support)
+target_link_libraries(lockstep_tests PRIVATE test_support nlohmann_json::nlohmann_json)
 
 # Only compiled here. scripts/fuzz.sh links it, with Clang.
 add_library(fuzz_readers OBJECT fuzz/readers.cpp)

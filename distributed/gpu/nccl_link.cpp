@@ -18,6 +18,9 @@ namespace {
 constexpr Seconds kPollPeriod{0.05};
 constexpr Seconds kAbortPatience{3};
 
+/// Ranks that only wait for another's GPU hold back so long, so that the rank at fault speaks first.
+constexpr Seconds kCulpritsLead{1};
+
 }  // namespace
 
 /// What the link shares with its thread.
@@ -79,6 +82,7 @@ class NcclLink::Watch {
   struct Queued {
     Work work;
     Call call;
+    Marker start;  ///< Reached when this GPU has done all that comes before.
     uint64_t serial;
   };
 
@@ -86,8 +90,9 @@ class NcclLink::Watch {
   void add(const Work& work) {
     oldest_unfinished();
     const Call call = health_->activity().call;
+    const Marker start(setup_.device);
     const std::scoped_lock lock(mutex_);
-    queued_.push_back({work, call, ++serial_});
+    queued_.push_back({work, call, start, ++serial_});
   }
 
   /// Drops the work that has finished, and throws the error of any that has failed. No lock is held during a call into
@@ -115,10 +120,15 @@ class NcclLink::Watch {
       const std::optional<Queued> oldest = oldest_unfinished();
       if (!oldest) continue;
       waited = std::exchange(timed_serial, oldest->serial) == oldest->serial ? waited + kPollPeriod : Seconds(0);
-      if (waited > setup_.timeout) {
-        fail(oldest->call.describe(), " did not finish within the timeout of ", setup_.timeout.count(),
-             " s, though every rank has called it. A GPU is stuck or still busy with earlier work, or NCCL's network "
-             "has stalled. NCCL_DEBUG=INFO shows more");
+      if (waited <= setup_.timeout) continue;
+      const std::string late = concat(oldest->call.describe(), " within the timeout of ", setup_.timeout.count(), " s");
+      if (!oldest->start.is_reached()) {
+        fail("its GPU did not reach ", late,
+             ". It is stuck or still busy with earlier work. If that is meant to take so "
+             "long, raise --timeout");
+      }
+      if (waited > setup_.timeout + kCulpritsLead) {
+        fail("its GPU did not finish ", late, ". NCCL's network may have stalled: NCCL_DEBUG=INFO shows more");
       }
     }
   }

@@ -113,6 +113,13 @@ void Reducer::note_versions() {
 
 void Reducer::check_ready_for_micro_batch() const {
   check_bindings();
+  // Refused on one rank too, which never compresses, so that the mistake shows before the program is scaled up.
+  if (options_.compression == Precision::Float16 && options_.nominal_weight == 1 && loss_scale.expired()) {
+    fail(
+        "gradients are sums over a step's samples, which overflow float16. For that compression, set nominal_weight "
+        "near "
+        "a step's total weight or use a GradScaler. BFloat16 needs neither");
+  }
   if (!awaits_use_) return;
   for (size_t slot = 0; slot < states_.size(); ++slot) {
     if (!is_untouched(slot)) return;
@@ -271,7 +278,7 @@ bool Reducer::close_step(const Figure& loss_factor) {
   traffic_.join();
 
   mean_loss_ = total.mean_loss();
-  applies_ = total.weight.is_above(0);
+  applies_ = has_weight_ = total.weight.is_above(0);
   scale_ = (Figure(options_.nominal_weight) / (total.weight * loss_factor)).where(applies_, 0);
   stage_ = destination_;
   for (const Slot& slot : memory_.slots) slot.parameter.mutable_grad().reset();

@@ -46,6 +46,9 @@ class Reducer {
   [[nodiscard]] Stage stage() const { return stage_; }
   [[nodiscard]] const Figure& mean_loss() const { return mean_loss_; }
 
+  /// 1 if the latest step had weight on any rank, and otherwise 0.
+  [[nodiscard]] const Figure& has_weight() const { return has_weight_; }
+
   /// What the sums in the buckets still have to be multiplied by.
   [[nodiscard]] const Figure& scale() const { return scale_; }
 
@@ -147,6 +150,7 @@ class Reducer {
 
   Tally tally_;
   Figure mean_loss_ = std::numeric_limits<double>::quiet_NaN();
+  Figure has_weight_;
   Figure scale_ = 1;
   Figure applies_ = 1;
 };

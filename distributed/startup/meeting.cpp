@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include <lockstep/core/error.h>
+#include <lockstep/core/json.h>
 #include <lockstep/core/version.h>
 #include <lockstep/distributed/backends/link.h>
 #include <lockstep/distributed/startup/cores.h>
@@ -40,17 +41,13 @@ std::string node_identity() {
   return concat(machine, ' ', network.st_ino, ' ', process_variable("LOCKSTEP_NODE").value_or(""));
 }
 
-std::string to_text(const json& value) {
-  return value.dump(-1, ' ', false, json::error_handler_t::replace);
-}
-
 }  // namespace
 
 Meeting::Meeting(LaunchInfo launch, Seconds timeout)
     : launch_(std::move(launch)), timeout_(timeout), rank_zero_address_(kLoopback), own_address_(kLoopback) {
   if (launch_.size > 1) open_rendezvous();
   for (const std::string& text :
-       all_gather(to_text(Introduction{node_identity(), usable_cores(), std::string(version())}))) {
+       all_gather(json_text<json>(Introduction{node_identity(), usable_cores(), std::string(version())}))) {
     introductions_.push_back(json::parse(text));
     if (introductions_.back().version != introductions_.front().version) {
       fail("rank ", introductions_.size() - 1, " runs Lockstep ", introductions_.back().version, ", but rank 0 runs ",
@@ -100,7 +97,7 @@ void Meeting::connect_ranks() {
     invitation = {.port = local_port(listener), .token = concat(std::hex, random(), random())};
     for (const Interface& interface : network_interfaces()) invitation.addresses.push_back(interface.address);
   }
-  json::parse(all_gather(to_text(invitation)).front()).get_to(invitation);
+  json::parse(all_gather(json_text<json>(invitation)).front()).get_to(invitation);
 
   if (launch_.rank == 0) {
     accept_ranks(listener, invitation);

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <set>
 
 #include <ATen/Parallel.h>
 
@@ -43,6 +44,23 @@ void keep_freed_memory() {
   if (!process_variable("MALLOC_MMAP_THRESHOLD_")) mallopt(M_MMAP_THRESHOLD, 32 << 20);  // glibc's largest
   if (!process_variable("MALLOC_TRIM_THRESHOLD_")) mallopt(M_TRIM_THRESHOLD, 1 << 30);
 #endif
+}
+
+void print_warnings_once() {
+  class OnceOnly final : public c10::WarningHandler {
+    void process(const c10::Warning& warning) override {
+      constexpr size_t kMostRemembered = 1000;
+      if (seen_.contains(warning.msg())) return;
+      if (seen_.size() < kMostRemembered) seen_.insert(warning.msg());
+      log::warning("LibTorch says: ", warning.msg());
+    }
+
+    std::set<std::string> seen_;
+  };
+  const c10::WarningHandler& present = *c10::WarningUtils::get_warning_handler();
+  if (typeid(present) != typeid(c10::WarningHandler)) return;  // The program has its own.
+  thread_local auto* const handler = new OnceOnly;
+  c10::WarningUtils::set_warning_handler(handler);
 }
 
 void remove_openmp_marker() {

@@ -16,6 +16,10 @@ double set_thread_count(const LaunchInfo& launch, const Meeting& meeting);
 /// variables win.
 void keep_freed_memory();
 
+/// Makes this thread print each of LibTorch's warnings once, as Python does. cuDNN's recurrent layers give one at every
+/// forward pass of a wrapped model.
+void print_warnings_once();
+
 /// Removes the file in /dev/shm with which LLVM's OpenMP looks for a second copy of itself, and which a kill would
 /// leave.
 void remove_openmp_marker();

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include <lockstep/core/error.h>
+#include <lockstep/core/json.h>
 #include <lockstep/distributed/startup/sockets.h>
 
 namespace lockstep::detail {
@@ -34,9 +35,7 @@ struct Peer {
   bool died_first = false;
   std::optional<RankStatus> status;
 
-  void send(Message kind, const json& body = {}) {
-    channel.send(json::array({kind, body}).dump(-1, ' ', false, json::error_handler_t::replace));
-  }
+  void send(Message kind, const json& body = {}) { channel.send(json_text(json::array({kind, body}))); }
 };
 
 }  // namespace

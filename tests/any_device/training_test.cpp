@@ -155,7 +155,7 @@ TEST(RanksTraining, CompressedGradientsAreRoundedAndTheSameOnAllRanks) {
   for (const auto& [compression, tolerance] :
        {std::pair(Precision::BFloat16, 4e-3), std::pair(Precision::Float16, 5e-4)}) {
     for (const char* kind : {"sgd", "torch"}) {
-      Pair pair(kind, {.bucket_bytes = 512, .compression = compression});
+      Pair pair(kind, {.bucket_bytes = 512, .nominal_weight = 10, .compression = compression});
       mean_square(pair.reference.forward(Pair::rows_at(0))).backward();
       pair.backward(0);
       pair.model.finish_gradients();
@@ -167,6 +167,8 @@ TEST(RanksTraining, CompressedGradientsAreRoundedAndTheSameOnAllRanks) {
       expect_ranks_agree(pair.model);
     }
   }
+  EXPECT_TRUE(throws([] { Pair("sgd", {.compression = Precision::Float16}).backward(0); },
+                     {"overflow float16", "nominal_weight"}));
 }
 
 TEST(RanksTraining, SixteenBitParametersKeepFloat32State) {

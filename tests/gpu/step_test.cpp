@@ -25,6 +25,7 @@ TEST(GpuStep, TheHostNeverWaitsInASteadyState) {
     auto trainer = supervised_trainer(model, *optimizer, cross_entropy,
                                       {.accumulation_steps = 2, .max_grad_norm = 0.1, .precision = Precision::Float16});
     trainer.attach(Throughput());
+    trainer.attach(Timeline());
     trainer.attach("accuracy", Accuracy());
     int64_t waits = 0;
     trainer.on(Event::IterationCompleted.once(2), [&] { waits = simulated::host_waits(); });

@@ -7,7 +7,7 @@
 
 #include <lockstep/engine/data/data_loader.h>
 #include <lockstep/engine/dataflow/benchmark.h>
-#include <lockstep/handlers/profiling/timer.h>
+#include <lockstep/handlers/profiling/profiling.h>
 
 #include "gpu/gpu_testing.h"
 
@@ -16,7 +16,12 @@ namespace {
 
 /// The first call on a real GPU measures its kernel, and waits for it.
 class GpuTimers : public ::testing::Test {
-  void SetUp() override { keep_gpu_busy(0); }
+  void SetUp() override {
+    if (!simulated::is_active() && world().size() > 1 && world().backend() != Backend::Nccl) {
+      GTEST_SKIP() << "the ranks may be taking turns on one GPU";
+    }
+    keep_gpu_busy(0);
+  }
 };
 
 TEST_F(GpuTimers, TheDeviceTimerMeasuresQueuedWork) {
@@ -56,6 +61,23 @@ TEST_F(GpuTimers, TheGpusTimeIsNotBlamedOnTheData) {
   EXPECT_NEAR(times.step.count() * 1000 / 4, 50, slack_for(50));
   EXPECT_NEAR(times.fetch.count() * 1000 / 4, 0, slack_for(0));
   EXPECT_NEAR(timer.average().count() * 1000, 50, slack_for(50));
+}
+
+TEST_F(GpuTimers, ProfilersChargeQueuedWorkToItsOwnPart) {
+  Engine<int> engine(world(), [](int /*batch*/) { keep_gpu_busy(50); });
+  engine.on(Event::IterationCompleted, "average", [] { keep_gpu_busy(20); });
+  const auto& profiler = engine.attach(HandlersTimeProfiler());
+  const Timeline& timeline = engine.attach(Timeline());
+  int64_t waits = 0;
+  engine.on(Event::IterationStarted.once({1, 4}), [&] { waits = simulated::host_waits() - waits; });
+  engine.run(std::views::iota(0, 4));
+  EXPECT_EQ(waits, 0);
+  for (const ProfileRow& row : profiler.results()) {
+    if (row.name == "Total") continue;
+    const double expected = row.name == "Processing" ? 50 : row.name == "average" ? 20 : 0;
+    EXPECT_NEAR(row.times.mean().count() * 1000, expected, slack_for(expected)) << row.name;
+  }
+  EXPECT_NEAR(timeline.verdict().overall.compute * 70, 50, slack_for(20));
 }
 
 constexpr int64_t kRowElements = 250'000;  // A megabyte.

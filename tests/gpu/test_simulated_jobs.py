@@ -59,8 +59,8 @@ def test_a_cpu_tensor_does_not_meet_a_gpu_tensor():
         (2, "freeze", "rank 1 stopped responding"),
         (2, "other-size", "the ranks disagree"),
         (2, "nccl-error", "failed on rank 1: reduce_scatter(sum, float32[128], on a GPU) for gradient bucket 0 failed"),
-        (2, "stuck-gpu", "rank 1"),
-        (1, "stuck-gpu", "gradient bucket 0 did not finish within the timeout of 2 s"),
+        (2, "stuck-gpu", "failed on rank 1: its GPU did not reach"),
+        (1, "stuck-gpu", "gradient bucket 0 within the timeout of 2 s"),
     ],
 )
 def test_a_failure_ends_the_job_with_one_message(ranks, case, message):

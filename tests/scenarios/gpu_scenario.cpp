@@ -5,6 +5,7 @@
 #include <csignal>
 #include <iomanip>
 #include <iostream>
+#include <thread>
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/mse_loss.h>
@@ -48,6 +49,36 @@ void scale_gradients(const World& world) {
   }
 }
 
+void sleep_if(bool condition) {
+  if (condition) std::this_thread::sleep_for(std::chrono::milliseconds(30));
+}
+
+struct Rows {
+  bool is_slow;
+
+  [[nodiscard]] static int64_t size() { return 120; }
+  [[nodiscard]] lockstep::Batch fetch(const lockstep::BatchRequest& request) const {
+    sleep_if(is_slow);
+    return {at::ones({std::ssize(request.indices), 4}), at::ones({std::ssize(request.indices), 2})};
+  }
+};
+
+/// Prints the timeline's verdict on a run in which `slow` is "rank" (1's forward), "loader" (every rank's) or
+/// "one-loader".
+void profile(const World& world, const std::string& slow) {
+  const lockstep::DataParallel model(world, Line());
+  lockstep::SGD optimizer(model);
+  const auto forward = [&](const at::Tensor& rows) {
+    sleep_if(slow == "rank" && world.rank() == 1);
+    return rows.mm(model->weight);
+  };
+  auto trainer = lockstep::supervised_trainer(model, optimizer, lockstep::mean_squared_error, {.forward = forward});
+  const auto& timeline = trainer.attach(lockstep::Timeline());
+  trainer.run(lockstep::DataLoader(world, Rows{slow == "loader" || (slow == "one-loader" && world.rank() == 2)},
+                                   {.global_batch_size = 3}));
+  lockstep::log::info("bottleneck: ", timeline.verdict().bottleneck);
+}
+
 /// Trains until the job fails, with `misbehave` in the last rank's fifth step. Each step waits for the GPU.
 void train_with(const World& world, const std::function<void()>& misbehave) {
   lockstep::DataParallel model(world, Line());
@@ -68,6 +99,7 @@ int main(int argc, char** argv) {
   flags.add("--case", name, "What to do");
   return lockstep::run(argc, argv, flags, [&](const World& world) {
     if (name == "scaler") return scale_gradients(world);
+    if (name.starts_with("slow-")) return profile(world, name.substr(5));
     if (name == "place") {
       std::cout << lockstep::detail::concat("rank ", world.rank(), " is on ", world.device(), " of ", world, '\n');
       return;

@@ -1,0 +1,82 @@
+#include <lockstep/handlers/control/stop_on_nan.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include <ATen/ops/empty.h>
+
+#include <lockstep/core/log.h>
+
+namespace lockstep {
+namespace {
+
+constexpr int64_t kNever = INT64_MAX;
+
+}  // namespace
+
+void StopOnNan::attach_run_handlers(EngineBase& engine) {
+  const auto settle = [this] {
+    read_pending(std::exchange(pending_, std::nullopt));
+    return first_own_ == kNever;
+  };
+  engine.on(Event::Started, "StopOnNan", [this] {
+    pending_.reset();
+    first_own_ = kNever;
+    diverged_at_.reset();
+  });
+  engine.on(Event::Completed, "StopOnNan", [this, settle](const EngineBase& running) {
+    settle();
+    report(running);
+  });
+  engine.detail_hooks().is_fit_to_save.emplace_back(settle);
+}
+
+void StopOnNan::inspect(EngineBase& engine, const Values& values) {
+  const int64_t iteration = engine.state().iteration;
+  bool is_finite = std::ranges::all_of(values.numbers, [](double number) { return std::isfinite(number); });
+  at::Tensor on_gpu;
+  for (const at::Tensor& tensor : values.tensors) {
+    if (tensor.is_cpu() && tensor.numel() == 1 && tensor.is_floating_point()) {
+      is_finite = is_finite && std::isfinite(tensor.item<double>());
+    } else if (const at::Tensor verdict = tensor.detach().isfinite().all(); verdict.is_cpu()) {
+      is_finite = is_finite && verdict.item<bool>();
+    } else {
+      on_gpu = on_gpu.defined() ? on_gpu.logical_and(verdict) : verdict;
+    }
+  }
+
+  std::optional<Pending> latest;
+  if (on_gpu.defined()) {
+    const at::Tensor pinned = at::empty({}, at::dtype(at::kBool).pinned_memory(true));
+    pinned.copy_(on_gpu, /*non_blocking=*/true);
+    latest = Pending{iteration, pinned, detail::Marker(on_gpu.device())};
+  }
+  read_pending(std::exchange(pending_, std::move(latest)));
+  if (!is_finite) first_own_ = std::min(first_own_, iteration);
+  if (first_own_ != kNever) engine.terminate();
+}
+
+void StopOnNan::read_pending(const std::optional<Pending>& pending) {
+  if (!pending) return;
+  pending->arrived.wait();
+  if (!pending->is_finite.item<bool>()) first_own_ = std::min(first_own_, pending->iteration);
+}
+
+void StopOnNan::report(const EngineBase& engine) {
+  const auto& world = engine.world();
+  const std::vector<int64_t> firsts =
+      world ? world->labelled("StopOnNan").all_gather(first_own_) : std::vector{first_own_};
+  const int64_t first = std::ranges::min(firsts);
+  if (first == kNever) return;
+  diverged_at_ = first;
+  if (world && world->rank() != 0) return;
+  std::vector<int> ranks;
+  for (int rank = 0; std::cmp_less(rank, firsts.size()); ++rank) {
+    if (firsts[rank] == first) ranks.push_back(rank);
+  }
+  log::warning("the run has diverged: the output of iteration ", first, " holds NaN or infinity",
+               ranks.size() < firsts.size() ? " on " + detail::name_ranks(ranks) : "",
+               ". No checkpoint was taken from then on. Try a lower learning rate, or clip the gradients");
+}
+
+}  // namespace lockstep

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include <lockstep/engine/data/upload.h>
+#include <lockstep/engine/engine.h>
+
+namespace lockstep {
+
+/// Ends the run when a step's output holds NaN or infinity on any rank. From then on no checkpoint is taken, so the
+/// good ones stay. Attach it on every rank.
+///
+/// It looks at the output's `loss` if it has one, and otherwise at all its numbers and tensors. A tensor on a GPU is
+/// read one iteration late, so that the GPU does not run dry; a checkpoint waits for it.
+class StopOnNan {
+ public:
+  template <class Batch, class Output>
+  void attach_to(Engine<Batch, Output>& engine) & {
+    attach_to(engine, [](auto& output) -> auto& {
+      if constexpr (requires { output.loss; }) {
+        return output.loss;
+      } else {
+        return output;
+      }
+    });
+  }
+
+  /// The first iteration whose output was not finite, the same on all ranks, once the run has completed.
+  [[nodiscard]] std::optional<int64_t> diverged_at() const { return diverged_at_; }
+
+ private:
+  template <class Batch, class Output, class Select>
+  void attach_to(Engine<Batch, Output>& engine, Select select) {
+    engine.on(Event::IterationCompleted, "StopOnNan", [this, select](Engine<Batch, Output>& running) {
+      Values values;
+      collect(select(running.output()), values);
+      inspect(running, values);
+    });
+    attach_run_handlers(engine);
+  }
+
+  struct Values {
+    std::vector<double> numbers;
+    std::vector<at::Tensor> tensors;
+  };
+
+  template <class Value>
+  static void collect([[maybe_unused]] Value& value, [[maybe_unused]] Values& values) {
+    if constexpr (std::is_floating_point_v<Value>) {
+      values.numbers.push_back(static_cast<double>(value));
+    } else if constexpr (requires { value.named_values(); }) {
+      for (const auto& [name, number] : value.named_values()) values.numbers.push_back(number);
+    } else if constexpr (std::ranges::range<Value>) {
+      for (auto&& element : value) collect(element, values);
+    } else if constexpr (requires { std::tuple_size<std::remove_const_t<Value>>::value; }) {
+      std::apply([&](auto&... parts) { (collect(parts, values), ...); }, value);
+    } else {
+      detail::for_each_tensor(value, [&](at::Tensor& tensor) { values.tensors.push_back(tensor); });
+    }
+  }
+
+  /// An iteration's verdict, on its way from a GPU.
+  struct Pending {
+    int64_t iteration;
+    at::Tensor is_finite;
+    detail::Marker arrived;
+  };
+
+  void attach_run_handlers(EngineBase& engine);
+  void inspect(EngineBase& engine, const Values& values);
+  void read_pending(const std::optional<Pending>& pending);
+  void report(const EngineBase& engine);
+
+  std::optional<Pending> pending_;
+  int64_t first_own_ = INT64_MAX;
+  std::optional<int64_t> diverged_at_;
+};
+
+}  // namespace lockstep

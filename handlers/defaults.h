@@ -1,0 +1,48 @@
+#pragma once
+
+#include <optional>
+
+#include <lockstep/handlers/checkpointer.h>
+#include <lockstep/handlers/control/history.h>
+#include <lockstep/handlers/control/stop_on_nan.h>
+#include <lockstep/handlers/profiling/throughput.h>
+#include <lockstep/handlers/progress_bar.h>
+#include <lockstep/handlers/schedulers/scheduler.h>
+
+namespace lockstep {
+
+struct DefaultOptions {
+  /// For a Checkpointer that saves every so many epochs, at the end, and on a signal.
+  std::filesystem::path folder = "checkpoints";
+  bool resume = false;
+  int64_t every_epochs = 1;
+
+  /// For a Scheduler of the learning rate. Without one the rate stays as it is.
+  std::optional<Schedule> schedule;
+};
+
+/// Those of a trainer's default handlers that have something to say. They live as long as the trainer.
+struct DefaultHandlers {
+  History& history;
+  const Throughput& throughput;
+  const StopOnNan& stop_on_nan;
+};
+
+/// Attaches the usual set: a Scheduler, StopOnNan, a ProgressBar, Throughput, History and a Checkpointer. A handler of
+/// one of those types that the trainer already has takes the default's place.
+template <class Batch, class Output>
+DefaultHandlers attach_defaults(Engine<Batch, Output>& trainer, const DefaultOptions& options = {}) {
+  const auto provide = [&]<class Handler>(Handler handler) -> Handler& {
+    Handler* const own = trainer.template find<Handler>();
+    return own != nullptr ? *own : trainer.attach(std::move(handler));
+  };
+  if (options.schedule) provide(Scheduler(*options.schedule));
+  const StopOnNan& stop_on_nan = provide(StopOnNan());
+  provide(ProgressBar());
+  const Throughput& throughput = provide(Throughput());
+  History& history = provide(History());
+  provide(Checkpointer({.folder = options.folder, .resume = options.resume, .every_epochs = options.every_epochs}));
+  return {history, throughput, stop_on_nan};
+}
+
+}  // namespace lockstep
