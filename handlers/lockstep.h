@@ -13,7 +13,8 @@
 #include <lockstep/engine/data/idx.h>
 #include <lockstep/engine/supervised.h>
 #include <lockstep/handlers/checkpointer.h>
-#include <lockstep/handlers/metrics/accuracy.h>
-#include <lockstep/handlers/metrics/loss.h>
+#include <lockstep/handlers/control/control.h>
+#include <lockstep/handlers/metrics/metrics.h>
 #include <lockstep/handlers/profiling/throughput.h>
 #include <lockstep/handlers/progress_bar.h>
+#include <lockstep/handlers/schedulers/schedulers.h>

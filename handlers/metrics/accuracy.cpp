@@ -1,54 +1,47 @@
 #include <lockstep/handlers/metrics/accuracy.h>
 
-#include <lockstep/core/tensor_text.h>
-#include <lockstep/engine/loss.h>
+#include <ATen/ops/arange.h>
 
 namespace lockstep {
-namespace {
-
-/// Where `labels` holds anything but a whole number below `classes`.
-at::Tensor is_no_label(const at::Tensor& labels, int64_t classes) {
-  return labels.lt(0).logical_or(labels.ge(classes)).logical_or(labels.ne(labels.to(at::kLong)));
-}
-
-}  // namespace
 
 void Accuracy::accumulate(const at::Tensor& predictions, const at::Tensor& targets) {
-  std::vector<int64_t> without_classes = predictions.sizes().vec();
-  const int64_t classes = predictions.dim() > 1 ? predictions.size(1) : 0;
-  if (classes > 0) without_classes.erase(without_classes.begin() + 1);
-  const bool has_scores = targets.defined() && classes > 1 && targets.sizes() == without_classes;
-  const bool is_binary = targets.defined() && classes <= 1 &&
-                         (targets.sizes() == without_classes || targets.sizes() == predictions.sizes());
-  if (!has_scores && !is_binary) {
-    detail::fail(name(), " needs predictions [N, classes, ...] for targets [N, ...], or binary ones [N], but got ",
-                 detail::describe(predictions), " and ", detail::describe(targets));
+  const Decisions decisions = decide(predictions, targets);
+  at::Tensor right = decisions.right();
+  at::Tensor counted = decisions.counted;
+  if (decisions.task == Task::Multilabel) {
+    right = right.eq(counted).all(1).logical_and(counted.any(1));
+    counted = counted.any(1);
   }
-
-  const at::Tensor labels = targets.to(at::kDouble);
-  const at::Tensor counts = labels.ne(kIgnoredTarget);
-  at::Tensor invalid = is_no_label(labels, has_scores ? classes : 2);
-  at::Tensor right;
-  if (has_scores) {
-    const auto [best_score, best_class] = predictions.max(1);
-    right = best_class.eq(labels).logical_and(best_score.isnan().logical_not());
-  } else {
-    const at::Tensor guesses = predictions.reshape_as(labels).to(at::kDouble);
-    invalid = invalid.logical_or(is_no_label(guesses, 2));
-    right = guesses.eq(labels);
-  }
-  add("right", right.logical_and(counts).sum());
-  add("count", counts.sum());
-  add(detail::concat("invalid for ", has_scores ? classes : 2, " classes"), invalid.logical_and(counts).sum());
+  add("right", right.sum());
+  add("count", counted.sum());
 }
 
 MetricValue Accuracy::finish(const TensorMap& totals) const {
-  for (const auto& [key, total] : totals) {
-    if (key.starts_with("invalid") && total.item<double>() > 0) {
-      detail::fail(name(), " saw ", total.item<int64_t>(), " labels that are ", key,
-                   ". Labels count from 0, and binary predictions must be 0 or 1");
-    }
+  return mean(totals.at("right"), totals.at("count"));
+}
+
+TopKAccuracy::TopKAccuracy(int64_t k, int64_t ignored_target)
+    : Metric("TopKAccuracy"), k_(k), ignored_target_(ignored_target) {
+  if (k < 1) detail::fail("TopKAccuracy's k must be 1 or more, not ", k);
+}
+
+void TopKAccuracy::accumulate(const at::Tensor& predictions, const at::Tensor& targets) {
+  if (!detail::are_class_scores(predictions, targets) || predictions.size(1) < k_) {
+    fail_on_shapes(detail::concat("scores [N, classes, ...] of ", k_, " or more classes, for targets [N, ...]"),
+                   predictions, targets);
   }
+  const auto [indices, counted] = labels_of(targets, predictions.size(1), ignored_target_);
+  // Counting the classes ahead of the target settles ties in one way on every device, which `topk` does not.
+  const at::Tensor scores = predictions.movedim(1, -1);
+  const at::Tensor target = indices.unsqueeze(-1);
+  const at::Tensor own_score = scores.gather(-1, target);
+  const at::Tensor is_earlier = at::arange(scores.size(-1), indices.options()).lt(target);
+  const at::Tensor ahead = scores.gt(own_score).logical_or(scores.eq(own_score).logical_and(is_earlier)).sum(-1);
+  add("right", ahead.lt(k_).logical_and(scores.eq(scores).all(-1)).logical_and(counted).sum());
+  add("count", counted.sum());
+}
+
+MetricValue TopKAccuracy::finish(const TensorMap& totals) const {
   return mean(totals.at("right"), totals.at("count"));
 }
 

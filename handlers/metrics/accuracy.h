@@ -1,20 +1,31 @@
 #pragma once
 
-#include <lockstep/handlers/metrics/metric.h>
+#include <lockstep/handlers/metrics/classification.h>
 
 namespace lockstep {
 
-/// The share of targets that are predicted rightly. Targets equal to `kIgnoredTarget` do not count.
-///
-/// Predictions are scores of shape [N, classes, ...] for targets of shape [N, ...], or else 0s and 1s of the same shape
-/// as binary targets. A score of NaN is never right. A label out of range is an error when the value is read.
-class Accuracy final : public Metric {
+/// The share of targets that are predicted rightly. A multilabel sample is right only if all its labels are.
+class Accuracy final : public detail::ClassificationMetric {
  public:
-  Accuracy() : Metric("Accuracy") {}
+  explicit Accuracy(const ClassificationOptions& options = {}) : ClassificationMetric("Accuracy", options) {}
 
  private:
   void accumulate(const at::Tensor& predictions, const at::Tensor& targets) override;
   [[nodiscard]] MetricValue finish(const TensorMap& totals) const override;
+};
+
+/// The share of targets [N, ...] that are among the `k` highest of their scores [N, classes, ...]. Of equal scores, the
+/// lower class comes first.
+class TopKAccuracy final : public Metric {
+ public:
+  explicit TopKAccuracy(int64_t k = 5, int64_t ignored_target = kIgnoredTarget);
+
+ private:
+  void accumulate(const at::Tensor& predictions, const at::Tensor& targets) override;
+  [[nodiscard]] MetricValue finish(const TensorMap& totals) const override;
+
+  int64_t k_;
+  int64_t ignored_target_;
 };
 
 }  // namespace lockstep

@@ -1,23 +1,61 @@
 #include <lockstep/handlers/metrics/loss.h>
 
+#include <cmath>
+
 #include <lockstep/core/tensor_text.h>
 
 namespace lockstep {
+namespace {
+
+constexpr const char* kLogitShapes = "logits [N, classes, ...] for targets [N, ...]";
+
+at::Tensor at_least_float32(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.is_floating_point() && tensor.element_size() < 4 ? tensor.to(at::kFloat) : tensor;
+}
+
+}  // namespace
+
+Loss::Loss(LossFunction function) : Metric("Loss"), function_(std::move(function)) {
+  if (!function_) detail::fail("Loss needs a loss function");
+}
+
+at::Tensor Loss::safe_targets(const at::Tensor& predictions, const at::Tensor& targets) {
+  const auto* plain = function_.target<decltype(&cross_entropy)>();
+  if (plain == nullptr || *plain != &cross_entropy || (targets.defined() && targets.is_floating_point()))
+    return at_least_float32(targets);
+  if (!detail::are_class_scores(predictions, targets)) fail_on_shapes(kLogitShapes, predictions, targets);
+  const auto [indices, counted] = labels_of(targets, predictions.size(1));
+  return indices.masked_fill(counted.logical_not(), kIgnoredTarget);
+}
 
 void Loss::accumulate(const at::Tensor& predictions, const at::Tensor& targets) {
-  const WeightedLoss loss = function_(predictions, targets);
+  const WeightedLoss loss = function_(at_least_float32(predictions), safe_targets(predictions, targets));
   if (!loss.mean.defined() || loss.mean.numel() != 1) {
     detail::fail(name(), " needs a function that returns the batch's mean, but it returned ",
                  detail::describe(loss.mean));
   }
-  const double weight = loss.weight.value_or(predictions.dim() > 0 ? predictions.size(0) : 1).value();
-  if (weight == 0) return;  // The mean of nothing is NaN.
-  add("sum", loss.mean.reshape({}).to(at::kDouble).mul(weight));
+  const at::Tensor weight =
+      loss.weight.value_or(predictions.dim() > 0 ? predictions.size(0) : 1).tensor(loss.mean.device());
+  add("sum", loss.mean.reshape({}).to(at::kDouble).mul(weight).masked_fill(weight.eq(0), 0));  // A mean of none is NaN.
   add("weight", weight);
 }
 
 MetricValue Loss::finish(const TensorMap& totals) const {
   return mean(totals.at("sum"), totals.at("weight"));
+}
+
+void Perplexity::accumulate(const at::Tensor& predictions, const at::Tensor& targets) {
+  if (!detail::are_class_scores(predictions, targets) || !predictions.is_floating_point())
+    fail_on_shapes(kLogitShapes, predictions, targets);
+  const auto [indices, counted] = labels_of(targets, predictions.size(1), ignored_target_);
+  // Classes go last, where those of a transposed language model's output already lie.
+  const at::Tensor logs = at_least_float32(predictions.movedim(1, -1)).log_softmax(-1);
+  add("sum", logs.gather(-1, indices.unsqueeze(-1)).squeeze(-1).masked_fill(counted.logical_not(), 0).sum(at::kDouble));
+  add("count", counted.sum());
+}
+
+MetricValue Perplexity::finish(const TensorMap& totals) const {
+  return std::exp(-mean(totals.at("sum"), totals.at("count")));
 }
 
 }  // namespace lockstep

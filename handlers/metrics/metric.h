@@ -1,82 +1,87 @@
 #pragma once
 
-#include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
-#include <lockstep/core/state_dict.h>
-#include <lockstep/distributed/world.h>
-#include <lockstep/engine/engine.h>
+#include <lockstep/engine/loss.h>
+#include <lockstep/handlers/metrics/metric_base.h>
+#include <lockstep/handlers/metrics/totals.h>
 
 namespace lockstep {
 
-/// A value computed from running totals, which are added up across ranks only when it is read. So it is exactly that of
-/// one process for any split of the data, ranks with no samples included.
+/// A value computed from running totals, which are combined across ranks only when it is read. So it is that of one
+/// process for any split of the data, ranks with no samples included.
 ///
-/// A metric of one's own overrides `accumulate`, which calls `add`, and `finish`.
-class Metric {
+/// A metric of one's own overrides `accumulate`, which feeds the totals, and `finish`.
+class Metric : public MetricBase {
  public:
-  virtual ~Metric() = default;
-
-  void reset() { totals_.clear(); }
-
-  /// Takes in one batch of this rank. Undefined or empty predictions are a batch with no samples.
-  void update(const at::Tensor& predictions, const at::Tensor& targets);
-
-  /// The value over all ranks of `world`, and an error if none has had a sample. A collective, which changes nothing.
-  [[nodiscard]] MetricValue compute(const World& world) const;
-
-  /// The value over this rank's samples alone.
-  [[nodiscard]] MetricValue compute_local() const;
-
-  /// For `engine.attach(name, metric)`: it starts afresh with each epoch, and at EpochCompleted, or if the run ends
-  /// sooner, its value goes to `state().metrics[name]` on every rank. `select` picks a pair of predictions and targets
-  /// from the step's output, unless that has members of those names.
-  template <class Batch, class Output, class Select>
-  void attach_to(Engine<Batch, Output>& engine, const std::string& name, Select select) & {
-    engine.on(Event::IterationCompleted, name, [this, select = std::move(select)](Engine<Batch, Output>& running) {
-      const auto& [predictions, targets] = select(running.output());
-      update(predictions, targets);
-    });
-    attach_epoch_handlers(engine, name);
-  }
-
-  template <class Batch, class Output>
-  void attach_to(Engine<Batch, Output>& engine, const std::string& name) & {
-    attach_to(engine, name, [](const Output& output) { return std::pair(output.predictions, output.targets); });
-  }
-
-  /// The totals of all the ranks of its engine, which rank 0 takes over on loading. So any rank count can go on.
-  [[nodiscard]] StateDict state_dict() const;
-  void load_state_dict(const StateDict& state);
+  void reset() final { totals_ = {}; }
+  [[nodiscard]] MetricValue compute(const World& world) const final;
+  [[nodiscard]] MetricValue compute_local() const final;
+  [[nodiscard]] StateDict state_dict() const final;
+  void load_state_dict(const StateDict& state) final;
 
  protected:
-  /// `kind` names the metric in messages.
-  explicit Metric(std::string kind) : name_(std::move(kind)) {}
+  explicit Metric(std::string kind = "a metric") : MetricBase(std::move(kind)) {}
 
   /// Called without gradients, for a batch that has samples.
   virtual void accumulate(const at::Tensor& predictions, const at::Tensor& targets) = 0;
 
-  /// `totals` holds what was passed to `add`, summed in float64 on the CPU.
+  /// `totals` holds those of all batches and ranks, on the CPU.
   [[nodiscard]] virtual MetricValue finish(const TensorMap& totals) const = 0;
 
-  /// Adds to the named total. A tensor is summed element by element, where it is, so that its device is not waited for.
+  // Totals combine element by element, in float64, on the tensor's device and without waiting for it.
+
   void add(const std::string& total, const at::Tensor& amount);
   void add(const std::string& total, double amount);
+  void keep_least(const std::string& total, const at::Tensor& candidate);
+  void keep_greatest(const std::string& total, const at::Tensor& candidate);
 
-  /// The quotient of two totals, or an error if the second, which counts samples, is 0.
+  /// Keeps a copy of the rows, in their own type. They come back in an order that all totals share.
+  void append(const std::string& total, const at::Tensor& rows);
+
+  /// Makes it an error to read the metric if `holds` is false anywhere. The message has the rank, the `values` there,
+  /// and `rule`, such as "positive targets".
+  void require(const at::Tensor& holds, const at::Tensor& values, const std::string& rule);
+
+  struct Labels {
+    at::Tensor indices;  ///< int64, and in range whatever the targets were, so safe to index with.
+    at::Tensor counted;  ///< False where the target is ignored.
+  };
+
+  /// `targets` as class indices. Those that are out of range are reported as by `require`.
+  Labels labels_of(const at::Tensor& targets, int64_t classes, int64_t ignored_target = kIgnoredTarget);
+
+  /// The quotient of two totals. Throws NoSamplesError if the second, which counts samples, is 0.
   [[nodiscard]] double mean(const at::Tensor& sum, const at::Tensor& count) const;
+  void require_samples(const at::Tensor& count) const;
 
-  [[nodiscard]] const std::string& name() const { return name_; }
+  /// Throws an error that gives both shapes. `wanted` completes "needs".
+  [[noreturn]] void fail_on_shapes(const std::string& wanted, const at::Tensor& predictions,
+                                   const at::Tensor& targets) const;
+
+  void take(const at::Tensor& predictions, const at::Tensor& targets) override;
 
  private:
-  void attach_epoch_handlers(EngineBase& engine, const std::string& name);
-  [[nodiscard]] TensorMap merge(const World& world) const;
-  [[nodiscard]] MetricValue value_of(const TensorMap& totals) const;
+  friend class RunningAverage;
 
-  std::string name_;
-  TensorMap totals_;
-  std::optional<World> world_;
+  void put(detail::Totals::Kind kind, const std::string& total, const at::Tensor& amount);
+  [[nodiscard]] detail::Totals merge(const std::vector<TensorMap>& of_ranks) const;
+
+  /// `of_ranks` is every rank's saved totals, or this rank's alone.
+  [[nodiscard]] MetricValue value_of(const std::vector<TensorMap>& of_ranks) const;
+
+  detail::Totals totals_;
 };
 
+namespace detail {
+
+/// Whether `scores` is [N, classes, ...] for `targets` [N, ...].
+bool are_class_scores(const at::Tensor& scores, const at::Tensor& targets);
+
+/// Whether the shapes are equal, or differ as [N, 1, ...] does from [N, ...].
+bool are_alike(const at::Tensor& predictions, const at::Tensor& targets);
+
+}  // namespace detail
 }  // namespace lockstep

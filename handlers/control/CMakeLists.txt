@@ -1,0 +1,2 @@
+target_sources(lockstep_handlers PRIVATE
+  early_stopping.cpp history.cpp objective.cpp output_store.cpp rate_finder.cpp time_limit.cpp weight_average.cpp)

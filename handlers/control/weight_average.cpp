@@ -1,0 +1,118 @@
+#include <lockstep/handlers/control/weight_average.h>
+
+#include <set>
+
+#include <ATen/ops/_foreach_lerp.h>
+
+#include <lockstep/core/weights.h>
+#include <lockstep/handlers/schedulers/scheduler.h>
+
+namespace lockstep {
+
+using detail::fail;
+
+WeightAverage::WeightAverage(DataParallelBase model, WeightAverageOptions options)
+    : model_(std::move(model)), options_(std::move(options)) {
+  static_cast<void>(decay());
+  restart();
+}
+
+void WeightAverage::attach_to(EngineBase& trainer) & {
+  // Before Started, whose handlers may already evaluate.
+  trainer.detail_hooks().before_run.emplace_back([this](EngineBase& running) {
+    if (running.state().iteration == 0) restart();
+  });
+  const Trigger when = options_.update ? *options_.update : detail::step_event(trainer, "WeightAverage", "update");
+  trainer.on(when, "WeightAverage", [this] { update(); });
+}
+
+void WeightAverage::use_in(EngineBase& evaluator) & {
+  const auto is_ours = std::make_shared<bool>(false);
+  // A run that goes on after an interrupt fires no Started.
+  evaluator.on(Event::Started | Event::GetBatchStarted, "WeightAverage", [this, is_ours] {
+    if (displaced_) return;
+    *is_ours = true;
+    install();
+  });
+  evaluator.on(Event::Completed | Event::Interrupt | Event::ExceptionRaised, "WeightAverage", [this, is_ours] {
+    if (std::exchange(*is_ours, false)) restore();
+  });
+}
+
+TensorMap WeightAverage::averaged_weights() const {
+  TensorMap weights;
+  std::set<const c10::TensorImpl*> seen;
+  for (const auto& list :
+       {model_.named_parameters(), options_.buffers ? model_.named_buffers() : std::vector<NamedTensor>()}) {
+    for (const auto& [name, tensor] : list) {
+      if (tensor.is_floating_point() && seen.insert(tensor.unsafeGetTensorImpl()).second)
+        weights[name] = detail::distinct_elements(tensor, tensor);
+    }
+  }
+  return weights;
+}
+
+double WeightAverage::decay() const {
+  const double share = options_.decay(updates_);
+  if (share < 0 || share > 1)
+    fail("WeightAverage's decay must be from 0 to 1, but is ", share, " at update ", updates_);
+  return share;
+}
+
+void WeightAverage::restart() {
+  check_not_installed("start a run");
+  updates_ = 0;
+  weights_ = averaged_weights();
+  for (const auto& [name, weight] : weights_)
+    averages_[name] = weight.to(c10::promoteTypes(weight.scalar_type(), at::kFloat), false, /*copy=*/true);
+  if (averages_.empty()) fail("WeightAverage needs a model with floating-point weights");
+}
+
+void WeightAverage::update() {
+  check_not_installed("update the average");
+  if (options_.buffers) weights_ = averaged_weights();  // A module may replace its buffers.
+  std::vector<at::Tensor> averages;
+  std::vector<at::Tensor> weights;
+  for (const auto& [name, average] : averages_) {
+    averages.push_back(average);
+    weights.push_back(weights_.at(name).to(average.scalar_type()));
+  }
+  at::_foreach_lerp_(averages, weights, 1 - decay());
+  ++updates_;
+}
+
+void WeightAverage::install() {
+  check_not_installed("swap them in again");
+  TensorMap own;
+  for (const auto& [name, weight] : averaged_weights()) {
+    own[name] = weight.clone();
+    weight.copy_(averages_.at(name));
+  }
+  displaced_ = std::move(own);
+  if (options_.buffers) model_.sync_buffers();
+}
+
+void WeightAverage::restore() {
+  if (const auto own = std::exchange(displaced_, std::nullopt)) {
+    for (const auto& [name, weight] : averaged_weights()) weight.copy_(own->at(name));
+  }
+}
+
+void WeightAverage::check_not_installed(const char* action) const {
+  if (displaced_) fail("cannot ", action, " while the averaged weights are in the model");
+}
+
+StateDict WeightAverage::state_dict() const {
+  check_not_installed("take a checkpoint");
+  StateDict state;
+  state.set("updates", updates_);
+  state.set("average", StateDict({.tensors = averages_}));
+  return state;
+}
+
+void WeightAverage::load_state_dict(const StateDict& state) {
+  detail::copy_by_name(averages_, state.get<StateDict>("average").contents().tensors, "the saved average");
+  updates_ = state.get<int64_t>("updates");
+}
+
+}  // namespace lockstep

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include <lockstep/distributed/data_parallel.h>
+#include <lockstep/engine/engine_base.h>
+#include <lockstep/handlers/schedulers/schedule.h>
+
+namespace lockstep {
+
+struct WeightAverageOptions {
+  /// The share of the average that each update keeps, from 0 to 1: a number, or a schedule over the updates.
+  Schedule decay = 0.9998;
+
+  /// Also averages floating-point buffers, such as batch-norm statistics. Otherwise the model's own are used.
+  bool buffers = false;
+
+  /// By default after a supervised trainer's optimizer step, and any other engine's iteration.
+  std::optional<Trigger> update;
+};
+
+/// An exponential moving average of a model's weights, kept beside them in at least float32. It starts as a copy of
+/// them, and again with each run that is not resumed. Use it in the same way on every rank.
+class WeightAverage {
+ public:
+  /// While it lives, the model has the averaged weights. Afterwards it has its own again, to the bit.
+  class Swap {
+   public:
+    Swap(const Swap&) = delete;
+    Swap& operator=(const Swap&) = delete;
+    ~Swap() { average_.restore(); }
+
+   private:
+    friend class WeightAverage;
+    explicit Swap(WeightAverage& average) : average_(average) { average_.install(); }
+
+    WeightAverage& average_;
+  };
+
+  explicit WeightAverage(DataParallelBase model, WeightAverageOptions options = {});
+  WeightAverage(WeightAverage&&) = default;
+  WeightAverage& operator=(WeightAverage&&) = default;
+
+  void attach_to(EngineBase& trainer) &;
+
+  /// Moves the average towards the model's weights, without waiting for a GPU. For a loop of one's own.
+  void update();
+
+  /// With `buffers` on it is a collective, which gives all ranks rank 0's.
+  [[nodiscard]] Swap swap_in() & { return Swap(*this); }
+
+  /// Makes each run of `evaluator` use the averaged weights.
+  void use_in(EngineBase& evaluator) &;
+
+  [[nodiscard]] StateDict state_dict() const;
+  void load_state_dict(const StateDict& state);
+
+ private:
+  void restart();
+  void install();
+  void restore();
+  void check_not_installed(const char* action) const;
+  [[nodiscard]] double decay() const;
+  [[nodiscard]] TensorMap averaged_weights() const;
+
+  DataParallelBase model_;
+  WeightAverageOptions options_;
+  int64_t updates_ = 0;
+  TensorMap averages_;
+  TensorMap weights_;                   ///< Views of the model's, so that an update need not walk its modules.
+  std::optional<TensorMap> displaced_;  ///< The model's own weights, while the averages are in it.
+};
+
+}  // namespace lockstep

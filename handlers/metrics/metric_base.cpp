@@ -1,0 +1,59 @@
+#include <lockstep/handlers/metrics/metric_base.h>
+
+#include <c10/core/GradMode.h>
+
+namespace lockstep {
+
+MetricUsage MetricUsage::per_batch(int64_t batches) {
+  return {.reset = Event::IterationStarted.when(
+              [batches](const State& /*state*/, int64_t iteration) { return (iteration - 1) % batches == 0; }),
+          .publish = Event::IterationCompleted.every(batches)};
+}
+
+MetricUsage MetricUsage::running(const Triggers& publish) {
+  return {.reset = Event::Started, .publish = publish};
+}
+
+void MetricBase::update(const at::Tensor& predictions, const at::Tensor& targets) {
+  const c10::NoGradGuard no_grad;
+  take(predictions, targets);
+}
+
+void MetricBase::bind(EngineBase& engine, const std::string& name) {
+  if (world_) detail::fail(name_, " is already attached. Attach a new one as ", detail::quote(name));
+  name_ = "the metric " + detail::quote(name);
+  world_ = engine.world() ? *engine.world() : World::alone();
+}
+
+void MetricBase::attach_handlers(EngineBase& engine, const std::string& name, const MetricUsage& usage, Reader read) {
+  bind(engine, name);
+  engine.on(Event::Started, name, [this](EngineBase& running) {
+    if (!running.state().resumed) reset();
+  });
+  engine.on(usage.update, name, [this, read = std::move(read)](EngineBase& running) {
+    const auto [predictions, targets] = read(running);
+    update(predictions, targets);
+  });
+  for (const Trigger& trigger : (usage.publish | Event::Terminate).alternatives) {
+    // A batch may well have no samples that count, and a run may be cut short before any.
+    const bool needs_samples = trigger.event().counter() == Event::Counter::Epoch;
+    engine.on(trigger, name,
+              [this, name, needs_samples](EngineBase& running) { publish(running.state(), name, needs_samples); });
+  }
+  for (const Trigger& trigger : usage.reset.alternatives) {
+    // A resumed run fires Started too.
+    if (trigger.event() != Event::Started) engine.on(trigger, name, [this] { reset(); });
+  }
+}
+
+void MetricBase::publish(State& state, const std::string& name, bool needs_samples) const {
+  if (state.iteration_in_epoch == 0) return;
+  try {
+    state.metrics[name] = compute(*world_);
+  } catch (const NoSamplesError&) {
+    if (needs_samples) throw;
+    state.metrics.erase(name);
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include <lockstep/core/safetensors.h>
+#include <lockstep/distributed/world.h>
+
+namespace lockstep::detail {
+
+/// Every rank's tensors, on the CPU and in rank order. Ranks may hold any names and shapes. A collective.
+std::vector<TensorMap> gather_tensors(const World& world, const TensorMap& own);
+
+/// Named tensors that combine in any order, so that those of all batches and ranks give one process's result.
+class Totals {
+ public:
+  enum class Kind : uint8_t { Sum, Least, Greatest, Rows };
+
+  /// Never waits for a GPU. Rows keep their type, and the rest becomes float64.
+  void put(Kind kind, const std::string& name, const at::Tensor& amount);
+
+  /// Notes the elements of `values` at which `is_wrong` holds. `rule` says what they should be.
+  void put_violations(const std::string& rule, const at::Tensor& values, const at::Tensor& is_wrong);
+
+  /// Combines what `saved` gave, of other batches or ranks, with these.
+  void absorb(const TensorMap& saved);
+
+  [[nodiscard]] bool empty() const { return entries_.empty(); }
+
+  /// On the CPU, under keys that tell each one's kind. A sum's key is its name.
+  [[nodiscard]] TensorMap saved() const;
+
+  /// On the CPU, under their names and without the violations.
+  [[nodiscard]] TensorMap values() const;
+
+  /// A description of the first rule that was broken in `saved`, or an empty text.
+  static std::string find_violation(const TensorMap& saved);
+
+ private:
+  /// Only rows have several pieces.
+  std::map<std::string, std::vector<at::Tensor>> entries_;
+};
+
+}  // namespace lockstep::detail
