@@ -35,10 +35,8 @@ void MetricBase::attach_handlers(EngineBase& engine, const std::string& name, co
     update(predictions, targets);
   });
   for (const Trigger& trigger : (usage.publish | Event::Terminate).alternatives) {
-    // A batch may well have no samples that count, and a run may be cut short before any.
-    const bool needs_samples = trigger.event().counter() == Event::Counter::Epoch;
     engine.on(trigger, name,
-              [this, name, needs_samples](EngineBase& running) { publish(running.state(), name, needs_samples); });
+              [this, name, event = trigger.event()](EngineBase& running) { publish(running.state(), name, event); });
   }
   for (const Trigger& trigger : usage.reset.alternatives) {
     // A resumed run fires Started too.
@@ -46,13 +44,14 @@ void MetricBase::attach_handlers(EngineBase& engine, const std::string& name, co
   }
 }
 
-void MetricBase::publish(State& state, const std::string& name, bool needs_samples) const {
+void MetricBase::publish(State& state, const std::string& name, const Event& event) const {
   if (state.iteration_in_epoch == 0) return;
   try {
     state.metrics[name] = compute(*world_);
   } catch (const NoSamplesError&) {
-    if (needs_samples) throw;
-    state.metrics.erase(name);
+    // A batch may well have no samples that count, and a run may be cut short before any.
+    if (event.counter() == Event::Counter::Epoch) throw;
+    if (event != Event::Terminate) state.metrics.erase(name);
   }
 }
 

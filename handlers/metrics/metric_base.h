@@ -95,7 +95,7 @@ class MetricBase {
   using Reader = std::function<std::pair<at::Tensor, at::Tensor>(EngineBase&)>;
 
   void attach_handlers(EngineBase& engine, const std::string& name, const MetricUsage& usage, Reader read);
-  void publish(State& state, const std::string& name, bool needs_samples) const;
+  void publish(State& state, const std::string& name, const Event& event) const;
 
   std::string name_;
   std::optional<World> world_;

@@ -1,0 +1,1 @@
+target_sources(lockstep_tests PRIVATE control_test.cpp schedulers_test.cpp)

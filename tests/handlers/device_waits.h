@@ -1,0 +1,29 @@
+#pragma once
+
+#include <functional>
+#include <set>
+#include <string>
+
+#include <ATen/record_function.h>
+#include <c10/util/ScopeExit.h>
+
+namespace lockstep::testing {
+
+/// The operators that `action` calls which would wait for a GPU that held their tensors.
+inline std::set<std::string> waiting_operators(const std::function<void()>& action) {
+  static thread_local std::set<std::string> seen;
+  const auto note = [](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
+    static const std::set<std::string> waiting{"aten::item",          "aten::nonzero",  "aten::bincount",
+                                               "aten::masked_select", "aten::_unique2", "aten::one_hot",
+                                               "aten::equal",         "aten::index"};
+    if (waiting.contains(call.name())) seen.insert(call.name());
+    return nullptr;
+  };
+  seen.clear();
+  const at::CallbackHandle handle = at::addThreadLocalCallback(at::RecordFunctionCallback(note));
+  const auto remove = c10::make_scope_exit([&] { at::removeCallback(handle); });
+  action();
+  return seen;
+}
+
+}  // namespace lockstep::testing

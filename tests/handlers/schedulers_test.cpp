@@ -1,0 +1,177 @@
+#include <lockstep/handlers/schedulers/schedulers.h>
+
+#include <cmath>
+
+#include <ATen/ops/zeros.h>
+#include <torch/optim/sgd.h>
+
+#include <lockstep/distributed/optim/sgd.h>
+
+#include "handlers/training.h"
+
+namespace lockstep::testing {
+namespace {
+
+using Values = std::vector<double>;
+using Table = std::vector<Values>;
+
+const Schedule kCounting = [](int64_t step) { return static_cast<double>(step + 1) / 1024; };
+
+/// One group's values at each optimizer step, in units of `kCounting`'s.
+std::shared_ptr<Values> watch(SupervisedEngine& trainer, size_t group, const std::string& option = "lr") {
+  auto seen = std::make_shared<Values>();
+  trainer.on(kOptimizerStepped, [=](EngineBase& running) {
+    seen->push_back(std::round(running.optimizer()->option(group, option) * 1024 * 1e6) / 1e6);
+  });
+  return seen;
+}
+
+TEST(Scheduler, LinearCyclicalHasOneHistoryEntryForEachStep) {
+  SmallTraining training;
+  const Schedule schedule = Schedule::linear_cyclical({.start = 1, .end = 0, .steps = 10});
+  training.trainer.attach(Scheduler(schedule, {.history = "lr"}));
+  const Table history = training.trainer.run(training.loader, {.max_iterations = 12}).parameter_history.at("lr");
+  const Values expected{1, .8, .6, .4, .2, 0, .2, .4, .6, .8, 1, .8};
+  ASSERT_EQ(history.size(), expected.size());
+  for (size_t step = 0; step < expected.size(); ++step) {
+    EXPECT_EQ(history[step], Values(2, schedule.simulate(12)[step]));
+    EXPECT_NEAR(history[step][0], expected[step], 1e-15);
+  }
+}
+
+TEST(Scheduler, AStepIsAnOptimizerStepOrAnEpoch) {
+  SmallTraining training(2);  // Steps of 2, 2 and 1 batches.
+  Values at_start;
+  training.trainer.on(Event::IterationStarted, [&] { at_start.push_back(training.optimizer.learning_rate(0) * 1024); });
+  training.trainer.attach(Scheduler(kCounting));
+  training.trainer.attach(
+      Scheduler(kCounting, {.option = "weight_decay", .group = 1, .advance = Event::EpochCompleted}));
+  const auto rates = watch(training.trainer, 1);
+  const auto decays = watch(training.trainer, 1, "weight_decay");
+  training.run(2);
+  EXPECT_EQ(at_start, (Values{1, 1, 2, 2, 3, 4, 4, 5, 5, 6}));
+  EXPECT_EQ(*rates, (Values{1, 2, 3, 4, 5, 6}));
+  EXPECT_EQ(*decays, (Values{1, 1, 1, 2, 2, 2}));
+  EXPECT_EQ(training.optimizer.options(0).weight_decay, AdamWOptions().weight_decay);
+
+  rates->clear();
+  training.run(3);  // It goes on.
+  training.run(1);  // It starts afresh.
+  EXPECT_EQ(*rates, (Values{7, 8, 9, 1, 2, 3}));
+}
+
+TEST(Scheduler, SetsTheOptionsOfTorchOptimizers) {
+  SmallTraining training;
+  const DataParallel model(world(), Net());
+  torch::optim::SGD optimizer(model.parameters(), 0.1);
+  auto trainer = supervised_trainer(model, optimizer, cross_entropy);
+  trainer.attach(Scheduler(kCounting, {.option = "momentum"}));
+  trainer.attach(Scheduler(Schedule::exponential(1, 0.5), {.relative = true}));
+  trainer.run(training.loader);
+  const auto& options = static_cast<torch::optim::SGDOptions&>(optimizer.param_groups()[0].options());
+  EXPECT_EQ(options.momentum(), kCounting(4));
+  EXPECT_EQ(options.lr(), 0.1 / 16);
+}
+
+TEST(Scheduler, ARelativeOneCarriesOnAfterAPlateau) {
+  SmallTraining training(5);
+  training.optimizer.set_learning_rate(0, 1.0 / 1024);
+  training.trainer.attach(Scheduler(Schedule(8.0).with_warm_up(2), {.relative = true}));
+  const PlateauOptions options{.factor = 0.5, .patience = 1};
+  const auto& plateau = training.trainer.attach(ReduceOnPlateau(minimize([] { return 1.0; }), options));
+  const auto rates = watch(training.trainer, 0);
+  training.run(6);
+  EXPECT_EQ(*rates, (Values{0, 4, 8, 4, 4, 2}));
+  EXPECT_EQ(plateau.simulate(8, {1, 1, NAN, 0.5, 1, 1}), (Values{8, 8, 4, 4, 4, 2}));
+}
+
+TEST(Scheduler, RefusesWhatCannotWork) {
+  SmallTraining training;
+  auto& trainer = training.trainer;
+  EXPECT_TRUE(throws([&] { trainer.attach(Scheduler(1.0, {.option = "momentum"})); }, {"'momentum'", "beta1"}));
+  EXPECT_TRUE(throws([&] { trainer.attach(Scheduler(1.0, {.group = 2})); }, {"no group 2"}));
+  EXPECT_TRUE(throws([&] { trainer.attach(Scheduler::per_group({1.0})); }, {"1 schedules", "2 groups"}));
+  EXPECT_TRUE(throws([] { Schedule::cosine_cyclical({.start = 1, .steps = 1}); }, {"2 or more, not 1"}));
+  EXPECT_TRUE(throws([] { Schedule::piecewise_linear({{5, 1}, {3, 0}}); }, {"3 follows 5"}));
+  EXPECT_TRUE(throws([] { Schedule::warm_up_cosine(1, 10, 10); }, {"leaves none"}));
+  EXPECT_TRUE(throws([] { Schedule::one_cycle({.peak = 1, .steps = 3}); }, {"no length"}));
+  EXPECT_TRUE(throws([] { std::ignore = Schedule::exponential(1, 10)(400); }, {"step 400 is inf"}));
+
+  Engine<int> own([](Engine<int>& engine, int batch) {
+    if (batch == 2) engine.fire(kOptimizerStepped);
+  });
+  EXPECT_TRUE(throws([&] { own.attach(Scheduler(1.0)); }, {"no optimizer"}));
+  own.attach(Scheduler(1.0, {.optimizer = &training.optimizer}));
+  EXPECT_TRUE(throws([&] { own.run(std::vector{1, 2}); }, {"'advance' to kOptimizerStepped"}));
+}
+
+TEST(Schedule, FarStepsAreQuickAndEndsHold) {
+  EXPECT_NEAR(Schedule::sawtooth({.start = 1, .end = 0, .steps = 4})(4'000'000'000'001), 0.75, 1e-15);
+  EXPECT_EQ(Schedule::warm_up_cosine(1, 2, 10, 0.25)(11), 0.25);
+  EXPECT_EQ(Schedule::one_cycle({.peak = 1, .steps = 10, .end = 0.125})(20), 0.125);
+}
+
+TEST(RanksSchedulers, ResumeExactlyAndFollowRankZerosScore) {
+  expect_exact_resume(
+      [](SmallTraining& training) {
+        training.trainer.attach(Scheduler(Schedule::warm_up_cosine(1, 2, 9), {.relative = true, .history = "lr"}));
+        training.trainer.attach(Scheduler(kCounting, {.option = "weight_decay", .advance = Event::EpochCompleted}));
+        // The other ranks' scores keep improving. If they counted, the optimizer would refuse the ranks' rates.
+        const auto score = [&] { return static_cast<double>(world().rank() * training.trainer.state().iteration); };
+        training.trainer.attach(
+            ReduceOnPlateau(maximize(score), {.patience = 2, .cooldown = 2, .when = Event::IterationCompleted}));
+      },
+      7, 2);
+}
+
+std::shared_ptr<torch::nn::Module> layered(const std::vector<std::string>& names) {
+  std::vector<NamedTensor> parameters;
+  parameters.reserve(names.size());
+  for (const std::string& name : names) parameters.push_back({name, at::zeros({std::ssize(parameters) + 1})});
+  return module_of(parameters);
+}
+
+/// Each parameter of `layered` is known by its size.
+std::vector<std::vector<int64_t>> sizes_in(const std::vector<std::vector<at::Tensor>>& groups) {
+  std::vector<std::vector<int64_t>> sizes;
+  for (const auto& group : groups) {
+    sizes.emplace_back();
+    for (const at::Tensor& parameter : group) sizes.back().push_back(parameter.numel());
+  }
+  return sizes;
+}
+
+TEST(DiscriminativeRates, LayersCountFromTheTop) {
+  using Sizes = std::vector<std::vector<int64_t>>;
+  const DataParallel model(world(), layered({"embed", "layer_10_w", "layer_2_w", "layer_2_b", "layer_9_w", "head"}));
+  EXPECT_EQ(sizes_in(layer_groups(model, R"(layer_(\d+)_)")), (Sizes{{1, 6}, {2}, {5}, {3, 4}}));
+  EXPECT_EQ(sizes_in(layer_groups(model, "^([a-z]+)")), (Sizes{{}, {6}, {2, 3, 4, 5}, {1}}));
+  EXPECT_TRUE(throws([&] { layer_groups(model, R"(block(\d))"); }, {"matches no parameter", "layer_2_b"}));
+  EXPECT_TRUE(throws([&] { layer_groups(model, "layer"); }, {"one capture"}));
+  EXPECT_TRUE(throws([&] { layer_groups(model, "(layer"); }, {"not a regular expression"}));
+  EXPECT_TRUE(throws([&] { layer_groups(model, R"((\d))"); }, {"'layer_10_w' matches both"}));
+
+  const at::Tensor tied = at::zeros({2});
+  const DataParallel twice(world(), module_of({{"layer_1", tied}, {"layer_2", tied}}));
+  EXPECT_TRUE(throws([&] { layer_groups(twice, R"((\d))"); }, {"'layer_1' and 'layer_2'", "two groups"}));
+  EXPECT_EQ(sizes_in(layer_groups(twice, "(layer)")), (Sizes{{}, {2}}));
+}
+
+TEST(DiscriminativeRates, NeverCompound) {
+  const DataParallel model(world(), layered({"layer_0", "layer_1", "head"}));
+  SGD optimizer(model, layer_groups(model, R"(layer_(\d))", SGDOptions{.lr = 1}));
+  const auto rates_under = [&](const Schedule& schedule, bool relative) {
+    Engine<int> engine([](int /*batch*/) {});
+    engine.set_optimizer(optimizer);
+    engine.attach(Scheduler(schedule, {.relative = relative, .discriminative_factor = 2, .history = "lr"}));
+    return engine.run(std::vector{1, 2, 3}).parameter_history.at("lr");
+  };
+  EXPECT_EQ(rates_under(1.0, true), Table(3, {1, 0.5, 0.25}));
+  EXPECT_EQ(rates_under(Schedule::step(8, 0.5, 2), false), (Table{{8, 4, 2}, {8, 4, 2}, {4, 2, 1}}));
+  for (int iteration = 0; iteration < 3; ++iteration) set_discriminative_rates(optimizer, 4);
+  EXPECT_EQ((Values{optimizer.learning_rate(0), optimizer.learning_rate(1), optimizer.learning_rate(2)}),
+            (Values{4, 1, 0.25}));
+}
+
+}  // namespace
+}  // namespace lockstep::testing
