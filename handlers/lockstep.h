@@ -15,7 +15,9 @@
 #include <lockstep/engine/dataflow/benchmark.h>
 #include <lockstep/engine/supervised.h>
 #include <lockstep/handlers/checkpointer.h>
-#include <lockstep/handlers/metrics/accuracy.h>
-#include <lockstep/handlers/metrics/loss.h>
+#include <lockstep/handlers/control/control.h>
+#include <lockstep/handlers/defaults.h>
+#include <lockstep/handlers/metrics/metrics.h>
 #include <lockstep/handlers/profiling/profiling.h>
 #include <lockstep/handlers/progress_bar.h>
+#include <lockstep/handlers/schedulers/schedulers.h>

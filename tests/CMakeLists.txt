@@ -25,6 +25,10 @@ add_executable(resumable scenarios/resumable.cpp)
 lockstep_test_code(test_support lockstep_tests scenario resumable)
 target_link_libraries(lockstep_tests PRIVATE test_support nlohmann_json::nlohmann_json)
 
+add_subdirectory(docs)
+add_subdirectory(handlers)
+add_subdirectory(ignite)
+
 # Only compiled here. scripts/fuzz.sh links it, with Clang.
 add_library(fuzz_readers OBJECT fuzz/readers.cpp)
 lockstep_configure(fuzz_readers)
