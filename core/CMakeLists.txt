@@ -4,7 +4,7 @@ lockstep_configure(lockstep_log)
 target_link_libraries(lockstep_log PRIVATE spdlog::spdlog)
 
 lockstep_layer(core
-  checkpoint_format.cpp console.cpp environment.cpp error.cpp file.cpp flags.cpp json.cpp safetensors.cpp
+  checkpoint_format.cpp console.cpp csv.cpp environment.cpp error.cpp file.cpp flags.cpp json.cpp safetensors.cpp
   state_dict.cpp tensor_text.cpp text.cpp version.cpp weights.cpp
   $<TARGET_OBJECTS:lockstep_log>)
 target_link_libraries(lockstep_core
