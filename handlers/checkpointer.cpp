@@ -6,6 +6,7 @@
 #include <lockstep/core/version.h>
 #include <lockstep/distributed/dispatch.h>
 #include <lockstep/handlers/checkpoint/run_state.h>
+#include <lockstep/handlers/checkpoint/saving_event.h>
 #include <lockstep/handlers/checkpoint/stop_signals.h>
 #include <lockstep/handlers/checkpoint/writer.h>
 
@@ -125,6 +126,7 @@ class Checkpointer::Keeper {
       if (const double score = options_.keep_best->score(); std::isfinite(score)) manifest.score = score;
     }
     if (writer_) writer_->wait();  // So that no two snapshots are in memory at once.
+    engine.fire(detail::kSavingCheckpoint);
     auto parts = detail::snapshot_run(engine, world_);
     last_saved_ = engine.now();
     if (writer_) writer_->start(manifest, std::move(parts));
