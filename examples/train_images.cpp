@@ -23,6 +23,7 @@ struct Settings {
   std::optional<double> lr;
   std::optional<int64_t> checkpoint_every;
   bool resume = false;
+  std::string log = "none";
 };
 
 std::unique_ptr<lockstep::Optimizer> make_optimizer(const lockstep::DataParallelBase& model, const Settings& settings) {
@@ -52,6 +53,12 @@ void train(const lockstep::World& world, const Settings& settings) {
                                          .resume = settings.resume,
                                          .every_iterations = settings.checkpoint_every,
                                          .at_end = settings.checkpoint_every || settings.resume}));
+  const lockstep::Logger logger(world, {.folder = settings.out, .trackers = settings.log});
+  logger.log_parameters({{"model", settings.model},
+                         {"optimizer", settings.optimizer},
+                         {"batch_size", settings.batch_size},
+                         {"lr", optimizer->learning_rate(0)}});
+  lockstep::log_training(logger, trainer, evaluator);
   int64_t evaluated_at = -1;
   const auto evaluate = [&] {
     if (std::exchange(evaluated_at, trainer.state().iteration) != trainer.state().iteration) evaluator.run(test_set);
@@ -91,5 +98,6 @@ int main(int argc, char** argv) {
   flags.add("--lr", settings.lr, "Learning rate: 0.001 for adamw, 0.01 for sgd", 0);
   flags.add("--checkpoint-every", settings.checkpoint_every, "Iterations between checkpoints", 1);
   flags.add("--resume", settings.resume, "Go on from the newest checkpoint in the --out folder");
+  flags.add("--log", settings.log, "Any of tensorboard,mlflow,wandb,clearml,visdom,polyaxon,neptune,jsonl,csv");
   return lockstep::run(argc, argv, flags, [&](const lockstep::World& world) { train(world, settings); });
 }

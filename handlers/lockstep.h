@@ -13,7 +13,9 @@
 #include <lockstep/engine/data/idx.h>
 #include <lockstep/engine/supervised.h>
 #include <lockstep/handlers/checkpointer.h>
+#include <lockstep/handlers/loggers/loggers.h>
 #include <lockstep/handlers/metrics/accuracy.h>
 #include <lockstep/handlers/metrics/loss.h>
+#include <lockstep/handlers/monitor/monitor.h>
 #include <lockstep/handlers/profiling/throughput.h>
 #include <lockstep/handlers/progress_bar.h>

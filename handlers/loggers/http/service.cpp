@@ -1,0 +1,137 @@
+#include <lockstep/handlers/loggers/http/service.h>
+
+#include <algorithm>
+#include <charconv>
+
+#include <lockstep/core/error.h>
+#include <lockstep/handlers/loggers/formats/names.h>
+
+namespace lockstep::detail {
+namespace {
+
+constexpr size_t kLongestExcerpt = 200;
+constexpr Seconds kLongestRetryAfter{600};
+
+std::string url_decoded(std::string_view text) {
+  std::string decoded;
+  for (size_t i = 0; i < text.size(); ++i) {
+    uint8_t byte = 0;
+    const bool is_escape = text[i] == '%' && i + 2 < text.size() &&
+                           std::from_chars(&text[i + 1], &text[i + 1] + 2, byte, 16).ptr == &text[i + 1] + 2;
+    decoded += is_escape ? static_cast<char>(byte) : text[i];
+    if (is_escape) i += 2;
+  }
+  return decoded;
+}
+
+}  // namespace
+
+Service::Service(ServiceOptions options, const Variables& variables) : options_(std::move(options)) {
+  if (options_.tls.authorities.empty())
+    options_.tls.authorities = variables.first_of({"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"});
+  connection_ = make_http_connection(options_.tracker, options_.tls);
+
+  std::string& address = options_.address;
+  const size_t host = address.starts_with("https://") ? 8 : 7;
+  const bool is_http = host == 8 || address.starts_with("http://");
+  if (const size_t at = address.rfind('@'); is_http && at != std::string::npos) {
+    const std::string login = address.substr(host, at - host);
+    const size_t colon = std::min(login.find(':'), login.size());
+    use_password(url_decoded(login.substr(0, colon)), url_decoded(login.substr(std::min(colon + 1, login.size()))));
+    address.erase(host, login.size() + 1);
+  }
+  while (address.ends_with('/')) address.pop_back();
+  // The value is not repeated, since a database's address or a query may hold a password.
+  if (!is_http || address.size() <= host || address.find_first_of("?# \t\r\n") != std::string::npos) {
+    fail("logging to ", options_.tracker, " needs the server's address in ", options_.address_variable,
+         ", in the form http://HOST:PORT or https://HOST");
+  }
+}
+
+void Service::serve(TrackerRun& run) {
+  run_ = &run;
+  if (!options_.tls.verify && address().starts_with("https"))
+    run.warn_once("the server's certificate is not verified, as the environment asks");
+}
+
+void Service::use_password(const std::string& user, const std::string& password) {
+  hide(password);
+  use_token("Basic", base64(concat(user, ':', password)));
+}
+
+void Service::use_token(const std::string& scheme, const std::string& token) {
+  check_header_value(token);
+  hide(token);
+  authorization_ = concat("Authorization: ", scheme, ' ', token);
+}
+
+void Service::add_header(const std::string& name, const std::string& value) {
+  check_header_value(value);
+  headers_.push_back(concat(name, ": ", value));
+}
+
+void Service::check_header_value(const std::string& value) const {
+  if (printable(value) != value) {
+    fail("a setting of ", options_.tracker, " holds a line break or another control character. Check ",
+         options_.credential_variables);
+  }
+}
+
+void Service::hide(const std::string& secret) {
+  if (secret.empty()) return;
+  const std::string in_json = json_text(secret);
+  for (const std::string& form : {secret, in_json.substr(1, in_json.size() - 2), url_encoded(secret)}) {
+    if (std::ranges::count(secrets_, form) == 0) secrets_.push_back(form);
+  }
+}
+
+HttpReply Service::send(const std::string& method, const std::string& path, const std::string& body,
+                        const std::string& content_type) {
+  HttpRequest request{method, address() + path, headers_, body};
+  if (!authorization_.empty()) request.headers.push_back(authorization_);
+  if (method != "GET") request.headers.push_back("Content-Type: " + content_type);
+  latest_request_ = concat(method, ' ', printable(request.url));
+  for (;;) {
+    HttpReply reply = connection_->exchange(request, [&] { return run_->is_out_of_time(); });
+    if (reply.is_hopeless) refuse(reply);
+    if (reply.status != 0 && !options_.retries(reply.status)) return reply;
+    run_->pause_before_retry(describe(reply), std::min(reply.retry_after, kLongestRetryAfter));
+  }
+}
+
+HttpReply Service::call(const std::string& method, const std::string& path, const Json& body) {
+  HttpReply reply = send(method, path, json_text(body));
+  require(reply);
+  return reply;
+}
+
+void Service::require(const HttpReply& reply) const {
+  if (!reply.ok()) refuse(reply);
+}
+
+std::string Service::text_in(const HttpReply& reply, const std::string& pointer) const {
+  require(reply);
+  std::string text = text_at(json_object(reply.body), pointer);
+  if (text.empty()) refuse(reply);
+  return text;
+}
+
+void Service::refuse(const HttpReply& reply) const {
+  throw Error(describe(reply));
+}
+
+std::string Service::describe(const HttpReply& reply) const {
+  std::string said = reply.body;
+  for (const std::string& secret : secrets_) {
+    for (size_t at = said.find(secret); at != std::string::npos; at = said.find(secret, at + 3))
+      said.replace(at, secret.size(), "***");
+  }
+  said = first_characters(said, kLongestExcerpt);
+  if (reply.status == 0)
+    return concat(latest_request_, " failed: ", printable(said), ". Check the server, and ", options_.address_variable);
+  const bool is_denied = reply.status == 401 || reply.status == 403;
+  return concat(latest_request_, " got HTTP ", reply.status, said.empty() ? "" : ' ' + quote(said), ". Check ",
+                is_denied ? "" : options_.address_variable + " and ", options_.credential_variables);
+}
+
+}  // namespace lockstep::detail

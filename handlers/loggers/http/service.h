@@ -1,0 +1,76 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <lockstep/handlers/loggers/formats/json.h>
+#include <lockstep/handlers/loggers/http/connection.h>
+#include <lockstep/handlers/loggers/trackers/variables.h>
+
+namespace lockstep::detail {
+
+struct ServiceOptions {
+  std::string tracker;
+  std::string address;
+
+  /// The variables that messages tell the user to check.
+  std::string address_variable;
+  std::string credential_variables;
+
+  /// The statuses after which the vendor's own client tries again.
+  std::function<bool(int status)> retries;
+
+  TlsOptions tls;
+};
+
+/// A tracker's server. It tries again while the server is away or busy, and keeps credentials out of its errors.
+class Service {
+ public:
+  /// Throws if the address is not one of HTTP or HTTPS.
+  Service(ServiceOptions options, const Variables& variables);
+
+  /// Call it before the first request.
+  void serve(TrackerRun& run);
+
+  void use_password(const std::string& user, const std::string& password);
+  void use_token(const std::string& scheme, const std::string& token);
+  void add_header(const std::string& name, const std::string& value);
+
+  /// Keeps `secret` out of messages, even if the server repeats it.
+  void hide(const std::string& secret);
+
+  /// Returns the first reply that is not worth another try, and throws if none comes.
+  HttpReply send(const std::string& method, const std::string& path, const std::string& body = "",
+                 const std::string& content_type = "application/json");
+
+  /// Sends `body`, and throws unless that succeeds.
+  HttpReply call(const std::string& method, const std::string& path, const Json& body);
+
+  /// Throws if the latest reply tells of a failure.
+  void require(const HttpReply& reply) const;
+
+  /// The text that the latest reply must have at a JSON pointer.
+  [[nodiscard]] std::string text_in(const HttpReply& reply, const std::string& pointer) const;
+
+  /// Throws an error that describes the latest request and its reply.
+  [[noreturn]] void refuse(const HttpReply& reply) const;
+
+  /// Without any user name and password.
+  [[nodiscard]] const std::string& address() const { return options_.address; }
+
+ private:
+  void check_header_value(const std::string& value) const;
+  [[nodiscard]] std::string describe(const HttpReply& reply) const;
+
+  ServiceOptions options_;
+  std::unique_ptr<HttpConnection> connection_;
+  TrackerRun* run_ = nullptr;
+  std::string authorization_;
+  std::vector<std::string> headers_;
+  std::vector<std::string> secrets_;
+  std::string latest_request_;
+};
+
+}  // namespace lockstep::detail

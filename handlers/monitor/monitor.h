@@ -1,0 +1,5 @@
+#pragma once
+
+#include <lockstep/handlers/monitor/events.h>
+#include <lockstep/handlers/monitor/forward_statistics.h>
+#include <lockstep/handlers/monitor/wait_counter.h>
