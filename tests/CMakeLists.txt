@@ -17,6 +17,8 @@ foreach(program lockstep_tests scenario resumable)
   target_compile_options(${program} PRIVATE -O0)
 endforeach()
 
+add_subdirectory(loggers)
+
 # Only compiled here. scripts/fuzz.sh links it, with Clang.
 add_library(fuzz_readers OBJECT fuzz/readers.cpp)
 lockstep_configure(fuzz_readers)

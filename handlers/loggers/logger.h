@@ -42,7 +42,7 @@ struct LoggerOptions {
   /// Whether a tracker that cannot be reached at the start is an error. Otherwise it is a warning.
   bool required = false;
 
-  /// How long a finished run waits for its trackers. A stopped run waits 10 s at most, and a failed one 1.5 s.
+  /// How long a finished run waits for its trackers. A stopped run waits 10 s at most, and a failed one 2.5 s.
   Seconds finish_timeout{30};
 };
 

@@ -168,7 +168,7 @@ void Sender::work() {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return status_.has_value(); });
     stage_ = Stage::Closing;
-    deadline_ = std::max(deadline_, std::min(Clock::now(), deadline_) + kTimeForStatus);
+    deadline_ += kTimeForStatus;
     const RunStatus status = *status_;
     lock.unlock();
     const bool is_closed = attempt([&] { tracker_->close(status); });

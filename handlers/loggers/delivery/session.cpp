@@ -19,7 +19,7 @@ constexpr Seconds kTimeToStart{30};
 
 // A scheduler follows its signal with SIGKILL, and the ranks of a failed job have five seconds to end.
 constexpr Seconds kTimeAfterStop{10};
-constexpr Seconds kTimeAfterFailure{1.5};
+constexpr Seconds kTimeAfterFailure{2.5};
 
 Sender::Clock::time_point from_now(Seconds wait) {
   return Sender::Clock::now() + std::chrono::duration_cast<Sender::Clock::duration>(std::min(wait, Seconds(1e8)));

@@ -126,8 +126,8 @@ class Polyaxon final : public Tracker {
     const char* outcome = std::array{"succeeded", "failed", "stopped"}.at(static_cast<size_t>(status));
     save(outcome);
     if (!server_) return;
+    set_status(outcome);  // First, since time may be short, and the files can be pushed later.
     upload();
-    set_status(outcome);
   }
 
  private:

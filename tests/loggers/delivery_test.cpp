@@ -1,0 +1,217 @@
+#include <atomic>
+#include <cmath>
+#include <fstream>
+#include <future>
+#include <thread>
+
+#include <lockstep/core/csv.h>
+#include <lockstep/core/error.h>
+#include <lockstep/handlers/loggers/delivery/backlog.h>
+#include <lockstep/handlers/loggers/formats/histogram.h>
+#include <lockstep/handlers/loggers/formats/names.h>
+#include <lockstep/handlers/loggers/formats/wandb_file.h>
+
+#include "loggers/recorder.h"
+
+namespace lockstep::testing {
+namespace {
+
+namespace fs = std::filesystem;
+using detail::Backlog;
+
+Series counting(int64_t first, int64_t last) {
+  Series points;
+  for (int64_t step = first; step <= last; ++step) points.emplace_back(step, static_cast<double>(step));
+  return points;
+}
+
+void log_all(const Logger& logger, const Series& points, const std::string& name = "x") {
+  for (const auto& [step, value] : points) logger.log_scalar(name, value, step);
+}
+
+/// One process's part of a run.
+struct Sitting {
+  Sitting(const TemporaryFolder& folder, bool resume, Seconds timeout = Seconds(30))
+      : logger(world(), {.folder = folder.path(), .own_trackers = {recorder}, .finish_timeout = timeout}) {
+    logger.start(resume);
+  }
+
+  std::shared_ptr<Recorder> recorder = std::make_shared<Recorder>();
+  Logger logger;
+};
+
+fs::path undelivered(const TemporaryFolder& folder, const Recorder& recorder) {
+  return folder / "recorder" / (recorder.run_id + ".undelivered.jsonl");
+}
+
+TEST(Delivery, AStuckTrackerHoldsNothingUpAndLaterGetsAllInOrder) {
+  const TemporaryFolder folder;
+  const Sitting run(folder, false);
+  std::promise<void> release;
+  run.recorder->before_write = [released = release.get_future().share()](auto) { released.wait(); };
+  const Series points = counting(1, 3 * Backlog::kMostInMemory);
+  log_all(run.logger, points);
+  EXPECT_FALSE(run.logger.flush(Seconds(0.05)));
+  EXPECT_FALSE(fs::is_empty(folder / "recorder")) << "the queue is not bounded in memory";
+  release.set_value();
+  run.logger.finish();
+  EXPECT_EQ(run.recorder->series.at("x"), points);
+  EXPECT_TRUE(fs::is_empty(folder / "recorder"));
+}
+
+TEST(Delivery, ManyThreadsMayLog) {
+  const Recorded log;
+  std::vector<std::thread> threads;
+  for (const char* name : {"a", "b", "c"})
+    threads.emplace_back([&, name] { log_all(log.logger, counting(1, 5000), name); });
+  for (std::thread& thread : threads) thread.join();
+  for (const char* name : {"a", "b", "c"}) EXPECT_EQ(log.series().at(name), counting(1, 5000));
+}
+
+TEST(Delivery, WhatADeadTrackerMissedIsKeptAndSentOnResuming) {
+  const TemporaryFolder folder;
+  const Sitting first(folder, false, Seconds(0.1));
+  first.recorder->before_write = [&](auto) {
+    for (;;) first.recorder->run->pause_before_retry("it is away", Seconds(0));
+  };
+  log_all(first.logger, counting(1, 30));
+  first.logger.log_scalar("odd", -INFINITY, 1);
+  first.logger.finish(RunStatus::Stopped);
+  EXPECT_EQ(first.recorder->status, RunStatus::Stopped);
+  EXPECT_TRUE(holds(read_text(undelivered(folder, *first.recorder)), {R"("name":"x","step":30,)", R"("-Infinity")"}));
+
+  const Sitting second(folder, true);
+  log_all(second.logger, counting(21, 40));
+  second.logger.finish();
+  EXPECT_EQ(second.recorder->run_id, first.recorder->run_id);
+  EXPECT_EQ(second.recorder->series.at("x"), counting(1, 40));
+  EXPECT_EQ(second.recorder->series.at("odd"), (Series{{1, -INFINITY}}));
+  EXPECT_FALSE(fs::exists(undelivered(folder, *first.recorder)));
+}
+
+TEST(Delivery, ARefusedBatchIsKeptAndDoesNotBlockLaterOnes) {
+  const TemporaryFolder folder;
+  const Sitting run(folder, false);
+  run.recorder->before_write = [](auto points) {
+    if (points.front().name == "bad") throw Error("refused");
+  };
+  run.logger.log_scalar("bad", 1, 1);
+  EXPECT_FALSE(run.logger.flush());
+  run.logger.log_scalar("good", 2, 2);
+  run.logger.finish();
+  EXPECT_EQ(run.recorder->series, (std::map<std::string, Series>{{"good", {{2, 2}}}}));
+  const std::string kept = read_text(undelivered(folder, *run.recorder));
+  EXPECT_TRUE(holds(kept, {R"("name":"bad")"}));
+  EXPECT_EQ(std::ranges::count(kept, '\n'), 1);
+}
+
+TEST(Delivery, AResumedRunSkipsExactRepeatsButNotNewValues) {
+  const TemporaryFolder folder;
+  log_all(Sitting(folder, false).logger, counting(1, 6));
+  const Sitting resumed(folder, true);
+  log_all(resumed.logger, {{3, 3}, {4, 4}, {5, 0.5}, {6, 6}});
+  resumed.logger.finish();
+  EXPECT_EQ(resumed.recorder->series.at("x"), (Series{{5, 0.5}, {6, 6}}));
+
+  const Sitting fresh(folder, false);
+  log_all(fresh.logger, counting(1, 6));
+  fresh.logger.finish();
+  EXPECT_NE(fresh.recorder->run_id, resumed.recorder->run_id);
+  EXPECT_EQ(fresh.recorder->series.at("x"), counting(1, 6));
+}
+
+TEST(Delivery, ARunThatLoggedNowhereDoesNotContinueAnOlderOne) {
+  const TemporaryFolder folder;
+  const Sitting older(folder, false);
+  older.logger.finish();
+  Logger(world(), {.folder = folder.path(), .trackers = "none"}).start(false);
+  const Sitting resumed(folder, true);
+  resumed.logger.finish();
+  EXPECT_NE(resumed.recorder->run_id, older.recorder->run_id);
+}
+
+TEST(Delivery, MistakesAreErrors) {
+  const TemporaryFolder folder;
+  const auto make = [&](const std::string& trackers, const std::map<std::string, std::string>& variables = {}) {
+    return Logger(world(), {.folder = folder.path(), .trackers = trackers, .variables = variables});
+  };
+  EXPECT_TRUE(throws([&] { make("csv,tensorbord"); }, {"no tracker 'tensorbord'", "tensorboard"}));
+  EXPECT_TRUE(throws([&] { make("wandb", {{"WANDB_MODE", "of"}}); }, {"WANDB_MODE", "offline"}));
+  EXPECT_TRUE(throws([&] { Logger(world(), {.trackers = "csv"}); }, {"needs a folder"}));
+  EXPECT_TRUE(throws([&] { static_cast<void>(make("csv").only("cvs")); }, {"no tracker 'cvs'"}));
+  EXPECT_TRUE(throws([&] { make("csv").log_scalar("", 1, 1); }, {"without a name"}));
+  EXPECT_TRUE(
+      throws([&] { make("jsonl,csv").log_histogram("w", seeded({3}, 1), 1); }, {"'w'", "csv has no histograms"}));
+
+  const Sitting run(folder, false);
+  EXPECT_TRUE(throws([&] { Sitting(folder, false); }, {"another Logger"}));
+  run.logger.finish();
+  EXPECT_TRUE(throws([&] { run.logger.log_scalar("x", 1, 1); }, {"after its finish"}));
+}
+
+TEST(Backlog, ABatchMayMoveToTheFileWhileItIsUnderWay) {
+  const TemporaryFolder folder;
+  Backlog backlog(folder / "kept.jsonl");
+  for (int step = 1; step <= 3; ++step) backlog.push(ScalarPoint{"x", step});
+  const Backlog::Batch batch = backlog.front(2);
+  backlog.save();
+  backlog.push(ScalarPoint{"x", 4});
+  backlog.pop(batch.count);
+  EXPECT_EQ(std::get<ScalarPoint>(backlog.front(10).records.at(0)).step, 3);
+  EXPECT_EQ(backlog.close([](const auto&) { return true; }).kept, 2U);
+}
+
+TEST(Backlog, WithoutADiskItStaysBoundedAndCountsTheLoss) {
+  const TemporaryFolder folder;
+  std::ofstream(folder / "file") << "in the way";
+  Backlog backlog(folder / "file" / "kept.jsonl");
+  for (size_t i = 1; i <= Backlog::kMostInMemory + 5; ++i)
+    ASSERT_EQ(backlog.push(ScalarPoint{"x"}), std::min(i, Backlog::kMostInMemory));
+  const Backlog::Remains remains = backlog.close([](const auto&) { return true; });
+  EXPECT_EQ(remains.lost, Backlog::kMostInMemory + 5);
+  EXPECT_TRUE(holds(remains.why_lost, {"cannot create the folder"}));
+}
+
+TEST(LogFormats, FilesThatACrashCutShortAreMended) {
+  const TemporaryFolder folder;
+  std::ofstream(folder / "lines") << "whole\ncut sh";
+  detail::AppendFile::of_lines(folder / "lines").append("next\n");
+  EXPECT_EQ(read_text(folder / "lines"), "whole\nnext\n");
+
+  std::vector<std::string> read;
+  const auto reopen = [&] {
+    read.clear();
+    return detail::WandbFile(folder / "run",
+                             [&](std::string_view record) { return !read.emplace_back(record).empty(); });
+  };
+  // The first ends three bytes before its block does, and the second spans three blocks.
+  const std::vector<std::string> records{std::string(32768 - 17, 'a'), std::string(70'000, 'b')};
+  reopen().append({records[0], records[1], "cut short"});
+  fs::resize_file(folder / "run", fs::file_size(folder / "run") - 1);
+  reopen().append({"next"});
+  reopen();
+  EXPECT_EQ(read, (std::vector<std::string>{records[0], records[1], "next"}));
+}
+
+TEST(LogFormats, HistogramsCountFiniteValuesOverAnyRange) {
+  HistogramPoint wide;
+  EXPECT_EQ(detail::fill_histogram(wide, std::vector<double>{-1.7e308, NAN, 0, INFINITY, 1.7e308}), 3U);
+  EXPECT_EQ(wide.counts.at(0) + wide.counts.at(32) + wide.counts.at(63), 3);
+  EXPECT_EQ(wide.edges.back(), 1.7e308);
+  HistogramPoint constant;
+  detail::fill_histogram(constant, std::vector<double>{2, 2});
+  EXPECT_EQ(constant.counts, std::vector<int64_t>{2});
+  EXPECT_EQ(constant.edges, (std::vector<double>{2, 2}));
+}
+
+TEST(LogFormats, TextStaysText) {
+  EXPECT_EQ(detail::csv_cell("a b"), "a b");
+  EXPECT_EQ(detail::csv_cell("a,\"b\""), "\"a,\"\"b\"\"\"");
+  for (const std::string formula : {"=1", "+1", "-1", "@a", " =1", "\t=1"})
+    EXPECT_EQ(detail::csv_cell(formula), "\"'" + formula + '"');
+  EXPECT_EQ(detail::shell_word("it's $HOME"), R"('it'\''s $HOME')");
+  EXPECT_EQ(detail::valid_utf8("é\xC0\xAF\xED\xA0"), "é\uFFFD\uFFFD\uFFFD\uFFFD");
+}
+
+}  // namespace
+}  // namespace lockstep::testing

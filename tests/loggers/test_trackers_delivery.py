@@ -1,0 +1,225 @@
+"""How jobs cope with servers that are wrong, slow or gone. It needs none of the vendors' code."""
+
+import json
+import re
+import ssl
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import stand_ins
+from logged_jobs import isolate, logged_run, outputs, skip_without_curl
+from stand_ins import SECRET
+
+from jobs import Job, free_port, run, succeed
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, tmp_path):
+    isolate(monkeypatch, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def curl(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        isolate(patch, tmp_path_factory.mktemp("home"))
+        skip_without_curl(tmp_path_factory.mktemp("probe"))
+
+
+needs_curl = pytest.mark.usefixtures("curl")
+
+
+class Mlflow(stand_ins.StandIn):
+    """Takes everything, unless `trouble(path, headers)` gives a reply."""
+
+    def __init__(self, trouble=lambda *_: None, tls=None):
+        super().__init__(tls)
+        self.trouble, self.points, self.created, self.logins = trouble, [], 0, set()
+        self.variables = {"MLFLOW_TRACKING_URI": self.address, "MLFLOW_EXPERIMENT_ID": 0}
+
+    def respond(self, path, headers, body):
+        self.logins.add(headers.get("Authorization"))
+        if reply := self.trouble(path, headers):
+            return reply
+        self.created += path.endswith("runs/create")
+        metrics = json.loads(body).get("metrics", [])
+        self.points += [[one["step"], one["value"]] for one in metrics if one["key"] == "train output"]
+        info = {"run_id": "1", "experiment_id": "0"}
+        return 200, {"run": {"info": info}, "run_info": info}
+
+
+def points_in(path):
+    records = [json.loads(line) for line in path.read_text().splitlines()]
+    return [[one["step"], one["value"]] for one in records if one.get("name") == "train/output"]
+
+
+def kept_by(job):
+    (path,) = re.findall("warning: .* kept in '(.*)'", job.output)
+    return points_in(Path(path))
+
+
+@needs_curl
+def test_a_wrong_address_is_told_at_the_start_and_resuming_sends_what_was_kept(tmp_path):
+    nowhere = {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{free_port()}"}
+    job = succeed(logged_run(tmp_path, "mlflow", "--iterations", 100, "--milliseconds", 10), nowhere, timeout=20)
+    assert re.search("(?s)cannot start logging to mlflow.*MLFLOW_TRACKING_URI.*iteration 100", job.output)
+    assert kept_by(job) == outputs(100)
+    with Mlflow() as server:
+        succeed(logged_run(tmp_path, "mlflow", "--resume", "--iterations", 100), server.variables)
+    assert server.points == outputs(100)
+    assert not list((tmp_path / "mlflow").iterdir())
+
+
+@needs_curl
+def test_points_queued_before_a_checkpoint_survive_sigkill(tmp_path):
+    with Mlflow() as server:
+        server.trouble = lambda path, _: "log-batch" in path and not (tmp_path / "killed").exists() and (503, {})
+        flags = ["--kill-at", 25, "--milliseconds", 20]
+        succeed(logged_run(tmp_path, "mlflow", *flags, restarts=1), server.variables)
+    assert (server.points, server.created) == (outputs(40), 1)
+
+
+@needs_curl
+def test_a_server_that_hangs_holds_up_neither_training_nor_its_end(tmp_path):
+    release = threading.Event()
+    with Mlflow(lambda path, _: "create" not in path and release.wait(60) and (503, {})) as server:
+        command = logged_run(tmp_path, "mlflow,jsonl", "--finish-timeout", 0.5, ranks=2)
+        job = succeed(command, server.variables, timeout=20)
+        release.set()
+    assert job.output.count("warning") == 1
+    assert kept_by(job) == points_in(next(tmp_path.glob("jsonl/*"))) == outputs(40)
+
+
+@needs_curl
+def test_a_busy_server_is_given_the_time_that_it_asks_for(tmp_path):
+    times = []
+
+    def busy_once(path, _):
+        times.extend([time.monotonic()] * ("log-batch" in path))
+        return len(times) == 1 and (429, {}, ("Retry-After", 2))
+
+    with Mlflow(busy_once) as server:
+        succeed(logged_run(tmp_path, "mlflow"), server.variables)
+    assert server.points == outputs(40)
+    assert times[1] - times[0] >= 2
+
+
+@needs_curl
+@pytest.mark.parametrize("way", ["token", "password", "address"])
+def test_credentials_are_sent_but_never_shown_even_if_the_server_repeats_them(tmp_path, way):
+    with Mlflow(lambda _, headers: (401, {"got": headers["Authorization"], "means": SECRET})) as server:
+        variables = {
+            "token": {"MLFLOW_TRACKING_TOKEN": SECRET},
+            "password": {"MLFLOW_TRACKING_USERNAME": "me", "MLFLOW_TRACKING_PASSWORD": SECRET},
+            "address": {"MLFLOW_TRACKING_URI": server.address.replace("//", f"//%6De:{SECRET}@")},
+        }[way]
+        job = succeed(logged_run(tmp_path, "mlflow"), server.variables | variables)
+    assert server.logins == {f"Bearer {SECRET}" if way == "token" else stand_ins.basic("me")}
+    assert "HTTP 401" in job.output
+    assert SECRET not in job.output
+    assert stand_ins.basic("me").split()[1] not in job.output
+    assert kept_by(job) == outputs(40)
+
+
+@needs_curl
+@pytest.mark.parametrize("address", ["", "localhost:5000", f"postgresql://me:{SECRET}@127.0.0.1/runs"])
+def test_an_address_that_is_not_http_is_an_error(tmp_path, address):
+    job = run(logged_run(tmp_path, "mlflow"), {"MLFLOW_TRACKING_URI": address})
+    assert job.status == 1
+    assert "needs the server's address in MLFLOW_TRACKING_URI" in job.errors[0]
+    assert SECRET not in job.output
+
+
+@needs_curl
+@pytest.mark.parametrize(
+    ("issued_to", "setting", "arrives"),
+    [
+        ("IP:127.0.0.1", None, False),
+        ("IP:127.0.0.1", "trust", True),
+        ("DNS:other.invalid", "trust", False),
+        ("DNS:other.invalid", "insecure", True),
+    ],
+)
+def test_certificates_are_verified(tmp_path, issued_to, setting, arrives):
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    request = [
+        "openssl",
+        "req",
+        "-x509",
+        "-newkey",
+        "ec",
+        "-pkeyopt",
+        "ec_paramgen_curve:P-256",
+        "-nodes",
+        "-subj",
+        "/CN=test",
+    ]
+    files = ["-addext", f"subjectAltName={issued_to}", "-out", certificate, "-keyout", key]
+    subprocess.run([*request, *files], check=True, capture_output=True, timeout=30)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    variables = {
+        "trust": {"MLFLOW_TRACKING_SERVER_CERT_PATH": certificate},
+        "insecure": {"MLFLOW_TRACKING_INSECURE_TLS": "true"},
+    }
+    with Mlflow(tls=tls) as server:
+        job = succeed(logged_run(tmp_path, "mlflow"), server.variables | variables.get(setting, {}))
+    assert server.points == (outputs(40) if arrives else [])
+    assert bool(server.logins) == arrives
+    assert ("certificate" in job.output) == (not arrives or setting == "insecure")
+
+
+@needs_curl
+def test_clearml_logs_in_again_when_its_token_expires(tmp_path):
+    with stand_ins.ClearMl() as server:
+        variables = {
+            "TRAINS_API_ACCESS_KEY": "key",
+            "TRAINS_API_SECRET_KEY": SECRET,
+            "CLEARML_API_HOST": server.address,
+        }
+        with Job(logged_run(tmp_path, "clearml", "--milliseconds", 50), variables) as job:
+            job.wait_for("Logging to ClearML")
+            server.renew_token()
+            assert job.finish().status == 0
+    assert server.read(tmp_path.name)["series"]["train, output"] == outputs(40)
+
+
+@needs_curl
+def test_wandb_uses_the_key_that_its_login_command_saved(tmp_path):
+    with stand_ins.Wandb() as server:
+        entries = {"other.invalid": "other-key", server.address.removeprefix("http://"): SECRET}
+        (tmp_path / ".netrc").write_text(
+            "".join(f"machine {host}\n  login user\n  password {key}\n" for host, key in entries.items())
+        )
+        succeed(logged_run(tmp_path, "wandb", "--project", "a/b"), {"WANDB_BASE_URL": server.address})
+    assert server.read(tmp_path.name)["series"]["train/output"] == outputs(40)
+
+
+def test_a_run_resumes_with_other_trackers_and_a_refused_start_does_not_end_it(tmp_path):
+    succeed(logged_run(tmp_path, "jsonl", "--iterations", 10))
+    assert "holds checkpoints" in run(logged_run(tmp_path, "jsonl")).output
+    succeed(logged_run(tmp_path, "none", "--resume", "--iterations", 20))
+    succeed(logged_run(tmp_path, "csv,jsonl", "--resume", "--iterations", 30))
+    (file,) = tmp_path.glob("jsonl/*")
+    assert points_in(file) == outputs(10) + outputs(30)[20:]
+    assert (tmp_path / "csv" / file.stem / "scalars.csv").read_text().count("train/output") == 10
+
+
+def test_a_restart_before_the_first_checkpoint_continues_the_run(tmp_path):
+    succeed(logged_run(tmp_path, "jsonl", "--kill-at", 5, "--flush-before-kill", restarts=1))
+    (file,) = tmp_path.glob("jsonl/*")
+    assert points_in(file) == outputs(40)
+
+
+def test_the_example_logs_its_loss_rate_and_accuracy(tmp_path):
+    flags = ["--out", tmp_path, "--model", "mlp", "--max-iters", 3, "--log", "jsonl,tensorboard"]
+    job = succeed(["lockstep", "launch", "-n", 2, "train_images", *flags])
+    assert f"tensorboard --logdir {tmp_path}/tensorboard" in job.output
+    (file,) = tmp_path.glob("jsonl/*")
+    records = [json.loads(line) for line in file.read_text().splitlines()]
+    last = {one["name"]: (one["step"], one["value"]) for one in records if one["kind"] == "scalar"}
+    assert set(last) == {"training/loss", "lr/group_0", "validation/loss", "validation/accuracy"}
+    assert last["validation/accuracy"] == (3, json.loads((tmp_path / "summary.json").read_text())["test_accuracy"])
+    assert records[-1]["status"] == "finished"
