@@ -3,7 +3,7 @@ target_sources(lockstep_handlers PRIVATE
   delivery/backlog.cpp delivery/ledger.cpp delivery/run_folder.cpp delivery/sender.cpp delivery/session.cpp
   formats/append_file.cpp formats/histogram.cpp formats/names.cpp formats/record.cpp formats/times.cpp
   formats/wandb_file.cpp
-  http/service.cpp
+  http/address.cpp http/service.cpp
   trackers/built_in.cpp trackers/clearml.cpp trackers/mlflow.cpp trackers/neptune.cpp trackers/plain_files.cpp
   trackers/polyaxon.cpp trackers/tensorboard.cpp trackers/visdom.cpp trackers/wandb.cpp)
 target_link_libraries(lockstep_handlers PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB)

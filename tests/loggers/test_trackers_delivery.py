@@ -124,7 +124,19 @@ def test_credentials_are_sent_but_never_shown_even_if_the_server_repeats_them(tm
 
 
 @needs_curl
-@pytest.mark.parametrize("address", ["", "localhost:5000", f"postgresql://me:{SECRET}@127.0.0.1/runs"])
+def test_a_server_may_have_a_path_with_an_at_sign(tmp_path):
+    with Mlflow(lambda path, _: not path.startswith("/@127.0.0.1/api/") and (404, {})) as server:
+        succeed(
+            logged_run(tmp_path, "mlflow"), server.variables | {"MLFLOW_TRACKING_URI": f"{server.address}/@127.0.0.1/"}
+        )
+    assert (server.points, server.logins) == (outputs(40), {None})
+
+
+@needs_curl
+@pytest.mark.parametrize(
+    "address",
+    ["", "localhost:5000", f"http://localhost:{SECRET}/x@127.0.0.1", f"postgresql://me:{SECRET}@127.0.0.1/runs"],
+)
 def test_an_address_that_is_not_http_is_an_error(tmp_path, address):
     job = run(logged_run(tmp_path, "mlflow"), {"MLFLOW_TRACKING_URI": address})
     assert job.status == 1

@@ -5,6 +5,7 @@
 
 #include <lockstep/core/error.h>
 #include <lockstep/handlers/loggers/formats/names.h>
+#include <lockstep/handlers/loggers/http/address.h>
 
 namespace lockstep::detail {
 namespace {
@@ -32,17 +33,17 @@ Service::Service(ServiceOptions options, const Variables& variables) : options_(
   connection_ = make_http_connection(options_.tracker, options_.tls);
 
   std::string& address = options_.address;
-  const size_t host = address.starts_with("https://") ? 8 : 7;
-  const bool is_http = host == 8 || address.starts_with("http://");
-  if (const size_t at = address.rfind('@'); is_http && at != std::string::npos) {
-    const std::string login = address.substr(host, at - host);
-    const size_t colon = std::min(login.find(':'), login.size());
-    use_password(url_decoded(login.substr(0, colon)), url_decoded(login.substr(std::min(colon + 1, login.size()))));
-    address.erase(host, login.size() + 1);
+  const AddressParts parts = split_address(address);
+  if (!parts.login.empty()) {
+    const size_t colon = parts.login.find(':');
+    use_password(url_decoded(parts.login.substr(0, colon)),
+                 colon == std::string::npos ? "" : url_decoded(parts.login.substr(colon + 1)));
   }
+  address = AddressParts{parts.scheme, "", parts.host, parts.port, parts.path}.text();
   while (address.ends_with('/')) address.pop_back();
   // The value is not repeated, since a database's address or a query may hold a password.
-  if (!is_http || address.size() <= host || address.find_first_of("?# \t\r\n") != std::string::npos) {
+  if ((parts.scheme != "http" && parts.scheme != "https") || parts.host.empty() ||
+      (!parts.port.empty() && !parse_integer(parts.port)) || address.find_first_of("?# \t\r\n") != std::string::npos) {
     fail("logging to ", options_.tracker, " needs the server's address in ", options_.address_variable,
          ", in the form http://HOST:PORT or https://HOST");
   }

@@ -32,6 +32,10 @@ std::string to_event_name(const std::string& name) {
   return mapped.empty() ? "_" : mapped.substr(0, kLongestName);
 }
 
+std::string to_slug(const std::string& name) {
+  return to_event_name(name).substr(0, kLongestSlug);
+}
+
 std::string cell_of(const ScalarPoint& point) {
   if (std::isinf(point.value)) return point.value > 0 ? "inf" : "-inf";
   return std::isnan(point.value) ? "nan" : number_text(point.value);
@@ -71,15 +75,8 @@ class Polyaxon final : public Tracker {
 
   std::string open(TrackerRun& run) override {
     run_ = &run;
-    const std::string wanted = first_given({run.project, kDefaultProject});
-    const size_t slash = wanted.find('/');
-    owner_ =
-        slug(!instance_.empty() ? instance_[0]
-                                : first_given({wanted.substr(0, slash == std::string::npos ? 0 : slash), "default"}),
-             kLongestSlug);
-    project_ = slug(!instance_.empty() ? instance_[1] : first_given({wanted.substr(slash + 1), kDefaultProject}),
-                    kLongestSlug);
-    const std::string title = slug(first_given({run.name, run.id}), kLongestSlug);
+    choose_project();
+    const std::string title = to_slug(first_given({run.name, run.id}));
 
     // The folder keeps its name even if a server gives the run another id.
     const std::string local_id = slug(run.notes.try_emplace("folder", random_hex(32)).first->second, 32);
@@ -131,6 +128,15 @@ class Polyaxon final : public Tracker {
   }
 
  private:
+  /// A project is "NAME" or "OWNER/NAME".
+  void choose_project() {
+    const std::string wanted = instance_.empty() ? run_->project : concat(instance_[0], '/', instance_[1]);
+    const size_t slash = wanted.find('/');
+    const bool has_owner = slash != std::string::npos;
+    owner_ = to_slug(has_owner ? wanted.substr(0, slash) : "default");
+    project_ = to_slug(first_given({has_owner ? wanted.substr(slash + 1) : wanted, kDefaultProject}));
+  }
+
   template <class Point>
   void write(const std::string& kind, std::span<const Point> points) {
     std::map<std::string, std::pair<std::string, const Point*>> series;

@@ -2,6 +2,7 @@
 
 #include <lockstep/handlers/loggers/formats/names.h>
 #include <lockstep/handlers/loggers/formats/record.h>
+#include <lockstep/handlers/loggers/http/address.h>
 #include <lockstep/handlers/loggers/http/service.h>
 #include <lockstep/handlers/loggers/trackers/built_in.h>
 
@@ -9,21 +10,11 @@ namespace lockstep::detail {
 namespace {
 
 ServiceOptions server_in(const Variables& variables) {
-  std::string address = first_given({variables.get("VISDOM_SERVER_URL"), "localhost"});
-  if (address.find("://") == std::string::npos) address.insert(0, "http://");
-  const size_t login_end = address.rfind('@');
-  const size_t host = login_end != std::string::npos ? login_end + 1 : address.find("://") + 3;
-  const size_t host_end = std::min(address.find('/', host), address.size());
-  const bool has_port =
-      address.find_last_of(":]", host_end) >= host && address[address.find_last_of(":]", host_end)] == ':';
-  const Environment environment{[&](const std::string& name) {
-    const std::string value = variables.get(name);
-    return value.empty() ? std::nullopt : std::optional(value);
-  }};
-  const std::optional<int> port = environment.integer("VISDOM_PORT", 1, 65535);
-  if (!has_port && (port || !address.starts_with("https"))) address.insert(host_end, concat(':', port.value_or(8097)));
+  AddressParts address = split_address(first_given({variables.get("VISDOM_SERVER_URL"), "localhost"}));
+  address.scheme = first_given({address.scheme, "http"});
+  address.port = first_given({address.port, variables.get("VISDOM_PORT"), address.scheme == "http" ? "8097" : ""});
   return {.tracker = "visdom",
-          .address = address,
+          .address = address.text(),
           .address_variable = "VISDOM_SERVER_URL and VISDOM_PORT",
           .credential_variables = "VISDOM_USERNAME and VISDOM_PASSWORD",
           .retries = [](int status) { return status == 429 || (status >= 502 && status <= 504); }};

@@ -8,6 +8,7 @@
 #include <lockstep/handlers/loggers/formats/record.h>
 #include <lockstep/handlers/loggers/formats/times.h>
 #include <lockstep/handlers/loggers/formats/wandb_file.h>
+#include <lockstep/handlers/loggers/http/address.h>
 #include <lockstep/handlers/loggers/http/service.h>
 #include <lockstep/handlers/loggers/trackers/built_in.h>
 
@@ -61,7 +62,7 @@ class Wandb : public Tracker {
     const auto keep = [&](const char* note, const std::string& value) {
       return run->notes.try_emplace(note, value).first->second;
     };
-    id = keep("run", slug(first_given({variables.get("WANDB_RUN_ID"), run->id}), 64));
+    id = keep("run", without(first_given({variables.get("WANDB_RUN_ID"), run->id}), U":;,#?/'"));
     project = keep("project",
                    without(first_given({run->project, variables.get("WANDB_PROJECT"), kDefaultProject}), U"/\\#?%:"));
     title = first_given({run->name, variables.get("WANDB_NAME"), run->id});
@@ -198,13 +199,14 @@ std::string address_in(const Variables& variables) {
 /// The variable, or else what `wandb login` wrote to the netrc file for this server.
 std::string api_key_in(const Variables& variables) {
   if (std::string key = variables.get("WANDB_API_KEY"); !key.empty()) return key;
-  const std::vector<std::string> address = split(address_in(variables), '/');
+  const AddressParts address = split_address(address_in(variables));
+  const std::string server = address.port.empty() ? address.host : concat(address.host, ':', address.port);
   std::istringstream netrc(contents_of(first_given({variables.get("NETRC"), variables.get("HOME") + "/.netrc"})));
   std::string machine;
-  for (std::string word; address.size() > 2 && netrc >> word;) {
+  for (std::string word; !server.empty() && netrc >> word;) {
     if (word == "default") machine.clear();
     if (word == "machine") netrc >> machine;
-    if (word == "password" && netrc >> word && machine == address[2]) return word;
+    if (word == "password" && netrc >> word && machine == server) return word;
   }
   return "";
 }
@@ -320,8 +322,9 @@ class OnlineWandb final : public Wandb {
   [[nodiscard]] Json summary_file() const { return {{"offset", 0}, {"content", Json::array({row_text(summary_)})}}; }
 
   void stream(const Json& body) {
-    server_.call("POST", concat("/files/", url_encoded(entity), '/', url_encoded(project), '/', id, "/file_stream"),
-                 body);
+    server_.call(
+        "POST", concat("/files/", url_encoded(entity), '/', url_encoded(project), '/', url_encoded(id), "/file_stream"),
+        body);
   }
 
   void write_rows(const std::vector<Row>& rows, const Row& latest, const std::vector<std::string>& new_keys) override {

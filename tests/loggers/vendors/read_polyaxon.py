@@ -10,7 +10,7 @@ OWNER = "default"
 
 
 def find(name):
-    if Path(name).is_dir():
+    if Path(name).is_absolute():
         client = RunClient.load_offline_run(name, raise_if_not_found=True)
         client.push_offline_run(name)
         return RunClient(OWNER, client.project, client.run_uuid)

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace lockstep::detail {
+
+/// "SCHEME://LOGIN@HOST:PORT/PATH". Any part may be empty, and none is checked.
+struct AddressParts {
+  std::string scheme;
+  std::string login;
+  std::string host;
+  std::string port;
+  std::string path;  ///< With its first '/'.
+
+  [[nodiscard]] std::string text() const;
+};
+
+AddressParts split_address(std::string_view address);
+
+}  // namespace lockstep::detail
