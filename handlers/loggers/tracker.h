@@ -90,7 +90,7 @@ class Tracker {
   virtual void write_scalars(std::span<const ScalarPoint> points) = 0;
   virtual void write_histograms(std::span<const HistogramPoint> /*points*/) {}
 
-  /// All that this process has logged so far. Real numbers among them are finite.
+  /// All that the run has logged so far, also before it was resumed. Real numbers among them are finite.
   virtual void write_parameters(const RunParameters& parameters) = 0;
 
   /// Called about twice a minute.

@@ -253,6 +253,11 @@ def test_no_file_holds_a_credential(lab):
     assert not [path for path in files if SECRET.encode() in path.read_bytes()]
 
 
+def test_hparams_has_the_latest_status(lab):
+    statuses = [lab.read("offline", "tensorboard", ending)["hparams_status"] for ending in ENDINGS]
+    assert statuses == ["STATUS_SUCCESS", "STATUS_UNKNOWN", "STATUS_FAILURE"]
+
+
 def test_a_statistic_reaches_tensorboard(lab):
     series = lab.read("offline", "tensorboard")["series"]
     assert (series["s.sum"], series["s.count"]) == ([[1, 10]], [[1, 5]])

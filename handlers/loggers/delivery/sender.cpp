@@ -8,6 +8,7 @@
 #include <lockstep/core/abandoned_threads.h>
 #include <lockstep/core/error.h>
 #include <lockstep/core/log.h>
+#include <lockstep/handlers/loggers/formats/append_file.h>
 
 namespace lockstep::detail {
 namespace {
@@ -45,6 +46,7 @@ Sender::Sender(std::shared_ptr<Tracker> tracker, const LoggerOptions& options, c
     : tracker_(std::move(tracker)),
       tracker_name_(tracker_->name()),
       notes_path_(run.file(tracker_name_ + ".json")),
+      parameters_path_(run.file(tracker_name_ + ".parameters")),
       ledger_(run.file(tracker_name_ + ".sent")),
       backlog_(options.folder / tracker_name_ / (run.run_id() + ".undelivered.jsonl")),
       saved_notes_(RunFolder::read_notes(notes_path_)) {
@@ -232,8 +234,19 @@ void Sender::write_kind(const std::vector<Record>& records) {
   } else if (std::holds_alternative<HistogramPoint>(records.front())) {
     tracker_->write_histograms(unwrap<HistogramPoint>(records));
   } else {
-    for (const Record& record : records) tracker_->write_parameters(std::get<RunParameters>(record));
+    write_parameters(unwrap<RunParameters>(records));
   }
+}
+
+/// Some trackers can only replace the whole set, so each gets all of it.
+void Sender::write_parameters(const std::vector<RunParameters>& additions) {
+  const std::optional<Record> saved = parse_record(contents_of(parameters_path_));
+  RunParameters all = saved ? std::get<RunParameters>(*saved) : RunParameters();
+  for (const RunParameters& addition : additions) {
+    for (const auto& [key, value] : addition) all[key] = value;
+  }
+  tracker_->write_parameters(all);
+  write_file(parameters_path_, json_line(all));
 }
 
 bool Sender::attempt(const std::function<void()>& action) {

@@ -55,6 +55,7 @@ class Sender final : public TrackerRun {
   void deliver();
   void write(const std::vector<Record>& records);
   void write_kind(const std::vector<Record>& records);
+  void write_parameters(const std::vector<RunParameters>& additions);
   bool attempt(const std::function<void()>& action);
   void report(const std::string& problem);
   void save_notes();
@@ -63,6 +64,7 @@ class Sender final : public TrackerRun {
   const std::shared_ptr<Tracker> tracker_;
   const std::string tracker_name_;
   const std::filesystem::path notes_path_;
+  const std::filesystem::path parameters_path_;
   const Ledger ledger_;
   Backlog backlog_;
   RepeatFilter repeats_;

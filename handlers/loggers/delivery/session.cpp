@@ -154,12 +154,10 @@ void LogSession::log_histogram(const Targets& targets, std::string_view name, st
 }
 
 void LogSession::log_parameters(const Targets& targets, const RunParameters& parameters) {
+  RunParameters cleaned;
+  for (const auto& [name, value] : parameters) cleaned[checked_name(name)] = portable(value);
   const std::scoped_lock lock(mutex_);
-  for (const size_t target : targets) {
-    RunParameters& all = trackers_[target].parameters;
-    for (const auto& [name, value] : parameters) all[checked_name(name)] = portable(value);
-    if (!parameters.empty()) add({target}, all);
-  }
+  if (!cleaned.empty()) add(targets, cleaned);
 }
 
 void LogSession::save_queues() {

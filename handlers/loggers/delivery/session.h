@@ -51,7 +51,6 @@ class LogSession {
     std::shared_ptr<Tracker> tracker;
     std::string name;
     bool has_histograms;
-    RunParameters parameters;
     std::vector<Record> waiting;  ///< For the start.
   };
 

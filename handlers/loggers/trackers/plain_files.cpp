@@ -61,13 +61,11 @@ class Csv final : public Tracker {
   }
 
   void write_parameters(const RunParameters& parameters) override {
-    // The notes hold the cells, so that a resumed run keeps those that it does not log again.
+    std::string rows = "name,value\n";
     for (const auto& [key, value] : parameters) {
       const std::string text = parameter_text(value);
-      run_->notes[csv_cell(key)] = std::holds_alternative<std::string>(value) ? csv_cell(text) : text;
+      rows += concat(csv_cell(key), ',', std::holds_alternative<std::string>(value) ? csv_cell(text) : text, '\n');
     }
-    std::string rows = "name,value\n";
-    for (const auto& [key, value] : run_->notes) rows += concat(key, ',', value, '\n');
     write_file(folder() / "parameters.csv", rows);
   }
 

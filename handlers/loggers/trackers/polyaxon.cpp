@@ -141,14 +141,15 @@ class Polyaxon final : public Tracker {
   void write(const std::string& kind, std::span<const Point> points) {
     std::map<std::string, std::pair<std::string, const Point*>> series;
     for (const Point& point : points) {
-      auto& [rows, last] = series[point.name];
+      std::string& mapped = event_names_[point.name];
+      if (mapped.empty()) mapped = claim_name(run_->notes, "series", point.name, to_event_name(point.name));
+      auto& [rows, last] = series[mapped];
       // The vendor's writer also begins each row with the newline.
       rows += '\n' + std::to_string(point.step) + '|' + precise_time(point.time) + '|' + cell_of(point);
       last = &point;
     }
     const size_t known = lineage_.size();
-    for (const auto& [original, entry] : series) {
-      const std::string mapped = claim_name(run_->notes, "series", original, to_event_name(original));
+    for (const auto& [mapped, entry] : series) {
       const std::string path = concat("events/", kind, '/', mapped, ".plx");
       AppendFile file(folder_ / path);
       file.append(file.size() == 0 ? concat("step|timestamp|", kind, entry.first) : entry.first);
@@ -236,6 +237,7 @@ class Polyaxon final : public Tracker {
   std::string namespace_;
   Json description_;
   std::map<std::string, Json> lineage_;  ///< By the path of the series' file.
+  std::map<std::string, std::string> event_names_;
   std::set<std::string> not_uploaded_;
 };
 

@@ -37,6 +37,10 @@ std::string summary_event(double time, int64_t step, const Message& value) {
   return framed(Message().real(1, time).integer(2, step).message(5, Message().message(1, value)));
 }
 
+std::string version_event() {
+  return framed(Message().real(1, wall_time()).text(3, "brain.Event:2"));
+}
+
 Message plugin_value(const std::string& tag, const std::string& plugin, const Message& content) {
   return Message().text(1, tag).message(9, Message().message(1, Message().text(1, plugin).message(2, content)));
 }
@@ -63,9 +67,9 @@ class TensorBoard final : public Tracker {
     prepare_folder(folder);
     // Each process writes a file of its own. They are read in the order of their names, whatever the clocks said.
     const auto earlier = std::distance(std::filesystem::directory_iterator(folder), {});
-    file_ = AppendFile(folder / concat("events.out.tfevents.", static_cast<int64_t>(run.start_time), ".lockstep.",
-                                       std::setw(6), std::setfill('0'), earlier));
-    file_.append(framed(Message().real(1, wall_time()).text(3, "brain.Event:2")));
+    stem_ = folder / concat("events.out.tfevents.", static_cast<int64_t>(run.start_time));
+    file_ = AppendFile(concat(stem_, ".lockstep.", std::setw(6), std::setfill('0'), earlier));
+    file_.append(version_event());
     return concat("To watch this run: tensorboard --logdir ", shell_word(run.folder.string()));
   }
 
@@ -95,21 +99,29 @@ class TensorBoard final : public Tracker {
     Message start;
     for (const auto& [key, value] : parameters)
       start.message(1, Message().text(1, key).message(2, parameter_value(value)));
-    file_.append(summary_event(wall_time(), 0,
-                               plugin_value("_hparams_/session_start_info", "hparams", Message().message(3, start))));
+    write_hparams("start", Message().message(3, start));
   }
 
   /// The HParams plugin has no word for a stop, so the status is written as text too.
   void close(RunStatus status) override {
     constexpr int kStringType = 7;
     const int outcome = std::array{1, 2, 0}.at(static_cast<size_t>(status));
-    const Message end = Message().message(4, Message().integer(1, outcome));
+    write_hparams("end", Message().message(4, Message().integer(1, outcome)));
     const Message text = Message().integer(1, kStringType).message(2, Message()).text(8, to_string(status));
-    file_.append(summary_event(wall_time(), 0, plugin_value("_hparams_/session_end_info", "hparams", end)) +
-                 summary_event(wall_time(), 0, plugin_value("_lockstep_/status", "text", Message()).message(8, text)));
+    file_.append(summary_event(wall_time(), 0, plugin_value("_lockstep_/status", "text", Message()).message(8, text)));
   }
 
  private:
+  /// TensorBoard keeps the first such event that it reads. So the latest is also in a file whose name sorts first, for
+  /// one that is started later.
+  void write_hparams(const std::string& part, const Message& content) {
+    const std::string event =
+        summary_event(wall_time(), 0, plugin_value(concat("_hparams_/session_", part, "_info"), "hparams", content));
+    file_.append(event);
+    write_file(concat(stem_, ".hparams.", part), version_event() + event);
+  }
+
+  std::string stem_;
   AppendFile file_;
 };
 
