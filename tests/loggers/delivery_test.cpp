@@ -1,4 +1,3 @@
-#include <atomic>
 #include <cmath>
 #include <fstream>
 #include <future>
@@ -57,6 +56,22 @@ TEST(Delivery, AStuckTrackerHoldsNothingUpAndLaterGetsAllInOrder) {
   run.logger.finish();
   EXPECT_EQ(run.recorder->series.at("x"), points);
   EXPECT_TRUE(fs::is_empty(folder / "recorder"));
+}
+
+TEST(Delivery, ATrackerThatNeverReturnsIsLeftBehindAndItsPointsAreKept) {
+  const TemporaryFolder folder;
+  const Sitting run(folder, false, Seconds(0.5));
+  std::promise<void> entered;
+  const std::future<void> has_entered = entered.get_future();
+  run.recorder->before_write = [&](auto) {
+    entered.set_value();
+    for (;;) std::this_thread::sleep_for(std::chrono::hours(1));
+  };
+  log_all(run.logger, counting(1, 3));
+  run.logger.flush(Seconds(0));
+  has_entered.wait();
+  run.logger.finish();
+  EXPECT_EQ(std::ranges::count(read_text(undelivered(folder, *run.recorder)), '\n'), 3);
 }
 
 TEST(Delivery, ManyThreadsMayLog) {

@@ -32,11 +32,10 @@ std::vector<Kind> unwrap(const std::vector<Record>& records) {
   return points;
 }
 
-/// A peer that hangs up must not end the process.
-void block_broken_pipes() {
+/// A peer that hangs up, or a limit on the size of files, must not end the process.
+void block_signals() {
   sigset_t signals;
-  sigemptyset(&signals);
-  sigaddset(&signals, SIGPIPE);
+  sigfillset(&signals);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 }
 
@@ -160,7 +159,7 @@ void Sender::warn_once(const std::string& message) {
 }
 
 void Sender::work() {
-  block_broken_pipes();
+  block_signals();
   std::string where;
   if (attempt([&] { where = tracker_->open(*this); })) {
     if (!where.empty()) log::info(where);
