@@ -60,7 +60,7 @@ def median_interval(values: list[float]) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench loggers", description=__doc__)
     parser.add_argument("trackers", nargs="*", choices=[*TRACKERS, "none"], help="none measures the noise")
-    parser.add_argument("--pairs", type=int, default=60, choices=range(1, 1000), metavar="N")
+    parser.add_argument("--pairs", type=int, default=60, choices=range(6, 1000), metavar="N")
     arguments = parser.parse_args()
     server = ThreadingHTTPServer(("127.0.0.1", 0), AcceptingServer)
     threading.Thread(target=server.serve_forever, daemon=True).start()
