@@ -3,7 +3,6 @@ lockstep_layer(handlers
   checkpoint/folder.cpp checkpoint/run_state.cpp checkpoint/stop_signals.cpp checkpoint/writer.cpp)
 target_link_libraries(lockstep_handlers PUBLIC lockstep::engine PRIVATE nlohmann_json::nlohmann_json)
 
-add_subdirectory(control)
-add_subdirectory(schedulers)
-add_subdirectory(metrics)
-add_subdirectory(profiling)
+foreach(folder control loggers metrics monitor profiling schedulers)
+  add_subdirectory(${folder})
+endforeach()

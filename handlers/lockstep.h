@@ -17,7 +17,9 @@
 #include <lockstep/handlers/checkpointer.h>
 #include <lockstep/handlers/control/control.h>
 #include <lockstep/handlers/defaults.h>
+#include <lockstep/handlers/loggers/loggers.h>
 #include <lockstep/handlers/metrics/metrics.h>
+#include <lockstep/handlers/monitor/monitor.h>
 #include <lockstep/handlers/profiling/profiling.h>
 #include <lockstep/handlers/progress_bar.h>
 #include <lockstep/handlers/schedulers/schedulers.h>

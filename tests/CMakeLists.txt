@@ -29,6 +29,8 @@ add_subdirectory(docs)
 add_subdirectory(handlers)
 add_subdirectory(ignite)
 
+add_subdirectory(loggers)
+
 # Only compiled here. scripts/fuzz.sh links it, with Clang.
 add_library(fuzz_readers OBJECT fuzz/readers.cpp)
 lockstep_configure(fuzz_readers)
