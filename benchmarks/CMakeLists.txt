@@ -1,8 +1,4 @@
-foreach(name engine training)
+foreach(name engine loggers training)
   lockstep_program(bench_${name} ${name}.cpp)
-  target_include_directories(bench_${name} PRIVATE ../examples)
+  target_link_libraries(bench_${name} PRIVATE gpt)
 endforeach()
-target_link_libraries(bench_training PRIVATE nlohmann_json::nlohmann_json)
-
-lockstep_program(bench_loggers loggers.cpp)
-target_include_directories(bench_loggers PRIVATE ../examples)

@@ -10,7 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-STEPS = {"mlp": 400, "cnn": 100}
+STEPS = {"mlp": 400, "cnn": 100, "gpt": 100}
+
+# Any text serves, and every Python has this one: its manual's help topics, of about half a megabyte.
+TEXT = Path(os.__file__).parent / "pydoc_data" / "topics.py"
 
 # The contenders start from the same weights but shuffle differently, so their test losses differ by chance.
 LOSS_TOLERANCE = 0.1
@@ -40,7 +43,7 @@ class Contender:
 
 
 def contenders(workload: str) -> list[Contender]:
-    flags = ["--model", workload, "--steps", str(STEPS[workload])]
+    flags = ["--model", workload, "--steps", str(STEPS[workload]), "--text", str(TEXT)]
     peer = [sys.executable, str(HERE / "peer.py"), *flags]
     bound = ["lockstep", "launch", "-n", "2"]
     unbound = [*bound, "--bind", "none"]
@@ -51,6 +54,7 @@ def contenders(workload: str) -> list[Contender]:
         # Binding helps or hurts Gloo's threads depending on the machine, so the tuned peer runs both ways.
         Contender("Python, tuned", [*unbound, *peer, "--tuned"], ALLOCATOR),
         Contender("Python, tuned and bound", [*bound, *peer, "--tuned"], ALLOCATOR),
+        Contender("Python, compiled and bound", [*bound, *peer, "--tuned", "--compiled"], ALLOCATOR),
         Contender("Python, default", [*unbound, *peer]),
     ]
 

@@ -1,15 +1,11 @@
 // Times training steps with and without logging, in turns, and prints one line for each pair of turns, for loggers.py.
 
-#include <chrono>
-#include <iostream>
-
 #include <lockstep/lockstep.h>
 
 #include "image_models.h"
+#include "turns.h"
 
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 struct Settings {
   std::filesystem::path data;
@@ -29,23 +25,15 @@ void time_turns(const lockstep::World& world, const Settings& settings) {
   const lockstep::Logger logger(world, {.folder = settings.out, .trackers = settings.log, .required = true});
   lockstep::log_training(logger, logged);
 
-  // A turn with logging ends when its points are written, so it bears all of the background thread's work.
-  const auto microseconds_per_step = [&](lockstep::SupervisedEngine& trainer) {
-    world.barrier();
-    const Clock::time_point start = Clock::now();
+  const auto train = [&](lockstep::SupervisedEngine& trainer) {
     trainer.run(train_set, {.max_iterations = trainer.state().iteration + settings.steps});
-    if (&trainer == &logged && !logger.flush()) throw lockstep::Error("a tracker did not take its points");
-    return std::chrono::duration<double, std::micro>(Clock::now() - start).count() /
-           static_cast<double>(settings.steps);
   };
-  for (int64_t pair = 0; pair <= settings.pairs; ++pair) {
-    const bool plain_first = pair % 2 == 0;
-    const double first = microseconds_per_step(plain_first ? plain : logged);
-    const double second = microseconds_per_step(plain_first ? logged : plain);
-    const bool is_warm = pair > 0;
-    if (is_warm && world.rank() == 0)
-      std::cout << (plain_first ? first : second) << ' ' << (plain_first ? second : first) << '\n';
-  }
+  // A turn with logging ends when its points are written, so it bears all of the background thread's work.
+  const auto train_and_log = [&] {
+    train(logged);
+    if (!logger.flush()) throw lockstep::Error("a tracker did not take its points");
+  };
+  take_turns(world, settings.pairs, settings.steps, [&] { train(plain); }, train_and_log);
 }
 
 }  // namespace

@@ -2,16 +2,14 @@
 
 import argparse
 import json
-import math
 import os
-import statistics
-import subprocess
 import sys
 import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-LIMIT_PERCENT = 2
+from turns import HEADING, LIMIT_PERCENT, report_added_time
+
 TRACKERS = ["tensorboard", "mlflow", "wandb", "jsonl"]
 
 
@@ -33,8 +31,7 @@ class AcceptingServer(BaseHTTPRequestHandler):
         pass
 
 
-def time_pairs(tracker: str, pairs: int, port: int) -> list[tuple[float, float]]:
-    """Microseconds for a step, without and with logging."""
+def report(tracker: str, pairs: int, port: int) -> float:
     variables = {name: value for name, value in os.environ.items() if not name.startswith(("MLFLOW_", "WANDB_"))} | {
         "MLFLOW_TRACKING_URI": f"http://127.0.0.1:{port}",
         "MLFLOW_EXPERIMENT_ID": "0",
@@ -43,18 +40,7 @@ def time_pairs(tracker: str, pairs: int, port: int) -> list[tuple[float, float]]
     }
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--out", folder, "--log", tracker, "--pairs", str(pairs)]
-        command = ["lockstep", "launch", "-n", "2", "bench_loggers", *flags]
-        finished = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=900, check=False)
-    if finished.returncode != 0:
-        sys.exit(f"{tracker} failed:\n{finished.stderr}")
-    return [(float(plain), float(logged)) for plain, logged in map(str.split, finished.stdout.splitlines())]
-
-
-def median_interval(values: list[float]) -> tuple[float, float]:
-    """The order statistics that hold the true median with a confidence of about 95%."""
-    ordered = sorted(values)
-    margin = max(0, math.floor(len(ordered) / 2 - 0.98 * math.sqrt(len(ordered))) - 1)
-    return ordered[margin], ordered[-1 - margin]
+        return report_added_time(tracker, ["bench_loggers", *flags], variables)
 
 
 def main() -> None:
@@ -65,17 +51,9 @@ def main() -> None:
     server = ThreadingHTTPServer(("127.0.0.1", 0), AcceptingServer)
     threading.Thread(target=server.serve_forever, daemon=True).start()
 
-    print(f"{'tracker':<14}{'ms per step':<14}{'with logging':<15}added (median of the pairs, and its 95% interval)")
-    over = []
-    for tracker in arguments.trackers or TRACKERS:
-        pairs = time_pairs(tracker, arguments.pairs, server.server_port)
-        added = [100 * (logged / plain - 1) for plain, logged in pairs]
-        plain, logged = (statistics.median(times) / 1000 for times in zip(*pairs, strict=True))
-        low, high = median_interval(added)
-        median = statistics.median(added)
-        print(f"{tracker:<14}{plain:<14.3f}{logged:<15.3f}{median:+.2f}% ({low:+.2f} to {high:+.2f})", flush=True)
-        if median >= LIMIT_PERCENT:
-            over.append(tracker)
+    print(HEADING)
+    added = {name: report(name, arguments.pairs, server.server_port) for name in arguments.trackers or TRACKERS}
+    over = [name for name, percent in added.items() if percent >= LIMIT_PERCENT]
     if over:
         sys.exit(f"Logging added {LIMIT_PERCENT}% or more for: {', '.join(over)}")
 

@@ -19,6 +19,55 @@ def image_model(name: str) -> nn.Sequential:
     )
 
 
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.attention_in, self.attention_out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp_in, self.mlp_out = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, states: torch.Tensor) -> torch.Tensor:
+        parts = self.attention_in(self.attention_norm(states)).unflatten(2, (3, self.heads, -1)).unbind(2)
+        query, key, value = (part.transpose(1, 2) for part in parts)
+        mixed = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        states = states + self.attention_out(mixed.transpose(1, 2).flatten(2))
+        hidden = nn.functional.gelu(self.mlp_in(self.mlp_norm(states)), approximate="tanh")
+        result: torch.Tensor = states + self.mlp_out(hidden)
+        return result
+
+
+class Gpt(nn.Module):
+    """The example's default model. It gives a row of logits for each token."""
+
+    CONTEXT = 64
+
+    def __init__(self, layers: int = 4, heads: int = 4, width: int = 128, vocabulary: int = 256) -> None:
+        super().__init__()
+        self.tokens = nn.Parameter(torch.empty(vocabulary, width).normal_(0, 0.02))
+        self.positions = nn.Parameter(torch.empty(self.CONTEXT, width).normal_(0, 0.02))
+        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
+        self.norm = nn.LayerNorm(width)
+        for name, layer in self.blocks.named_modules():
+            if isinstance(layer, nn.Linear):
+                nn.init.normal_(layer.weight, 0, 0.02 / (2 * layers) ** 0.5 if name.endswith("_out") else 0.02)
+                nn.init.zeros_(layer.bias)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        states = self.norm(self.blocks(nn.functional.embedding(tokens, self.tokens) + self.positions))
+        return nn.functional.linear(states.flatten(0, 1), self.tokens)
+
+
+def text_windows(path: Path, part: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """The inputs and targets of "train" or "validation", divided as the example divides them."""
+    windows = (
+        torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.uint8).long().unfold(0, Gpt.CONTEXT + 1, Gpt.CONTEXT)
+    )
+    boundary = len(windows) - min(max(len(windows) // 10, 1), 2000)
+    chosen = windows[:boundary] if part == "train" else windows[boundary:]
+    return chosen[:, :-1].contiguous(), chosen[:, 1:].contiguous()
+
+
 def read_bytes(folder: Path, name: str, header_bytes: int) -> torch.Tensor:
     plain = folder / name
     contents = plain.read_bytes() if plain.exists() else gzip.decompress((folder / f"{name}.gz").read_bytes())

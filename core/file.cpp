@@ -19,6 +19,16 @@ void write_file(const fs::path& path, std::string_view contents) {
   detail::write_pieces(path, std::array{contents});
 }
 
+std::string read_file(const std::filesystem::path& path, uint64_t most_bytes) {
+  const detail::InputFile file(path);
+  if (file.size() > most_bytes) {
+    detail::fail(detail::quote(path.string()), " has ", file.size(), " bytes, which is past the limit of ", most_bytes);
+  }
+  std::string bytes(file.size(), '\0');
+  file.read(0, bytes.data(), bytes.size());
+  return bytes;
+}
+
 void prepare_folder(const fs::path& folder) {
   std::error_code error;
   fs::create_directories(folder, error);

@@ -12,6 +12,9 @@ namespace lockstep {
 /// Replaces `path` with `contents`, creating its folder if need be. A crash leaves the old file or the new one, whole.
 void write_file(const std::filesystem::path& path, std::string_view contents);
 
+/// The bytes of a regular file. Throws, naming it, if it cannot be read or is longer than `most_bytes`.
+std::string read_file(const std::filesystem::path& path, uint64_t most_bytes);
+
 /// Creates `folder` if need be, and throws unless files can be written there. Call it before a long run.
 void prepare_folder(const std::filesystem::path& folder);
 

@@ -1,5 +1,6 @@
 #include <lockstep/core/weights.h>
 
+#include <unordered_map>
 #include <unordered_set>
 
 #include <lockstep/core/error.h>
@@ -15,18 +16,54 @@ at::Tensor distinct_elements(const at::Tensor& tensor, const at::Tensor& layout)
   return distinct;
 }
 
-std::vector<std::string> list_differences(const TensorMap& wanted, const TensorMap& found) {
+namespace {
+
+std::vector<std::string> missing_names(const TensorMap& wanted, const TensorMap& found) {
   std::unordered_set<const c10::TensorImpl*> supplied;
   for (const auto& [name, tensor] : wanted) {
     if (found.contains(name)) supplied.insert(tensor.unsafeGetTensorImpl());
   }
+  std::vector<std::string> missing;
+  for (const auto& [name, tensor] : wanted) {
+    if (!supplied.contains(tensor.unsafeGetTensorImpl())) missing.push_back(name);
+  }
+  return missing;
+}
 
+TensorMap renamed(const TensorMap& sources, const LoadOptions& options, const std::string& source_name) {
+  if (!options.rename) return sources;
+  TensorMap tensors;
+  std::map<std::string, std::string> origins;
+  for (const auto& [name, tensor] : sources) {
+    const std::optional<std::string> chosen = options.rename(name);
+    if (!chosen) continue;
+    if (const auto [origin, is_new] = origins.try_emplace(*chosen, name); !is_new) {
+      fail("both ", quote(origin->second), " and ", quote(name), " of ", quote(source_name), " were renamed to ",
+           quote(*chosen));
+    }
+    tensors[*chosen] = tensor;
+  }
+  return tensors;
+}
+
+at::Tensor converted(const at::Tensor& source, at::ScalarType type, const std::string& name,
+                     const std::string& source_name) {
+  at::Tensor result = source.to(type);
+  const bool narrows = result.element_size() <= source.element_size();
+  if (narrows && result.isinf().logical_and(source.isfinite()).any().item<bool>()) {
+    fail(quote(name), " of ", quote(source_name), " holds values that are too large for the model's ", type_name(type));
+  }
+  return result;
+}
+
+}  // namespace
+
+std::vector<std::string> list_differences(const TensorMap& wanted, const TensorMap& found) {
   std::vector<std::string> differences;
+  for (const std::string& name : missing_names(wanted, found)) differences.push_back(quote(name) + " is missing");
   for (const auto& [name, tensor] : wanted) {
     const auto match = found.find(name);
-    if (match == found.end()) {
-      if (!supplied.contains(tensor.unsafeGetTensorImpl())) differences.push_back(quote(name) + " is missing");
-    } else if (match->second.sizes() != tensor.sizes() || match->second.dtype() != tensor.dtype()) {
+    if (match != found.end() && (match->second.sizes() != tensor.sizes() || match->second.dtype() != tensor.dtype())) {
       differences.push_back(concat(quote(name), " is ", describe(match->second), ", but should be ", describe(tensor)));
     }
   }
@@ -44,6 +81,40 @@ void copy_by_name(const TensorMap& targets, const TensorMap& sources, const std:
     const at::Tensor& target = targets.at(name);
     distinct_elements(target, target).copy_(distinct_elements(source, target));
   }
+}
+
+LoadReport load_by_name(const TensorMap& targets, const TensorMap& sources, const std::string& source_name,
+                        const LoadOptions& options) {
+  TensorMap found = renamed(sources, options, source_name);
+  LoadReport report{.missing = missing_names(targets, found)};
+  std::unordered_map<const c10::TensorImpl*, std::string> loaded_from;
+  for (auto& [name, tensor] : found) {
+    const auto target = targets.find(name);
+    if (target == targets.end()) {
+      report.unexpected.push_back(name);
+      continue;
+    }
+    const at::ScalarType type = target->second.scalar_type();
+    if (options.convert_types && tensor.scalar_type() != type && tensor.is_floating_point() &&
+        at::isFloatingType(type)) {
+      tensor = converted(tensor, type, name, source_name);
+      report.converted.push_back(name);
+    }
+    const auto [first, is_first] = loaded_from.try_emplace(target->second.unsafeGetTensorImpl(), name);
+    if (const at::Tensor& other = found.at(first->second);
+        !is_first && describe(other) == describe(tensor) && !other.isclose(tensor, 0, 0, true).all().item<bool>()) {
+      fail(quote(first->second), " and ", quote(name), " are one tied tensor in the model, but differ in ",
+           quote(source_name));
+    }
+  }
+
+  TensorMap wanted = targets;
+  if (!options.strict) {
+    for (const std::string& name : report.missing) wanted.erase(name);
+    for (const std::string& name : report.unexpected) found.erase(name);
+  }
+  copy_by_name(wanted, found, source_name);
+  return report;
 }
 
 }  // namespace lockstep::detail

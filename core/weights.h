@@ -1,6 +1,8 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,7 +21,28 @@ TensorMap weights_of(const Module& module) {
   return weights;
 }
 
+struct LoadOptions {
+  /// Whether a name that only the model or only the file has is an error. A shape that differs always is.
+  bool strict = true;
+
+  /// Gives the model's name for one in the file, or nothing to leave that tensor out.
+  std::function<std::optional<std::string>(const std::string& name)> rename;
+
+  /// Whether floating-point tensors may have another type than the model's. A value that would overflow is an error.
+  bool convert_types = false;
+};
+
+/// The names are the model's, and those that `rename` gave.
+struct LoadReport {
+  std::vector<std::string> missing;  ///< These keep their values.
+  std::vector<std::string> unexpected;
+  std::vector<std::string> converted;
+};
+
 namespace detail {
+
+LoadReport load_by_name(const TensorMap& targets, const TensorMap& sources, const std::string& source_name,
+                        const LoadOptions& options);
 
 /// `tensor`, detached, with one element along each dimension in which `layout` is expanded and so repeats itself. Only
 /// that much of an expanded tensor can be written to.
@@ -41,10 +64,11 @@ void save_weights(const Module& module, const std::filesystem::path& path) {
   save_safetensors(path, {.tensors = weights_of(module), .metadata = {{"format", "pt"}}});
 }
 
-/// Copies a file's tensors into a module by name. Any difference in names, shapes or types is an error.
+/// Copies a safetensors file's tensors into a module by name, in place. If they do not fit, it changes nothing and
+/// throws a list of the differences. It is not a collective: call it before wrapping, or on every rank.
 template <ModuleLike Module>
-void load_weights(const Module& module, const std::filesystem::path& path) {
-  detail::copy_by_name(weights_of(module), load_safetensors(path).tensors, path.string());
+LoadReport load_weights(const Module& module, const std::filesystem::path& path, const LoadOptions& options = {}) {
+  return detail::load_by_name(weights_of(module), load_safetensors(path).tensors, path.string(), options);
 }
 
 }  // namespace lockstep

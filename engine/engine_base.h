@@ -53,6 +53,12 @@ struct EngineHooks {
   std::vector<std::function<void(EngineBase&)>> before_run;
   std::vector<std::function<void(EngineBase&, const Boundary&)>> at_boundary;
 
+  /// When a run goes on in place after an interrupt, which passes neither of those.
+  std::vector<std::function<void()>> on_continue;
+
+  /// When a signal has stopped the run, on all ranks together.
+  std::vector<std::function<void()>> on_stop;
+
   /// Whenever `run` returns or throws. They must not throw, or call a collective.
   std::vector<std::function<void()>> after_run;
 
@@ -103,13 +109,14 @@ class EngineBase {
   /// Fires Interrupt and returns from `run`. The next `run` goes on in place; keep the data alive until then.
   void interrupt() { hooks_.requests |= detail::kInterrupt; }
 
-  /// The first handler of that type that `attach` has taken over, or null.
+  /// The handlers of that type that `attach` has taken over, in that order.
   template <class Handler>
-  [[nodiscard]] Handler* find() const {
+  [[nodiscard]] std::vector<Handler*> attached() const {
+    std::vector<Handler*> found;
     for (const auto& [type, object] : attachments_) {
-      if (*type == typeid(Handler)) return static_cast<Handler*>(object.get());
+      if (*type == typeid(Handler)) found.push_back(static_cast<Handler*>(object.get()));
     }
-    return nullptr;
+    return found;
   }
 
   State& state() { return *state_; }

@@ -37,6 +37,7 @@ void EngineBase::run_source(std::unique_ptr<detail::Source> source, const void* 
     history_ = History::Ended;
     feed_.disconnect();
     fire(Event::Interrupt);
+    for (const auto& hook : hooks_.on_stop) hook();
     throw;
   } catch (...) {
     history_ = History::None;
@@ -67,7 +68,9 @@ void EngineBase::prepare_run(std::unique_ptr<detail::Source> source, const void*
   }
   if (has_limits || (!state_->max_epochs && !state_->max_iterations)) set_limits(options);
 
-  if (!in_place) {
+  if (in_place) {
+    for (const auto& hook : hooks_.on_continue) hook();
+  } else {
     for (const auto& hook : hooks_.before_run) hook(*this);
   }
   state_->resumed = history_ != History::None;

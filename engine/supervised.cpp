@@ -62,6 +62,11 @@ class TrainingStep {
   DataParallelBase& model() { return model_; }
   std::optional<GradScaler>& scaler() { return scaler_; }
 
+  void start() {
+    model_.zero_grad();
+    latest_loss_.reset();
+  }
+
   SupervisedOutput run(SupervisedEngine& engine, const Batch& batch) {
     // A model that is already training may have parts in evaluation mode on purpose.
     if (!model_.detail_module().is_training()) model_.train();
@@ -139,7 +144,7 @@ SupervisedEngine make_trainer(const DataParallelBase& model, Optimizer& optimize
   if (auto& scaler = step->scaler()) trainer.track("scaler", *scaler);
   trainer.detail_hooks().is_mid_step = [step] { return step->model().is_accumulating(); };
 
-  trainer.on(Event::Started, "supervised_trainer", [step] { step->model().zero_grad(); });
+  trainer.on(Event::Started, "supervised_trainer", [step] { step->start(); });
   trainer.on(Event::EpochCompleted | Event::Terminate, "supervised_trainer",
              [step](SupervisedEngine& engine) { step->finish(engine); });
   return trainer;

@@ -1,4 +1,4 @@
-// Trains a classifier on Fashion-MNIST. The same program runs alone and on any number of ranks:
+// Trains a classifier on Fashion-MNIST. The same program runs alone and on any number of ranks, on CPUs or GPUs:
 //
 //   train_images --data DIR
 //   lockstep launch -n 4 train_images --data DIR
@@ -6,28 +6,20 @@
 
 #include <iostream>
 
-#include <nlohmann/json.hpp>
-
 #include <lockstep/lockstep.h>
 
 #include "image_models.h"
+#include "run_settings.h"
 
 namespace {
 
 struct Settings {
+  RunSettings run{.out = "runs/train_images", .batch_size = 128, .usual_epochs = 2};
   std::filesystem::path data = "/usr/share/datasets/fashion-mnist";
-  std::filesystem::path out = "runs/train_images";
   std::string model = "cnn";
   std::string optimizer = "adamw";
-  std::optional<int64_t> epochs;
-  std::optional<int64_t> max_iterations;
-  int64_t batch_size = 128;
   std::optional<double> lr;
-  std::optional<int64_t> checkpoint_every;
-  bool resume = false;
-  std::string precision = "fp32";
   std::optional<int64_t> benchmark_dataflow;
-  bool profile = false;
 };
 
 std::unique_ptr<lockstep::Optimizer> make_optimizer(const lockstep::DataParallelBase& model, const Settings& settings) {
@@ -39,69 +31,49 @@ std::unique_ptr<lockstep::Optimizer> make_optimizer(const lockstep::DataParallel
 }
 
 lockstep::DataLoader<lockstep::Batch> training_data(const lockstep::World& world, const Settings& settings) {
-  return {world, fashion_mnist(settings.data, "train"), {.global_batch_size = settings.batch_size, .shuffle = true}};
+  return {
+      world, fashion_mnist(settings.data, "train"), {.global_batch_size = settings.run.batch_size, .shuffle = true}};
 }
 
 void benchmark_dataflow(const lockstep::World& world, const Settings& settings, int64_t iterations) {
-  if (world.rank() == 0) lockstep::prepare_folder(settings.out);
+  if (world.rank() == 0) lockstep::prepare_folder(settings.run.out);
   lockstep::DataflowBenchmark benchmark(world,
                                         {.iterations = iterations, .compare_pageable = !world.device().is_cpu()});
   const lockstep::DataflowReport& report = benchmark.run(training_data(world, settings));
   if (world.rank() != 0) return;
   std::cout << report.table() << '\n';
-  lockstep::write_file(settings.out / "dataflow.json", report.json());
+  lockstep::write_file(settings.run.out / "dataflow.json", report.json());
 }
 
 void train(const lockstep::World& world, const Settings& settings) {
+  const RunSettings& run = settings.run;
   const lockstep::DataLoader train_set = training_data(world, settings);
   const lockstep::DataLoader test_set(world, fashion_mnist(settings.data, "t10k"), {.global_batch_size = 250});
-  const lockstep::Precision precision = lockstep::parse_precision(settings.precision);
-  // Gradients of a mean, not of a sum, suit the scaler's first guess.
-  const auto nominal_weight = static_cast<double>(precision == lockstep::Precision::Float16 ? settings.batch_size : 1);
   const lockstep::DataParallel model(world, image_model(settings.model),
-                                     {.channels_last = true, .nominal_weight = nominal_weight});
+                                     {.channels_last = true, .nominal_weight = run.nominal_weight(run.batch_size)});
   const auto optimizer = make_optimizer(model, settings);
+  auto trainer =
+      lockstep::supervised_trainer(model, *optimizer, lockstep::cross_entropy, {.precision = run.precision()});
 
-  auto evaluator = lockstep::supervised_evaluator(model, {.precision = precision});
+  auto evaluator = lockstep::supervised_evaluator(model, {.precision = run.precision()});
   evaluator.attach("accuracy", lockstep::Accuracy());
   evaluator.attach("loss", lockstep::Loss(lockstep::cross_entropy));
   evaluator.attach(lockstep::ProgressBar({.description = "Test"}));
 
-  auto trainer = lockstep::supervised_trainer(model, *optimizer, lockstep::cross_entropy, {.precision = precision});
-  trainer.attach(lockstep::Checkpointer({.folder = settings.out / "checkpoints",
-                                         .resume = settings.resume,
-                                         .every_iterations = settings.checkpoint_every,
-                                         .at_end = settings.checkpoint_every || settings.resume}));
-  const lockstep::DefaultHandlers defaults = lockstep::attach_defaults(trainer);
-  if (settings.profile) {
-    trainer.attach(lockstep::HandlersTimeProfiler({.csv = settings.out / "profile.csv"}));
-    trainer.attach(lockstep::Timeline({.trace = settings.out / "trace.json"}));
-  }
-  int64_t evaluated_at = -1;
-  const auto evaluate = [&] {
-    if (std::exchange(evaluated_at, trainer.state().iteration) != trainer.state().iteration) evaluator.run(test_set);
-  };
-  trainer.on(lockstep::Event::EpochCompleted, "evaluate", evaluate);
-
   lockstep::log::info("Training ", settings.model, " on ", world);
-  trainer.run(train_set, {.max_epochs = settings.max_iterations ? settings.epochs : settings.epochs.value_or(2),
-                          .max_iterations = settings.max_iterations});
-  if (defaults.stop_on_nan.diverged_at()) throw lockstep::Error("there is no model to save, since the run diverged");
-  evaluate();
+  const lockstep::RunParameters parameters{{"model", settings.model},
+                                           {"optimizer", settings.optimizer},
+                                           {"batch_size", run.batch_size},
+                                           {"lr", optimizer->learning_rate(0)}};
+  nlohmann::ordered_json summary = train_and_evaluate(run, parameters, trainer, train_set, evaluator, test_set);
 
   if (world.rank() != 0) return;
   const double accuracy = evaluator.state().metrics.at("accuracy");
-  const nlohmann::ordered_json summary{{"world_size", world.size()},
-                                       {"backend", to_string(world.backend())},
-                                       {"device", c10::DeviceTypeName(world.device().type(), true)},
-                                       {"precision", settings.precision},
-                                       {"iterations", trainer.state().iteration},
-                                       {"samples_per_second", defaults.throughput.samples_per_second()},
-                                       {"test_samples", evaluator.state().samples},
-                                       {"test_accuracy", accuracy}};
-  lockstep::save_weights(model, settings.out / "model.safetensors");
-  lockstep::write_file(settings.out / "summary.json", summary.dump(2) + '\n');
-  lockstep::log::info("Test accuracy ", accuracy, ". The model and its summary are in ", settings.out);
+  summary["test_samples"] = evaluator.state().samples;
+  summary["test_accuracy"] = accuracy;
+  lockstep::save_weights(model, run.out / "model.safetensors");
+  lockstep::write_file(run.out / "summary.json", summary.dump(2) + '\n');
+  lockstep::log::info("Test accuracy ", accuracy, ". The model and its summary are in ", run.out);
 }
 
 }  // namespace
@@ -110,20 +82,12 @@ int main(int argc, char** argv) {
   Settings settings;
   lockstep::Flags flags("Trains a classifier on Fashion-MNIST, on any number of ranks.");
   flags.add("--data", settings.data, "Folder of the four IDX files, gzipped or not", "FASHION_MNIST_DIR");
-  flags.add("--out", settings.out, "Folder for model.safetensors, summary.json and checkpoints");
   flags.add("--model", settings.model, "Network to train", {"mlp", "cnn"});
   flags.add("--optimizer", settings.optimizer, "sgd has a momentum of 0.9", {"adamw", "sgd"});
-  flags.add("--epochs", settings.epochs, "Passes over the data: 2, unless --max-iters is given", 1);
-  flags.add("--max-iters", settings.max_iterations, "Stop after this many iterations", 1);
-  flags.add("--batch-size", settings.batch_size, "Samples in a batch, over all ranks", 1);
   flags.add("--lr", settings.lr, "Learning rate: 0.001 for adamw, 0.01 for sgd", 0);
-  flags.add("--checkpoint-every", settings.checkpoint_every, "Iterations between checkpoints", 1);
-  flags.add("--resume", settings.resume, "Go on from the newest checkpoint in the --out folder");
-  flags.add("--precision", settings.precision, "Of matrix products and convolutions. Weights stay float32",
-            {"fp32", "bf16", "fp16"});
+  settings.run.add_to(flags);
   flags.add("--benchmark-dataflow", settings.benchmark_dataflow,
             "Instead of training, time loading and uploading this many batches", 1);
-  flags.add("--profile", settings.profile, "Say where the time goes, and write trace.json and profile.csv");
   return lockstep::run(argc, argv, flags, [&](const lockstep::World& world) {
     if (settings.benchmark_dataflow) return benchmark_dataflow(world, settings, *settings.benchmark_dataflow);
     train(world, settings);

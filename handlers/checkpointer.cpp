@@ -18,6 +18,13 @@ using detail::concat;
 using detail::fail;
 using detail::quote;
 
+namespace {
+
+/// The snapshot is a handler, so that the profilers see what it costs.
+const Event kSnapshot("Snapshot", Event::Counter::Iteration);
+
+}  // namespace
+
 class Checkpointer::Keeper {
  public:
   explicit Keeper(CheckpointOptions options) : options_(std::move(options)) {
@@ -40,6 +47,7 @@ class Checkpointer::Keeper {
     engine.on(Event::IterationCompleted, "Checkpointer", [this](EngineBase& running) { watch(running); });
     engine.on(Event::Interrupt | Event::ExceptionRaised, "Checkpointer", [this] { signals_.reset(); });
     engine.on(Event::ExceptionRaised, "Checkpointer", [this] { has_run_ = false; });  // A retry is a new start.
+    engine.on(kSnapshot, "Checkpointer", [this](EngineBase& running) { take_snapshot(running); });
     engine.detail_hooks().before_run.emplace_back(std::bind_front(&Keeper::before_run, this));
     engine.detail_hooks().at_boundary.emplace_back(std::bind_front(&Keeper::at_boundary, this));
   }
@@ -125,9 +133,16 @@ class Checkpointer::Keeper {
 
   /// Returns false if the run has diverged, whose checkpoints would only push out the good ones.
   bool save(EngineBase& engine) {
-    const detail::Span span(detail::SpanKind::Handler, "checkpoint");
     wanted_ = false;
     if (!is_fit_to_save(engine)) return false;
+    engine.fire(detail::kSavingCheckpoint);
+    is_saving_ = true;
+    engine.fire(kSnapshot);
+    return true;
+  }
+
+  void take_snapshot(EngineBase& engine) {
+    if (!std::exchange(is_saving_, false)) return;  // Another Checkpointer of this engine fired it.
     detail::Manifest manifest{.written_by = std::string(version()),
                               .iteration = engine.state().iteration,
                               .epoch = engine.state().epoch,
@@ -136,11 +151,9 @@ class Checkpointer::Keeper {
       if (const double score = options_.keep_best->score(); std::isfinite(score)) manifest.score = score;
     }
     if (writer_) writer_->wait();  // So that no two snapshots are in memory at once.
-    engine.fire(detail::kSavingCheckpoint);
     auto parts = detail::snapshot_run(engine, world_);
     last_saved_ = engine.now();
     if (writer_) writer_->start(manifest, std::move(parts));
-    return true;
   }
 
   std::string finish_writing() {
@@ -174,6 +187,7 @@ class Checkpointer::Keeper {
   bool has_run_ = false;
   bool wanted_ = false;
   bool wants_score_ = false;
+  bool is_saving_ = false;
   bool stopping_ = false;
 };
 

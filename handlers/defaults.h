@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
 #include <lockstep/handlers/checkpointer.h>
@@ -29,14 +30,17 @@ struct DefaultHandlers {
 };
 
 /// Attaches the usual set: a Scheduler, StopOnNan, a ProgressBar, Throughput, History and a Checkpointer. A handler of
-/// one of those types that the trainer already has takes the default's place.
+/// one of those types that the trainer already has takes the default's place, with its own options.
 template <class Batch, class Output>
 DefaultHandlers attach_defaults(Engine<Batch, Output>& trainer, const DefaultOptions& options = {}) {
   const auto provide = [&]<class Handler>(Handler handler) -> Handler& {
-    Handler* const own = trainer.template find<Handler>();
-    return own != nullptr ? *own : trainer.attach(std::move(handler));
+    const std::vector<Handler*> own = trainer.template attached<Handler>();
+    return own.empty() ? trainer.attach(std::move(handler)) : *own.front();
   };
-  if (options.schedule) provide(Scheduler(*options.schedule));
+  const auto sets_rate = [](const Scheduler* scheduler) { return scheduler->options().option == "lr"; };
+  if (options.schedule && std::ranges::none_of(trainer.template attached<Scheduler>(), sets_rate)) {
+    trainer.attach(Scheduler(*options.schedule));
+  }
   const StopOnNan& stop_on_nan = provide(StopOnNan());
   provide(ProgressBar());
   const Throughput& throughput = provide(Throughput());

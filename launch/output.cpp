@@ -12,6 +12,7 @@
 #include <deque>
 
 #include <lockstep/core/error.h>
+#include <lockstep/launch/process.h>
 
 namespace lockstep::launch {
 
@@ -89,10 +90,9 @@ Relay::Relay(int destination, std::shared_ptr<Descriptor> log)
     : destination_(destination), is_terminal_(isatty(destination) != 0), log_(std::move(log)) {
   // A log file should hold plain lines, so with one the rank is not told of the terminal.
   if (!is_terminal_ || log_ || !open_terminal_like(destination, reading_end_, writing_end_)) {
-    std::array<int, 2> ends{};
-    if (pipe2(ends.data(), O_CLOEXEC) != 0) detail::fail_with_errno("cannot create a pipe for a rank's output");
-    reading_end_ = Descriptor(ends[0]);
-    writing_end_ = Descriptor(ends[1]);
+    Pipe pipe;
+    reading_end_ = std::move(pipe.reading_end);
+    writing_end_ = std::move(pipe.writing_end);
   }
   fcntl(reading_end_.get(), F_SETFL, O_NONBLOCK);
 }

@@ -18,18 +18,6 @@ using detail::Descriptor;
 
 namespace {
 
-struct Pipe {
-  Descriptor reading_end;
-  Descriptor writing_end;
-
-  Pipe() {
-    std::array<int, 2> ends{};
-    if (pipe2(ends.data(), O_CLOEXEC) != 0) detail::fail_with_errno("cannot create a pipe");
-    reading_end = Descriptor(ends[0]);
-    writing_end = Descriptor(ends[1]);
-  }
-};
-
 pid_t fork_or_fail() {
   const pid_t child = fork();
   if (child < 0) detail::fail_with_errno("cannot start a process");
@@ -80,6 +68,13 @@ void bind_to(const std::vector<int>& cpus) {
 }
 
 }  // namespace
+
+Pipe::Pipe() {
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) detail::fail_with_errno("cannot create a pipe");
+  reading_end = Descriptor(ends[0]);
+  writing_end = Descriptor(ends[1]);
+}
 
 pid_t spawn(const ProcessSetup& setup) {
   Pipe failures;

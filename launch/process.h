@@ -17,6 +17,14 @@ class CannotRun : public Error {
   using Error::Error;
 };
 
+/// Both ends are closed on exec.
+struct Pipe {
+  detail::Descriptor reading_end;
+  detail::Descriptor writing_end;
+
+  Pipe();
+};
+
 struct ProcessSetup {
   std::vector<std::string> command;
   std::map<std::string, std::string> variables;

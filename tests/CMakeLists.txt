@@ -14,15 +14,17 @@ endfunction()
 # LibTorch's headers are slow, so there are few programs.
 add_library(test_support OBJECT support/testing.cpp)
 add_executable(lockstep_tests
-  core/safetensors_test.cpp
+  core/safetensors_test.cpp core/weights_test.cpp
   distributed/collectives_test.cpp distributed/data_parallel_test.cpp distributed/optimizers_test.cpp
   distributed/matmul_test.cpp distributed/placement_test.cpp distributed/startup_test.cpp
   engine/data_test.cpp engine/dataflow_test.cpp engine/engine_test.cpp engine/supervised_test.cpp
-  handlers/checkpointer_test.cpp handlers/metrics_test.cpp handlers/profilers_test.cpp
+  handlers/checkpointer_test.cpp handlers/profilers_test.cpp
   handlers/progress_test.cpp)
 add_executable(scenario scenarios/scenario.cpp)
 add_executable(resumable scenarios/resumable.cpp)
-lockstep_test_code(test_support lockstep_tests scenario resumable)
+add_executable(gpt_logits scenarios/gpt_logits.cpp)
+lockstep_test_code(test_support lockstep_tests scenario resumable gpt_logits)
+target_link_libraries(gpt_logits PRIVATE gpt)
 target_link_libraries(lockstep_tests PRIVATE test_support nlohmann_json::nlohmann_json)
 
 add_subdirectory(docs)

@@ -5,7 +5,7 @@ namespace lockstep {
 AdamW::AdamW(const DataParallelBase& model, const AdamWOptions& options)
     : AdamW(model, std::vector{ParameterGroup<AdamWOptions>{model.parameters(), options}}) {}
 
-AdamW::AdamW(const DataParallelBase& model, const std::vector<ParameterGroup<AdamWOptions>>& groups)
+AdamW::AdamW(const std::vector<ParameterGroup<AdamWOptions>>& groups, const DataParallelBase& model)
     : ShardedOptimizerWith(model, groups, {"exp_avg", "exp_avg_sq"}) {
   for (size_t group = 0; group < groups.size(); ++group) check_options(group);
 }

@@ -16,9 +16,15 @@ struct AdamWOptions {
 class AdamW final : public detail::ShardedOptimizerWith<AdamWOptions> {
  public:
   explicit AdamW(const DataParallelBase& model, const AdamWOptions& options = {});
-  AdamW(const DataParallelBase& model, const std::vector<ParameterGroup<AdamWOptions>>& groups);
+
+  /// A template only so that GCC 12 prefers the first for options in braces.
+  template <class = void>
+  AdamW(const DataParallelBase& model, const std::vector<ParameterGroup<AdamWOptions>>& groups)
+      : AdamW(groups, model) {}
 
  private:
+  AdamW(const std::vector<ParameterGroup<AdamWOptions>>& groups, const DataParallelBase& model);
+
   [[nodiscard]] std::vector<detail::OptionRef> options_of(size_t group) const override;
   void check_options(size_t group) const override;
   [[nodiscard]] bool uses_moments(size_t /*group*/) const override { return true; }

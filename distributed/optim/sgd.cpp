@@ -5,7 +5,7 @@ namespace lockstep {
 SGD::SGD(const DataParallelBase& model, const SGDOptions& options)
     : SGD(model, std::vector{ParameterGroup<SGDOptions>{model.parameters(), options}}) {}
 
-SGD::SGD(const DataParallelBase& model, const std::vector<ParameterGroup<SGDOptions>>& groups)
+SGD::SGD(const std::vector<ParameterGroup<SGDOptions>>& groups, const DataParallelBase& model)
     : ShardedOptimizerWith(model, groups, {"momentum_buffer"}) {
   for (size_t group = 0; group < groups.size(); ++group) check_options(group);
 }

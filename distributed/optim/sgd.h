@@ -16,9 +16,14 @@ struct SGDOptions {
 class SGD final : public detail::ShardedOptimizerWith<SGDOptions> {
  public:
   explicit SGD(const DataParallelBase& model, const SGDOptions& options = {});
-  SGD(const DataParallelBase& model, const std::vector<ParameterGroup<SGDOptions>>& groups);
+
+  /// A template only so that GCC 12 prefers the first for options in braces.
+  template <class = void>
+  SGD(const DataParallelBase& model, const std::vector<ParameterGroup<SGDOptions>>& groups) : SGD(groups, model) {}
 
  private:
+  SGD(const std::vector<ParameterGroup<SGDOptions>>& groups, const DataParallelBase& model);
+
   [[nodiscard]] std::vector<detail::OptionRef> options_of(size_t group) const override;
   void check_options(size_t group) const override;
   [[nodiscard]] bool uses_moments(size_t group) const override { return options(group).momentum != 0; }

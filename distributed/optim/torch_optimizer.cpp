@@ -10,6 +10,7 @@
 #include <torch/optim/sgd.h>
 
 #include <lockstep/core/trace.h>
+#include <lockstep/distributed/agreement.h>
 #include <lockstep/distributed/parallel/reducer.h>
 
 namespace lockstep {
@@ -227,11 +228,9 @@ void TorchOptimizer::check_rates_agree() const {
   std::string own;
   for (size_t group = 0; group < group_count(); ++group)
     own += concat(group > 0 ? ", " : "", std::setprecision(17), learning_rate(group));
-  const std::vector<std::string> rates = model_.world().labelled("the optimizer's step").all_gather(own);
-  for (size_t rank = 1; rank < rates.size(); ++rank) {
-    if (rates[rank] != rates.front())
-      fail("the learning rate is ", rates[rank], " on rank ", rank, ", but ", rates.front(),
-           " on rank 0. Change it on every rank");
+  if (const auto other = detail::find_dissent(model_.world().labelled("the optimizer's step"), own)) {
+    fail("the learning rate is ", other->text, " on rank ", other->rank, ", but ", other->text_of_rank_zero,
+         " on rank 0. Change it on every rank");
   }
 }
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <span>
 
+#include <lockstep/distributed/agreement.h>
+
 namespace lockstep::detail {
 
 LoaderBase::LoaderBase(const World& world, int64_t samples, const DataLoaderOptions& options, Load load,
@@ -23,12 +25,8 @@ LoaderBase::LoaderBase(const World& world, int64_t samples, const DataLoaderOpti
     fail("DataLoader's prefetch must be 1 to ", kMost, ", not ", options.prefetch);
   limits_.ahead = options.workers * options.prefetch;
 
-  const std::vector<std::string> identities =
-      world.labelled("DataLoader's check of the dataset").all_gather(identity());
-  const auto other =
-      std::ranges::find_if(identities, [&](const std::string& text) { return text != identities.front(); });
-  if (other != identities.end()) {
-    fail("rank ", other - identities.begin(), "'s DataLoader has ", *other, ", but rank 0's has ", identities.front(),
+  if (const auto other = find_dissent(world.labelled("DataLoader's check of the dataset"), identity())) {
+    fail("rank ", other->rank, "'s DataLoader has ", other->text, ", but rank 0's has ", other->text_of_rank_zero,
          ". Every rank needs the whole dataset and the same options");
   }
   if (size() < 1) fail("DataLoader has no batch to give from ", identity());

@@ -9,6 +9,7 @@
 #include <lockstep/core/generators.h>
 #include <lockstep/core/log.h>
 #include <lockstep/core/random.h>
+#include <lockstep/distributed/agreement.h>
 #include <lockstep/distributed/dispatch.h>
 
 namespace lockstep::detail {
@@ -78,13 +79,9 @@ std::string on_rank_zero_for_all(const World& world, const std::function<std::st
 
 void check_run_can_be_saved(EngineBase& engine, const World& world) {
   const auto& tracked = engine.detail_hooks().tracked;
-  const std::vector<std::string> names =
-      world.labelled("the Checkpointer's check").all_gather(join(std::views::keys(tracked)));
-  for (size_t rank = 1; rank < names.size(); ++rank) {
-    if (names[rank] != names.front()) {
-      fail("rank ", rank, " tracks [", names[rank], "] for checkpoints, but rank 0 tracks [", names.front(),
-           "]. Attach and track objects with state on every rank");
-    }
+  if (const auto other = find_dissent(world.labelled("the Checkpointer's check"), join(std::views::keys(tracked)))) {
+    fail("rank ", other->rank, " tracks [", other->text, "] for checkpoints, but rank 0 tracks [",
+         other->text_of_rank_zero, "]. Attach and track objects with state on every rank");
   }
   for (const auto& [name, part] : tracked) part.save();
 }

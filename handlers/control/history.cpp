@@ -18,7 +18,9 @@ void History::attach_to(EngineBase& engine) & {
   engine.on(Event::EpochCompleted, "History", [this] { record(*state_, ""); });
   hooks.at_boundary.emplace(hooks.at_boundary.begin(), [this](EngineBase& running, const detail::Boundary& boundary) {
     using After = detail::Boundary::After;
-    if (boundary.after == After::Epoch || boundary.after == After::Run) record(running.state(), "");
+    // A run that ends before an epoch's first iteration still holds the metrics of the epoch before.
+    const bool ends_within_epoch = boundary.after == After::Run && running.state().iteration_in_epoch > 0;
+    if (boundary.after == After::Epoch || ends_within_epoch) record(running.state(), "");
   });
 }
 

@@ -1,5 +1,7 @@
 #include <lockstep/handlers/metrics/metric.h>
 
+#include <ATen/ops/stack.h>
+
 #include <lockstep/core/tensor_text.h>
 
 namespace lockstep {
@@ -61,6 +63,13 @@ void Metric::keep_least(const std::string& total, const at::Tensor& candidate) {
 
 void Metric::keep_greatest(const std::string& total, const at::Tensor& candidate) {
   put(Kind::Greatest, total, candidate);
+}
+
+void Metric::keep_moments(const std::string& total, const at::Tensor& values) {
+  if (values.numel() == 0) return;
+  const at::Tensor wide = values.to(at::kDouble);
+  const at::Tensor centre = wide.mean();
+  put(Kind::Moments, total, at::stack({centre.new_full({}, wide.numel()), centre, wide.sub(centre).square().sum()}));
 }
 
 void Metric::append(const std::string& total, const at::Tensor& rows) {

@@ -38,6 +38,10 @@ class Metric : public MetricBase {
   void keep_least(const std::string& total, const at::Tensor& candidate);
   void keep_greatest(const std::string& total, const at::Tensor& candidate);
 
+  /// Makes `total` three numbers for all the elements of all `values`: their count, their mean, and the sum of their
+  /// squared distances from that.
+  void keep_moments(const std::string& total, const at::Tensor& values);
+
   /// Keeps a copy of the rows, in their own type. They come back in an order that all totals share.
   void append(const std::string& total, const at::Tensor& rows);
 

@@ -33,8 +33,7 @@ void R2Score::accumulate(const at::Tensor& predictions, const at::Tensor& target
     fail_on_shapes("one prediction and one target for each sample", predictions, targets);
   add("errors", errors_of(predictions, targets).square().sum());
   const at::Tensor values = targets.to(at::kDouble);
-  add("sum", values.sum());
-  add("squares", values.square().sum());
+  keep_moments("targets", values);
   keep_least("least", values.min());
   keep_greatest("greatest", values.max());
 }
@@ -43,7 +42,7 @@ MetricValue R2Score::finish(const TensorMap& totals) const {
   const auto total = [&](const char* key) { return totals.at(key).item<double>(); };
   if (total("least") == total("greatest"))
     throw NoSamplesError(detail::concat(name(), " has no value, since all its targets are ", total("least")));
-  return 1 - total("errors") / (total("squares") - total("sum") * total("sum") / total("count"));
+  return 1 - total("errors") / totals.at("targets")[2].item<double>();
 }
 
 }  // namespace lockstep

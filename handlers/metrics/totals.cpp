@@ -5,6 +5,7 @@
 #include <iomanip>
 
 #include <ATen/ops/cat.h>
+#include <ATen/ops/stack.h>
 
 #include <lockstep/core/tensor_text.h>
 
@@ -14,7 +15,7 @@ namespace {
 using Kind = Totals::Kind;
 
 // Checkpoints hold these.
-constexpr std::array<std::string_view, 4> kPrefixes{"", "least:", "greatest:", "rows:"};
+constexpr std::array<std::string_view, 5> kPrefixes{"", "least:", "greatest:", "rows:", "moments:"};
 constexpr std::string_view kViolation = "violation:";
 
 std::string key_of(Kind kind, const std::string& name) {
@@ -27,7 +28,16 @@ std::pair<Kind, std::string> parse_key(const std::string& key) {
   return {static_cast<Kind>(kind), key.substr(kPrefixes.at(kind).size())};
 }
 
+/// By Chan's formula, which unlike a sum of squares does not cancel for values far from 0.
+at::Tensor combine_moments(const at::Tensor& left, const at::Tensor& right) {
+  const at::Tensor count = left[0].add(right[0]);
+  const at::Tensor distance = right[1].sub(left[1]);
+  const at::Tensor shift = distance.mul(right[0]).div(count);
+  return at::stack({count, left[1].add(shift), left[2].add(right[2]).add(distance.mul(shift).mul(left[0]))});
+}
+
 at::Tensor combine(Kind kind, const at::Tensor& left, const at::Tensor& right) {
+  if (kind == Kind::Moments) return combine_moments(left, right);
   if (kind == Kind::Least) return left.minimum(right);
   return kind == Kind::Greatest ? left.maximum(right) : left.add(right);
 }

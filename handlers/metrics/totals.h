@@ -15,7 +15,13 @@ std::vector<TensorMap> gather_tensors(const World& world, const TensorMap& own);
 /// Named tensors that combine in any order, so that those of all batches and ranks give one process's result.
 class Totals {
  public:
-  enum class Kind : uint8_t { Sum, Least, Greatest, Rows };
+  enum class Kind : uint8_t {
+    Sum,
+    Least,
+    Greatest,
+    Rows,
+    Moments,  ///< A count, a mean, and the sum of the squared distances from that.
+  };
 
   /// Never waits for a GPU. Rows keep their type, and the rest becomes float64.
   void put(Kind kind, const std::string& name, const at::Tensor& amount);

@@ -47,9 +47,9 @@ class TimeProfiler::Recorder final : public Observer {
     hooks.before_run.emplace_back([this](EngineBase& running) { start(running); });
     hooks.at_boundary.emplace_back([this](EngineBase& running, const Boundary& boundary) {
       if (boundary.after == Boundary::After::Start) open_csv(running);
-      harvest(/*wait=*/boundary.after == Boundary::After::Run);
-      if (boundary.after == Boundary::After::Run && options_.print) log::info(table());
+      boundary.after == Boundary::After::Run ? finish() : harvest(/*wait=*/false);
     });
+    hooks.on_stop.emplace_back([this] { finish(); });
     hooks.after_run.emplace_back([this] {
       if (csv_) csv_->finish();
     });
@@ -137,6 +137,11 @@ class TimeProfiler::Recorder final : public Observer {
     const auto [entry, is_new] = by_name_.try_emplace({name, event}, rows_.size());
     if (is_new) rows_.push_back({{name, event}});
     return entry->second;
+  }
+
+  void finish() {
+    harvest(/*wait=*/true);
+    if (options_.print) log::info(table());
   }
 
   void open_csv(const EngineBase& engine) {

@@ -14,7 +14,7 @@ struct ProfilerOptions {
   /// Rank 0 writes a row of seconds there for each iteration, as it goes. A resumed run adds to the file.
   std::filesystem::path csv;
 
-  /// Whether rank 0 prints the table when a run completes.
+  /// Whether rank 0 prints the table when a run completes, or a signal stops it.
   bool print = true;
 };
 

@@ -31,12 +31,19 @@ class Timeline::Recorder final : public Tracer, public std::enable_shared_from_t
 
   void attach_to(EngineBase& engine) {
     detail::EngineHooks& hooks = engine.detail_hooks();
-    // A span can keep this alive on the communication thread, where a World must not die, so the hook holds that.
-    hooks.at_boundary.emplace_back([this, world = engine.world() ? *engine.world() : World::alone()](
-                                       EngineBase& running, const detail::Boundary& boundary) {
+    // A span can keep this alive on the communication thread, where a World must not die, so the hooks hold that.
+    const World world = engine.world() ? *engine.world() : World::alone();
+    hooks.at_boundary.emplace_back([this, world](EngineBase& running, const detail::Boundary& boundary) {
       if (boundary.after == After::Start) start(running, world);
       if (boundary.after == After::Iteration && is_started_) close_iteration(world);
       if (boundary.after == After::Run && is_started_) finish(world);
+    });
+    hooks.on_continue.emplace_back([this] {
+      if (is_started_) Tracer::install(shared_from_this());
+    });
+    hooks.on_stop.emplace_back([this, world, &state = engine.state()] {
+      if (is_started_ && state.iteration >= first_iteration_ + iterations_) close_iteration(world);
+      if (is_started_) finish(world);
     });
     hooks.after_run.emplace_back([this] { pause(); });
   }

@@ -15,7 +15,7 @@ struct TimelineOptions {
   /// The trace holds so many of a run's first iterations, and is written once they are over. The verdict covers all.
   int64_t trace_iterations = 200;
 
-  /// Whether rank 0 prints the verdict when a run completes.
+  /// Whether rank 0 prints the verdict when a run completes, or a signal stops it.
   bool print = true;
 };
 

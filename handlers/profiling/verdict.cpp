@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include <lockstep/core/table.h>
 #include <lockstep/core/text.h>

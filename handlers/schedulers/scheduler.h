@@ -48,6 +48,8 @@ class Scheduler {
   /// The steps that are done. A run that is not resumed starts again from 0.
   [[nodiscard]] int64_t steps() const { return steps_; }
 
+  [[nodiscard]] const SchedulerOptions& options() const { return options_; }
+
   [[nodiscard]] StateDict state_dict() const;
   void load_state_dict(const StateDict& state);
 

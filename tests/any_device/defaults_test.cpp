@@ -70,6 +70,7 @@ TEST(RanksDefaults, OneCallGivesTheUsualSetAndOnesOwnReplacesItsKind) {
     const ProgressDisplay display{[] { return std::optional<int>(); }, [&](std::string_view /*line*/) { ++lines; }};
     trainer.attach(ProgressBar({.display = display}));
     if (has_own) trainer.attach(Checkpointer({.folder = folder / "own", .every_iterations = 5, .at_end = false}));
+    trainer.attach(Scheduler(0.5, {.option = "momentum"}));
     const DefaultHandlers defaults = attach_defaults(
         trainer, {.folder = folder / "usual", .every_epochs = 2, .schedule = Schedule::linear(1.1, 0, 11)});
     trainer.on(Event::IterationStarted.once(11), [&] { EXPECT_NEAR(optimizer.learning_rate(0), 0.1, 1e-12); });

@@ -99,6 +99,14 @@ TEST(History, KeepsEachMetricsValueForEachEpoch) {
   EXPECT_EQ(numbers_of(history.at("mean")), (Series{{1, 1.5}}));
 }
 
+TEST(History, HasNoEntryForAnEpochThatNeverRan) {
+  Engine<int> engine([](Engine<int>& self, int batch) { self.state().metrics["last"] = batch; });
+  const History& history = engine.attach(History());
+  engine.on(Event::EpochStarted.once(2), [&] { engine.terminate(); });
+  engine.run(std::vector{1, 2}, {.max_epochs = 3});
+  EXPECT_EQ(history.at("last").size(), 1U);
+}
+
 TEST(RanksControl, HandlersAndMetricsResumeExactly) {
   expect_exact_resume(
       [](SmallTraining& training) {

@@ -229,6 +229,18 @@ TEST(Metrics, HandleTiesThresholdsAndIgnoredTargets) {
   EXPECT_EQ(value_after(RocAuc({Averaging::Micro}), scores, marks).item<double>(), 6.5 / 9);
 }
 
+TEST(RanksMetrics, R2DoesNotDependOnTheTargetsMean) {
+  const at::Tensor targets = seeded({12}, 1, at::kDouble);
+  const at::Tensor predictions = targets.add(seeded({12}, 2, at::kDouble).div(3));
+  R2Score far;
+  for (int64_t first = 0; first < 12; first += 4) {
+    far.update(own_rows(predictions.narrow(0, first, 4)).add(1e8), own_rows(targets.narrow(0, first, 4)).add(1e8));
+  }
+  const at::Tensor unexplained =
+      predictions.sub(targets).square().sum().div(targets.sub(targets.mean()).square().sum());
+  EXPECT_NEAR(far.compute(world()), 1 - unexplained.item<double>(), 1e-6);
+}
+
 TEST(Metrics, AReportPrintsAsATable) {
   const at::Tensor report = value_after(ClassificationReport(), at::tensor({0, 1, 1, 1}), at::tensor({0, 0, 0, 1}));
   EXPECT_EQ(ClassificationReport::format(report, {"cat", "dog"}),

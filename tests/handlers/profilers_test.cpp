@@ -1,3 +1,4 @@
+#include <csignal>
 #include <ranges>
 
 #include <nlohmann/json.hpp>
@@ -38,7 +39,7 @@ struct Timed {
   }
 };
 
-const TimeStatistics& times_of(const std::vector<ProfileRow>& rows, const std::string& name) {
+TimeStatistics times_of(const std::vector<ProfileRow>& rows, const std::string& name) {
   const auto found = std::ranges::find(rows, name, &ProfileRow::name);
   if (found == rows.end()) detail::fail("there is no row ", name);
   return found->times;
@@ -53,7 +54,7 @@ TEST(BasicTimeProfiler, ReportsProcessingDataflowAndEachEventsHandlers) {
   timed.run(3);
 
   const std::vector<ProfileRow> rows = profiler.results();
-  const TimeStatistics& processing = times_of(rows, "Processing");
+  const TimeStatistics processing = times_of(rows, "Processing");
   EXPECT_EQ(processing.total(), Seconds(21));
   EXPECT_EQ(std::pair(processing.min(), processing.min_index()), std::pair(Seconds(1), int64_t{0}));
   EXPECT_EQ(std::pair(processing.max(), processing.max_index()), std::pair(Seconds(6), int64_t{5}));
@@ -61,7 +62,7 @@ TEST(BasicTimeProfiler, ReportsProcessingDataflowAndEachEventsHandlers) {
   EXPECT_DOUBLE_EQ(processing.deviation().count(), std::sqrt(3.5));
   EXPECT_EQ(times_of(rows, "Dataflow").total(), Seconds(6));
   EXPECT_EQ(times_of(rows, "Halfway").total(), Seconds(60));
-  const TimeStatistics& completed = times_of(rows, "IterationCompleted");
+  const TimeStatistics completed = times_of(rows, "IterationCompleted");
   EXPECT_EQ(completed.count(), 6);
   EXPECT_EQ(std::pair(completed.max(), completed.max_index()), std::pair(Seconds(2.5), int64_t{3}));
   EXPECT_EQ(times_of(rows, "EpochStarted").count(), 0);
@@ -162,6 +163,27 @@ TEST(Verdict, SplitsCollectivesIntoCommunicationAndWaiting) {
   verdict = builder.verdict(2);
   EXPECT_EQ(verdict.waited_for, std::nullopt);
   EXPECT_EQ(verdict.bottleneck, "waiting");
+}
+
+TEST(Profilers, GoOnAfterAnInterruptAndFinishAtASignal) {
+  const TemporaryFolder folder;
+  Timed timed;
+  timed.engine.attach(Checkpointer({.folder = folder / "checkpoints"}));
+  const auto& profiler = timed.engine.attach(HandlersTimeProfiler({.csv = folder / "profile.csv"}));
+  const Timeline& timeline = timed.engine.attach(Timeline({.trace = folder / "trace.json"}));
+  timed.engine.on(Event::IterationCompleted.once(1), [&] { timed.engine.interrupt(); });
+  timed.engine.on(Event::IterationStarted.once(3), [] { ASSERT_EQ(std::raise(SIGUSR1), 0); });
+  const std::vector<int> batches(9);
+  timed.add(Event::IterationCompleted, "slow", 2);
+  timed.engine.run(batches);
+  EXPECT_THROW(timed.engine.run(batches), Stopped);
+
+  EXPECT_EQ(timeline.verdict().iterations, 3);
+  EXPECT_DOUBLE_EQ(timeline.verdict().overall.compute, 0.5);
+  EXPECT_TRUE(exists(folder / "trace.json"));
+  EXPECT_EQ(std::ranges::count(read_text(folder / "profile.csv"), '\n'), 1 + 3);
+  const std::vector<ProfileRow> rows = profiler.results();
+  EXPECT_EQ(std::ranges::find(rows, "Snapshot", &ProfileRow::event)->times.count(), 1);
 }
 
 TEST(RanksTimeline, CoversAnyLengthOfRunAndTracesItsStart) {

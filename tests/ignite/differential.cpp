@@ -124,6 +124,7 @@ struct Weights {
   [[nodiscard]] static std::vector<Weights> children() { return {}; }
   [[nodiscard]] static bool is_training() { return true; }
   static void train(bool /*on*/) {}
+  static void to(at::Device /*device*/) {}
 
   std::vector<NamedTensor> list;
 };
