@@ -57,7 +57,7 @@ class Logger {
   void attach_to(EngineBase& trainer) const;
 
   /// For a loop without an engine: starts a new run, or with `resume` continues the folder's run if it has one.
-  /// Otherwise the first point starts a new run. Later calls do nothing.
+  /// Later calls do nothing. Points wait for it, until `flush`, `finish` or their number, 100,000, starts a new run.
   void start(bool resume) const;
 
   /// '/' divides a name into parts, as in "training/loss".
@@ -74,7 +74,8 @@ class Logger {
   /// Whether logging does anything on this rank, so that the work of computing a value can be skipped.
   [[nodiscard]] bool is_writing() const { return !trackers_.empty(); }
 
-  /// Waits until the trackers have all that was logged, and returns whether they do. It does not start the run.
+  /// Waits until the trackers have all that was logged, and returns whether they do. If points wait for the start and
+  /// no trainer is attached, it starts a new run.
   bool flush(Seconds timeout = Seconds(30)) const;  // NOLINT(modernize-use-nodiscard)
 
   /// Ends the run now. Logging after that is an error.

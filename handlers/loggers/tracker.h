@@ -81,6 +81,9 @@ class Tracker {
   [[nodiscard]] virtual std::string name() const = 0;
   [[nodiscard]] virtual bool has_histograms() const { return false; }
 
+  /// For a tracker that could take some series of a batch and then fail, and so would get those again.
+  [[nodiscard]] virtual bool takes_one_series_at_a_time() const { return false; }
+
   /// How long points are collected before they are written.
   [[nodiscard]] virtual Seconds batch_period() const { return Seconds(1); }
 

@@ -5,10 +5,13 @@
 
 #include <lockstep/core/csv.h>
 #include <lockstep/core/error.h>
+#include <lockstep/core/log.h>
 #include <lockstep/handlers/loggers/delivery/backlog.h>
+#include <lockstep/handlers/loggers/formats/append_file.h>
 #include <lockstep/handlers/loggers/formats/histogram.h>
 #include <lockstep/handlers/loggers/formats/names.h>
 #include <lockstep/handlers/loggers/formats/wandb_file.h>
+#include <lockstep/handlers/loggers/trackers/built_in.h>
 
 #include "loggers/recorder.h"
 
@@ -120,6 +123,77 @@ TEST(Delivery, ARefusedBatchIsKeptAndDoesNotBlockLaterOnes) {
   EXPECT_EQ(std::ranges::count(kept, '\n'), 1);
 }
 
+TEST(Delivery, TheQueueIsOnDiskDuringTheFinalWait) {
+  const TemporaryFolder folder;
+  const Sitting run(folder, false);
+  std::promise<void> release;
+  run.recorder->before_write = [released = release.get_future().share()](auto) { released.wait(); };
+  ASSERT_TRUE(run.logger.flush());
+  log_all(run.logger, counting(1, 30));
+  std::thread finishing([&] { run.logger.finish(); });
+  const auto lines = [&] { return std::ranges::count(detail::contents_of(undelivered(folder, *run.recorder)), '\n'); };
+  for (int tries = 0; tries < 1000 && lines() < 30; ++tries) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  EXPECT_EQ(lines(), 30);
+  release.set_value();
+  finishing.join();
+  EXPECT_EQ(run.recorder->series.at("x"), counting(1, 30));
+  EXPECT_TRUE(fs::is_empty(folder / "recorder"));
+}
+
+TEST(Delivery, ABatchThatIsRefusedInPartAndThenCutShortRepeatsNoSeries) {
+  struct BySeries final : Recorder {
+    [[nodiscard]] bool takes_one_series_at_a_time() const override { return true; }
+    [[nodiscard]] Seconds batch_period() const override { return Seconds(1000); }
+  };
+  const TemporaryFolder folder;
+  const auto first = std::make_shared<BySeries>();
+  first->before_write = [&](auto points) {
+    if (points.front().name == "b") throw Error("refused");
+    while (points.front().name == "d") first->run->pause_before_retry("it is away", Seconds(0));
+  };
+  const Logger logger(world(), {.folder = folder.path(), .own_trackers = {first}, .finish_timeout = Seconds(1)});
+  for (const char* name : {"a", "b", "c", "d", "e"}) log_all(logger, counting(1, 2), name);
+  logger.finish();
+  const Series both = counting(1, 2);
+  EXPECT_EQ(first->series, (std::map<std::string, Series>{{"a", both}, {"c", both}}));
+
+  const Sitting second(folder, true);
+  second.logger.finish();
+  EXPECT_EQ(second.recorder->series, (std::map<std::string, Series>{{"b", both}, {"d", both}, {"e", both}}));
+}
+
+TEST(Delivery, PointsWaitToLearnWhetherTheRunResumes) {
+  const TemporaryFolder folder;
+  const Sitting first(folder, false);
+  first.logger.finish();
+  const auto recorder = std::make_shared<Recorder>();
+  const Logger logger(world(), {.folder = folder.path(), .own_trackers = {recorder}});
+  log_all(logger, counting(1, 2));
+  logger.start(true);
+  logger.finish();
+  EXPECT_EQ(recorder->run_id, first.recorder->run_id);
+  EXPECT_EQ(recorder->series.at("x"), counting(1, 2));
+}
+
+TEST(Delivery, ResumingAfterAFlushHasStartedANewRunIsAWarning) {
+  const Recorded run;
+  log_all(run.logger, counting(1, 2));
+  EXPECT_EQ(run.series().at("x"), counting(1, 2));
+  ::testing::internal::CaptureStderr();
+  log::set_level(log::Level::Warning);
+  run.logger.start(true);
+  log::set_level(log::Level::Error);  // As for all other tests.
+  EXPECT_TRUE(holds(::testing::internal::GetCapturedStderr(), {"warning", "have started a new run"}));
+}
+
+TEST(Delivery, ALoopThatFailsWithoutHavingStartedKeepsItsPoints) {
+  const Recorded log;
+  log_all(log.logger, counting(1, 2));
+  log.logger.finish(RunStatus::Failed);
+  EXPECT_EQ(log.recorder->series.at("x"), counting(1, 2));
+  EXPECT_EQ(log.recorder->status, RunStatus::Failed);
+}
+
 TEST(Delivery, AResumedRunSkipsExactRepeatsButNotNewValues) {
   const TemporaryFolder folder;
   log_all(Sitting(folder, false).logger, counting(1, 6));
@@ -162,6 +236,76 @@ TEST(Delivery, MistakesAreErrors) {
   EXPECT_TRUE(throws([&] { Sitting(folder, false); }, {"another Logger"}));
   run.logger.finish();
   EXPECT_TRUE(throws([&] { run.logger.log_scalar("x", 1, 1); }, {"after its finish"}));
+}
+
+/// An empty home and working folder, and none of the tester's variables. Making a tracker contacts nobody.
+struct VendorSettings : ::testing::Test {
+  VendorSettings() {
+    fs::current_path(home.path());
+    variables.set("HOME", home.path());
+    for (const char* name :
+         {"NETRC", "WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_CONFIG_DIR", "WANDB_ENTITY", "WANDB_MODE"})
+      variables.set(name, "");
+    for (const char* suffix : {"API_HOST", "CONFIG_FILE", "OFFLINE_MODE"}) {
+      for (const std::string prefix : {"CLEARML_", "TRAINS_"}) variables.set(prefix + suffix, "");
+    }
+  }
+
+  void TearDown() override { fs::current_path(before); }
+
+  void write(const std::string& name, const std::string& text) const {
+    fs::create_directories((home / name).parent_path());
+    std::ofstream(home / name) << text;
+  }
+
+  [[nodiscard]] std::string wandb(const std::string& name) const {
+    return detail::with_wandb_settings(variables).get(name);
+  }
+
+  fs::path before = fs::current_path();
+  TemporaryFolder home;
+  detail::Variables variables{std::map<std::string, std::string>()};
+};
+
+TEST_F(VendorSettings, WandbTakesVariablesThenTheFoldersFileThenTheUsers) {
+  write(".config/wandb/settings",
+        "[default]\nbase_url = http://127.0.0.1:1\r\n# mode = run\nEntity: team\n[other]\nmode = run\n");
+  EXPECT_EQ(wandb("WANDB_BASE_URL"), "http://127.0.0.1:1");
+  EXPECT_EQ(wandb("WANDB_ENTITY"), "team");
+  EXPECT_EQ(wandb("WANDB_MODE"), "");
+  write("elsewhere/settings", "[default]\nbase_url = http://127.0.0.1:2\ndisabled = true\n");
+  variables.set("WANDB_CONFIG_DIR", "~/elsewhere");
+  EXPECT_EQ(wandb("WANDB_BASE_URL"), "http://127.0.0.1:2");
+  EXPECT_EQ(wandb("WANDB_MODE"), "offline");
+  write("wandb/settings", "[default]\nbase_url = http://127.0.0.1:3\n");
+  EXPECT_EQ(wandb("WANDB_BASE_URL"), "http://127.0.0.1:3");
+  write(".wandb/settings", "[default]\nmode = disabled\n");
+  EXPECT_EQ(detail::make_wandb(variables), nullptr);
+  variables.set("WANDB_MODE", "online");
+  variables.set("WANDB_BASE_URL", "http://127.0.0.1:4");
+  EXPECT_EQ(wandb("WANDB_MODE"), "online");
+  EXPECT_EQ(wandb("WANDB_BASE_URL"), "http://127.0.0.1:4");
+}
+
+TEST_F(VendorSettings, WandbStaysOfflineIfItsServerCannotBeKnown) {
+  fs::create_directories(home / "wandb/settings");
+  EXPECT_EQ(wandb("WANDB_MODE"), "offline");
+  variables.set("WANDB_BASE_URL", "http://127.0.0.1:1");
+  EXPECT_EQ(wandb("WANDB_MODE"), "");
+}
+
+TEST_F(VendorSettings, ClearMlNeedsAHostIfAConfigurationFileMayNameOne) {
+  variables.set("CLEARML_API_ACCESS_KEY", "key");
+  const auto make = [&] { detail::make_clearml(variables); };
+  for (const std::string name : {"trains.conf", "clearml.conf"}) {
+    write(name, "");
+    EXPECT_TRUE(throws(make, {"CLEARML_API_HOST", name}));
+    fs::remove(home / name);
+  }
+  variables.set("CLEARML_CONFIG_FILE", "own.conf");
+  EXPECT_TRUE(throws(make, {"CLEARML_API_HOST", "own.conf"}));
+  variables.set("CLEARML_OFFLINE_MODE", "1");
+  EXPECT_NE(detail::make_clearml(variables), nullptr);
 }
 
 TEST(Backlog, ABatchMayMoveToTheFileWhileItIsUnderWay) {

@@ -18,7 +18,7 @@ def basic(user):
 
 
 class StandIn:
-    """`respond(path, headers, body)` gives a status and a JSON value, and perhaps headers."""
+    """`respond(path, headers, body)` gives a status and a JSON value or bytes, and perhaps headers."""
 
     def __init__(self, tls=None):
         stand_in = self
@@ -32,7 +32,7 @@ class StandIn:
                 if self.headers.get("Content-Encoding") == "gzip":
                     body = gzip.decompress(body)
                 status, value, *headers = stand_in.respond(self.path, self.headers, body)
-                reply = json.dumps(value).encode()
+                reply = value if isinstance(value, bytes) else json.dumps(value).encode()
                 self.send_response(status)
                 for name, text in [("Content-Type", "application/json"), ("Content-Length", len(reply)), *headers]:
                     self.send_header(name, str(text))

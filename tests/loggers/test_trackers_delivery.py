@@ -2,10 +2,12 @@
 
 import json
 import re
+import shutil
 import ssl
 import subprocess
 import threading
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -72,6 +74,70 @@ def test_a_wrong_address_is_told_at_the_start_and_resuming_sends_what_was_kept(t
     assert not list((tmp_path / "mlflow").iterdir())
 
 
+class MlflowOfRuns(stand_ins.StandIn):
+    """Tells runs apart, by their names."""
+
+    def __init__(self):
+        super().__init__()
+        self.points, self.statuses = defaultdict(list), {}
+        self.variables = {"MLFLOW_TRACKING_URI": self.address, "MLFLOW_EXPERIMENT_ID": 0}
+
+    def respond(self, _path, _headers, body):
+        request = json.loads(body)
+        name = request.get("run_name") or request["run_id"]
+        metrics = request.get("metrics", [])
+        self.points[name] += [[one["step"], one["value"]] for one in metrics if one["key"] == "train output"]
+        if "status" in request:
+            self.statuses[name] = request["status"]
+        info = {"run_id": name, "experiment_id": "0"}
+        return 200, {"run": {"info": info}, "run_info": info}
+
+
+@needs_curl
+def test_a_new_run_sends_what_earlier_ones_kept_to_their_own_runs(tmp_path):
+    def new_run(name, trackers, variables, *flags):
+        shutil.rmtree(tmp_path / "checkpoints", ignore_errors=True)
+        return run([*logged_run(tmp_path, trackers, *flags), "--name", name], variables)
+
+    nowhere = {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{free_port()}"}
+    assert "The next job that logs to this tracker" in new_run("first", "mlflow", nowhere, "--iterations", 5).output
+    assert new_run("second", "mlflow", nowhere, "--throw-at", 7).status == 1
+    for trackers in ("none", "jsonl"):
+        assert new_run("between", trackers, {}).status == 0
+    with MlflowOfRuns() as server:
+        assert new_run("given", "mlflow", server.variables | {"MLFLOW_RUN_ID": "given"}).status == 0
+        assert server.points == {"given": outputs(40)}
+        for name in ("third", "fourth"):
+            assert "warning" not in new_run(name, "mlflow", server.variables, "--iterations", 9).output
+    lengths = {"first": 5, "second": 7, "given": 40, "third": 9, "fourth": 9}
+    assert server.points == {name: outputs(length) for name, length in lengths.items()}
+    assert server.statuses == dict.fromkeys(lengths, "FINISHED") | {"second": "FAILED"}
+    assert not list((tmp_path / "mlflow").iterdir())
+    assert sum(path.is_dir() for path in (tmp_path / ".logger").iterdir()) == 1
+
+
+@needs_curl
+def test_visdom_gets_no_series_twice_when_it_refuses_another(tmp_path):
+    class Visdom(stand_ins.StandIn):
+        refused = "scalar/train/output"
+
+        def respond(self, path, _headers, body):
+            request = json.loads(body)
+            if path == "/update" and request["win"] == self.refused:
+                return 400, {}
+            if path == "/update":
+                steps[request["win"]] += request["data"][0]["x"]
+            return 200, request.get("win", "").encode()
+
+    steps = defaultdict(list)
+    with Visdom() as server:
+        variables = {"VISDOM_SERVER_URL": server.address}
+        assert kept_by(succeed(logged_run(tmp_path, "visdom"), variables)) == outputs(40)
+        server.refused = None
+        succeed(logged_run(tmp_path, "visdom", "--resume"), variables)
+    assert steps == {"scalar/gen/lr/group_0": [10, 20, 30, 40], "scalar/train/output": list(range(1, 41))}
+
+
 @needs_curl
 def test_points_queued_before_a_checkpoint_survive_sigkill(tmp_path):
     with Mlflow() as server:
@@ -130,6 +196,17 @@ def test_a_server_may_have_a_path_with_an_at_sign(tmp_path):
             logged_run(tmp_path, "mlflow"), server.variables | {"MLFLOW_TRACKING_URI": f"{server.address}/@127.0.0.1/"}
         )
     assert (server.points, server.logins) == (outputs(40), {None})
+
+
+@needs_curl
+@pytest.mark.parametrize("server_is", ["away", "refusing", "taking"])
+def test_a_password_that_reads_as_a_port_and_path_is_not_shown(tmp_path, server_is):
+    with Mlflow(lambda path, _: server_is == "refusing" and (404, {"no such path": path})) as server:
+        port = free_port() if server_is == "away" else server.server.server_port
+        variables = server.variables | {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{port}/{SECRET}@localhost"}
+        job = succeed(logged_run(tmp_path, "mlflow"), variables)
+    assert "http://***@localhost/" in job.output
+    assert not re.search(rf"{SECRET}|(:|port ){port}\b", job.output)
 
 
 @needs_curl
@@ -207,6 +284,18 @@ def test_wandb_uses_the_key_that_its_login_command_saved(tmp_path):
         )
         succeed(logged_run(tmp_path, "wandb", "--project", "a/b"), {"WANDB_BASE_URL": server.address})
     assert server.read(tmp_path.name)["series"]["train/output"] == outputs(40)
+
+
+@pytest.mark.parametrize("trouble", ["unreadable netrc", "offline in settings"])
+def test_wandb_logs_offline_without_a_readable_key_or_if_its_settings_say_so(tmp_path, trouble):
+    (tmp_path / ".netrc").mkdir()  # Even root cannot read this.
+    variables = {}
+    if trouble == "offline in settings":
+        (tmp_path / ".config/wandb").mkdir(parents=True)
+        (tmp_path / ".config/wandb/settings").write_text("[default]\nmode = offline\n")
+        variables = {"WANDB_API_KEY": SECRET}
+    assert "Logging to W&B offline" in succeed(logged_run(tmp_path, "wandb"), variables).output
+    assert len(list(tmp_path.glob("wandb/offline-run-*/*.wandb"))) == 1
 
 
 def test_a_run_resumes_with_other_trackers_and_a_refused_start_does_not_end_it(tmp_path):

@@ -31,6 +31,11 @@ fs::path Backlog::aside_path() const {
   return fs::path(path_).replace_extension(".refused");
 }
 
+bool Backlog::has_files() const {
+  std::error_code ignored;
+  return fs::exists(path_, ignored) || fs::exists(aside_path(), ignored);
+}
+
 void Backlog::recover(const Filter& keep) {
   const std::scoped_lock lock(mutex_);
   gather(keep);
@@ -139,7 +144,7 @@ bool Backlog::move_to_file() {
 
 /// Makes one file of what was set aside and what is unread.
 void Backlog::gather(const Filter& keep) {
-  if (!fs::exists(path_) && !fs::exists(aside_path())) return;
+  if (!has_files()) return;
   const fs::path partial = path_.parent_path() / concat(kPartialPrefix, path_.filename().string());
   AppendFile gathered(partial);
   gathered.cut_to(0);

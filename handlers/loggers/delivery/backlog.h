@@ -34,6 +34,9 @@ class Backlog {
 
   explicit Backlog(std::filesystem::path path) : path_(std::move(path)) {}
 
+  /// Whether there may be something to `recover`.
+  [[nodiscard]] bool has_files() const;
+
   /// Takes over what an earlier process left, as far as it passes `keep`.
   void recover(const Filter& keep);
 

@@ -1,9 +1,9 @@
 #include <lockstep/handlers/loggers/delivery/sender.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <csignal>
+#include <map>
 
 #include <lockstep/core/abandoned_threads.h>
 #include <lockstep/core/error.h>
@@ -32,6 +32,21 @@ std::vector<Kind> unwrap(const std::vector<Record>& records) {
   return points;
 }
 
+/// Divides a batch into what a tracker gets in one call, and takes or refuses as a whole.
+std::vector<std::vector<Record>> parts_of(const std::vector<Record>& records, bool by_series) {
+  std::map<std::pair<size_t, std::string_view>, std::vector<Record>> by_key;
+  for (const Record& record : records) {
+    std::string_view series;
+    if (const auto* point = std::get_if<ScalarPoint>(&record); by_series && point != nullptr) series = point->name;
+    if (const auto* point = std::get_if<HistogramPoint>(&record); by_series && point != nullptr) series = point->name;
+    by_key[{record.index(), series}].push_back(record);
+  }
+  std::vector<std::vector<Record>> parts;
+  parts.reserve(by_key.size());
+  for (auto& [key, part] : by_key) parts.push_back(std::move(part));
+  return parts;
+}
+
 /// A peer that hangs up, or a limit on the size of files, must not end the process.
 void block_signals() {
   sigset_t signals;
@@ -41,19 +56,19 @@ void block_signals() {
 
 }  // namespace
 
-Sender::Sender(std::shared_ptr<Tracker> tracker, const LoggerOptions& options, const RunFolder& run)
+Sender::Sender(std::shared_ptr<Tracker> tracker, const SavedRun& run)
     : tracker_(std::move(tracker)),
       tracker_name_(tracker_->name()),
       notes_path_(run.file(tracker_name_ + ".json")),
       parameters_path_(run.file(tracker_name_ + ".parameters")),
       ledger_(run.file(tracker_name_ + ".sent")),
-      backlog_(options.folder / tracker_name_ / (run.run_id() + ".undelivered.jsonl")),
+      backlog_(run.undelivered(tracker_name_)),
       saved_notes_(RunFolder::read_notes(notes_path_)) {
-  id = run.run_id();
-  start_time = run.start_time();
-  project = options.project;
-  name = options.run_name;
-  folder = options.folder / tracker_name_;
+  id = run.id;
+  start_time = run.start_time;
+  project = run.project;
+  name = run.name;
+  folder = run.folder / tracker_name_;
   notes = saved_notes_;
 
   const std::vector<uint64_t> delivered = ledger_.read();
@@ -65,9 +80,8 @@ Sender::Sender(std::shared_ptr<Tracker> tracker, const LoggerOptions& options, c
   repeats_ = RepeatFilter(std::move(logged));
 }
 
-std::shared_ptr<Sender> Sender::start(std::shared_ptr<Tracker> tracker, const LoggerOptions& options,
-                                      const RunFolder& run) {
-  std::shared_ptr<Sender> sender(new Sender(std::move(tracker), options, run));
+std::shared_ptr<Sender> Sender::start(std::shared_ptr<Tracker> tracker, const SavedRun& run) {
+  std::shared_ptr<Sender> sender(new Sender(std::move(tracker), run));
   sender->thread_ = std::thread([sender] { sender->work(); });
   return sender;
 }
@@ -98,11 +112,11 @@ bool Sender::flush(Clock::time_point deadline) {
 void Sender::end(RunStatus status, Clock::time_point deadline) {
   const std::scoped_lock lock(mutex_);
   status_ = status;
-  deadline_ = deadline;
+  deadline_ = std::min(deadline_, deadline);
   changed_.notify_all();
 }
 
-void Sender::wait_for_end() {
+void Sender::wait_for_end(const std::string& what_sends_it) {
   std::unique_lock lock(mutex_);
   const Clock::time_point last_moment = deadline_ + kTimeForStatus + kTimeToGiveUp;
   const bool has_ended = changed_.wait_until(lock, last_moment, [&] { return stage_ == Stage::Done; });
@@ -123,10 +137,10 @@ void Sender::wait_for_end() {
     return !std::ranges::binary_search(*delivered, fingerprint(record));
   });
   if (remains.kept > 0) {
-    log::warning(tracker_name_, " did not take ", remains.kept, " of the run's records (", problem,
-                 "). They are kept in ", quote(backlog_.path().string()), ", and resuming the run sends them");
+    log::warning(tracker_name_, " did not take ", remains.kept, " records of the run ", id, " (", problem,
+                 "). They are kept in ", quote(backlog_.path().string()), ". ", what_sends_it);
   } else if (!is_closed) {
-    log::warning(tracker_name_, " did not take the end of the run (", problem, "). Its files are in ",
+    log::warning(tracker_name_, " did not take the end of the run ", id, " (", problem, "). Its files are in ",
                  quote(folder.string()));
   }
   if (remains.lost > 0) log::warning(remains.lost, " records for ", tracker_name_, " are lost: ", remains.why_lost);
@@ -209,22 +223,21 @@ void Sender::deliver() {
 }
 
 void Sender::write(const std::vector<Record>& records) {
-  std::array<std::vector<Record>, std::variant_size_v<Record>> by_kind;
-  for (const Record& record : records) by_kind.at(record.index()).push_back(record);
-  for (const std::vector<Record>& kind : by_kind) {
-    if (kind.empty()) continue;
-    if (attempt([&] { write_kind(kind); })) {
-      std::vector<uint64_t> fingerprints(kind.size());
-      std::ranges::transform(kind, fingerprints.begin(), fingerprint);
+  std::vector<Record> refused;
+  for (const std::vector<Record>& part : parts_of(records, tracker_->takes_one_series_at_a_time())) {
+    if (attempt([&] { write_kind(part); })) {
+      std::vector<uint64_t> fingerprints(part.size());
+      std::ranges::transform(part, fingerprints.begin(), fingerprint);
       ledger_.add(fingerprints);
       continue;
     }
-    std::unique_lock lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     has_refused_ = true;
     if (Clock::now() >= deadline_) throw Error(problem_);
-    lock.unlock();
-    backlog_.set_aside(kind);
+    refused.insert(refused.end(), part.begin(), part.end());
   }
+  // Only now, since a batch that is cut short stays in the queue, and these would be kept twice.
+  if (!refused.empty()) backlog_.set_aside(refused);
 }
 
 void Sender::write_kind(const std::vector<Record>& records) {

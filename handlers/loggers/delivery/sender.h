@@ -12,7 +12,7 @@
 #include <lockstep/handlers/loggers/delivery/backlog.h>
 #include <lockstep/handlers/loggers/delivery/ledger.h>
 #include <lockstep/handlers/loggers/delivery/run_folder.h>
-#include <lockstep/handlers/loggers/logger.h>
+#include <lockstep/handlers/loggers/tracker.h>
 
 namespace lockstep::detail {
 
@@ -23,8 +23,7 @@ class Sender final : public TrackerRun {
   using Clock = std::chrono::steady_clock;
 
   /// Call `end` and then `wait_for_end` on what it returns.
-  static std::shared_ptr<Sender> start(std::shared_ptr<Tracker> tracker, const LoggerOptions& options,
-                                       const RunFolder& run);
+  static std::shared_ptr<Sender> start(std::shared_ptr<Tracker> tracker, const SavedRun& run);
 
   /// From one thread at a time.
   void push(const Record& record);
@@ -36,11 +35,11 @@ class Sender final : public TrackerRun {
 
   bool flush(Clock::time_point deadline);
 
-  /// The queue has until `deadline`, and then the status has a second more.
+  /// The queue has until `deadline`, and then the status has a second more. A later call can only shorten that.
   void end(RunStatus status, Clock::time_point deadline);
 
-  /// Warns of whatever was not delivered.
-  void wait_for_end();
+  /// Warns of whatever was not delivered, and ends that with the sentence `what_sends_it`.
+  void wait_for_end(const std::string& what_sends_it);
 
   void pause_before_retry(const std::string& reason, Seconds at_least) override;
   [[nodiscard]] bool is_out_of_time() const override;
@@ -49,7 +48,7 @@ class Sender final : public TrackerRun {
  private:
   enum class Stage : uint8_t { Opening, Open, Closing, Done };
 
-  Sender(std::shared_ptr<Tracker> tracker, const LoggerOptions& options, const RunFolder& run);
+  Sender(std::shared_ptr<Tracker> tracker, const SavedRun& run);
 
   void work();
   void deliver();

@@ -21,6 +21,9 @@ constexpr Seconds kTimeToStart{30};
 constexpr Seconds kTimeAfterStop{10};
 constexpr Seconds kTimeAfterFailure{2.5};
 
+constexpr const char* kSentByResuming = "Resuming the run sends them, until a new run starts in its folder";
+constexpr const char* kSentByNextJob = "The next job that logs to this tracker in the same folder sends them";
+
 Sender::Clock::time_point from_now(Seconds wait) {
   return Sender::Clock::now() + std::chrono::duration_cast<Sender::Clock::duration>(std::min(wait, Seconds(1e8)));
 }
@@ -49,6 +52,7 @@ LoggerOptions checked(LoggerOptions options) {
 LogSession::LogSession(LoggerOptions options, JobAttempt attempt)
     : options_(checked(std::move(options))), attempt_(std::move(attempt)) {
   std::vector<std::shared_ptr<Tracker>> trackers = make_built_in_trackers(options_.trackers, options_.variables);
+  const size_t built_in = trackers.size();
   trackers.insert(trackers.end(), options_.own_trackers.begin(), options_.own_trackers.end());
   for (const auto& tracker : trackers) {
     if (!tracker) fail("one of a Logger's own_trackers is null");
@@ -58,7 +62,9 @@ LogSession::LogSession(LoggerOptions options, JobAttempt attempt)
     if (std::ranges::count(trackers_, name, &Destination::name) > 0) fail("a Logger has ", quote(name), " twice");
     if (options_.folder.empty()) fail("a Logger needs a folder");
     prepare_folder(options_.folder / name);
-    trackers_.push_back({tracker, name, tracker->has_histograms()});
+    const bool serves_earlier_runs =
+        trackers_.size() < built_in && !is_given_a_run(name, Variables(options_.variables));
+    trackers_.push_back({tracker, name, tracker->has_histograms(), serves_earlier_runs});
   }
 }
 
@@ -91,7 +97,20 @@ void LogSession::set_trainer_stage(TrainerStage stage) {
 
 void LogSession::start(bool resume) {
   const std::scoped_lock lock(mutex_);
-  if (!has_finished_) start_senders(resume);
+  if (has_finished_) return;
+  if (resume && std::exchange(has_assumed_new_run_, false)) {
+    log::warning(
+        "this job resumes, but its logged run does not: points that were logged earlier have started a new run in ",
+        quote(options_.folder.string()), ". Call the Logger's attach_to or start before logging");
+  }
+  start_senders(resume);
+}
+
+/// For points that can wait no longer to learn whether the job resumes.
+void LogSession::start_unasked() {
+  if (has_started_) return;
+  start_senders(trainer_stage_ == TrainerStage::Run);
+  has_assumed_new_run_ = run_ && run_->is_new();
 }
 
 void LogSession::start_senders(bool resume) {
@@ -102,12 +121,14 @@ void LogSession::start_senders(bool resume) {
     return;
   }
   if (!run_) run_.emplace(options_.folder, resume, attempt_);
+  run_->describe(options_.project, options_.run_name, RunStatus::Failed);
   while (senders_.size() < trackers_.size()) {
     Destination& destination = trackers_[senders_.size()];
-    senders_.push_back(Sender::start(destination.tracker, options_, *run_));
+    senders_.push_back(Sender::start(destination.tracker, run_->current()));
     for (const Record& record : std::exchange(destination.waiting, {})) senders_.back()->push(record);
   }
   has_started_ = true;
+  send_earlier_runs(run_->earlier());
 
   const auto deadline = from_now(kTimeToStart);
   for (size_t i = 0; options_.required && i < senders_.size(); ++i) {
@@ -116,12 +137,26 @@ void LogSession::start_senders(bool resume) {
   }
 }
 
+void LogSession::send_earlier_runs(const std::vector<SavedRun>& runs) {
+  for (const SavedRun& run : runs) {
+    for (const Destination& destination : trackers_) {
+      if (!destination.serves_earlier_runs || !run.has_undelivered(destination.name)) continue;
+      log::info("Sending to ", destination.name, " what the earlier run ", run.id, " left undelivered");
+      try {
+        const auto sender = Sender::start(make_built_in_trackers(destination.name, options_.variables).at(0), run);
+        sender->end(run.status, from_now(options_.finish_timeout));
+        earlier_senders_.emplace_back(sender, run.status);
+      } catch (...) {
+        log::warning("cannot send what the run ", run.id, " left undelivered: ", message_of());
+      }
+    }
+  }
+}
+
 void LogSession::add(const Targets& targets, const Record& record) {
   if (has_finished_) fail("cannot log to a Logger after its finish()");
-  if (!has_started_ && !std::holds_alternative<RunParameters>(record) &&
-      (trainer_stage_ == TrainerStage::None || ++waiting_points_ > kMostPointsBeforeStart)) {
-    start_senders(trainer_stage_ == TrainerStage::Run);
-  }
+  if (!has_started_ && !std::holds_alternative<RunParameters>(record) && ++waiting_points_ > kMostPointsBeforeStart)
+    start_unasked();
   for (const size_t target : targets) {
     if (target < senders_.size()) {
       senders_[target]->push(record);
@@ -167,6 +202,7 @@ void LogSession::save_queues() {
 
 bool LogSession::flush(const Targets& targets, Seconds timeout) {
   std::unique_lock lock(mutex_);
+  if (!has_finished_ && waiting_points_ > 0 && trainer_stage_ == TrainerStage::None) start_unasked();
   if (!has_started_) return std::ranges::all_of(targets, [&](size_t i) { return trackers_[i].waiting.empty(); });
   lock.unlock();  // The senders no longer change.
   const auto deadline = from_now(timeout);
@@ -186,21 +222,28 @@ void LogSession::finish(RunStatus status) {
   if (std::exchange(has_finished_, true)) return;
   // A trainer that ran without starting was either resumed past its limits, or refused. The folder's run must survive.
   const bool has_parameters = std::ranges::any_of(trackers_, [](const auto& one) { return !one.waiting.empty(); });
+  const bool has_trainer = trainer_stage_ != TrainerStage::None;
+  const bool has_failed = status == RunStatus::Failed;
   std::exception_ptr failure;
   try {
-    if (status != RunStatus::Failed &&
-        (waiting_points_ > 0 || (has_parameters && trainer_stage_ == TrainerStage::None)))
-      start_senders(trainer_stage_ == TrainerStage::Run);
+    if (waiting_points_ > 0 ? !has_trainer || !has_failed : has_parameters && !has_trainer && !has_failed)
+      start_unasked();
   } catch (...) {
     failure = std::current_exception();
   }
+  // The process may be killed while it waits.
+  for (const auto& sender : senders_) sender->save_queue();
+  if (run_) run_->describe(options_.project, options_.run_name, status);
   lock.unlock();
 
   Seconds patience = options_.finish_timeout;
   if (status != RunStatus::Finished)
     patience = std::min(patience, status == RunStatus::Stopped ? kTimeAfterStop : kTimeAfterFailure);
   for (const auto& sender : senders_) sender->end(status, from_now(patience));
-  for (const auto& sender : senders_) sender->wait_for_end();
+  for (const auto& [sender, its_status] : earlier_senders_) sender->end(its_status, from_now(patience));
+  for (size_t i = 0; i < senders_.size(); ++i)
+    senders_[i]->wait_for_end(trackers_[i].serves_earlier_runs ? kSentByNextJob : kSentByResuming);
+  for (const auto& [sender, its_status] : earlier_senders_) sender->wait_for_end(kSentByNextJob);
   lock.lock();
   run_.reset();
   if (failure) std::rethrow_exception(failure);

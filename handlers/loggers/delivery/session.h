@@ -51,12 +51,15 @@ class LogSession {
     std::shared_ptr<Tracker> tracker;
     std::string name;
     bool has_histograms;
+    bool serves_earlier_runs;     ///< It can be made again for another run of the folder.
     std::vector<Record> waiting;  ///< For the start.
   };
 
   // These need the mutex.
   void add(const Targets& targets, const Record& record);
   void start_senders(bool resume);
+  void start_unasked();
+  void send_earlier_runs(const std::vector<SavedRun>& runs);
 
   const LoggerOptions options_;
   const JobAttempt attempt_;
@@ -66,10 +69,12 @@ class LogSession {
   std::mutex mutex_;
   std::optional<RunFolder> run_;
   std::vector<std::shared_ptr<Sender>> senders_;  ///< One for each tracker, from the start on.
+  std::vector<std::pair<std::shared_ptr<Sender>, RunStatus>> earlier_senders_;
   TrainerStage trainer_stage_ = TrainerStage::None;
   RunStatus expected_status_ = RunStatus::Finished;
   size_t waiting_points_ = 0;
   bool has_started_ = false;
+  bool has_assumed_new_run_ = false;
   bool has_finished_ = false;
   bool has_warned_of_values_ = false;
 };

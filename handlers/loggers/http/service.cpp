@@ -47,6 +47,9 @@ Service::Service(ServiceOptions options, const Variables& variables) : options_(
     fail("logging to ", options_.tracker, " needs the server's address in ", options_.address_variable,
          ", in the form http://HOST:PORT or https://HOST");
   }
+  // An '@' in the path may end a password that has a '/', as in https://user:12/abc@host.
+  const size_t at = address.rfind('@');
+  shown_address_ = at == std::string::npos ? address : concat(parts.scheme, "://***", address.substr(at));
 }
 
 void Service::serve(TrackerRun& run) {
@@ -88,10 +91,10 @@ void Service::hide(const std::string& secret) {
 
 HttpReply Service::send(const std::string& method, const std::string& path, const std::string& body,
                         const std::string& content_type) {
-  HttpRequest request{method, address() + path, headers_, body};
+  HttpRequest request{method, options_.address + path, headers_, body};
   if (!authorization_.empty()) request.headers.push_back(authorization_);
   if (method != "GET") request.headers.push_back("Content-Type: " + content_type);
-  latest_request_ = concat(method, ' ', printable(request.url));
+  latest_request_ = concat(method, ' ', printable(address() + path));
   for (;;) {
     HttpReply reply = connection_->exchange(request, [&] { return run_->is_out_of_time(); });
     if (reply.is_hopeless) refuse(reply);
@@ -128,6 +131,9 @@ std::string Service::describe(const HttpReply& reply) const {
       said.replace(at, secret.size(), "***");
   }
   said = first_characters(said, kLongestExcerpt);
+  // libcurl and servers repeat the host, port and path.
+  if (address() != options_.address)
+    said = "details are hidden, since the address may hold a password. Write a / in one as %2F";
   if (reply.status == 0)
     return concat(latest_request_, " failed: ", printable(said), ". Check the server, and ", options_.address_variable);
   const bool is_denied = reply.status == 401 || reply.status == 403;

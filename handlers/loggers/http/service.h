@@ -57,14 +57,15 @@ class Service {
   /// Throws an error that describes the latest request and its reply.
   [[noreturn]] void refuse(const HttpReply& reply) const;
 
-  /// Without any user name and password.
-  [[nodiscard]] const std::string& address() const { return options_.address; }
+  /// For messages: without anything that may be a user name or password.
+  [[nodiscard]] const std::string& address() const { return shown_address_; }
 
  private:
   void check_header_value(const std::string& value) const;
   [[nodiscard]] std::string describe(const HttpReply& reply) const;
 
   ServiceOptions options_;
+  std::string shown_address_;
   std::unique_ptr<HttpConnection> connection_;
   TrackerRun* run_ = nullptr;
   std::string authorization_;

@@ -42,6 +42,16 @@ std::vector<std::shared_ptr<Tracker>> make_built_in_trackers(std::string_view li
   return trackers;
 }
 
+bool is_given_a_run(const std::string& tracker, const Variables& variables) {
+  static const std::multimap<std::string, std::string> table{{"clearml", "CLEARML_TASK_ID"},
+                                                             {"clearml", "TRAINS_TASK_ID"},
+                                                             {"mlflow", "MLFLOW_RUN_ID"},
+                                                             {"polyaxon", "POLYAXON_RUN_INSTANCE"},
+                                                             {"wandb", "WANDB_RUN_ID"}};
+  const auto [first, last] = table.equal_range(tracker);
+  return std::any_of(first, last, [&](const auto& entry) { return !variables.get(entry.second).empty(); });
+}
+
 bool skips_non_finite(const ScalarPoint& point, TrackerRun& run) {
   if (std::isfinite(point.value)) return false;
   run.warn_once(concat("it has no NaN or infinity, so such points of ", quote(point.name), " are left out"));

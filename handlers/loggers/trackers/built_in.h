@@ -24,6 +24,12 @@ std::shared_ptr<Tracker> make_tensorboard(const Variables& variables);
 std::shared_ptr<Tracker> make_visdom(const Variables& variables);
 std::shared_ptr<Tracker> make_wandb(const Variables& variables);
 
+/// `variables`, with the mode, server, entity and project from W&B's settings files where they have none.
+Variables with_wandb_settings(Variables variables);
+
+/// Whether a variable, such as MLFLOW_RUN_ID, tells this built-in tracker which of the server's runs to write.
+bool is_given_a_run(const std::string& tracker, const Variables& variables);
+
 /// The different names in a list with commas.
 std::vector<std::string> tracker_names_in(std::string_view list);
 

@@ -139,13 +139,28 @@ class OfflineClearMl final : public ClearMl {
   Json description_;
 };
 
+/// The vendor's configuration file is not read, but it may name a private server, whose keys must not go elsewhere.
+std::string address_in(const Variables& variables) {
+  if (std::string address = setting(variables, "API_HOST"); !address.empty()) return address;
+  std::string file = setting(variables, "CONFIG_FILE");
+  for (const char* name : {"/clearml.conf", "/trains.conf"}) {
+    std::error_code ignored;
+    const std::string path = variables.get("HOME") + name;
+    if (file.empty() && std::filesystem::exists(path, ignored)) file = path;
+  }
+  if (!file.empty())
+    fail("logging to clearml needs the server's address in CLEARML_API_HOST. Lockstep does not read ", quote(file),
+         ", so copy its api_server there");
+  return "https://api.clear.ml";
+}
+
 ServiceOptions server_in(const Variables& variables) {
   // This variable is true, false or a path.
   const std::string verify = variable(variables, "API_HOST_VERIFY_CERT");
   const bool is_path = std::filesystem::exists(variables.get(verify));
   return {
       .tracker = "clearml",
-      .address = first_given({setting(variables, "API_HOST"), "https://api.clear.ml"}),
+      .address = address_in(variables),
       .address_variable = "CLEARML_API_HOST",
       .credential_variables = "CLEARML_API_ACCESS_KEY and CLEARML_API_SECRET_KEY",
       .retries =

@@ -35,6 +35,8 @@ class Variables {
     fail("the environment variable ", name, " is ", quote(get(name)), ", but must be true or false");
   }
 
+  void set(const std::string& name, std::string value) { own_[name] = std::move(value); }
+
  private:
   std::map<std::string, std::string> own_;
 };

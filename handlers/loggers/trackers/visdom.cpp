@@ -27,6 +27,9 @@ class Visdom final : public Tracker {
   [[nodiscard]] std::string name() const override { return "visdom"; }
   [[nodiscard]] bool has_histograms() const override { return true; }
 
+  /// Each series is a request, and an append that is repeated shows twice.
+  [[nodiscard]] bool takes_one_series_at_a_time() const override { return true; }
+
   /// The server copies a whole window to append to it.
   [[nodiscard]] Seconds batch_period() const override { return Seconds(3); }
 
