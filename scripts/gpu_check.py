@@ -176,9 +176,9 @@ def upload_bandwidth(machine: Machine) -> str:
 
 def cnn_beside_python(machine: Machine) -> str:
     machine.need_real()
-    flags = ["--model", "cnn", "--steps", 400, "--device", "cuda"]
+    flags: list[object] = ["--model", "cnn", "--steps", 400, "--device", "cuda"]
     peer = ["env", f"LD_LIBRARY_PATH={machine.own_libraries}", sys.executable, ROOT / "benchmarks/peer.py"]
-    commands = {"Lockstep": ["bench_training"], "Python": [*peer, "--tuned", "--plain-loop"]}
+    commands: dict[str, list[object]] = {"Lockstep": ["bench_training"], "Python": [*peer, "--tuned", "--plain-loop"]}
     results: dict[str, list[dict[str, float]]] = {name: [] for name in commands}
     for _ in range(5):
         for name, command in commands.items():

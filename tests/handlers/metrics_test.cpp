@@ -12,6 +12,7 @@
 #include <lockstep/engine/supervised.h>
 
 #include "handlers/device_waits.h"
+#include "simulated_gpu/simulated_gpu.h"
 #include "support/testing.h"
 
 namespace lockstep::testing {
@@ -156,7 +157,9 @@ TEST(Metrics, NoneWaitsKeepsAGraphOrMindsSixteenBits) {
     };
     std::set<std::string> expected;
     if (name == "loss" && leaf.is_cpu()) expected = {"aten::item"};  // A Weight reads a count that is on the host.
+    const int64_t waits = simulated::host_waits();
     EXPECT_EQ(waiting_operators(update_twice), expected);
+    EXPECT_EQ(simulated::host_waits(), waits);
     EXPECT_EQ(leaf.use_count(), 1);  // A graph would hold it.
     for (const at::ScalarType type : {at::kHalf, at::kBFloat16}) {
       EXPECT_TRUE(close(value_after(std::move(*specimen.make()), specimen.predictions.to(type), specimen.targets),

@@ -10,6 +10,7 @@
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/unfold_native.h>
 #include <ATen/ops/view_native.h>
+#include <ATen/record_function.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
@@ -93,14 +94,15 @@ class CpuCall {
       }
       const bool writes = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
       device_ = tensor.device();
-      return pairs_.emplace_back(access(tensor, current_stream, writes, name_), tensor).first;
+      const at::Tensor alias = access(tensor, current_stream, writes, name_);
+      return pairs_.emplace_back(argument.is_out() ? alias.clone() : alias, tensor).first;
     });
   }
 
-  /// An output that had no elements has been given its shape by the CPU's kernel.
-  void fill_resized_outputs() const {
+  /// The CPU's kernel gets copies of the outputs, since it may resize them.
+  void fill_outputs() const {
     for (const auto& [on_cpu, on_gpu] : pairs_) {
-      if (on_cpu.sizes() == on_gpu.sizes()) continue;
+      if (on_cpu.numel() > 0 && on_cpu.const_data_ptr() == on_gpu.const_data_ptr()) continue;
       access(resize(on_gpu, on_cpu.sizes(), {}), current_stream, true, name_).copy_(on_cpu);
     }
   }
@@ -134,12 +136,13 @@ class CpuCall {
 
 void run_on_cpu(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = handle.schema();
+  const at::DisableRecordFunctionGuard as_one_kernel;
   torch::jit::Stack values = torch::jit::pop(*stack, schema.arguments().size());
   const bool waits = makes_host_wait(schema.name(), values);
   CpuCall call(schema.name());
   for (size_t i = 0; i < values.size(); ++i) values[i] = call.to_cpu(values[i], schema.arguments()[i]);
   handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &values);
-  call.fill_resized_outputs();
+  call.fill_outputs();
   for (const c10::IValue& value : values) stack->push_back(call.to_gpu(value));
   if (waits) host_wait(end_of(current_stream));
 }
