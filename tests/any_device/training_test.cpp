@@ -80,7 +80,7 @@ TEST(RanksTraining, MatchesLibTorchWithClippingAndVoidMicroBatches) {
       const double loss = mean_square(pair.reference.forward(Pair::rows_at(step), step % 2)).item<double>();
       pair.plain_step(step, 0.5);
       for (int i = 0; i < 2; ++i)
-        std::apply([&](auto nan, auto none) { pair.model.accumulate(nan, none); }, pair.void_loss(step));
+        std::apply([&](const auto& nan, const auto& none) { pair.model.accumulate(nan, none); }, pair.void_loss(step));
       pair.backward(step);
       EXPECT_GT(pair.model.clip_grad_norm(0.5).item<double>(), 0);
       pair.finish_step();
@@ -96,7 +96,7 @@ TEST(RanksTraining, AStepWithoutWeightChangesNothingEvenAsTheFirst) {
     SCOPED_TRACE(kind);
     Pair pair(kind);
     for (int step = 0; step < 4; ++step) {
-      std::apply([&](auto nan, auto none) { pair.model.backward(nan, none); }, pair.void_loss(step));
+      std::apply([&](const auto& nan, const auto& none) { pair.model.backward(nan, none); }, pair.void_loss(step));
       pair.finish_step();
       EXPECT_TRUE(pair.model.loss().isnan().item<bool>());
       pair.plain_step(step);

@@ -38,8 +38,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return static_cast<c10::DeviceIndex>(gpu_count);
   }
   [[nodiscard]] Device getDevice() const override { return {type(), static_cast<c10::DeviceIndex>(current_gpu)}; }
-  void setDevice(Device device) const override { current_gpu = device.index(); }
-  void uncheckedSetDevice(Device device) const noexcept override { current_gpu = device.index(); }
+  void setDevice(Device device) const override { uncheckedSetDevice(device); }
+  void uncheckedSetDevice(Device device) const noexcept override { current_gpu = static_cast<uint8_t>(device.index()); }
 
   [[nodiscard]] Device exchangeDevice(Device device) const override {
     const Device before = getDevice();

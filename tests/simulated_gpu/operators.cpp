@@ -42,11 +42,12 @@ at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides, std::
 
 /// Only for tensors whose contents do not matter, as an operator's output.
 const at::Tensor& resize(const at::Tensor& tensor, c10::IntArrayRef sizes, std::optional<at::MemoryFormat> format) {
-  if (tensor.sizes() == sizes) return tensor;
-  const at::Tensor fresh = empty(sizes, tensor.scalar_type(), {}, tensor.device(), {}, format);
-  tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(fresh.storage());
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(fresh.sizes(), fresh.strides(), 0);
-  return tensor;
+  if (tensor.sizes() != sizes) {
+    const at::Tensor fresh = empty(sizes, tensor.scalar_type(), {}, tensor.device(), {}, format);
+    tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(fresh.storage());
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(fresh.sizes(), fresh.strides(), 0);
+  }
+  return tensor;  // NOLINT(bugprone-return-const-ref-from-parameter): the operator's signature
 }
 
 at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
