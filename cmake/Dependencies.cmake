@@ -1,5 +1,4 @@
 find_package(Threads REQUIRED)
-find_package(OpenMP REQUIRED COMPONENTS CXX)  # LibTorch's parallel_for is a template over it.
 
 set(LOCKSTEP_OLDEST_TORCH 2.10)
 if(LOCKSTEP_PYTORCH)
@@ -18,6 +17,8 @@ else()
   endif()
 endif()
 
+
+find_package(OpenMP REQUIRED COMPONENTS CXX)  # LibTorch's parallel_for is a template over it.
 find_package(spdlog REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)

@@ -20,6 +20,11 @@ target_include_directories(torch INTERFACE "${torch_folder}/include" "${torch_fo
 target_compile_definitions(torch INTERFACE USE_DISTRIBUTED)
 target_link_libraries(torch INTERFACE "${torch_folder}/lib/libtorch_cpu.so" "${torch_folder}/lib/libc10.so")
 
+# A process must have one OpenMP runtime, and the wheel brings its own.
+if(EXISTS "${torch_folder}/lib/libgomp.so.1")
+  set(OpenMP_gomp_LIBRARY "${torch_folder}/lib/libgomp.so.1" CACHE FILEPATH "The OpenMP runtime")
+endif()
+
 if(EXISTS "${torch_folder}/lib/libtorch_cuda.so")
   cmake_path(GET torch_folder PARENT_PATH packages)
   file(GLOB cuda_includes "${packages}/nvidia/*/include")

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# gpu_pack.sh BIN FOLDER: fills FOLDER with the GPU check's programs and scripts, and with every library that they need
-# apart from PyTorch's and the C library. On a machine with the same PyTorch: python3 FOLDER/scripts/gpu_check.py
+# gpu_pack.sh BIN FOLDER: fills FOLDER and FOLDER.tar.gz with the GPU check's programs and scripts, and every library that
+# they need apart from PyTorch's and the C library. On a machine with the same PyTorch, run FOLDER/scripts/gpu_check.py.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 bin=$1 folder=$2
@@ -9,11 +9,12 @@ rm -rf "$folder"
 mkdir -p "$folder"/{bin,lib,scripts,benchmarks}
 cp "$root/scripts/gpu_check.py" "$folder/scripts"
 cp "$root"/benchmarks/{peer,workloads}.py "$folder/benchmarks"
-for program in gpu_tests gpu_scenario train_images bench_training lockstep; do
+for program in gpu_tests gpu_scenario simulated_train_images train_images bench_training lockstep; do
   strip -o "$folder/bin/$program" "$bin/$program"
   while read -r name _ path _; do
     [[ $path == "$CONDA_PREFIX"/* && $path != */site-packages/* && $name != libgomp* ]] || continue
     [[ -e $folder/lib/$name ]] || strip --strip-unneeded -o "$folder/lib/$name" "$path"
   done < <(ldd "$bin/$program")
 done
-echo "Packed $(du --summarize --human-readable "$folder" | cut -f1) into $folder"
+tar --create --gzip --file "$folder.tar.gz" --directory "$(dirname "$folder")" "$(basename "$folder")"
+echo "Packed $(du --human-readable "$folder.tar.gz" | cut -f1) into $folder.tar.gz"
