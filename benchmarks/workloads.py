@@ -44,13 +44,17 @@ class Gpt(nn.Module):
 
     def __init__(self, layers: int = 4, heads: int = 4, width: int = 128, vocabulary: int = 256) -> None:
         super().__init__()
+        # The weights are drawn as the example draws them, so that one seed gives both the same.
+        with torch.random.fork_rng([]):
+            blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
         self.tokens = nn.Parameter(torch.empty(vocabulary, width).normal_(0, 0.02))
         self.positions = nn.Parameter(torch.empty(self.CONTEXT, width).normal_(0, 0.02))
-        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
+        self.blocks = blocks
         self.norm = nn.LayerNorm(width)
-        for name, layer in self.blocks.named_modules():
+        for name, layer in blocks.named_modules():
             if isinstance(layer, nn.Linear):
-                nn.init.normal_(layer.weight, 0, 0.02 / (2 * layers) ** 0.5 if name.endswith("_out") else 0.02)
+                deviation = 0.02 / (2 * layers) ** 0.5 if name.endswith("_out") else 0.02
+                layer.weight.detach().copy_(torch.empty(layer.in_features, layer.out_features).normal_(0, deviation).T)
                 nn.init.zeros_(layer.bias)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
