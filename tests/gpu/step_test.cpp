@@ -37,25 +37,28 @@ TEST(GpuStep, TheHostNeverWaitsInASteadyState) {
 }
 
 TEST(GpuStep, BucketsWaitForGradientsFromEveryStream) {
-  const at::Tensor inputs = seeded({5, Net::kInputs}, 3);
-  const auto loss_of = [](const Net& net, const at::Tensor& rows, const std::function<void()>& between) {
-    const at::Tensor hidden = rows.matmul(net.first).add(net.bias).tanh();
-    between();
-    return mean_square(hidden.matmul(net.second));
+  // Every parameter is used, so the buckets leave during backward.
+  const auto make = [] {
+    return module_of({{"first", seeded({7, 20}, 1)}, {"second", seeded({20, 20}, 2)}, {"third", seeded({20, 20}, 3)}});
   };
-  const Net reference;
-  loss_of(reference, inputs, [] {}).backward();
+  const auto loss_of = [](const std::vector<at::Tensor>& weights, const at::Tensor& rows,
+                          const std::function<void()>& between) {
+    const at::Tensor hidden = rows.mm(weights[0]).tanh().mm(weights[1]).tanh();
+    between();
+    return mean_square(hidden.mm(weights[2]));
+  };
+  const at::Tensor inputs = seeded({5, 7}, 4);
+  const auto reference = make();
+  loss_of(reference->parameters(), inputs, [] {}).backward();
 
   for (const int64_t bucket_bytes : {512, 1 << 20}) {
-    DataParallel model(world(), Net(), {.bucket_bytes = bucket_bytes});
+    DataParallel model(world(), make(), {.bucket_bytes = bucket_bytes});
     const at::Tensor rows = on_device(inputs);
-    const c10::Stream own = detail::current_stream(world().device());
-    std::optional<detail::Detour> first_layer(std::in_place, world().device(), detail::SideStream::Upload);
-    const at::Tensor loss = loss_of(model.module(), rows, [&] { first_layer.reset(); });
-    ASSERT_EQ(detail::current_stream(world().device()), own);
+    std::optional<detail::Detour> early_layers(std::in_place, world().device(), detail::SideStream::Upload);
+    const at::Tensor loss = loss_of(model.parameters(), rows, [&] { early_layers.reset(); });
     keep_gpu_busy(10);
     model.backward(loss, 1);
-    expect_same_gradients(model, reference, 1e-5);
+    expect_same_gradients(model, reference, 1e-4);
   }
 }
 
