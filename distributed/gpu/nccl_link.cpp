@@ -124,8 +124,7 @@ class NcclLink::Watch {
       const std::string late = concat(oldest->call.describe(), " within the timeout of ", setup_.timeout.count(), " s");
       if (!oldest->start.is_reached()) {
         fail("its GPU did not reach ", late,
-             ". It is stuck or still busy with earlier work. If that is meant to take so "
-             "long, raise --timeout");
+             ". It is stuck or still busy with earlier work. If that is meant to take so long, raise --timeout");
       }
       if (waited > setup_.timeout + kCulpritsLead) {
         fail("its GPU did not finish ", late, ". NCCL's network may have stalled: NCCL_DEBUG=INFO shows more");
