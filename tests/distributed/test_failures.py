@@ -151,7 +151,7 @@ def test_a_suspended_job_goes_on():
 
 def test_ranks_with_different_options_are_told():
     job = run([*launch(2), "sh", "-c", 'exec scenario --case loop --seed "$RANK"'], timeout=15)
-    assert "rank 1: back end gloo, shared memory on, seed 1" in job.output
+    assert "rank 1: device cpu, back end gloo, shared memory on, seed 1" in job.output
 
 
 @pytest.mark.parametrize(
