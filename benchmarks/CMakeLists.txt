@@ -2,3 +2,8 @@ foreach(name engine loggers training)
   lockstep_program(bench_${name} ${name}.cpp)
   target_link_libraries(bench_${name} PRIVATE gpt)
 endforeach()
+
+if(LOCKSTEP_WITH_MPI)
+  lockstep_program(bench_all_reduce all_reduce.cpp)
+  target_link_libraries(bench_all_reduce PRIVATE MPI::MPI_CXX nlohmann_json::nlohmann_json)
+endif()

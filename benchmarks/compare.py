@@ -1,103 +1,73 @@
-"""Times Lockstep beside its Python peers, taking turns, and prints the median ratios. See docs/performance.md."""
+"""Measures Lockstep beside its peers, and prints the figures and the targets. See docs/performance.md."""
 
 import argparse
+import dataclasses
 import json
 import os
-import statistics
-import subprocess
-import sys
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
-STEPS = {"mlp": 400, "cnn": 100, "gpt": 100}
+import chart
+import collectives
+import costs
+import steps
+from contest import progress
+from findings import Findings, markdown
+from namespaces import NoNamespacesError
+from projection import project
 
-# Any text serves, and every Python has this one: its manual's help topics, of about half a megabyte.
-TEXT = Path(os.__file__).parent / "pydoc_data" / "topics.py"
+BUILD = Path(__file__).resolve().parent.parent / "build"
 
-# The contenders start from the same weights but shuffle differently, so their test losses differ by chance.
-LOSS_TOLERANCE = 0.1
-
-# What Lockstep gives itself.
-ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
-
-
-@dataclass
-class Contender:
-    name: str
-    command: list[str]
-    variables: dict[str, str] = field(default_factory=dict)
-    times: list[float] = field(default_factory=list)
-    loss: float | None = None
-
-    def run(self) -> None:
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | self.variables
-        finished = subprocess.run(
-            self.command, env=environment, capture_output=True, text=True, timeout=900, check=False
-        )
-        if finished.returncode != 0:
-            sys.exit(f"{self.name} failed:\n{finished.stderr}")
-        result = json.loads(finished.stdout.splitlines()[-1])
-        self.times.append(result["ms_per_step"])
-        self.loss = result.get("test_loss")
+PARTS: dict[str, Callable[[int], Findings]] = {
+    **{workload: partial(steps.on_one_machine, workload) for workload in steps.WORKLOADS},
+    "all-reduce": collectives.all_reduce,
+    "hosts": steps.on_two_hosts,
+    "start": costs.start,
+    "memory": costs.memory,
+    "checkpoint": costs.checkpoint,
+    "growth": costs.growth,
+}
 
 
-def contenders(workload: str) -> list[Contender]:
-    flags = ["--model", workload, "--steps", str(STEPS[workload]), "--text", str(TEXT)]
-    peer = [sys.executable, str(HERE / "peer.py"), *flags]
-    bound = ["lockstep", "launch", "-n", "2"]
-    unbound = [*bound, "--bind", "none"]
-    return [
-        Contender("Lockstep", [*bound, "bench_training", *flags]),
-        Contender("Lockstep, LibTorch matmul", [*bound, "bench_training", *flags], {"LOCKSTEP_MATMUL": "libtorch"}),
-        Contender("floor", [*bound, "bench_training", *flags, "--floor"]),
-        # Binding helps or hurts Gloo's threads depending on the machine, so the tuned peer runs both ways.
-        Contender("Python, tuned", [*unbound, *peer, "--tuned"], ALLOCATOR),
-        Contender("Python, tuned and bound", [*bound, *peer, "--tuned"], ALLOCATOR),
-        Contender("Python, compiled and bound", [*bound, *peer, "--tuned", "--compiled"], ALLOCATOR),
-        Contender("Python, default", [*unbound, *peer]),
-    ]
-
-
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
-
-
-def compare(workload: str, rounds: int) -> list[Contender]:
-    everyone = contenders(workload)
-    for number in range(rounds):
-        print(f"{workload}: round {number + 1} of {rounds}", file=sys.stderr, flush=True)
-        for contender in everyone if number % 2 == 0 else reversed(everyone):
-            contender.run()
-
-    lockstep = everyone[0]
-    print(f"\n{workload:<28}{'ms per step':<26}{'time over Lockstep':<24}test loss")
-    for contender in everyone:
-        ratios = [theirs / ours for theirs, ours in zip(contender.times, lockstep.times, strict=True)]
-        loss = "" if contender.loss is None else f"{contender.loss:.3f}"
-        print(f"{contender.name:<28}{spread(contender.times):<26}{spread(ratios):<24}{loss}", flush=True)
-    losses = [contender.loss for contender in everyone if contender.loss is not None]
-    if not all(abs(loss - losses[0]) <= LOSS_TOLERANCE for loss in losses):
-        sys.exit(
-            f"The contenders did not reach the same loss, to within {LOSS_TOLERANCE}, so their times do not compare."
-        )
-    return everyone
+def describe_machine() -> str:
+    processor = dict(re.findall(r"^(.+?)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    vectors = next((name for name in ("avx512f", "avx2") if name in processor.get("flags", "").split()), "no avx2")
+    model = f"{processor.get('model name')} (family {processor.get('cpu family')}, {vectors})"
+    return f"{len(os.sched_getaffinity(0))} cores of {model}, LibTorch {version('torch')}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
-    parser.add_argument("workloads", nargs="*", choices=list(STEPS), help="all of them, by default")
+    parser.add_argument("parts", nargs="*", choices=list(PARTS), help="all of them, by default")
     parser.add_argument("--rounds", type=int, default=5, choices=range(1, 100), metavar="N")
     arguments = parser.parse_args()
-    results = {
-        workload: {
-            one.name: {"ms_per_step": one.times, "test_loss": one.loss} for one in compare(workload, arguments.rounds)
-        }
-        for workload in arguments.workloads or STEPS
-    }
-    report = HERE.parent / "build" / "benchmarks.json"
-    report.write_text(json.dumps(results, indent=2) + "\n")
-    print(f"\nMedians, with the range over {arguments.rounds} rounds. Every figure is in {report}")
+
+    results: dict[str, Findings] = {}
+    report = BUILD / "benchmarks.json"
+
+    def record(part: str, findings: Findings) -> None:
+        results[part] = findings
+        print(f"\n{markdown(findings.table)}\n", flush=True)
+        parts = {name: dataclasses.asdict(each) for name, each in results.items()}
+        report.write_text(json.dumps({"machine": describe_machine(), "parts": parts}, indent=2) + "\n")
+
+    for part in arguments.parts or PARTS:
+        progress(f"Measuring {part}")
+        try:
+            record(part, PARTS[part](arguments.rounds))
+        except NoNamespacesError as error:
+            progress(f"Skipped {part}: {error}")
+
+    if workloads := {name: results[name] for name in steps.WORKLOADS if name in results}:
+        (BUILD / "benchmarks.svg").write_text(chart.draw(workloads))
+        if "all-reduce" in results:
+            record("projection", project(workloads, results["all-reduce"]))
+    targets = [target.row() for findings in results.values() for target in findings.targets]
+    print(markdown([["Ratio", "Median (range)", "Target", ""], *targets]))
+    print(f"\nOn {describe_machine()}. Every round is in {report}")
 
 
 if __name__ == "__main__":

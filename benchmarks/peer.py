@@ -1,11 +1,16 @@
-"""One rank of a Python peer: Ignite with DistributedDataParallel on Gloo or NCCL. It prints one line of JSON."""
+"""One rank of a Python peer: Ignite with DistributedDataParallel on Gloo or NCCL.
+
+It shares its other flags and its reports with training.cpp, whose --help describes them.
+"""
 
 import argparse
 import itertools
 import json
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,8 +20,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from workloads import Gpt, fashion_mnist, image_model, text_windows
-
-WARM_UP = 10
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 
@@ -45,49 +48,110 @@ def run_plain_loop(step: Callable[[Batch], None], batches: Iterable[Batch], coun
         step(batch)
 
 
-def measure(arguments: argparse.Namespace, device: torch.device) -> dict[str, float]:
+class Stopwatch:
+    """Times the turns of a run as training.cpp does, and waits for each as referee.h does."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.arguments = arguments
+        self.total_steps: int = arguments.warm_up + arguments.turns * arguments.steps + 1
+        self.pipe = (arguments.pipes / str(dist.get_rank())).open("rb", buffering=0) if arguments.pipes else None
+        self.figures: dict[str, float] = {}
+        self.done = 0
+        self.turn_started = 0.0
+
+    def report(self) -> None:
+        if dist.get_rank() == 0:
+            print(json.dumps(self.figures), flush=True)
+
+    def end_step(self, save: Callable[[], None]) -> None:
+        self.done += 1
+        if self.done not in range(self.arguments.warm_up, self.total_steps, self.arguments.steps):
+            return
+        if self.arguments.device == "cuda":
+            torch.cuda.synchronize()
+        step_ended = time.perf_counter()
+        save()
+        if self.done > self.arguments.warm_up:
+            now = time.perf_counter()
+            self.figures["ms_per_step"] = (now - self.turn_started) * 1000 / self.arguments.steps
+            self.figures["ms_between_steps"] = (now - step_ended) * 1000
+        self.report()
+        if self.pipe and not self.pipe.read(1):
+            sys.exit("the contest has been called off")
+        dist.barrier()
+        self.turn_started = time.perf_counter()
+
+
+def make_gloo_polite() -> None:
+    """Keeps Gloo's socket thread from pre-empting the others, as Lockstep does."""
+    for thread in Path("/proc/self/task").iterdir():
+        if (thread / "comm").read_text().startswith("gloo_tcp_loop"):
+            os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
+
+
+def load_workload(arguments: argparse.Namespace) -> tuple[torch.nn.Module, Callable[[str], Batch], int]:
+    """The model, what gives the part "train" or "t10k" of its data, and the usual batch size."""
+    if arguments.model in ("mlp", "cnn"):
+        return image_model(arguments.model), partial(fashion_mnist, Path(os.environ["FASHION_MNIST_DIR"])), 128
+    if arguments.model == "gpt":
+        return Gpt(), partial(text_windows, arguments.text, context=64), 16
+    distilgpt2 = Gpt(layers=6, heads=12, width=768, context=1024, vocabulary=50257)
+    return distilgpt2, partial(text_windows, arguments.text, context=128), 16
+
+
+def measure(arguments: argparse.Namespace, device: torch.device) -> None:
     torch.manual_seed(0)
     on_gpu = device.type == "cuda"
-    if arguments.model == "gpt":
-        module: torch.nn.Module = Gpt()
-        batch_size, train_set, test_set = 16, *(text_windows(arguments.text, part) for part in ("train", "validation"))
-    else:
-        module = image_model(arguments.model)
-        data = Path(os.environ["FASHION_MNIST_DIR"])
-        batch_size, train_set, test_set = 128, *(fashion_mnist(data, part) for part in ("train", "t10k"))
+    module, data, usual_batch_size = load_workload(arguments)
+    train_set, test_set = data("train"), data("t10k")
     module = module.to(device)
     if arguments.tuned:
         module = module.to(memory_format=torch.channels_last)
-    model = DistributedDataParallel(module, gradient_as_bucket_view=arguments.tuned)
+        make_gloo_polite()
+    bucket_mebibytes = arguments.bucket_bytes and arguments.bucket_bytes / (1 << 20)
+    model = DistributedDataParallel(module, gradient_as_bucket_view=arguments.tuned, bucket_cap_mb=bucket_mebibytes)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=arguments.tuned or None)
     forward = torch.compile(model) if arguments.compiled else model
-    marks: list[float] = []
-    numbers = itertools.count(1)
+    stopwatch = Stopwatch(arguments)
+
+    def save() -> None:
+        if arguments.checkpoints and dist.get_rank() == 0:
+            state = {"model": module.state_dict(), "optimizer": optimizer.state_dict()}
+            torch.save(state, arguments.checkpoints / f"{stopwatch.done}.pt")
 
     def step(batch: Batch) -> None:
         inputs, targets = (part.pin_memory().to(device, non_blocking=True) for part in batch) if on_gpu else batch
         optimizer.zero_grad()
         cross_entropy(forward(inputs), targets.flatten()).backward()  # type: ignore[no-untyped-call]
         optimizer.step()
-        if next(numbers) in (WARM_UP, WARM_UP + arguments.steps):
-            if on_gpu:
-                torch.cuda.synchronize()
-            marks.append(time.perf_counter())
+        stopwatch.end_step(save)
 
+    batch_size = arguments.batch_size or usual_batch_size
     batches = (sliced_batches if arguments.tuned else loaded_batches)(*train_set, batch_size)
-    (run_plain_loop if arguments.plain_loop else run_with_ignite)(step, batches, WARM_UP + arguments.steps)
+    (run_plain_loop if arguments.plain_loop else run_with_ignite)(step, batches, stopwatch.total_steps)
 
-    inputs, targets = (part.to(device) for part in test_set)
-    with torch.no_grad():
-        loss = cross_entropy(torch.cat([module(part) for part in torch.split(inputs, 250)]), targets.flatten())
-    return {"ms_per_step": (marks[1] - marks[0]) * 1000 / arguments.steps, "test_loss": loss.item()}
+    if dist.get_rank() == 0 and not arguments.no_test:
+        inputs, targets = (part.to(device) for part in test_set)
+        with torch.no_grad():
+            logits = torch.cat([module(part) for part in torch.split(inputs, 250)])
+        stopwatch.figures["test_loss"] = cross_entropy(logits, targets.flatten()).item()
+    stopwatch.report()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=["mlp", "cnn", "gpt"], required=True)
-    parser.add_argument("--text", type=Path, help="for gpt")
-    parser.add_argument("--steps", type=int, required=True)
+    parser.add_argument("--model", choices=["mlp", "cnn", "gpt", "distilgpt2"], required=True)
+    for flag in ("--text", "--pipes", "--checkpoints"):
+        parser.add_argument(flag, type=Path)
+    for flag, usual in {
+        "--warm-up": 10,
+        "--turns": 1,
+        "--steps": 300,
+        "--batch-size": None,
+        "--bucket-bytes": None,
+    }.items():
+        parser.add_argument(flag, type=int, default=usual)
+    parser.add_argument("--no-test", action="store_true")
     parser.add_argument("--tuned", action="store_true")
     parser.add_argument("--compiled", action="store_true")
     parser.add_argument("--plain-loop", action="store_true", help="without Ignite")
@@ -98,9 +162,7 @@ def main() -> None:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if arguments.device == "cuda" else "gloo")
-    result = measure(arguments, device)
-    if dist.get_rank() == 0:
-        print(json.dumps(result))
+    measure(arguments, device)
     dist.barrier()
     dist.destroy_process_group()
 

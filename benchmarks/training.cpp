@@ -1,32 +1,37 @@
-// Lockstep's side of the training benchmarks, and their floor. It prints one line of JSON for compare.py.
+// Lockstep's side of the training benchmarks, and their floor. peer.py has the same flags and reports.
 
 #include <chrono>
-#include <iostream>
-
-#include <nlohmann/json.hpp>
 
 #include <lockstep/lockstep.h>
 
 #include "gpt/corpus.h"
 #include "gpt/model.h"
 #include "image_models.h"
+#include "referee.h"
 
 namespace {
 
 using Clock = std::chrono::steady_clock;
 using lockstep::Event;
-
-constexpr int64_t kWarmUp = 10;
+using Loader = lockstep::DataLoader<lockstep::Batch>;
 
 struct Settings {
   std::filesystem::path data;
   std::filesystem::path text;
+  std::filesystem::path pipes;
+  std::filesystem::path checkpoints;
   std::string model = "mlp";
+  int64_t warm_up = 10;
+  int64_t turns = 1;
   int64_t steps = 300;
+  std::optional<int64_t> batch_size;
+  std::optional<int64_t> samples;
+  int64_t width = 512;
+  int64_t bucket_bytes = lockstep::DataParallelOptions().bucket_bytes;
+  bool no_overlap = false;
+  bool no_test = false;
   bool floor = false;
 };
-
-using Loader = lockstep::DataLoader<lockstep::Batch>;
 
 template <class Module>
 struct Workload {
@@ -41,79 +46,139 @@ lockstep::DataLoaderOptions training_batches(int64_t size) {
 }
 
 Workload<torch::nn::Sequential> images(const lockstep::World& world, const Settings& settings) {
-  return {image_model(settings.model), lockstep::cross_entropy,
-          Loader(world, fashion_mnist(settings.data, "train"), training_batches(128)),
-          Loader(world, fashion_mnist(settings.data, "t10k"), {.global_batch_size = 250})};
+  const auto data = [&](const std::string& part) {
+    if (!settings.samples) return fashion_mnist(settings.data, part);
+    const int64_t count = part == "train" ? *settings.samples : 1;
+    return lockstep::TensorDataset(at::rand({count, 1, 28, 28}), at::randint(10, {count}, at::kLong));
+  };
+  return {image_model(settings.model, settings.width), lockstep::cross_entropy,
+          Loader(world, data("train"), training_batches(settings.batch_size.value_or(128))),
+          Loader(world, data("t10k"), {.global_batch_size = 250})};
 }
 
 Workload<std::shared_ptr<gpt::Model>> text(const lockstep::World& world, const Settings& settings) {
-  const gpt::Shape shape;
-  const gpt::Corpus corpus = gpt::split(gpt::read_text(settings.text), shape.context);
-  return {std::make_shared<gpt::Model>(shape), gpt::next_token_loss, Loader(world, corpus.train, training_batches(16)),
+  constexpr gpt::Shape kDistilGpt2{.layers = 6, .heads = 12, .width = 768, .context = 1024, .vocabulary = 50257};
+  const gpt::Shape shape = settings.model == "gpt" ? gpt::Shape() : kDistilGpt2;
+  const gpt::Corpus corpus = gpt::split(gpt::read_text(settings.text), std::min<int64_t>(shape.context, 128));
+  return {std::make_shared<gpt::Model>(shape), gpt::next_token_loss,
+          Loader(world, corpus.train, training_batches(settings.batch_size.value_or(16))),
           Loader(world, corpus.validation, {.global_batch_size = 32})};
 }
 
-/// Once the rank's device has done what is queued.
-Clock::time_point now(const lockstep::World& world) {
-  lockstep::detail::Marker(world.device()).wait();
-  return Clock::now();
-}
+/// Times the turns of a run, which begin after its warm-up. One more step follows the last.
+class Stopwatch {
+ public:
+  Stopwatch(const lockstep::World& world, const Settings& settings)
+      : world_(world), settings_(settings), referee_(world, settings.pipes) {}
 
-double milliseconds_per_step(const lockstep::World& world, Clock::time_point start, int64_t steps) {
-  return std::chrono::duration<double, std::milli>(now(world) - start).count() / static_cast<double>(steps);
-}
+  [[nodiscard]] int64_t total_steps() const { return settings_.warm_up + settings_.turns * settings_.steps + 1; }
 
-nlohmann::json time_training(const lockstep::World& world, const Settings& settings, const auto& workload) {
-  const lockstep::DataParallel model(world, workload.module, {.channels_last = true});
+  void start_step() {
+    if (done_ < settings_.warm_up || (done_ - settings_.warm_up) % settings_.steps != 0) return;
+    const double between_steps = milliseconds_since(step_ended_);
+    lockstep::detail::Marker(world_.device()).wait();
+    const double step = milliseconds_since(turn_started_) / static_cast<double>(settings_.steps);
+    if (done_ > settings_.warm_up) {
+      figures_ = {{"ms_per_step", world_.all_reduce(step, lockstep::ReduceOp::Mean)},
+                  {"ms_between_steps", world_.all_reduce(between_steps, lockstep::ReduceOp::Max)}};
+    }
+    referee_.report(figures_);
+    referee_.await_turn();
+    turn_started_ = Clock::now();
+  }
+
+  void end_step() {
+    ++done_;
+    step_ended_ = Clock::now();
+  }
+
+  void finish(const nlohmann::json& more) {
+    figures_.update(more);
+    referee_.report(figures_);
+  }
+
+ private:
+  static double milliseconds_since(Clock::time_point start) {
+    return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
+  }
+
+  const lockstep::World& world_;
+  const Settings& settings_;
+  Referee referee_;
+  nlohmann::json figures_ = nlohmann::json::object();
+  int64_t done_ = 0;
+  Clock::time_point turn_started_, step_ended_;
+};
+
+void time_training(const lockstep::World& world, const Settings& settings, const auto& workload) {
+  const lockstep::DataParallel model(
+      world, workload.module,
+      {.bucket_bytes = settings.bucket_bytes, .overlap = !settings.no_overlap, .channels_last = true});
   lockstep::AdamW optimizer(model, {.lr = 1e-3});
   auto trainer = lockstep::supervised_trainer(model, optimizer, workload.loss);
-  Clock::time_point start;
-  trainer.on(Event::IterationCompleted.once(kWarmUp), [&] { start = now(world); });
-  trainer.run(workload.train_set, {.max_iterations = kWarmUp + settings.steps});
-  const double milliseconds = milliseconds_per_step(world, start, settings.steps);
+  if (!settings.checkpoints.empty()) {
+    trainer.attach(lockstep::Checkpointer(
+        {.folder = settings.checkpoints, .every_iterations = settings.steps, .at_end = false, .keep_last = 1}));
+  }
+  Stopwatch stopwatch(world, settings);
+  trainer.on(Event::GetBatchStarted, [&] { stopwatch.start_step(); });
+  trainer.on(Event::IterationCompleted, [&] { stopwatch.end_step(); });
+  trainer.run(workload.train_set, {.max_iterations = stopwatch.total_steps()});
 
-  auto evaluator = lockstep::supervised_evaluator(model);
-  evaluator.attach("loss", lockstep::Loss(workload.loss));
-  evaluator.run(workload.test_set);
-  return {{"ms_per_step", milliseconds}, {"test_loss", double(evaluator.state().metrics.at("loss"))}};
+  int64_t parameters = 0;
+  for (const at::Tensor& parameter : model.parameters()) parameters += parameter.numel();
+  nlohmann::json more{{"parameters", parameters}};
+  if (!settings.no_test) {
+    auto evaluator = lockstep::supervised_evaluator(model);
+    evaluator.attach("loss", lockstep::Loss(workload.loss));
+    evaluator.run(workload.test_set);
+    more["test_loss"] = double(evaluator.state().metrics.at("loss"));
+  }
+  stopwatch.finish(more);
 }
 
 /// Forward and backward alone, on one batch of this rank's share, while the other ranks do the same.
-nlohmann::json time_floor(const lockstep::World& world, const Settings& settings, const auto& workload) {
+void time_floor(const lockstep::World& world, const Settings& settings, const auto& workload) {
   const lockstep::Batch batch = *workload.train_set.pass(0).begin();
   auto model = workload.module;
   model->to(world.device());
   for (const at::Tensor& parameter : model->parameters()) {
     if (parameter.dim() == 4) parameter.set_data(parameter.detach().clone(at::MemoryFormat::ChannelsLast));
   }
-  Clock::time_point start;
-  for (int64_t step = 0; step < kWarmUp + settings.steps; ++step) {
-    if (step == kWarmUp) {
-      world.barrier();
-      start = now(world);
-    }
+  Stopwatch stopwatch(world, settings);
+  for (int64_t step = 0; step < stopwatch.total_steps(); ++step) {
+    stopwatch.start_step();
     model->zero_grad();
     workload.loss(model->forward(batch.inputs), batch.targets).mean.backward();
+    stopwatch.end_step();
   }
-  return {
-      {"ms_per_step", world.all_reduce(milliseconds_per_step(world, start, settings.steps), lockstep::ReduceOp::Mean)}};
+  stopwatch.finish(nlohmann::json::object());
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
   Settings settings;
-  lockstep::Flags flags("Times training steps.");
+  lockstep::Flags flags("Times training steps, and prints a line of JSON after the warm-up, each turn and the end.");
   flags.add("--data", settings.data, "Folder of Fashion-MNIST", "FASHION_MNIST_DIR");
-  flags.add("--text", settings.text, "File for gpt");
-  flags.add("--model", settings.model, "Workload", {"mlp", "cnn", "gpt"});
-  flags.add("--steps", settings.steps, "Timed steps, after 10 to warm up", 1);
+  flags.add("--text", settings.text, "File for gpt and distilgpt2");
+  flags.add("--model", settings.model, "Workload", {"mlp", "cnn", "gpt", "distilgpt2"});
+  flags.add("--warm-up", settings.warm_up, "Steps before the first turn", 1);
+  flags.add("--turns", settings.turns, "Timed runs of steps", 0);
+  flags.add("--steps", settings.steps, "Steps in a turn", 1);
+  flags.add("--pipes", settings.pipes, "Folder of the pipes that give each rank its turns");
+  flags.add("--checkpoints", settings.checkpoints, "Folder for a checkpoint after every --steps steps");
+  flags.add("--batch-size", settings.batch_size, "Over all ranks", 1);
+  flags.add("--samples", settings.samples, "So many random images, in place of Fashion-MNIST", 1);
+  flags.add("--width", settings.width, "Of the hidden layers of mlp", 1);
+  flags.add("--bucket-bytes", settings.bucket_bytes, "Size of the gradient buckets", 1);
+  flags.add("--no-overlap", settings.no_overlap, "Send gradients only after backward");
+  flags.add("--no-test", settings.no_test, "Do not report the test loss");
   flags.add("--floor", settings.floor, "Time forward and backward alone");
   return lockstep::run(argc, argv, flags, [&](const lockstep::World& world) {
     const auto time = [&](const auto& workload) {
-      return settings.floor ? time_floor(world, settings, workload) : time_training(world, settings, workload);
+      settings.floor ? time_floor(world, settings, workload) : time_training(world, settings, workload);
     };
-    const nlohmann::json result = settings.model == "gpt" ? time(text(world, settings)) : time(images(world, settings));
-    if (world.rank() == 0) std::cout << result << '\n';
+    settings.model == "mlp" || settings.model == "cnn" ? time(images(world, settings)) : time(text(world, settings));
   });
 }

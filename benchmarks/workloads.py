@@ -40,15 +40,15 @@ class Block(nn.Module):
 class Gpt(nn.Module):
     """The example's default model. It gives a row of logits for each token."""
 
-    CONTEXT = 64
-
-    def __init__(self, layers: int = 4, heads: int = 4, width: int = 128, vocabulary: int = 256) -> None:
+    def __init__(
+        self, layers: int = 4, heads: int = 4, width: int = 128, context: int = 64, vocabulary: int = 256
+    ) -> None:
         super().__init__()
         # The weights are drawn as the example draws them, so that one seed gives both the same.
         with torch.random.fork_rng([]):
             blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
         self.tokens = nn.Parameter(torch.empty(vocabulary, width).normal_(0, 0.02))
-        self.positions = nn.Parameter(torch.empty(self.CONTEXT, width).normal_(0, 0.02))
+        self.positions = nn.Parameter(torch.empty(context, width).normal_(0, 0.02))
         self.blocks = blocks
         self.norm = nn.LayerNorm(width)
         for name, layer in blocks.named_modules():
@@ -58,15 +58,15 @@ class Gpt(nn.Module):
                 nn.init.zeros_(layer.bias)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        states = self.norm(self.blocks(nn.functional.embedding(tokens, self.tokens) + self.positions))
+        states = self.norm(
+            self.blocks(nn.functional.embedding(tokens, self.tokens) + self.positions[: tokens.shape[1]])
+        )
         return nn.functional.linear(states.flatten(0, 1), self.tokens)
 
 
-def text_windows(path: Path, part: str) -> tuple[torch.Tensor, torch.Tensor]:
+def text_windows(path: Path, part: str, context: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The inputs and targets of "train" or "validation", divided as the example divides them."""
-    windows = (
-        torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.uint8).long().unfold(0, Gpt.CONTEXT + 1, Gpt.CONTEXT)
-    )
+    windows = torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.uint8).long().unfold(0, context + 1, context)
     boundary = len(windows) - min(max(len(windows) // 10, 1), 2000)
     chosen = windows[:boundary] if part == "train" else windows[boundary:]
     return chosen[:, :-1].contiguous(), chosen[:, 1:].contiguous()

@@ -8,6 +8,7 @@ file(CREATE_LINK "${PROJECT_SOURCE_DIR}/handlers/lockstep.h" "${LOCKSTEP_INCLUDE
 
 # The settings of every target that this project compiles.
 function(lockstep_configure target)
+  set_property(GLOBAL APPEND PROPERTY LOCKSTEP_TARGETS ${target})
   target_compile_features(${target} PUBLIC cxx_std_20)
   target_include_directories(${target} PUBLIC "$<BUILD_INTERFACE:${LOCKSTEP_INCLUDE_DIR}>")
   target_compile_options(${target} PRIVATE

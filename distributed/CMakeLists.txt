@@ -1,10 +1,10 @@
 lockstep_layer(distributed
   call.cpp data_parallel.cpp dispatch.cpp executor.cpp group.cpp job.cpp options.cpp run.cpp scope.cpp
-  world.cpp world_tensors.cpp
+  shared_tensor.cpp world.cpp world_tensors.cpp
   backends/collectives.cpp backends/gloo.cpp backends/network.cpp backends/reduce_kernel.cpp
   backends/shared_memory.cpp backends/shared_regions.cpp backends/through_host.cpp backends/two_level.cpp
   gpu/nccl_collectives.cpp gpu/nccl_link.cpp gpu/placement.cpp
-  operators/batch_norm.cpp operators/matmul.cpp
+  operators/batch_norm.cpp operators/gradient_loan.cpp
   optim/adamw.cpp optim/fused_update.cpp optim/optimizer.cpp optim/sgd.cpp optim/sharded_optimizer.cpp
   optim/sharded_state.cpp optim/torch_optimizer.cpp optim/update_kernels.cpp
   parallel/bucket_traffic.cpp parallel/buckets.cpp parallel/figure.cpp parallel/gradient_norm.cpp
@@ -13,6 +13,15 @@ lockstep_layer(distributed
   startup/sockets.cpp
   watchdog/channel.cpp watchdog/diagnosis.cpp watchdog/health.cpp watchdog/watchdog.cpp)
 target_link_libraries(lockstep_distributed PUBLIC lockstep::core PRIVATE nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
+
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  target_sources(lockstep_distributed PRIVATE
+    operators/attention.cpp operators/convolution.cpp operators/cross_entropy.cpp operators/gelu.cpp
+    operators/matmul.cpp operators/max_pool.cpp operators/operators.cpp
+    operators/avx2/activations.cpp operators/avx2/attention.cpp operators/avx2/product.cpp operators/avx2/windows.cpp)
+else()
+  target_sources(lockstep_distributed PRIVATE operators/no_replacements.cpp)
+endif()
 
 if(LOCKSTEP_WITH_MPI)
   target_sources(lockstep_distributed PRIVATE backends/mpi.cpp)

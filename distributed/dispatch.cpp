@@ -1,6 +1,7 @@
 #include <lockstep/distributed/dispatch.h>
 
 #include <lockstep/core/tensor_text.h>
+#include <lockstep/distributed/shared_tensor.h>
 
 namespace lockstep::detail {
 
@@ -27,7 +28,7 @@ void check_reduction(c10::ScalarType type, ReduceOp op) {
 
 void all_reduce_tensor(Group& group, const Call& call, const at::Tensor& tensor) {
   if (tensor.is_cpu()) {
-    group.all_reduce(call, buffer_of(tensor));
+    all_reduce_on_host(group, call, tensor);
   } else {
     group.carry(call, {}, [&](TensorCollectives& ranks) { ranks.all_reduce(tensor, {call.reduce_op, group.size()}); });
   }

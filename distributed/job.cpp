@@ -12,7 +12,7 @@
 #include <lockstep/distributed/gpu/nccl_link.h>
 #include <lockstep/distributed/gpu/placement.h>
 #include <lockstep/distributed/job_error.h>
-#include <lockstep/distributed/operators/matmul.h>
+#include <lockstep/distributed/operators/operators.h>
 #include <lockstep/distributed/startup/process_setup.h>
 
 namespace lockstep::detail {
@@ -94,7 +94,7 @@ void Job::connect(const WorldOptions& options) {
   use_device(device_);
   if (!device_.is_cpu()) print_warnings_once();
   keep_freed_memory();
-  choose_matmul();
+  choose_operators();
   fabric_->has_own_core = set_thread_count(launch_, *meeting_) > 0.999;
   fabric_->shared_memory = options.shared_memory;
   if (host_backend == Backend::Mpi) {

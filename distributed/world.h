@@ -82,6 +82,10 @@ class World {
 
   void barrier() const;
 
+  /// A zeroed tensor on this rank's device. A collective. On the CPUs of one node, `all_reduce` combines such tensors,
+  /// or contiguous parts of them, where they lie, which is several times faster than copying them between the ranks.
+  [[nodiscard]] at::Tensor allocate(at::IntArrayRef shape, at::ScalarType type = at::kFloat) const;
+
   /// In place. Mean needs floating point. For bool, Sum and Max mean "any", and Min and Product mean "all".
   void all_reduce(const at::Tensor& tensor, ReduceOp op = ReduceOp::Sum) const;
 

@@ -1,14 +1,14 @@
 #include <lockstep/engine/loss.h>
 
-#include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/mse_loss.h>
 
 #include <lockstep/core/tensor_text.h>
+#include <lockstep/distributed/operators/operators.h>
 
 namespace lockstep {
 
 WeightedLoss cross_entropy(const at::Tensor& logits, const at::Tensor& targets) {
-  at::Tensor mean = at::cross_entropy_loss(logits, targets, {}, at::Reduction::Mean, kIgnoredTarget);
+  at::Tensor mean = detail::mean_cross_entropy(logits, targets, kIgnoredTarget);
   if (targets.is_floating_point()) return {std::move(mean), logits.numel() / logits.size(logits.dim() > 1 ? 1 : 0)};
   return {std::move(mean), targets.ne(kIgnoredTarget).sum()};
 }

@@ -11,11 +11,12 @@
 #include <lockstep/engine/data/dataset.h>
 #include <lockstep/engine/data/idx.h>
 
-/// "mlp" or "cnn", for 28 by 28 images of 10 classes.
-inline torch::nn::Sequential image_model(const std::string& name) {
+/// "mlp" or "cnn", for 28 by 28 images of 10 classes. `width` is that of the mlp's hidden layers.
+inline torch::nn::Sequential image_model(const std::string& name, int64_t width = 512) {
   using namespace torch::nn;
   // Braces evaluate their arguments in order, so the weights are drawn as Python draws them.
-  if (name == "mlp") return Sequential{Flatten(), Linear(784, 512), ReLU(), Linear(512, 512), ReLU(), Linear(512, 10)};
+  if (name == "mlp")
+    return Sequential{Flatten(), Linear(784, width), ReLU(), Linear(width, width), ReLU(), Linear(width, 10)};
   const auto convolution = [](int in, int out) { return Conv2d(Conv2dOptions(in, out, 3).padding(1)); };
   return Sequential{convolution(1, 32), ReLU(), MaxPool2d(2),   convolution(32, 64), ReLU(), MaxPool2d(2), Flatten(),
                     Linear(3136, 128),  ReLU(), Linear(128, 10)};

@@ -16,7 +16,8 @@ add_library(test_support OBJECT support/testing.cpp)
 add_executable(lockstep_tests
   core/safetensors_test.cpp core/weights_test.cpp
   distributed/collectives_test.cpp distributed/data_parallel_test.cpp distributed/optimizers_test.cpp
-  distributed/matmul_test.cpp distributed/placement_test.cpp distributed/startup_test.cpp
+  distributed/placement_test.cpp distributed/startup_test.cpp
+  operators/gradient_loan_test.cpp operators/images_test.cpp operators/matmul_test.cpp operators/sequences_test.cpp
   engine/data_test.cpp engine/dataflow_test.cpp engine/engine_test.cpp engine/supervised_test.cpp
   handlers/checkpointer_test.cpp handlers/profilers_test.cpp
   handlers/progress_test.cpp)
@@ -48,9 +49,15 @@ set(gtest $<TARGET_FILE:lockstep_tests> --gtest_brief=1 --timeout 60)
 set(launch $<TARGET_FILE:lockstep_cli> launch -n)
 set(mpirun ${MPIEXEC_EXECUTABLE} --allow-run-as-root --oversubscribe --bind-to none -np)
 
-lockstep_test(unit ${gtest} --gtest_filter=-Ranks*:OneDnn*)
+lockstep_test(unit ${gtest} --gtest_filter=-Ranks*:Operators*)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
-  lockstep_test(unit.onednn ${CMAKE_COMMAND} -E env LOCKSTEP_MATMUL=onednn ${gtest} --gtest_filter=OneDnn*)
+  function(operators_test choice threads)
+    lockstep_test(operators.${choice}.${threads} ${CMAKE_COMMAND} -E env LOCKSTEP_OPERATORS=${choice}
+      OMP_NUM_THREADS=${threads} MKL_DYNAMIC=false ${gtest} --gtest_filter=Operators*)
+  endfunction()
+  operators_test(onednn 1)
+  operators_test(avx2 1)
+  operators_test(avx2 4)
 endif()
 
 # The suites named Ranks*, on every back end at 1, 2 and 3 ranks.

@@ -9,10 +9,19 @@ namespace lockstep::detail {
 namespace {
 
 using c10::ScalarType;
-using Sources = std::span<const std::byte* const>;
 
-/// Small enough for the partial results to stay in the first-level cache.
-constexpr int64_t kBlock = 1024;
+struct Operands {
+  Buffer result;
+  std::span<const std::byte* const> sources;
+  std::span<std::byte* const> copies;
+};
+
+/// Short, so that the processor reads and writes all the arrays at once.
+constexpr int64_t kBlock = 64;
+
+/// The hardware's prefetching stops at every page, and the other ranks' elements lie in other cores' caches.
+constexpr int64_t kBytesAhead = 2048;
+constexpr int64_t kCacheLine = 64;
 
 template <ReduceOp Op, class Wide>
 LOCKSTEP_SIMD_INLINE Wide combine(Wide left, Wide right) {
@@ -30,55 +39,71 @@ LOCKSTEP_SIMD_INLINE Wide combine(Wide left, Wide right) {
 }
 
 template <class Element, class Wide, ReduceOp Op>
-LOCKSTEP_SIMD_INLINE void reduce_blocks(const Buffer& result, Sources sources, int mean_of) {
+LOCKSTEP_SIMD_INLINE void reduce_block(const Operands& operands, int mean_of, int64_t first, int64_t length) {
   std::array<Wide, kBlock> partial;
-  for (int64_t first = 0; first < result.count; first += kBlock) {
-    const int64_t length = std::min(kBlock, result.count - first);
-    const auto* source = reinterpret_cast<const Element*>(sources[0]) + first;
-    for (int64_t i = 0; i < length; ++i) partial[i] = static_cast<Wide>(source[i]);
-    for (const std::byte* start : sources.subspan(1)) {
-      source = reinterpret_cast<const Element*>(start) + first;
-      for (int64_t i = 0; i < length; ++i) partial[i] = combine<Op>(partial[i], static_cast<Wide>(source[i]));
-    }
-    if constexpr (Op == ReduceOp::Mean) {
-      for (int64_t i = 0; i < length; ++i) partial[i] /= static_cast<Wide>(mean_of);
-    }
-    auto* destination = reinterpret_cast<Element*>(result.data) + first;
+  const auto* source = reinterpret_cast<const Element*>(operands.sources[0]) + first;
+  for (int64_t i = 0; i < length; ++i) partial[i] = static_cast<Wide>(source[i]);
+  for (const std::byte* start : operands.sources.subspan(1)) {
+    source = reinterpret_cast<const Element*>(start) + first;
+    for (int64_t i = 0; i < length; ++i) partial[i] = combine<Op>(partial[i], static_cast<Wide>(source[i]));
+  }
+  if constexpr (Op == ReduceOp::Mean) {
+    for (int64_t i = 0; i < length; ++i) partial[i] /= static_cast<Wide>(mean_of);
+  }
+  for (size_t copy = 0; copy <= operands.copies.size(); ++copy) {
+    auto* destination =
+        reinterpret_cast<Element*>(copy == 0 ? operands.result.data : operands.copies[copy - 1]) + first;
     for (int64_t i = 0; i < length; ++i) destination[i] = static_cast<Element>(partial[i]);
   }
 }
 
+template <class Element, class Wide, ReduceOp Op>
+LOCKSTEP_SIMD_INLINE void reduce_blocks(const Operands& operands, int mean_of) {
+  constexpr int64_t kWidth = sizeof(Element);
+  const int64_t count = operands.result.count;
+  int64_t first = 0;
+  for (; first + kBlock <= count; first += kBlock) {
+    if (const int64_t ahead = first * kWidth + kBytesAhead; ahead + kBlock * kWidth <= count * kWidth) {
+      for (const std::byte* source : operands.sources) {
+        for (int64_t byte = 0; byte < kBlock * kWidth; byte += kCacheLine) __builtin_prefetch(source + ahead + byte);
+      }
+    }
+    reduce_block<Element, Wide, Op>(operands, mean_of, first, kBlock);
+  }
+  reduce_block<Element, Wide, Op>(operands, mean_of, first, count % kBlock);
+}
+
 template <class Element, class Wide = Element>
-LOCKSTEP_SIMD_INLINE void reduce_as(const Buffer& result, Sources sources, Reduction reduction) {
+LOCKSTEP_SIMD_INLINE void reduce_as(const Operands& operands, Reduction reduction) {
   if (reduction.op == ReduceOp::Sum) {
-    reduce_blocks<Element, Wide, ReduceOp::Sum>(result, sources, 1);
+    reduce_blocks<Element, Wide, ReduceOp::Sum>(operands, 1);
   } else if (reduction.op == ReduceOp::Min) {
-    reduce_blocks<Element, Wide, ReduceOp::Min>(result, sources, 1);
+    reduce_blocks<Element, Wide, ReduceOp::Min>(operands, 1);
   } else if (reduction.op == ReduceOp::Max) {
-    reduce_blocks<Element, Wide, ReduceOp::Max>(result, sources, 1);
+    reduce_blocks<Element, Wide, ReduceOp::Max>(operands, 1);
   } else if (reduction.op == ReduceOp::Product) {
-    reduce_blocks<Element, Wide, ReduceOp::Product>(result, sources, 1);
+    reduce_blocks<Element, Wide, ReduceOp::Product>(operands, 1);
   } else if constexpr (std::is_floating_point_v<Wide>) {
-    reduce_blocks<Element, Wide, ReduceOp::Mean>(result, sources, reduction.mean_of);
+    reduce_blocks<Element, Wide, ReduceOp::Mean>(operands, reduction.mean_of);
   }
 }
 
-LOCKSTEP_SIMD_CLONES void reduce_floats(const Buffer& result, Sources sources, Reduction reduction) {
-  if (result.type == ScalarType::Float) reduce_as<float>(result, sources, reduction);
-  if (result.type == ScalarType::Double) reduce_as<double>(result, sources, reduction);
-  if (result.type == ScalarType::Half) reduce_as<c10::Half, float>(result, sources, reduction);
-  if (result.type == ScalarType::BFloat16) reduce_as<c10::BFloat16, float>(result, sources, reduction);
+LOCKSTEP_SIMD_CLONES void reduce_floats(const Operands& operands, Reduction reduction) {
+  if (operands.result.type == ScalarType::Float) reduce_as<float>(operands, reduction);
+  if (operands.result.type == ScalarType::Double) reduce_as<double>(operands, reduction);
+  if (operands.result.type == ScalarType::Half) reduce_as<c10::Half, float>(operands, reduction);
+  if (operands.result.type == ScalarType::BFloat16) reduce_as<c10::BFloat16, float>(operands, reduction);
 }
 
-void reduce_integers(const Buffer& result, Sources sources, Reduction reduction) {
-  if (result.type == ScalarType::Long) reduce_as<int64_t>(result, sources, reduction);
-  if (result.type == ScalarType::Int) reduce_as<int32_t>(result, sources, reduction);
-  if (result.type == ScalarType::Short) reduce_as<int16_t>(result, sources, reduction);
-  if (result.type == ScalarType::Char) reduce_as<int8_t>(result, sources, reduction);
-  if (result.type == ScalarType::Byte) reduce_as<uint8_t>(result, sources, reduction);
-  if (result.type == ScalarType::Bool) {
+void reduce_integers(const Operands& operands, Reduction reduction) {
+  if (operands.result.type == ScalarType::Long) reduce_as<int64_t>(operands, reduction);
+  if (operands.result.type == ScalarType::Int) reduce_as<int32_t>(operands, reduction);
+  if (operands.result.type == ScalarType::Short) reduce_as<int16_t>(operands, reduction);
+  if (operands.result.type == ScalarType::Char) reduce_as<int8_t>(operands, reduction);
+  if (operands.result.type == ScalarType::Byte) reduce_as<uint8_t>(operands, reduction);
+  if (operands.result.type == ScalarType::Bool) {
     const bool any = reduction.op == ReduceOp::Sum || reduction.op == ReduceOp::Max;
-    reduce_as<uint8_t>(result, sources, {any ? ReduceOp::Max : ReduceOp::Min});
+    reduce_as<uint8_t>(operands, {any ? ReduceOp::Max : ReduceOp::Min});
   }
 }
 
@@ -97,11 +122,13 @@ bool can_reduce(ScalarType type, ReduceOp op) {
   return is_float(type) || (op != ReduceOp::Mean && is_among(type, {Long, Int, Short, Char, Byte, Bool}));
 }
 
-void reduce_into(const Buffer& result, Sources sources, Reduction reduction) {
+void reduce_into(const Buffer& result, std::span<const std::byte* const> sources, Reduction reduction,
+                 std::span<std::byte* const> copies) {
+  const Operands operands{result, sources, copies};
   if (is_float(result.type)) {
-    reduce_floats(result, sources, reduction);
+    reduce_floats(operands, reduction);
   } else {
-    reduce_integers(result, sources, reduction);
+    reduce_integers(operands, reduction);
   }
 }
 

@@ -15,7 +15,9 @@ struct Reduction {
 bool can_reduce(c10::ScalarType type, ReduceOp op);
 
 /// Combines `sources` element by element, in their order, into `result`, which may be one of them. 16-bit floats are
-/// combined as float32 and rounded once, integers wrap, and NaN spreads through Min and Max too.
-void reduce_into(const Buffer& result, std::span<const std::byte* const> sources, Reduction reduction);
+/// combined as float32 and rounded once, integers wrap, and NaN spreads through Min and Max too. Each of `copies`,
+/// which may be sources as well, receives the result.
+void reduce_into(const Buffer& result, std::span<const std::byte* const> sources, Reduction reduction,
+                 std::span<std::byte* const> copies = {});
 
 }  // namespace lockstep::detail

@@ -174,8 +174,10 @@ void ShardedOptimizer::update_on_host(const Member& member) {
       run.moments.at(i) = buffer_of(moments[i]).slice(begin - bucket.parts.start(rank), 0).data;
     apply_update(run, rule);
   };
-  constexpr int64_t kLeastPerThread = 32768;
-  at::parallel_for(slot.owned_start, slot.owned_start + slot.owned_length, kLeastPerThread, update_range);
+  constexpr int64_t kPiece = 16384;  // Whole cache lines, and enough to repay a thread.
+  at::parallel_for(0, (slot.owned_length + kPiece - 1) / kPiece, 2, [&](int64_t first, int64_t last) {
+    update_range(slot.owned_start + first * kPiece, slot.owned_start + std::min(last * kPiece, slot.owned_length));
+  });
 }
 
 void ShardedOptimizer::update_and_publish(TensorCollectives& ranks) {

@@ -2,12 +2,34 @@
 
 #include <ATen/ops/empty.h>
 
+#include <lockstep/core/large_tensor.h>
 #include <lockstep/distributed/dispatch.h>
 #include <lockstep/distributed/optim/sharded_optimizer.h>
 #include <lockstep/distributed/optim/update_kernels.h>
 #include <lockstep/distributed/parallel/reducer.h>
 
 namespace lockstep::detail {
+namespace {
+
+/// On rank 0, a new tensor of the slot's elements of each rank's `own` part of a bucket. It is on the host, since a GPU
+/// may have no room for all the parts.
+at::Tensor gather_slot(Collectives& ranks, const Slot& slot, const Partition& of_bucket, const at::Tensor& own) {
+  const auto within_slot = [&](int64_t place) {
+    return std::clamp(place, slot.offset, slot.offset + slot.gradient.numel());
+  };
+  std::vector<int64_t> lengths(ranks.size());
+  for (int rank = 0; rank < ranks.size(); ++rank) {
+    lengths[rank] = within_slot(of_bucket.start(rank + 1)) - within_slot(of_bucket.start(rank));
+  }
+  const at::Tensor part =
+      (slot.owned_length > 0 ? slot.owned_part_of(own, of_bucket.start(ranks.rank())) : own.narrow(0, 0, 0)).cpu();
+  at::Tensor whole;
+  if (ranks.rank() == 0) whole = large_tensor(slot.gradient.sizes(), slot.gradient.strides(), own.scalar_type());
+  ranks.gather(buffer_of(part), buffer_of(whole.defined() ? whole : part), Partition::of_lengths(lengths), 0);
+  return whole;
+}
+
+}  // namespace
 
 StateDict ShardedOptimizer::options_state() const {
   StateDict state;
@@ -21,31 +43,22 @@ StateDict ShardedOptimizer::options_state() const {
 StateDict ShardedOptimizer::state_dict() const {
   const Buckets& memory = reducer_->memory();
   const World& world = reducer_->world();
-  // On the host, since a GPU may have no room for all the ranks' parts.
-  std::vector<std::vector<at::Tensor>> gathered(moments_.size());
-  Dispatch::pass(
-      world, {.operation = Operation::Gather, .root = 0, .label = Label("the optimizer's state")},
-      [&](Collectives& ranks) {
-        for (size_t bucket = 0; bucket < moments_.size(); ++bucket) {
-          const Partition& parts = memory.buckets[bucket].parts;
-          for (const at::Tensor& own : moments_[bucket]) {
-            gathered[bucket].push_back(at::empty({world.rank() == 0 ? parts.total() : 0}, own.scalar_type()));
-            ranks.gather(buffer_of(own.cpu()), buffer_of(gathered[bucket].back()), parts, 0);
-          }
-        }
-      });
-
   StateDict state = options_state();
-  for (const Member& member : members_) {
-    const Slot& slot = memory.slots[member.slot];
-    state.set(concat("state.", slot.name, ".group"), member.group);
-    if (member.steps == 0 || world.rank() != 0) continue;
-    state.set(concat("state.", slot.name, ".step"),
-              member.steps_on_device.defined() ? member.steps_on_device.item<int64_t>() : member.steps);
-    for (size_t i = 0; i < moment_names_.size(); ++i) {
-      state.set(concat("state.", slot.name, '.', moment_names_[i]), slot.view_of(gathered[slot.bucket][i]));
+  const auto gather_moments = [&](Collectives& ranks) {
+    for (const Member& member : members_) {
+      const Slot& slot = memory.slots[member.slot];
+      state.set(concat("state.", slot.name, ".group"), member.group);
+      for (size_t i = 0; member.steps > 0 && i < moment_names_.size(); ++i) {
+        const at::Tensor whole = gather_slot(ranks, slot, memory.buckets[slot.bucket].parts, moments_[slot.bucket][i]);
+        if (whole.defined()) state.set(concat("state.", slot.name, '.', moment_names_[i]), whole);
+      }
+      if (member.steps == 0 || world.rank() != 0) continue;
+      state.set(concat("state.", slot.name, ".step"),
+                member.steps_on_device.defined() ? member.steps_on_device.item<int64_t>() : member.steps);
     }
-  }
+  };
+  Dispatch::pass(world, {.operation = Operation::Gather, .root = 0, .label = Label("the optimizer's state")},
+                 gather_moments);
   return state;
 }
 

@@ -1,6 +1,11 @@
 #include <lockstep/distributed/optim/update_kernels.h>
 
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
+
 #include <cmath>
+#include <limits>
 #include <numeric>
 
 #include <lockstep/distributed/backends/simd.h>
@@ -14,6 +19,34 @@ using c10::ScalarType;
 constexpr int64_t kBlock = 64;
 constexpr int64_t kLookAhead = 8 * kBlock;
 constexpr size_t kCacheLine = 64;
+
+/// The moments of an element that gets no gradient decay into denormal numbers and stay there, where arithmetic is
+/// slow.
+template <class Real>
+LOCKSTEP_SIMD_INLINE Real flushed(Real value) {
+  return std::abs(value) < std::numeric_limits<Real>::min() ? 0 : value;
+}
+
+/// Writes past the caches where it can. Taking each line from the other rank's cache first would cost up to three times
+/// as much as the rest of the pass. `finish_publishing` must follow.
+LOCKSTEP_SIMD_INLINE void publish(std::byte* replica, const void* values, size_t bytes) {
+#ifdef __x86_64__
+  if (reinterpret_cast<uintptr_t>(replica) % sizeof(__m128i) == 0 && bytes % sizeof(__m128i) == 0) {
+    for (size_t i = 0; i < bytes / sizeof(__m128i); ++i) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(replica) + i,
+                       _mm_loadu_si128(static_cast<const __m128i*>(values) + i));
+    }
+    return;
+  }
+#endif
+  std::memcpy(replica, values, bytes);
+}
+
+void finish_publishing() {
+#ifdef __x86_64__
+  _mm_sfence();
+#endif
+}
 
 template <class Real>
 struct SgdRule {
@@ -36,7 +69,7 @@ struct SgdRule {
     }
     if (momentum != 0) {
       for (int64_t i = 0; i < count; ++i) {
-        velocity[i] = starts_momentum ? gradient[i] : momentum * velocity[i] + undamped * gradient[i];
+        velocity[i] = starts_momentum ? gradient[i] : flushed(momentum * velocity[i] + undamped * gradient[i]);
         gradient[i] = nesterov ? gradient[i] + momentum * velocity[i] : velocity[i];
       }
     }
@@ -63,8 +96,8 @@ struct AdamWRule {
   LOCKSTEP_SIMD_INLINE void operator()(int64_t count, Element* __restrict parameter, const Real* __restrict gradient,
                                        Real* __restrict mean, Real* __restrict mean_square) const {
     for (int64_t i = 0; i < count; ++i) {
-      mean[i] = beta1 * mean[i] + rest1 * gradient[i];
-      mean_square[i] = beta2 * mean_square[i] + rest2 * gradient[i] * gradient[i];
+      mean[i] = flushed(beta1 * mean[i] + rest1 * gradient[i]);
+      mean_square[i] = flushed(beta2 * mean_square[i] + rest2 * gradient[i] * gradient[i]);
       const Real change = step_size * mean[i] / (std::sqrt(mean_square[i]) * unbias_root + eps);
       parameter[i] = static_cast<Element>(static_cast<Real>(parameter[i]) * kept - change);
     }
@@ -89,7 +122,7 @@ LOCKSTEP_SIMD_INLINE void update_block(const UpdateRun& run, const Rule& rule, i
   auto* parameter = reinterpret_cast<Element*>(run.parameter.data) + first;
   rule(count, parameter, gradient.data(), moment(0), moment(1));
   for (std::byte* replica : run.replicas)
-    std::memcpy(replica + first * sizeof(Element), parameter, count * sizeof(Element));
+    publish(replica + first * sizeof(Element), parameter, count * sizeof(Element));
 }
 
 /// The pass is bound by the latency of other cores' caches, and the hardware's prefetching stops at every page.
@@ -103,7 +136,6 @@ LOCKSTEP_SIMD_INLINE void prefetch_block(const UpdateRun& run, int64_t first) {
   for (const std::byte* moment : run.moments) {
     if (moment != nullptr) fetch(moment, sizeof(Real));
   }
-  for (const std::byte* replica : run.replicas) fetch(replica, sizeof(Element));
 }
 
 template <class Element, class Real, template <class> class Rule, class Step>
@@ -159,6 +191,7 @@ LOCKSTEP_SIMD_CLONES double squares(const Buffer& values) {
 void apply_update(const UpdateRun& run, const UpdateStep& step) {
   if (const auto* sgd = std::get_if<SgdStep>(&step)) update_sgd(run, *sgd);
   if (const auto* adamw = std::get_if<AdamWStep>(&step)) update_adamw(run, *adamw);
+  finish_publishing();
 }
 
 double sum_of_squares(const Buffer& values) {

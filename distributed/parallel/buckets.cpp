@@ -7,8 +7,8 @@
 #include <ATen/ops/zeros.h>
 
 #include <lockstep/core/environment.h>
-#include <lockstep/core/log.h>
 #include <lockstep/distributed/dispatch.h>
+#include <lockstep/distributed/shared_tensor.h>
 
 namespace lockstep::detail {
 namespace {
@@ -65,23 +65,6 @@ std::vector<Extent> assign_slots(std::vector<Slot>& slots, int64_t bucket_bytes,
   return extents;
 }
 
-std::vector<std::shared_ptr<std::byte>> allocate_own(int64_t bytes, at::Device device) {
-  const at::Tensor memory = at::zeros({bytes}, at::device(device).dtype(at::kByte));
-  return {std::shared_ptr<std::byte>(buffer_of(memory).data, [memory](std::byte* /*data*/) {})};
-}
-
-/// Each rank's zeroed memory if they can share it, and otherwise this rank's alone.
-std::vector<std::shared_ptr<std::byte>> allocate_shared(const World& world, int64_t bytes) {
-  SharedRegions regions =
-      Dispatch::run(world, Plan{Call{.label = Label("DataParallel's buckets")},
-                                [&](Group& group, const Call& call) { return group.share(call, bytes); }});
-  if (!regions.by_rank.empty()) return std::move(regions.by_rank);
-  if (!regions.obstacle.empty() && world.rank() == 0) {
-    log::warning("the model is not in shared memory, so its steps are slower: ", regions.obstacle);
-  }
-  return allocate_own(bytes, at::kCPU);
-}
-
 }  // namespace
 
 Buckets::Buckets(const World& world, const std::vector<NamedTensor>& parameters, const DataParallelOptions& options)
@@ -95,22 +78,29 @@ Buckets::Buckets(const World& world, const std::vector<NamedTensor>& parameters,
     total += extent.bytes;
   }
 
-  const at::Device device = world.device();
-  const auto regions = generic ? allocate_own(2 * total, device) : allocate_shared(world, 2 * total);
-  shared = !generic && std::ssize(regions) == world.size();
-  std::byte* const own = regions[shared ? world.rank() : 0].get();
+  const auto allocation = generic ? nullptr
+                                  : allocate_shared(world, {.label = Label("DataParallel's buckets")}, 2 * total,
+                                                    "the model is not in shared memory, so its steps are slower");
+  const at::Tensor unshared =
+      allocation ? at::Tensor() : at::zeros({2 * total}, at::device(world.device()).dtype(at::kByte));
+  std::byte* const own = allocation ? allocation->by_rank[world.rank()].get() : buffer_of(unshared).data;
+  shared = allocation || (!generic && world.size() == 1);
   int64_t start = 0;
-  for (const auto& [type, bytes] : extents) {
-    const auto element_size = static_cast<int64_t>(c10::elementSize(type));
+  for (const Extent& extent : extents) {
+    const auto element_size = static_cast<int64_t>(c10::elementSize(extent.type));
+    const int64_t bytes = extent.bytes;
     const auto flat = [&](int64_t at) {
+      if (allocation) return shared_tensor(allocation, own + at, {bytes / element_size}, extent.type);
       return at::from_blob(
-          own + at, {bytes / element_size}, [regions](void* /*data*/) {}, at::device(device).dtype(type), device);
+          own + at, {bytes / element_size}, [unshared](void* /*data*/) {}, unshared.options().dtype(extent.type),
+          world.device());
     };
     Bucket& bucket = buckets.emplace_back(flat(start), flat(total + start));
     bucket.parts = Partition::even(bytes / element_size, world.size(), alignment / element_size);
     for (int rank = 0; shared && rank < world.size(); ++rank) {
-      bucket.parameters_by_rank.push_back(regions[rank].get() + start);
-      bucket.gradients_by_rank.push_back(regions[rank].get() + total + start);
+      std::byte* const region = allocation ? allocation->by_rank[rank].get() : own;
+      bucket.parameters_by_rank.push_back(region + start);
+      bucket.gradients_by_rank.push_back(region + total + start);
     }
     start += bytes;
   }

@@ -29,10 +29,14 @@ std::vector<NamedTensor> trainable_parameters(const ModuleAccess& module) {
 
 }  // namespace
 
-class Reducer::Hook final : public autograd::PostAccumulateGradHook {
+class Reducer::Hook final : public autograd::PostAccumulateGradHook, public GradientLender {
  public:
   Hook(Reducer& reducer, size_t slot) : reducer_(reducer), slot_(slot) {}
   void operator()(const at::Tensor& /*parameter*/) override { reducer_.on_gradient(slot_); }
+
+  at::Tensor lend_for(const at::Tensor& left, const at::Tensor& right) override {
+    return reducer_.lend_for(slot_, left, right);
+  }
 
  private:
   Reducer& reducer_;
@@ -117,8 +121,8 @@ void Reducer::check_ready_for_micro_batch() const {
   if (options_.compression == Precision::Float16 && options_.nominal_weight == 1 && loss_scale.expired()) {
     fail(
         "gradients are sums over a step's samples, which overflow float16. For that compression, set nominal_weight "
-        "near "
-        "a step's total weight or use a GradScaler. BFloat16 needs neither");
+        ""
+        "near a step's total weight or use a GradScaler. BFloat16 needs neither");
   }
   if (!awaits_use_) return;
   for (size_t slot = 0; slot < states_.size(); ++slot) {
@@ -139,7 +143,7 @@ void Reducer::discard() {
   traffic_.abandon();
   for (size_t slot = 0; slot < states_.size(); ++slot) discard(slot);
   stage_ = Stage::Empty;
-  in_backward_ = false;
+  leave_backward();
   launched_buckets_ = 0;
   tally_ = {};
   applies_ = 1;
@@ -184,7 +188,30 @@ void Reducer::begin_micro_batch(bool overlap, const Figure& counts, std::vector<
   in_backward_ = true;
 }
 
-/// A step's first gradient is copied into the bucket, which spares clearing it. Autograd adds later ones in place.
+void Reducer::leave_backward() {
+  in_backward_ = false;
+  for (SlotState& state : states_) state.loan.recall();
+}
+
+/// Of the two products in a layer's backward pass, the one without the weight is the weight's gradient. A wrong guess
+/// costs only a copy, when the loan is recalled.
+at::Tensor Reducer::lend_for(size_t slot, const at::Tensor& left, const at::Tensor& right) {
+  const Slot& place = memory_.slots[slot];
+  SlotState& state = states_[slot];
+  if (!in_backward_ || state.has_gradient || state.loan.is_made() || is_void_.defined() ||
+      place.bucket < launched_buckets_ || place.gradient.dim() != 2 ||
+      place.gradient.options().dtype() != left.dtype() || !place.gradient.is_cpu() ||
+      left.is_alias_of(place.parameter) || right.is_alias_of(place.parameter)) {
+    return {};
+  }
+  const int64_t outer = place.gradient.is_contiguous() ? 0 : 1;
+  if (place.gradient.size(outer) != left.size(0) || place.gradient.size(1 - outer) != right.size(1)) return {};
+  state.is_zero = false;
+  return state.loan.lend(place.gradient, left.size(0));
+}
+
+/// A step's first gradient is computed in the bucket or copied there, which spares clearing it. Autograd adds later
+/// ones in place.
 void Reducer::take_gradient(size_t slot) {
   const Slot& place = memory_.slots[slot];
   at::Tensor& gradient = place.parameter.mutable_grad();
@@ -198,7 +225,11 @@ void Reducer::take_gradient(size_t slot) {
     gradient.masked_fill_(is_void_, 0);
     states_[slot].has_gradient ? place.gradient.add_(gradient) : place.gradient.copy_(gradient);
     gradient.reset();
-  } else if (!is_attached(slot)) {
+  } else if (gradient.const_data_ptr() == place.gradient.const_data_ptr() &&
+             gradient.strides() == place.gradient.strides()) {
+    gradient = place.gradient;
+  } else {
+    states_[slot].loan.recall();
     gradient = place.gradient.copy_(gradient);
   }
   states_[slot].has_gradient = true;
@@ -232,7 +263,7 @@ void Reducer::on_gradient(size_t slot) {
 }
 
 void Reducer::end_micro_batch(const Figure& mean_loss, const Figure& weight) {
-  in_backward_ = false;
+  leave_backward();
   if (is_void_.defined()) attach_gradients();
   is_void_.reset();
   tally_.add(mean_loss, weight);

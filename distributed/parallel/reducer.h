@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include <lockstep/distributed/operators/gradient_loan.h>
 #include <lockstep/distributed/parallel/bucket_traffic.h>
 #include <lockstep/distributed/parallel/buckets.h>
 #include <lockstep/distributed/parallel/tally.h>
@@ -104,8 +105,10 @@ class Reducer {
     bool is_zero = true;        ///< Spares an unused parameter's memory from being cleared at each step.
     bool is_filled = false;     ///< In this backward pass.
     bool claimed = false;
-    int64_t gradient_version =
-        0;  ///< At the end of the latest micro-batch. It shows a `zero_grad` that keeps `.grad()`.
+    Loan loan;  ///< Of its memory, in this backward pass.
+
+    /// At the end of the latest micro-batch. It shows a `zero_grad` that keeps `.grad()`.
+    int64_t gradient_version = 0;
   };
 
   /// Where each of the model's parameters lay when it was wrapped.
@@ -120,6 +123,8 @@ class Reducer {
   [[nodiscard]] bool is_attached(size_t slot) const;
   void note_versions();
   void forget_cleared_gradients();
+  [[nodiscard]] at::Tensor lend_for(size_t slot, const at::Tensor& left, const at::Tensor& right);
+  void leave_backward();
   void on_gradient(size_t slot);
   void take_gradient(size_t slot);
   void launch_next_bucket();

@@ -3,10 +3,12 @@
 #include <ranges>
 
 #include <ATen/ops/empty.h>
+#include <c10/util/strides.h>
 
 #include <lockstep/core/checkpoint_format.h>
 #include <lockstep/core/file.h>
 #include <lockstep/core/generators.h>
+#include <lockstep/core/large_tensor.h>
 #include <lockstep/core/log.h>
 #include <lockstep/core/random.h>
 #include <lockstep/distributed/agreement.h>
@@ -35,12 +37,22 @@ std::map<std::string, TrackedState> parts_of(EngineBase& engine) {
   return parts;
 }
 
-StateDict deep_copy(const StateDict& state) {
-  Safetensors contents = state.contents();
-  for (auto& [name, tensor] : contents.tensors) {
+/// Whether nothing else can reach its memory. That of `from_blob` is not resizable.
+bool is_unshared(const at::Tensor& tensor) {
+  return tensor.use_count() == 1 && tensor.storage().use_count() == 1 && tensor.storage().resizable();
+}
+
+/// The state in host memory that training will not change.
+StateDict detached(const StateDict& state) {
+  Safetensors contents{.metadata = state.contents().metadata};
+  for (const auto& [name, tensor] : state.contents().tensors) {
     if (!tensor.defined() || tensor.layout() != at::kStrided)
       fail("cannot save ", quote(name), ": it is not a dense tensor");
-    tensor = at::empty(tensor.sizes(), tensor.scalar_type()).copy_(tensor.detach());
+    const bool is_ready = is_unshared(tensor) && tensor.is_cpu() && tensor.is_contiguous() && !tensor.requires_grad();
+    contents.tensors[name] =
+        is_ready ? tensor
+                 : large_tensor(tensor.sizes(), c10::contiguous_strides(tensor.sizes()), tensor.scalar_type())
+                       .copy_(tensor.detach());
   }
   return StateDict(std::move(contents));
 }
@@ -89,7 +101,7 @@ void check_run_can_be_saved(EngineBase& engine, const World& world) {
 std::map<std::string, StateDict> snapshot_run(EngineBase& engine, const World& world) {
   std::map<std::string, StateDict> snapshot;
   const auto add = [&](const std::string& name, const StateDict& state) {
-    if (world.rank() == 0) snapshot[name] = deep_copy(state);
+    if (world.rank() == 0) snapshot[name] = detached(state);
   };
   for (const auto& [name, part] : parts_of(engine)) add(name, part.save());
   add("generators", save_generators(world));

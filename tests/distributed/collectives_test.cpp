@@ -67,6 +67,38 @@ TEST(RanksWorld, KnowsItsPlace) {
   EXPECT_EQ(world().device(), at::kCPU);
 }
 
+TEST(RanksCollectives, AllReduceCombinesAllocatedTensors) {
+  for (const at::ScalarType type : {at::kFloat, at::kBFloat16, at::kLong}) {
+    for (const int64_t length : kLengths) {
+      const at::Tensor tensor = world().allocate({length}, type);
+      EXPECT_TRUE(close(tensor, at::zeros({length}, type)));
+      for (const ReduceOp op : {Sum, Max}) {
+        world().all_reduce(tensor.copy_(own_values({length}, type)), op);
+        EXPECT_TRUE(close(tensor, expected_reduction(op, {length}, type)));
+      }
+    }
+  }
+  EXPECT_TRUE(throws([] { static_cast<void>(world().allocate({3, -1})); }, {"float32[3, -1]", "negative"}));
+  EXPECT_TRUE(throws([] { static_cast<void>(world().allocate({INT64_MAX})); }, {"too large"}));
+}
+
+TEST(RanksCollectives, AllReduceTakesAnyMixOfAllocatedAndOtherTensors) {
+  constexpr int64_t kLength = 3001;
+  const int rank = world().rank();
+  const at::Tensor first = world().allocate({2 * kLength});
+  const at::Tensor second = world().allocate({kLength});
+  const at::Tensor of_subgroup = world().split(rank % 2).allocate({kLength});
+  const at::Tensor start = first.narrow(0, 0, kLength);
+  for (const at::Tensor& tensor : {first.narrow(0, rank * int64_t{3}, kLength), first.slice(0, 0, {}, 2),
+                                   rank == 1 ? second : start, rank == 0 ? at::zeros({kLength}) : start, of_subgroup}) {
+    first.zero_();
+    world().all_reduce_async(tensor.copy_(own_values({kLength}))).get();
+    EXPECT_TRUE(close(tensor, expected_reduction(Sum, {kLength})));
+    tensor.zero_();
+    EXPECT_FALSE(first.any().item<bool>()) << "something outside the tensor was written";
+  }
+}
+
 TEST(RanksWorld, OneSeedGivesEachRankItsOwnRepeatableStream) {
   const auto draw = [](uint64_t seed) {
     world().set_seed(seed);

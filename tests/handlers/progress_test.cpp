@@ -24,10 +24,10 @@ class FixedRate final : public Optimizer {
 };
 
 /// An engine on a clock of its own, on which a fetch of 8 samples takes 50 ms and a step 200 ms.
-struct Timed {
+struct Watched {
   using Output = std::map<std::string, double>;
 
-  explicit Timed(std::optional<World> ranks = {})
+  explicit Watched(std::optional<World> ranks = {})
       : engine(std::move(ranks), [this](const at::Tensor& /*batch*/) {
           time += step_time;
           return Output{{"loss", 0.25}, {"norm", 2}};
@@ -55,7 +55,7 @@ struct Timed {
 };
 
 TEST(ProgressBar, ShowsPositionTimesValuesAndRates) {
-  Timed timed;
+  Watched timed;
   FixedRate optimizer;
   timed.engine.set_optimizer(optimizer);
   timed.engine.on(Event::Started, [&] { timed.engine.state().metrics["accuracy"] = 0.5; });
@@ -70,7 +70,7 @@ TEST(ProgressBar, ShowsPositionTimesValuesAndRates) {
 }
 
 TEST(ProgressBar, FitsTheTerminalAndKeepsNamesAsText) {
-  Timed timed;
+  Watched timed;
   timed.show({.description = "a\033[2Jb\n", .persist = false}, 40);
   timed.run(3);
   EXPECT_TRUE(timed.statuses.front().starts_with("a\\x1b[2Jb\\x0a [")) << timed.statuses.front();
@@ -79,13 +79,13 @@ TEST(ProgressBar, FitsTheTerminalAndKeepsNamesAsText) {
 }
 
 TEST(ProgressBar, FollowsFilteredEventsOrEpochs) {
-  Timed tens;
+  Watched tens;
   tens.show({.update = Event::IterationCompleted.every(10)}, 200);
   tens.run(100);
   ASSERT_EQ(tens.statuses.size(), 11U);
   for (int i = 1; i <= 10; ++i) EXPECT_TRUE(holds(tens.statuses[i - 1], {detail::concat(' ', i * 10, "/100 ")}));
 
-  Timed epochs;
+  Watched epochs;
   epochs.show({.update = Event::EpochCompleted, .close = Event::Completed}, 200);
   epochs.run(4, {.max_epochs = 5});
   ASSERT_EQ(epochs.statuses.size(), 6U);
@@ -94,14 +94,14 @@ TEST(ProgressBar, FollowsFilteredEventsOrEpochs) {
 }
 
 TEST(ProgressBar, ItsClosingEventMustBeUnfilteredAndLater) {
-  EXPECT_TRUE(throws([] { Timed().show({.close = Event::EpochCompleted.every(2)}, 80); }, {"must not be filtered"}));
-  EXPECT_TRUE(throws([] { Timed().show({.update = Event::EpochCompleted}, 80); },
+  EXPECT_TRUE(throws([] { Watched().show({.close = Event::EpochCompleted.every(2)}, 80); }, {"must not be filtered"}));
+  EXPECT_TRUE(throws([] { Watched().show({.update = Event::EpochCompleted}, 80); },
                      {"EpochCompleted does not follow EpochCompleted"}));
-  EXPECT_TRUE(throws([] { Timed().show({.close = Event::IterationStarted}, 80); }, {"must come later"}));
+  EXPECT_TRUE(throws([] { Watched().show({.close = Event::IterationStarted}, 80); }, {"must come later"}));
 }
 
 TEST(ProgressBar, WritesAFileOnlyAFewLinesHoweverLongTheRun) {
-  Timed timed;
+  Watched timed;
   timed.show({}, std::nullopt);
   timed.run(20000, {.max_iterations = 10000});  // 42 minutes
   EXPECT_TRUE(timed.statuses.empty());
@@ -111,7 +111,7 @@ TEST(ProgressBar, WritesAFileOnlyAFewLinesHoweverLongTheRun) {
 }
 
 TEST(RanksProgressBar, ShowsOnRankZeroTheSamplesOfAllRanks) {
-  Timed timed(world());
+  Watched timed(world());
   timed.show({}, std::nullopt);
   timed.run(4);
   ASSERT_EQ(timed.lines.size(), world().rank() == 0 ? 1U : 0U);
@@ -122,7 +122,7 @@ TEST(RanksProgressBar, ShowsOnRankZeroTheSamplesOfAllRanks) {
 TEST(Throughput, LeavesOutTheWarmUpAndEpochHandlers) {
   // A run that ends within the warm-up counts it after all.
   for (const auto& [epochs, expected] : {std::pair(4, 32.0), std::pair(1, 0.8)}) {
-    Timed timed;
+    Watched timed;
     timed.step_time = Seconds(9.95);
     timed.engine.on(Event::IterationCompleted.once(10), [&] { timed.step_time = Seconds(0.2); });
     timed.engine.on(Event::EpochCompleted, [&] { timed.time += Seconds(100); });

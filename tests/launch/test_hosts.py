@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import uuid
 from contextlib import ExitStack
 
 import pytest
@@ -12,13 +10,7 @@ from safetensors.torch import load_file
 
 from idx_files import write_subset
 from jobs import MPIRUN, Job, launch, name_of, succeed, wait_until
-
-# They exist only inside the namespaces, which have no route anywhere else.
-ADDRESSES = ["198.18.0.1", "198.18.0.2"]
-
-
-def ip(*arguments):
-    subprocess.run(["ip", *arguments], check=True, capture_output=True)
+from namespaces import ADDRESSES, NoNamespacesError, inside, ip, linked_hosts
 
 
 class Hosts:
@@ -32,7 +24,7 @@ class Hosts:
         self.agent.chmod(0o755)
 
     def inside(self, host, *command):
-        return ["ip", "netns", "exec", self.names[host], *command]
+        return [*inside(self.names[host]), *command]
 
     def commands(self, launcher, *program):
         """What to start for one job: a launcher on each host, or one mpirun."""
@@ -49,19 +41,12 @@ class Hosts:
 
 @pytest.fixture
 def hosts(tmp_path):
-    names = [f"lockstep-{uuid.uuid4().hex[:8]}" for _ in ADDRESSES]
     with ExitStack() as cleanup:
         try:
-            for name in names:
-                ip("netns", "add", name)
-                cleanup.callback(ip, "netns", "delete", name)
-        except (OSError, subprocess.CalledProcessError) as error:
-            pytest.skip(f"network namespaces cannot be made here: {error}")
-        ip("-n", names[0], "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", names[1])
-        for name, address in zip(names, ADDRESSES, strict=True):
-            ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
-            ip("-n", name, "link", "set", "wire", "up")
-            ip("-n", name, "link", "set", "lo", "up")
+            names = cleanup.enter_context(linked_hosts())
+        except NoNamespacesError as error:
+            pytest.skip(str(error))
+        for name in names:
             # mpirun itself gives up on a host only when TCP does, which by default takes a quarter of an hour.
             ip("netns", "exec", name, "sh", "-c", "echo 5 >/proc/sys/net/ipv4/tcp_retries2")
         yield Hosts(names, tmp_path)

@@ -41,7 +41,8 @@ at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides, std::
 }
 
 /// Only for tensors whose contents do not matter, as an operator's output.
-const at::Tensor& resize(const at::Tensor& tensor, c10::IntArrayRef sizes, std::optional<at::MemoryFormat> format) {
+const at::Tensor& resize_on_gpu(const at::Tensor& tensor, c10::IntArrayRef sizes,
+                                std::optional<at::MemoryFormat> format) {
   if (tensor.sizes() != sizes) {
     const at::Tensor fresh = empty(sizes, tensor.scalar_type(), {}, tensor.device(), {}, format);
     tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(fresh.storage());
@@ -104,7 +105,7 @@ class CpuCall {
   void fill_outputs() const {
     for (const auto& [on_cpu, on_gpu] : pairs_) {
       if (on_cpu.numel() > 0 && on_cpu.const_data_ptr() == on_gpu.const_data_ptr()) continue;
-      access(resize(on_gpu, on_cpu.sizes(), {}), current_stream, true, name_).copy_(on_cpu);
+      access(resize_on_gpu(on_gpu, on_cpu.sizes(), {}), current_stream, true, name_).copy_(on_cpu);
     }
   }
 
@@ -161,7 +162,7 @@ void register_operators() {
   torch::Library* const own = library("aten", c10::DispatchKey::PrivateUse1);
   own->impl("empty.memory_format", empty);
   own->impl("empty_strided", empty_strided);
-  own->impl("resize_", resize);
+  own->impl("resize_", resize_on_gpu);
   own->impl("_copy_from", copy_from);
   own->impl("as_strided", at::native::as_strided_tensorimpl);
   own->impl("view", at::native::view);

@@ -140,7 +140,7 @@ class OfflineClearMl final : public ClearMl {
 };
 
 /// The vendor's configuration file is not read, but it may name a private server, whose keys must not go elsewhere.
-std::string address_in(const Variables& variables) {
+std::string clearml_address_in(const Variables& variables) {
   if (std::string address = setting(variables, "API_HOST"); !address.empty()) return address;
   std::string file = setting(variables, "CONFIG_FILE");
   for (const char* name : {"/clearml.conf", "/trains.conf"}) {
@@ -154,13 +154,13 @@ std::string address_in(const Variables& variables) {
   return "https://api.clear.ml";
 }
 
-ServiceOptions server_in(const Variables& variables) {
+ServiceOptions clearml_server_in(const Variables& variables) {
   // This variable is true, false or a path.
   const std::string verify = variable(variables, "API_HOST_VERIFY_CERT");
   const bool is_path = std::filesystem::exists(variables.get(verify));
   return {
       .tracker = "clearml",
-      .address = address_in(variables),
+      .address = clearml_address_in(variables),
       .address_variable = "CLEARML_API_HOST",
       .credential_variables = "CLEARML_API_ACCESS_KEY and CLEARML_API_SECRET_KEY",
       .retries =
@@ -180,7 +180,7 @@ std::string exact_pattern(const std::string& text) {
 class OnlineClearMl final : public ClearMl {
  public:
   explicit OnlineClearMl(const Variables& variables)
-      : variables_(variables), server_(server_in(variables), variables) {}
+      : variables_(variables), server_(clearml_server_in(variables), variables) {}
 
   std::string open(TrackerRun& opened) override {
     run = &opened;

@@ -44,7 +44,7 @@ std::string to_key(std::string name) {
   return key;
 }
 
-ServiceOptions server_in(const Variables& variables) {
+ServiceOptions mlflow_server_in(const Variables& variables) {
   return {.tracker = "mlflow",
           .address = variables.get("MLFLOW_TRACKING_URI"),
           .address_variable = "MLFLOW_TRACKING_URI",
@@ -60,7 +60,7 @@ ServiceOptions server_in(const Variables& variables) {
 
 class Mlflow final : public Tracker {
  public:
-  explicit Mlflow(const Variables& variables) : variables_(variables), server_(server_in(variables), variables) {
+  explicit Mlflow(const Variables& variables) : variables_(variables), server_(mlflow_server_in(variables), variables) {
     const std::string user = variables.get("MLFLOW_TRACKING_USERNAME");
     const std::string password = variables.get("MLFLOW_TRACKING_PASSWORD");
     if (const std::string token = variables.get("MLFLOW_TRACKING_TOKEN"); !token.empty())

@@ -46,7 +46,7 @@ std::string cell_of(const HistogramPoint& point) {
   return json_text({{"values", point.counts}, {"counts", point.edges}});
 }
 
-ServiceOptions server_in(const Variables& variables) {
+ServiceOptions polyaxon_server_in(const Variables& variables) {
   return {.tracker = "polyaxon",
           .address = variables.get("POLYAXON_HOST"),
           .address_variable = "POLYAXON_HOST",
@@ -61,7 +61,7 @@ class Polyaxon final : public Tracker {
   explicit Polyaxon(const Variables& variables)
       : offline_root_(variables.get("POLYAXON_OFFLINE_ROOT")), is_managed_(variables.flag("POLYAXON_IS_MANAGED")) {
     if (variables.get("POLYAXON_HOST").empty() || variables.flag("POLYAXON_IS_OFFLINE")) return;
-    server_.emplace(server_in(variables), variables);
+    server_.emplace(polyaxon_server_in(variables), variables);
     if (const std::string token = variables.get("POLYAXON_AUTH_TOKEN"); !token.empty())
       server_->use_token("Token", token);
     const std::string instance = variables.get("POLYAXON_RUN_INSTANCE");

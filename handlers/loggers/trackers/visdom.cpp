@@ -9,7 +9,7 @@
 namespace lockstep::detail {
 namespace {
 
-ServiceOptions server_in(const Variables& variables) {
+ServiceOptions visdom_server_in(const Variables& variables) {
   AddressParts address = split_address(first_given({variables.get("VISDOM_SERVER_URL"), "localhost"}));
   address.scheme = first_given({address.scheme, "http"});
   address.port = first_given({address.port, variables.get("VISDOM_PORT"), address.scheme == "http" ? "8097" : ""});
@@ -22,7 +22,8 @@ ServiceOptions server_in(const Variables& variables) {
 
 class Visdom final : public Tracker {
  public:
-  explicit Visdom(const Variables& variables) : variables_(variables), server_(server_in(variables), variables) {}
+  explicit Visdom(const Variables& variables)
+      : variables_(variables), server_(visdom_server_in(variables), variables) {}
 
   [[nodiscard]] std::string name() const override { return "visdom"; }
   [[nodiscard]] bool has_histograms() const override { return true; }

@@ -193,7 +193,7 @@ class OfflineWandb final : public Wandb {
   std::optional<WandbFile> file_;
 };
 
-std::string address_in(const Variables& variables) {
+std::string wandb_address_in(const Variables& variables) {
   return first_given({variables.get("WANDB_BASE_URL"), "https://api.wandb.ai"});
 }
 
@@ -227,7 +227,7 @@ void read_settings(const std::string& text, std::map<std::string, std::string>& 
 /// The variable, or else what `wandb login` wrote to the netrc file for this server.
 std::string api_key_in(const Variables& variables) {
   if (std::string key = variables.get("WANDB_API_KEY"); !key.empty()) return key;
-  const AddressParts address = split_address(address_in(variables));
+  const AddressParts address = split_address(wandb_address_in(variables));
   const std::string server = address.port.empty() ? address.host : concat(address.host, ':', address.port);
   const std::string path = first_given({variables.get("NETRC"), variables.get("HOME") + "/.netrc"});
   std::istringstream netrc(contents_if_readable(path).value_or(""));
@@ -260,7 +260,7 @@ class OnlineWandb final : public Wandb {
   OnlineWandb(const Variables& settings, const std::string& api_key)
       : Wandb(settings),
         server_({.tracker = "wandb",
-                 .address = address_in(settings),
+                 .address = wandb_address_in(settings),
                  .address_variable = "WANDB_BASE_URL",
                  .credential_variables = "WANDB_API_KEY",
                  .retries = is_worth_retrying,

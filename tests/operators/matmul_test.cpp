@@ -1,14 +1,9 @@
-// ctest runs this suite with LOCKSTEP_MATMUL=onednn. The reference is LibTorch's product in float64.
-
-#include <lockstep/distributed/operators/matmul.h>
-
 #include <cmath>
-#include <random>
 
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/linear.h>
 
-#include "support/testing.h"
+#include "operators/checks.h"
 
 namespace lockstep::testing {
 namespace {
@@ -24,14 +19,10 @@ at::Tensor laid_out(int64_t rows, int64_t columns, std::mt19937& random) {
   return kind % 2 == 0 ? seeded({rows, columns}, seed) : seeded({columns, rows}, seed).t();
 }
 
-at::Tensor wide(const at::Tensor& tensor) {
-  return tensor.to(at::kDouble);
-}
-
-TEST(OneDnnMatmul, MatchesLibTorchForAnyShapeAndLayout) {
+TEST(OperatorsMatmul, MatchesLibTorchForAnyShapeAndLayout) {
   std::mt19937 random(1);
-  const std::array<int64_t, 8> lengths{0, 1, 17, 64, 130, 191, 256, 301};
-  const int64_t products_before = detail::onednn_products;
+  const std::array<int64_t, 11> lengths{0, 1, 9, 17, 27, 64, 130, 191, 256, 301, 530};
+  const int64_t products_before = detail::replaced_calls;
   for (int round = 0; round < 1500; ++round) {
     const auto length = [&] { return lengths[random() % lengths.size()]; };
     const std::array<int64_t, 3> sizes{length(), length(), length()};
@@ -43,10 +34,10 @@ TEST(OneDnnMatmul, MatchesLibTorchForAnyShapeAndLayout) {
     EXPECT_TRUE(close(wide(at::addmm(addend, left, right, beta)),
                       at::addmm(wide(addend), wide(left), wide(right), beta), 1e-4));
   }
-  EXPECT_GT(detail::onednn_products - products_before, 100);
+  EXPECT_GT(detail::replaced_calls - products_before, 100);
 }
 
-TEST(OneDnnMatmul, GivesLinearItsGradientsAndTheSameBitsAtAnyAddress) {
+TEST(OperatorsMatmul, GivesLinearItsGradientsAndTheSameBitsAtAnyAddress) {
   const auto gradients = [](at::ScalarType type, int64_t offset) {
     const at::Tensor inputs = seeded({int64_t{140} * 90 + offset}, 0)
                                   .to(type)
@@ -58,15 +49,15 @@ TEST(OneDnnMatmul, GivesLinearItsGradientsAndTheSameBitsAtAnyAddress) {
     at::linear(inputs, weight, seeded({170}, 3).to(type)).sin().sum().backward();
     return std::pair(wide(inputs.grad()), wide(weight.grad()));
   };
-  const int64_t products_before = detail::onednn_products;
+  const int64_t products_before = detail::replaced_calls;
   const auto [for_inputs, for_weight] = gradients(at::kFloat, 0);
-  EXPECT_EQ(detail::onednn_products - products_before, 3);
+  EXPECT_EQ(detail::replaced_calls - products_before, 3);
   EXPECT_TRUE(close(for_inputs, gradients(at::kDouble, 0).first, 1e-4));
   EXPECT_TRUE(close(for_weight, gradients(at::kDouble, 0).second, 1e-4));
   EXPECT_TRUE(close(for_weight, gradients(at::kFloat, 3).second));
 }
 
-TEST(OneDnnMatmul, KeepsNanAndLibTorchsErrors) {
+TEST(OperatorsMatmul, KeepsNanAndLibTorchsErrors) {
   const at::Tensor matrix = seeded({128, 128}, 1);
   const at::Tensor with_nan = matrix.clone();
   with_nan[3][5] = NAN;

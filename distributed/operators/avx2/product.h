@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+
+namespace lockstep::detail::avx2 {
+
+struct Matrix {
+  const float* data;
+  int64_t row_stride;
+  int64_t column_stride = 1;
+
+  [[nodiscard]] const float* at(int64_t row, int64_t column) const {
+    return data + row * row_stride + column * column_stride;
+  }
+  [[nodiscard]] Matrix from(int64_t row, int64_t column) const { return {at(row, column), row_stride, column_stride}; }
+  [[nodiscard]] Matrix transposed() const { return {data, column_stride, row_stride}; }
+};
+
+/// result[rows, columns] = left[rows, depth] * right[depth, columns] + addend.
+struct Product {
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;  ///< At least 1.
+  Matrix left;
+  Matrix right;  ///< One of its strides is 1.
+  float* result;
+  int64_t result_stride;
+
+  /// None, a row for all (with a stride of 0), or a matrix, which may be the result.
+  const float* addend = nullptr;
+  int64_t addend_stride = 0;
+
+  /// The same, but added to what the result holds.
+  [[nodiscard]] Product accumulating(bool does = true) const {
+    return does ? Product{rows, columns, depth, left, right, result, result_stride, result, result_stride} : *this;
+  }
+
+  [[nodiscard]] Product part(int64_t first_row, int64_t row_count, int64_t first_column, int64_t column_count) const {
+    return {row_count,
+            column_count,
+            depth,
+            left.from(first_row, 0),
+            right.from(0, first_column),
+            result + first_row * result_stride + first_column,
+            result_stride,
+            addend == nullptr ? nullptr : addend + first_row * addend_stride + first_column,
+            addend_stride};
+  }
+};
+
+/// Parts that start at multiples of this many columns waste no work.
+inline constexpr int64_t kPanelColumns = 16;
+
+/// The order in which an element is summed depends on the depth alone, so any division into parts gives the same bits.
+void multiply(const Product& product);
+
+}  // namespace lockstep::detail::avx2

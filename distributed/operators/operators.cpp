@@ -1,0 +1,68 @@
+#include <lockstep/distributed/operators/operators.h>
+
+#include <array>
+
+#include <ATen/Context.h>
+
+#include <lockstep/core/environment.h>
+#include <lockstep/core/error.h>
+#include <lockstep/core/log.h>
+#include <lockstep/distributed/operators/replacements.h>
+
+namespace lockstep::detail {
+namespace {
+
+enum class Choice : uint8_t { Auto, LibTorch, OneDnn, Avx2 };
+
+bool has_avx2() {
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+
+/// MKL leaves AVX-512 unused on AMD's processors, and without it spends a fifth of a small product on copying.
+Products fastest_products() {
+  if (!at::hasMKL() || !__builtin_cpu_is("amd") || !has_avx2()) return Products::LibTorch;
+  return __builtin_cpu_supports("avx512f") && has_onednn_products() ? Products::OneDnn : Products::Avx2;
+}
+
+/// LibTorch warns when a kernel is replaced, which here is the intent.
+class Silence final : public c10::WarningHandler {
+  void process(const c10::Warning& /*warning*/) override {}
+};
+
+bool replace_kernels(Products products) {
+  Silence silence;
+  const c10::WarningUtils::WarningHandlerGuard quiet(&silence);
+  // Never destroyed, since that would remove the kernels.
+  static auto* const library =
+      new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CPU, __FILE__, __LINE__);
+  try {
+    replace_products(*library, products);
+    if (!has_avx2()) return true;
+    replace_cross_entropy();
+    replace_gelu(*library);
+    replace_max_pool(*library);
+    if (products == Products::Avx2) replace_convolution(*library);
+    if (products != Products::LibTorch) replace_attention(*library);
+  } catch (const c10::Error&) {
+    log::warning("this LibTorch has changed an operator, so some steps are slower than they could be: ", message_of());
+  }
+  return true;
+}
+
+}  // namespace
+
+void choose_operators() {
+  constexpr auto kNames = std::to_array<std::string_view>({"auto", "libtorch", "onednn", "avx2"});
+  const auto choice = static_cast<Choice>(
+      index_of_choice("LOCKSTEP_OPERATORS of", process_variable("LOCKSTEP_OPERATORS").value_or("auto"), kNames));
+  if (choice == Choice::LibTorch) return;
+  if (choice == Choice::OneDnn && !has_onednn_products()) {
+    fail("LOCKSTEP_OPERATORS is onednn, but this LibTorch was built without oneDNN");
+  }
+  if (choice == Choice::Avx2 && !has_avx2()) fail("LOCKSTEP_OPERATORS is avx2, but this processor has no AVX2");
+  [[maybe_unused]] static const bool replaced = replace_kernels(choice == Choice::Auto     ? fastest_products()
+                                                                : choice == Choice::OneDnn ? Products::OneDnn
+                                                                                           : Products::Avx2);
+}
+
+}  // namespace lockstep::detail
