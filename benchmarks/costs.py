@@ -20,7 +20,7 @@ def start(rounds: int) -> Findings:
     on_loopback = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     contenders = [
         Contender("lockstep launch", OURS),
-        Contender("torchrun", [*PEER, "--tuned", "--plain-loop"], ALLOCATOR, [[*torchrun, *on_loopback]]),
+        Contender("torchrun", [*PEER, "--tuned"], ALLOCATOR, [[*torchrun, *on_loopback]]),
     ]
     seconds: dict[str, list[float]] = {contender.name: [] for contender in contenders}
     for contender in in_turns(contenders, rounds):

@@ -1,4 +1,4 @@
-# Defines `torch`, and `lockstep_cuda` if it has CUDA, from the PyTorch that the Python LOCKSTEP_PYTORCH has installed.
+# Defines `torch` and `c10`, and `lockstep_cuda` if it has CUDA, from the PyTorch that the Python LOCKSTEP_PYTORCH has installed.
 # PyTorch's own CMake files need a whole CUDA toolkit with nvcc. Lockstep has no kernels, so headers are enough.
 
 execute_process(COMMAND "${LOCKSTEP_PYTORCH}" -c "
@@ -15,10 +15,14 @@ if(torch_version VERSION_LESS LOCKSTEP_OLDEST_TORCH)
 endif()
 message(STATUS "Found PyTorch ${torch_version}: ${torch_folder}")
 
+add_library(c10 INTERFACE IMPORTED GLOBAL)
+target_include_directories(c10 INTERFACE "${torch_folder}/include")
+target_link_libraries(c10 INTERFACE "${torch_folder}/lib/libc10.so")
+
 add_library(torch INTERFACE IMPORTED GLOBAL)
-target_include_directories(torch INTERFACE "${torch_folder}/include" "${torch_folder}/include/torch/csrc/api/include")
+target_include_directories(torch INTERFACE "${torch_folder}/include/torch/csrc/api/include")
 target_compile_definitions(torch INTERFACE USE_DISTRIBUTED)
-target_link_libraries(torch INTERFACE "${torch_folder}/lib/libtorch_cpu.so" "${torch_folder}/lib/libc10.so")
+target_link_libraries(torch INTERFACE "${torch_folder}/lib/libtorch_cpu.so" c10)
 
 # A process must have one OpenMP runtime, and the wheel brings its own.
 if(EXISTS "${torch_folder}/lib/libgomp.so.1")

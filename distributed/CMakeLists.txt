@@ -16,8 +16,8 @@ target_link_libraries(lockstep_distributed PUBLIC lockstep::core PRIVATE nlohman
 
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   target_sources(lockstep_distributed PRIVATE
-    operators/attention.cpp operators/convolution.cpp operators/cross_entropy.cpp operators/gelu.cpp
-    operators/matmul.cpp operators/max_pool.cpp operators/operators.cpp
+    operators/attention.cpp operators/convolution.cpp operators/cross_entropy.cpp operators/embedding.cpp
+    operators/gelu.cpp operators/matmul.cpp operators/max_pool.cpp operators/operators.cpp
     operators/avx2/activations.cpp operators/avx2/attention.cpp operators/avx2/product.cpp operators/avx2/windows.cpp)
 else()
   target_sources(lockstep_distributed PRIVATE operators/no_replacements.cpp)

@@ -14,6 +14,7 @@
 #include <lockstep/distributed/job_error.h>
 #include <lockstep/distributed/operators/operators.h>
 #include <lockstep/distributed/startup/process_setup.h>
+#include <lockstep/distributed/startup/sockets.h>
 
 namespace lockstep::detail {
 namespace {

@@ -1,5 +1,15 @@
+add_executable(lockstep_tools doctor.cpp inspect.cpp output.cpp process.cpp tools.cpp)
+set_target_properties(lockstep_tools PROPERTIES OUTPUT_NAME lockstep-tools)
+lockstep_configure(lockstep_tools)
+target_link_libraries(lockstep_tools PRIVATE lockstep::distributed CLI11::CLI11)
+
+# Loading LibTorch would take the launcher as long as it takes a rank, so it has its own copy of the little that it uses.
 add_executable(lockstep_cli
-  doctor.cpp inspect.cpp launch.cpp main.cpp node_meeting.cpp options.cpp output.cpp process.cpp supervisor.cpp)
+  launch.cpp main.cpp node_meeting.cpp options.cpp output.cpp process.cpp supervisor.cpp
+  ../core/environment.cpp ../core/error.cpp ../core/file.cpp ../core/text.cpp ../core/version.cpp
+  ../distributed/startup/cores.cpp ../distributed/startup/sockets.cpp ../distributed/watchdog/channel.cpp)
 set_target_properties(lockstep_cli PROPERTIES OUTPUT_NAME lockstep)
 lockstep_configure(lockstep_cli)
-target_link_libraries(lockstep_cli PRIVATE lockstep::distributed CLI11::CLI11)
+target_compile_definitions(lockstep_cli PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
+target_link_libraries(lockstep_cli PRIVATE c10 CLI11::CLI11 Threads::Threads)
+add_dependencies(lockstep_cli lockstep_tools)

@@ -1,7 +1,7 @@
 #include <random>
 
 #include <lockstep/core/exit_status.h>
-#include <lockstep/distributed/startup/process_setup.h>
+#include <lockstep/distributed/startup/sockets.h>
 #include <lockstep/launch/commands.h>
 #include <lockstep/launch/output.h>
 #include <lockstep/launch/process.h>

@@ -1,3 +1,6 @@
+#include <unistd.h>
+
+#include <filesystem>
 #include <iostream>
 #include <string_view>
 
@@ -18,11 +21,18 @@ constexpr std::string_view kUsage = R"(Usage: lockstep COMMAND
 Each command has its own --help. --version prints the version.
 )";
 
-int dispatch(int argc, const char* const* argv) {
+[[noreturn]] void hand_over_to_tools(char* const* argv) {
+  const std::filesystem::path tools =
+      std::filesystem::read_symlink("/proc/self/exe").replace_filename("lockstep-tools");
+  execv(tools.c_str(), argv);
+  lockstep::detail::fail_with_errno("cannot run ", lockstep::detail::quote(tools.string()),
+                                    ", which must be beside this program");
+}
+
+int dispatch(int argc, char* const* argv) {
   const std::string_view command = argc > 1 ? argv[1] : "";
   if (command == "launch") return lockstep::launch::launch(argc - 1, argv + 1);
-  if (command == "doctor") return lockstep::launch::doctor(argc - 1, argv + 1);
-  if (command == "inspect") return lockstep::launch::inspect(argc - 1, argv + 1);
+  if (command == "doctor" || command == "inspect") hand_over_to_tools(argv);
   if (command == "--version") {
     std::cout << "lockstep " << lockstep::version() << '\n';
     return lockstep::kExitSuccess;
@@ -39,12 +49,5 @@ int dispatch(int argc, const char* const* argv) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  int status = lockstep::kExitFailure;
-  try {
-    status = dispatch(argc, argv);
-  } catch (...) {
-    lockstep::launch::say(lockstep::detail::message_of());
-  }
-  lockstep::launch::flush_queued();
-  return status;
+  return lockstep::launch::status_of([&] { return dispatch(argc, argv); });
 }

@@ -12,6 +12,7 @@
 #include <deque>
 
 #include <lockstep/core/error.h>
+#include <lockstep/core/exit_status.h>
 #include <lockstep/launch/process.h>
 
 namespace lockstep::launch {
@@ -132,6 +133,17 @@ void Relay::drain() {
   if (pending_.empty()) return;
   pending_ += '\n';
   emit(pending_.size());
+}
+
+int status_of(const std::function<int()>& command) {
+  int status = kExitFailure;
+  try {
+    status = command();
+  } catch (...) {
+    say(detail::message_of());
+  }
+  flush_queued();
+  return status;
 }
 
 }  // namespace lockstep::launch

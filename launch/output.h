@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -48,5 +49,8 @@ class Relay {
   detail::Descriptor writing_end_;
   std::string pending_;
 };
+
+/// Runs a command, says what it throws, and flushes the output.
+int status_of(const std::function<int()>& command);
 
 }  // namespace lockstep::launch

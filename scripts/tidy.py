@@ -2,7 +2,7 @@
 
 Usage: tidy.py BUILD_FOLDER FILE...
 
-A result is cached by the content of the source, of every project header that it includes, of its command and of the
+Sources are checked in the units in which they are compiled. A result is cached by the content of the source, of every project header that it includes, of its command and of the
 settings. The command names the environment, and so stands for the other headers.
 """
 
@@ -29,7 +29,7 @@ def project_files(source: Path) -> set[Path]:
             continue
         found.add(file)
         for public, local in INCLUDE.findall(file.read_text()):
-            folders = [ROOT, ROOT / "handlers"] if public else [file.parent, ROOT / "tests", ROOT / "examples"]
+            folders = [ROOT, ROOT / "handlers"] if public else [file.parent, ROOT, ROOT / "tests", ROOT / "examples"]
             places = [folder / (public or local) for folder in folders]
             waiting.append(next(place for place in places if place.is_file()).resolve())
     return found
@@ -69,10 +69,13 @@ def main(build: Path, files: list[Path]) -> int:
         stamp.touch()
         return True
 
-    sources = [file for file in files if file.suffix == ".cpp"]
+    # A source that this build leaves out is checked with the flags of its neighbours.
+    contents = {unit: project_files(unit) for unit in commands if unit.exists()}
+    units = {next((unit for unit in contents if file in contents[unit]), file) for file in files}
+    sources = sorted(units, key=lambda unit: -len(contents.get(unit, ())))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         failures = list(pool.map(is_clean, sources)).count(False)
-    print(f"clang-tidy: {len(sources) - failures} of {len(sources)} sources are clean")
+    print(f"clang-tidy: {len(sources) - failures} of {len(sources)} units are clean")
     return 1 if failures else 0
 
 

@@ -92,22 +92,19 @@ class SharedMemoryCollectives final : public Collectives {
   }
 
   void all_reduce(const Buffer& buffer, Reduction reduction) override {
-    // Having every rank reduce everything saves a barrier, but beyond two ranks it reads more.
+    // Having every rank reduce everything saves a barrier, but moves more between the cores.
     constexpr int64_t kSmallBytes = 4096;
-    const bool in_one_round = size() <= 2 || buffer.bytes() <= kSmallBytes;
-    const int64_t piece = (in_one_round ? kSlotBytes : lane_bytes() * size()) / buffer.element_size();
-    for (int64_t first = 0; first < buffer.count; first += piece) {
-      const Buffer own = buffer.slice(first, piece);
-      if (!in_one_round) {
-        Collectives::all_reduce(own, reduction);  // Piece by piece, so that each is still cached when gathered.
-        continue;
-      }
-      own.copy_to(slot(rank()));
+    if (buffer.bytes() <= kSmallBytes) {
+      buffer.copy_to(slot(rank()));
       meet();
       for (int peer = 0; peer < size(); ++peer) sources_[peer] = slot(peer);
-      reduce_own(own, reduction);
+      reduce_own(buffer, reduction);
       ++round_;
+      return;
     }
+    const int64_t piece = lane_bytes() * size() / buffer.element_size();
+    for (int64_t first = 0; first < buffer.count; first += piece)
+      all_reduce_in_lanes(buffer.slice(first, piece), reduction);
   }
 
  private:
@@ -128,9 +125,27 @@ class SharedMemoryCollectives final : public Collectives {
     }
   }
 
-  void reduce_own(const Buffer& own, Reduction reduction) {
+  void reduce_own(const Buffer& own, Reduction reduction, std::span<std::byte* const> copies = {}) {
     sources_[rank()] = own.data;
-    reduce_into(own, sources_, reduction);
+    reduce_into(own, sources_, reduction, copies);
+  }
+
+  /// Each rank answers in the lanes that it has read, so a cache line changes hands twice rather than four times. After
+  /// the second barrier a slot has no reader but its owner, so the round need not advance.
+  void all_reduce_in_lanes(const Buffer& piece, Reduction reduction) {
+    const Partition parts = Partition::even(piece.count, size(), kCacheLine / piece.element_size());
+    deal(piece, parts, 0, parts.longest());
+    meet();
+    answers_.clear();
+    for (int peer = 0; peer < size(); ++peer) {
+      sources_[peer] = lane(peer, rank());
+      if (peer != rank()) answers_.push_back(lane(peer, rank()));
+    }
+    reduce_own(parts.part_of(piece, rank()), reduction, answers_);
+    meet();
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer != rank()) parts.part_of(piece, peer).copy_from(lane(rank(), peer));
+    }
   }
 
   void collect(const Buffer& own, const Buffer& whole, const Partition& parts, bool receives) {
@@ -148,6 +163,7 @@ class SharedMemoryCollectives final : public Collectives {
   std::vector<std::shared_ptr<std::byte>> regions_;
   bool has_own_core_;
   std::vector<const std::byte*> sources_;
+  std::vector<std::byte*> answers_;
   int64_t round_ = 0;
 };
 

@@ -37,6 +37,7 @@ bool replace_kernels(Products products) {
       new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CPU, __FILE__, __LINE__);
   try {
     replace_products(*library, products);
+    replace_embedding_backward(*library);
     if (!has_avx2()) return true;
     replace_cross_entropy();
     replace_gelu(*library);

@@ -12,9 +12,13 @@ enum class Products : uint8_t { LibTorch, OneDnn, Avx2 };
 
 [[nodiscard]] bool has_onednn_products();
 
-// Each registers its kernels. All but the products of LibTorch and oneDNN need AVX2.
+// Each registers its kernels.
 
 void replace_products(torch::Library& library, Products products);
+void replace_embedding_backward(torch::Library& library);
+
+// These need AVX2.
+
 void replace_attention(torch::Library& library);
 void replace_convolution(torch::Library& library);
 void replace_gelu(torch::Library& library);

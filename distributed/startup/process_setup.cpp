@@ -2,10 +2,8 @@
 
 #include <malloc.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
-#include <csignal>
 #include <set>
 
 #include <ATen/Parallel.h>
@@ -66,17 +64,6 @@ void print_warnings_once() {
 void remove_openmp_marker() {
   at::get_num_threads();  // OpenMP makes the file when it starts.
   shm_unlink(concat("/__KMP_REGISTERED_LIB_", getpid(), '_', getuid()).c_str());
-}
-
-void prepare_for_connections() {
-  if (rlimit limit{}; getrlimit(RLIMIT_NOFILE, &limit) == 0) {
-    limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 65536));
-    setrlimit(RLIMIT_NOFILE, &limit);
-  }
-  // Gloo writes to its sockets without MSG_NOSIGNAL.
-  if (struct sigaction action{}; sigaction(SIGPIPE, nullptr, &action) == 0 && action.sa_handler == SIG_DFL) {
-    static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
-  }
 }
 
 void seed_generators(uint64_t seed, int rank, c10::Device device) {

@@ -24,9 +24,6 @@ void print_warnings_once();
 /// leave.
 void remove_openmp_marker();
 
-/// Lets a rank hold a connection to each of hundreds of others, and survive writing to one that has died.
-void prepare_for_connections();
-
 /// Seeds LibTorch's generators: rank 0 with `seed` itself, so that it builds the model that one process would.
 void seed_generators(uint64_t seed, int rank, c10::Device device);
 

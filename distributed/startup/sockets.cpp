@@ -6,10 +6,12 @@
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <csignal>
 #include <memory>
 #include <thread>
 
@@ -177,6 +179,17 @@ std::vector<std::string> rank_addresses(const std::vector<std::string>& addresse
     });
   });
   return ranked;
+}
+
+void prepare_for_connections() {
+  if (rlimit limit{}; getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+    limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 65536));
+    setrlimit(RLIMIT_NOFILE, &limit);
+  }
+  // Gloo writes to its sockets without MSG_NOSIGNAL.
+  if (struct sigaction action{}; sigaction(SIGPIPE, nullptr, &action) == 0 && action.sa_handler == SIG_DFL) {
+    static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
+  }
 }
 
 }  // namespace lockstep::detail

@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include <ATen/ops/cross_entropy_loss.h>
+#include <ATen/ops/embedding.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/linspace.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
@@ -63,6 +64,12 @@ TEST(OperatorsAttention, KeepsMasksLargeScoresAndNan) {
   const at::Tensor spoilt = sharp(inputs).isnan();
   EXPECT_TRUE(spoilt[0][1][4].all().item<bool>());
   EXPECT_EQ(spoilt.sum().item<int>(), 8);
+}
+
+TEST(OperatorsEmbedding, MatchesLibTorchWithRepeatsAndPadding) {
+  const at::Tensor indices = at::tensor({0L, 7L, 7L, 65999L, 12L, 7L}).view({2, 3}).t();
+  const auto look_up = [&](const Tensors& in) { return at::embedding(in[0], indices, 12); };
+  EXPECT_EQ(expect_as_in_float64(look_up, {seeded({1, 129}, 1).repeat({66000, 1})}, 1e-6), 1);
 }
 
 TEST(OperatorsCrossEntropy, MatchesLibTorch) {
