@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 RANKS = 2
 LONGEST_WAIT_SECONDS = 900
@@ -30,6 +31,7 @@ ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": 
 LOSS_TOLERANCE = 0.1
 
 Report = dict[str, float]
+Item = TypeVar("Item")
 
 
 def progress(text: str) -> None:
@@ -134,7 +136,7 @@ class Score:
         return [report[figure] for report in self.turns]
 
 
-def in_turns[T](items: Sequence[T], rounds: int) -> Iterator[T]:
+def in_turns(items: Sequence[Item], rounds: int) -> Iterator[Item]:
     for number in range(rounds):
         yield from items if number % 2 == 0 else reversed(items)
 

@@ -8,7 +8,7 @@ import time
 
 from ignite.engine import Engine
 
-from compare import spread
+from findings import spread
 from turns import HEADING, LIMIT_PERCENT, output_of, report_added_time
 
 LEAST_RATIO = 50

@@ -1,22 +1,11 @@
 find_package(Threads REQUIRED)
 
-set(LOCKSTEP_OLDEST_TORCH 2.10)
-if(LOCKSTEP_PYTORCH)
-  include("${CMAKE_CURRENT_LIST_DIR}/PyTorchWheel.cmake")
-else()
-  find_package(Torch ${LOCKSTEP_OLDEST_TORCH} REQUIRED)
-  if(TARGET torch_cuda)
-    find_path(LOCKSTEP_NCCL_INCLUDE nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} "${TORCH_INSTALL_PREFIX}/../nvidia/nccl/include")
-    if(NOT LOCKSTEP_NCCL_INCLUDE)
-      message(FATAL_ERROR "This LibTorch has CUDA, but nccl.h was not found. Set LOCKSTEP_NCCL_INCLUDE to the folder "
-        "that holds it, of the NCCL version that LibTorch was built with.")
-    endif()
-    add_library(lockstep_cuda INTERFACE IMPORTED GLOBAL)
-    target_include_directories(lockstep_cuda INTERFACE "${LOCKSTEP_NCCL_INCLUDE}")
-    target_link_libraries(lockstep_cuda INTERFACE torch_cuda)
-  endif()
+include("${CMAKE_CURRENT_LIST_DIR}/LibTorch.cmake")
+set(oldest_torch 2.10)
+if(LOCKSTEP_TORCH_VERSION VERSION_LESS oldest_torch)
+  message(FATAL_ERROR "Lockstep needs LibTorch ${oldest_torch} or later, but ${LOCKSTEP_TORCH_FOLDER} is "
+    "${LOCKSTEP_TORCH_VERSION}. Put a newer one first in CMAKE_PREFIX_PATH.")
 endif()
-
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)  # LibTorch's parallel_for is a template over it.
 find_package(spdlog REQUIRED)

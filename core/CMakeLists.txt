@@ -10,5 +10,5 @@ lockstep_layer(core
   $<TARGET_OBJECTS:lockstep_log>)
 target_link_libraries(lockstep_core
   PUBLIC torch Threads::Threads
-  PRIVATE $<LINK_ONLY:spdlog::spdlog> CLI11::CLI11 nlohmann_json::nlohmann_json ZLIB::ZLIB)
+  PRIVATE $<LINK_ONLY:spdlog::spdlog> $<BUILD_INTERFACE:CLI11::CLI11> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> ZLIB::ZLIB)
 set_source_files_properties(version.cpp PROPERTIES COMPILE_DEFINITIONS LOCKSTEP_VERSION="${PROJECT_VERSION}")

@@ -11,9 +11,8 @@ namespace lockstep::detail {
 nlohmann::json parse_json(std::string_view text, size_t max_depth);
 
 /// One line of JSON, in which bytes that are not UTF-8 are replaced rather than refused.
-template <class Json>
-std::string json_text(const Json& value) {
-  return value.dump(-1, ' ', false, Json::error_handler_t::replace);
+inline std::string json_text(const nlohmann::json& value) {
+  return value.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
 }  // namespace lockstep::detail

@@ -12,13 +12,16 @@ lockstep_layer(distributed
   startup/cores.cpp startup/launch_info.cpp startup/meeting.cpp startup/process_setup.cpp startup/rendezvous.cpp
   startup/sockets.cpp
   watchdog/channel.cpp watchdog/diagnosis.cpp watchdog/health.cpp watchdog/watchdog.cpp)
-target_link_libraries(lockstep_distributed PUBLIC lockstep::core PRIVATE nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
+target_link_libraries(lockstep_distributed PUBLIC lockstep::core PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> OpenMP::OpenMP_CXX)
 
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  set(kernels activations.cpp attention.cpp product.cpp windows.cpp)
+  list(TRANSFORM kernels PREPEND operators/avx2/)
   target_sources(lockstep_distributed PRIVATE
     operators/attention.cpp operators/convolution.cpp operators/cross_entropy.cpp operators/embedding.cpp
-    operators/gelu.cpp operators/matmul.cpp operators/max_pool.cpp operators/operators.cpp
-    operators/avx2/activations.cpp operators/avx2/attention.cpp operators/avx2/product.cpp operators/avx2/windows.cpp)
+    operators/gelu.cpp operators/matmul.cpp operators/max_pool.cpp operators/operators.cpp ${kernels})
+  # They stand in for LibTorch's, which a debug build does not slow down either.
+  set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS -O2)
 else()
   target_sources(lockstep_distributed PRIVATE operators/no_replacements.cpp)
 endif()

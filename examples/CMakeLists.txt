@@ -1,3 +1,4 @@
+# starter/ is a project of its own, which tests/packaging builds.
 lockstep_program(train_images train_images.cpp)
 target_link_libraries(train_images PRIVATE nlohmann_json::nlohmann_json)
 

@@ -1,7 +1,7 @@
 lockstep_layer(handlers
   checkpointer.cpp progress_bar.cpp
   checkpoint/folder.cpp checkpoint/run_state.cpp checkpoint/stop_signals.cpp checkpoint/writer.cpp)
-target_link_libraries(lockstep_handlers PUBLIC lockstep::engine PRIVATE nlohmann_json::nlohmann_json)
+target_link_libraries(lockstep_handlers PUBLIC lockstep::engine PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
 foreach(folder control loggers metrics monitor profiling schedulers)
   add_subdirectory(${folder})

@@ -8,6 +8,7 @@ add_executable(lockstep_cli
   launch.cpp main.cpp node_meeting.cpp options.cpp output.cpp process.cpp supervisor.cpp
   ../core/environment.cpp ../core/error.cpp ../core/file.cpp ../core/text.cpp ../core/version.cpp
   ../distributed/startup/cores.cpp ../distributed/startup/sockets.cpp ../distributed/watchdog/channel.cpp)
+add_executable(lockstep::cli ALIAS lockstep_cli)
 set_target_properties(lockstep_cli PROPERTIES OUTPUT_NAME lockstep)
 lockstep_configure(lockstep_cli)
 target_compile_definitions(lockstep_cli PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")

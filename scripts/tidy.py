@@ -2,8 +2,9 @@
 
 Usage: tidy.py BUILD_FOLDER FILE...
 
-Sources are checked in the units in which they are compiled. A result is cached by the content of the source, of every project header that it includes, of its command and of the
-settings. The command names the environment, and so stands for the other headers.
+Sources are checked in the units in which they are compiled. A result is cached by the content of the unit, of every
+project file that it includes, of its command and of the settings. The command names the environment, and so stands for
+the other headers.
 """
 
 import hashlib
@@ -69,10 +70,11 @@ def main(build: Path, files: list[Path]) -> int:
         stamp.touch()
         return True
 
-    # A source that this build leaves out is checked with the flags of its neighbours.
-    contents = {unit: project_files(unit) for unit in commands if unit.exists()}
-    units = {next((unit for unit in contents if file in contents[unit]), file) for file in files}
-    sources = sorted(units, key=lambda unit: -len(contents.get(unit, ())))
+    contents = {unit: project_files(unit) for unit in commands if "Unity" in unit.parts}
+    # A source that several targets compile is checked once, in the largest unit.
+    largest_first = sorted(contents, key=lambda unit: -len(contents[unit]))
+    units = {next((unit for unit in largest_first if file in contents[unit]), file) for file in files}
+    sources = sorted(units, key=lambda unit: -len(project_files(unit)))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         failures = list(pool.map(is_clean, sources)).count(False)
     print(f"clang-tidy: {len(sources) - failures} of {len(sources)} units are clean")

@@ -8,6 +8,7 @@
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward_cpu_dispatch.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_cpu_dispatch.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
 
 #include <lockstep/distributed/operators/replacements.h>
 
@@ -75,10 +76,10 @@ std::tuple<at::Tensor, at::Tensor> attention_kernel(const at::Tensor& query, con
                                                     const std::optional<at::Tensor>& mask,
                                                     std::optional<double> scale) {
   const Attention attention{query, key, value, is_causal, scale};
-  if (!attention.suits(dropout, mask)) {
+  const at::Tensor output = attention.suits(dropout, mask) ? at::empty_like(query) : at::Tensor();
+  if (!Attention::has_rows(output)) {
     return at::cpu::_scaled_dot_product_flash_attention_for_cpu(query, key, value, dropout, is_causal, mask, scale);
   }
-  const at::Tensor output = empty_by_position(query.sizes());
   const at::Tensor log_sum = empty_by_position(query.sizes().slice(0, 3));
   attention.for_each_head([&](int64_t head) { avx2::attend(attention.head(head, output, log_sum)); });
   return {output, log_sum};

@@ -73,11 +73,12 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
     const torch::autograd::variable_list saved = context->get_saved_variables();
     const at::Tensor& logits = saved[0];
     const int64_t ignored = context->saved_data["ignored"].toInt();
-    if (c10::GradMode::is_enabled()) {  // The gradient is to be differentiated in turn.
-      return {
-          torch::autograd::grad({plain_cross_entropy(logits, saved[1], ignored)}, {logits}, gradients, true, true)[0],
-          {},
-          {}};
+    if (c10::GradMode::is_enabled()) {             // The gradient is to be differentiated in turn.
+      const at::Tensor unhooked = logits.alias();  // Hooks on the logits must run only once.
+      return {torch::autograd::grad({plain_cross_entropy(unhooked, saved[1], ignored)}, {unhooked}, gradients, true,
+                                    true)[0],
+              {},
+              {}};
     }
     const int64_t classes = logits.size(1);
     const auto target = saved[1].accessor<const int64_t, 1>();

@@ -7,7 +7,7 @@
 namespace lockstep::detail {
 namespace {
 
-/// A hook could keep a gradient, and look at it while its bucket is being reduced.
+/// A hook could keep a gradient, or a product of its own, and use it while the bucket is being written.
 bool shows_gradients(torch::autograd::Node& node) {
   return !node.pre_hooks().empty() || !node.tensor_pre_hooks().empty() || !node.post_hooks().empty() ||
          !node.retains_grad_hooks().empty();
@@ -38,7 +38,7 @@ void Loan::recall() {
 
 at::Tensor borrow_for_product(const at::Tensor& left, const at::Tensor& right) {
   const auto node = torch::autograd::get_current_node();
-  if (!node || c10::GradMode::is_enabled() || !node->post_hooks().empty()) return {};
+  if (!node || c10::GradMode::is_enabled() || shows_gradients(*node)) return {};
   if (const std::string name = node->name(); name != "AddmmBackward0" && name != "MmBackward0") return {};
   for (const torch::autograd::Edge& edge : node->next_edges()) {
     GradientLender* const lender = lender_behind(edge.function.get());

@@ -47,7 +47,7 @@ Meeting::Meeting(LaunchInfo launch, Seconds timeout)
     : launch_(std::move(launch)), timeout_(timeout), rank_zero_address_(kLoopback), own_address_(kLoopback) {
   if (launch_.size > 1) open_rendezvous();
   for (const std::string& text :
-       all_gather(json_text<json>(Introduction{node_identity(), usable_cores(), std::string(version())}))) {
+       all_gather(json_text(Introduction{node_identity(), usable_cores(), std::string(version())}))) {
     introductions_.push_back(json::parse(text));
     if (introductions_.back().version != introductions_.front().version) {
       fail("rank ", introductions_.size() - 1, " runs Lockstep ", introductions_.back().version, ", but rank 0 runs ",
@@ -97,7 +97,7 @@ void Meeting::connect_ranks() {
     invitation = {.port = local_port(listener), .token = concat(std::hex, random(), random())};
     for (const Interface& interface : network_interfaces()) invitation.addresses.push_back(interface.address);
   }
-  json::parse(all_gather(json_text<json>(invitation)).front()).get_to(invitation);
+  json::parse(all_gather(json_text(invitation)).front()).get_to(invitation);
 
   if (launch_.rank == 0) {
     accept_ranks(listener, invitation);

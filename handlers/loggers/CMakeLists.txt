@@ -6,7 +6,7 @@ target_sources(lockstep_handlers PRIVATE
   http/address.cpp http/service.cpp
   trackers/built_in.cpp trackers/clearml.cpp trackers/mlflow.cpp trackers/neptune.cpp trackers/plain_files.cpp
   trackers/polyaxon.cpp trackers/tensorboard.cpp trackers/visdom.cpp trackers/wandb.cpp)
-target_link_libraries(lockstep_handlers PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB)
+target_link_libraries(lockstep_handlers PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> ZLIB::ZLIB)
 
 if(LOCKSTEP_WITH_CURL)
   target_sources(lockstep_handlers PRIVATE http/curl.cpp)

@@ -12,13 +12,13 @@
 namespace lockstep::detail {
 namespace {
 
-using nlohmann::ordered_json;
+using nlohmann::json;
 
 constexpr size_t kMostBytes = size_t{32} << 20U;
 constexpr int kTrainingLane = 0;
 constexpr int kBackgroundLane = 1;
 
-std::string entry(const ordered_json& event) {
+std::string entry(const json& event) {
   return ",\n" + json_text(event);
 }
 
@@ -29,7 +29,7 @@ double microseconds(Seconds duration) {
 }  // namespace
 
 TraceFile::TraceFile(int rank) : rank_(rank) {
-  const auto describe = [&](const char* what, int lane, const ordered_json& arguments) {
+  const auto describe = [&](const char* what, int lane, const json& arguments) {
     events_ += entry({{"ph", "M"}, {"name", what}, {"pid", rank}, {"tid", lane}, {"args", arguments}});
   };
   describe("process_name", kTrainingLane, {{"name", concat("rank ", rank)}});

@@ -217,12 +217,12 @@ def test_a_replaced_node_joins_the_restarted_job():
             first.wait_for("(?s)looping.*restarting.*looping")
 
 
-def test_signals_get_through_while_nobody_reads_the_output():
+def test_signals_get_through_while_nobody_reads_the_output(tmp_path):
     unread, pipe = os.pipe()
-    with Job([*launch(1), "sh", "-c", "echo ready >&2; exec yes"], stdout=pipe) as job:
+    overflow = 'yes | head -n 150000; touch "$0"; exec yes'
+    with Job([*launch(1), "sh", "-c", overflow, tmp_path / "full"], stdout=pipe) as job:
         os.close(pipe)
-        job.wait_for("ready")
-        os.read(unread, 1)
+        wait_until((tmp_path / "full").exists, "more output than the pipes hold")
         job.process.terminate()
         wait_until(lambda: job.processes() == [job.process.pid], "the rank to end", 10)
         os.close(unread)

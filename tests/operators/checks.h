@@ -44,6 +44,9 @@ inline int64_t expect_as_in_float64(const std::function<at::Tensor(const Tensors
   const Tensors actual = run(at::kFloat);
   const int64_t calls = detail::replaced_calls - calls_before;
   const Tensors expected = run(at::kDouble);
+  for (const at::MemoryFormat format : {at::MemoryFormat::Contiguous, at::MemoryFormat::ChannelsLast}) {
+    EXPECT_EQ(actual[0].is_contiguous(format), expected[0].is_contiguous(format)) << "the result's layout differs";
+  }
   for (size_t i = 0; i < actual.size(); ++i) {
     EXPECT_TRUE(close(wide(actual[i]), expected[i], tolerance)) << (i == 0 ? "the result" : "a gradient") << ' ' << i;
   }

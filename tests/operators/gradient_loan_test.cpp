@@ -62,6 +62,17 @@ TEST(RanksGradientLoan, AGradientThatAHookKeepsStaysAsItWas) {
   EXPECT_TRUE(close(seen[0], seen[1]));
 }
 
+TEST(RanksGradientLoan, AProductInAHookIsNotLentTheBucket) {
+  const at::Tensor weight = seeded({kSide, kSide}, 1).requires_grad_();
+  DataParallel model(world(), module_of({{"weight", weight}}));
+  const at::Tensor outputs = seeded({kSide, kSide}, world().rank()).mm(weight);
+  const void* address = nullptr;
+  outputs.register_hook([&](const at::Tensor& gradient) { address = gradient.t().mm(gradient).const_data_ptr(); });
+  model.backward(outputs.sin().mean(), 3);
+  EXPECT_NE(address, nullptr);
+  EXPECT_NE(address, weight.grad().const_data_ptr());
+}
+
 TEST(GradientLoan, AProductIsComputedInTheBucket) {
   struct Lender : torch::autograd::PostAccumulateGradHook, detail::GradientLender {
     at::Tensor place = at::zeros({kSide, kSide});

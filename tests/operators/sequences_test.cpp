@@ -88,6 +88,7 @@ TEST(OperatorsCrossEntropy, MatchesLibTorch) {
 TEST(OperatorsCrossEntropy, KeepsSecondDerivativesEmptyMeansAndErrors) {
   const at::Tensor logits = seeded({3, 200}, 1);
   const auto slope = [](const Tensors& in) {
+    in[0].register_hook([](const at::Tensor& gradient) { return gradient * 2; });
     return torch::autograd::grad({cross_entropy(in[0], at::tensor({0L, 199L, 5L})).mean}, in, {}, true, true)[0];
   };
   expect_as_in_float64(slope, {logits}, 1e-7);

@@ -120,7 +120,7 @@ LOCKSTEP_AVX2 void multiply_strip(Product strip, const float* panels, int64_t ro
   alignas(64) std::array<float, kBlockDepth * kLanes> copy;
   if (strip.left.row_stride == 1 && strip.left.column_stride > kLanes && strip.columns > 2 * kPanelColumns) {
     for (int64_t step = 0; step < strip.depth; ++step) {
-      __builtin_prefetch(strip.left.at(2 * kTileRows, step), 0, 2);
+      __builtin_prefetch(strip.left.at(int64_t{2} * kTileRows, step), 0, 2);
       store(&copy[step * kLanes], load(strip.left.at(0, step), Rows + rows_after));
     }
     strip.left = {copy.data(), 1, kLanes};

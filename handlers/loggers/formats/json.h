@@ -5,17 +5,13 @@
 
 #include <nlohmann/json.hpp>
 
+#include <lockstep/core/json.h>
 #include <lockstep/handlers/loggers/formats/append_file.h>
 #include <lockstep/handlers/loggers/tracker.h>
 
 namespace lockstep::detail {
 
 using Json = nlohmann::json;
-
-/// It never throws: bytes that are not UTF-8, as an environment variable may hold, are replaced.
-inline std::string json_text(const Json& value) {
-  return value.dump(-1, ' ', false, Json::error_handler_t::replace);
-}
 
 inline Json json_of(const RunParameter& parameter) {
   return std::visit([](const auto& value) { return Json(value); }, parameter);

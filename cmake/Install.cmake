@@ -1,0 +1,48 @@
+# The installed package names nothing by its absolute path, so its prefix can be moved.
+
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+set(package_folder "${CMAKE_INSTALL_LIBDIR}/cmake/Lockstep")
+
+foreach(layer core distributed engine handlers)
+  set_target_properties(lockstep_${layer} PROPERTIES EXPORT_NAME ${layer})
+  install(TARGETS lockstep_${layer} EXPORT LockstepTargets INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
+  install(DIRECTORY ${layer} DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/lockstep"
+    FILES_MATCHING PATTERN "*.h" PATTERN lockstep.h EXCLUDE)
+endforeach()
+install(FILES handlers/lockstep.h DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/lockstep")
+
+# The programs look for LibTorch where the build found it, after LD_LIBRARY_PATH.
+set_target_properties(lockstep_cli lockstep_tools PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+set_target_properties(lockstep_cli PROPERTIES EXPORT_NAME cli)
+install(TARGETS lockstep lockstep_cli EXPORT LockstepTargets)
+install(TARGETS lockstep_tools)
+install(EXPORT LockstepTargets NAMESPACE lockstep:: DESTINATION "${package_folder}")
+
+string(REGEX MATCH "^[0-9]+\\.[0-9]+" torch_release "${LOCKSTEP_TORCH_VERSION}")
+foreach(feature cuda mpi curl)
+  set(has_${feature} FALSE)
+endforeach()
+set(with_cuda "")
+if(TARGET lockstep_cuda)
+  set(has_cuda TRUE)
+  set(with_cuda " with CUDA")
+endif()
+if(LOCKSTEP_WITH_MPI)
+  set(has_mpi TRUE)
+endif()
+if(LOCKSTEP_WITH_CURL)
+  set(has_curl TRUE)
+endif()
+configure_file(cmake/LockstepConfig.cmake.in package/LockstepConfig.cmake @ONLY)
+write_basic_package_version_file(package/LockstepConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES
+  "${PROJECT_BINARY_DIR}/package/LockstepConfig.cmake" "${PROJECT_BINARY_DIR}/package/LockstepConfigVersion.cmake"
+  cmake/LibTorch.cmake cmake/PyTorchWheel.cmake DESTINATION "${package_folder}")
+install(FILES LICENSE DESTINATION "${CMAKE_INSTALL_DATADIR}/doc/lockstep")
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(CPACK_GENERATOR TGZ)
+  set(CPACK_PACKAGE_FILE_NAME "lockstep-${PROJECT_VERSION}-libtorch-${torch_release}-${CMAKE_SYSTEM_PROCESSOR}")
+  include(CPack)
+endif()

@@ -1,0 +1,51 @@
+"""Fails if a page links to a file or heading that does not exist, or looks up a message that nothing prints."""
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import unquote
+
+ROOT = Path(__file__).resolve().parent.parent
+FENCED = re.compile(r"^ *```.*?^ *```", re.MULTILINE | re.DOTALL)
+LINK = re.compile(r"\]\(([^)\s]+)\)")
+SOURCE_FOLDERS = ["cmake", "core", "distributed", "engine", "handlers", "launch", "scripts"]
+
+
+def prose_of(page: Path) -> str:
+    return FENCED.sub("", page.read_text(encoding="utf-8"))
+
+
+def anchors_of(page: Path) -> set[str]:
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def broken_links(page: Path) -> Iterator[str]:
+    for link in LINK.findall(re.sub(r"`[^`\n]*`", "", prose_of(page))):
+        if re.match(r"[a-z]+:", link):
+            continue
+        path, _, anchor = unquote(link).partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            yield f"{page.relative_to(ROOT)}: the link {link} leads nowhere"
+
+
+def unknown_messages(page: Path) -> Iterator[str]:
+    """A table row that starts with code quotes a message, with … for what varies."""
+    files = [file for folder in SOURCE_FOLDERS for file in (ROOT / folder).rglob("*.*") if file.suffix != ".pyc"]
+    sources = re.sub(r'"\s+"', "", "\n".join(file.read_text(encoding="utf-8") for file in files))
+    for message in re.findall(r"^\| `([^`]+)` \|", prose_of(page), re.MULTILINE):
+        if not all(piece.strip() in sources for piece in message.split("…")):
+            yield f"{page.relative_to(ROOT)}: nothing prints `{message}`"
+
+
+def main() -> None:
+    pages = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+    problems = [problem for page in pages for problem in broken_links(page)]
+    if problems := [*problems, *unknown_messages(ROOT / "docs/troubleshooting.md")]:
+        sys.exit("\n".join(problems))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""Fails if a layer includes one above it, or if the public interface reaches a header of a private dependency."""
+
+import re
+import sys
+from pathlib import Path
+
+from tidy import ROOT, project_files
+
+# What each layer may include, beside itself.
+BELOW = {
+    "core": [],
+    "distributed": ["core"],
+    "engine": ["core", "distributed"],
+    "handlers": ["core", "distributed", "engine"],
+    "launch": ["core", "distributed"],
+}
+INCLUDE = re.compile(r'\s*#\s*include\s*([<"])([^>"]+)')
+PRIVATE = re.compile(r"(CLI|c10/cuda|ATen/cuda|cuda|curl|gloo|mpi|nccl|nlohmann|omp|openssl|spdlog|zlib)\b")
+
+
+def problems_in(file: Path, is_public: bool) -> list[str]:
+    layer = file.relative_to(ROOT).parts[0]
+    problems = []
+    for number, line in enumerate(file.read_text().splitlines(), 1):
+        if not (include := INCLUDE.match(line)):
+            continue
+        place = f"{file.relative_to(ROOT)}:{number}"
+        folders = include[2].split("/")
+        if include[1] == '"':
+            problems.append(f"{place}: write the library's includes as <lockstep/...>")
+        elif folders[0] == "lockstep" and folders[1] not in (layer, *BELOW[layer]):
+            problems.append(f"{place}: {layer} may not include {include[2]}")
+        elif is_public and PRIVATE.match(include[2]):
+            problems.append(f"{place}: <lockstep/lockstep.h> reaches this header, so it may not include {include[2]}")
+    return problems
+
+
+def main() -> None:
+    public = project_files(ROOT / "handlers/lockstep.h")
+    files = [file for layer in BELOW for pattern in ("*.h", "*.cpp") for file in sorted((ROOT / layer).rglob(pattern))]
+    if problems := [problem for file in files for problem in problems_in(file, file in public)]:
+        sys.exit("\n".join(problems))
+
+
+if __name__ == "__main__":
+    main()
