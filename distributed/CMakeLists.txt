@@ -15,11 +15,11 @@ lockstep_layer(distributed
 target_link_libraries(lockstep_distributed PUBLIC lockstep::core PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> OpenMP::OpenMP_CXX)
 
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
-  set(kernels activations.cpp attention.cpp product.cpp windows.cpp)
+  set(kernels activations.cpp attention.cpp product.cpp windows.cpp winograd.cpp)
   list(TRANSFORM kernels PREPEND operators/avx2/)
   target_sources(lockstep_distributed PRIVATE
-    operators/attention.cpp operators/convolution.cpp operators/cross_entropy.cpp operators/embedding.cpp
-    operators/gelu.cpp operators/matmul.cpp operators/max_pool.cpp operators/operators.cpp ${kernels})
+    operators/attention.cpp operators/convolution.cpp operators/convolution_ways.cpp operators/cross_entropy.cpp
+    operators/embedding.cpp operators/gelu.cpp operators/matmul.cpp operators/max_pool.cpp operators/operators.cpp ${kernels})
   # They stand in for LibTorch's, which a debug build does not slow down either.
   set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS -O2)
 else()

@@ -1,5 +1,4 @@
-// Channels-last convolution as matrix products with the patches under the filter, of a cache's worth of pixels at a
-// time.
+// Channels-last convolution, with the images divided among the threads.
 
 #include <vector>
 
@@ -9,6 +8,7 @@
 #include <ATen/ops/zeros.h>
 
 #include <lockstep/distributed/operators/avx2/product.h>
+#include <lockstep/distributed/operators/convolution_ways.h>
 #include <lockstep/distributed/operators/image_windows.h>
 
 namespace lockstep::detail {
@@ -18,7 +18,6 @@ struct Convolution {
   avx2::Windows windows;
   int64_t images;
   int64_t filters;
-  int64_t patch = windows.patch_elements();
   int64_t threads = at::in_parallel_region() ? 1 : at::get_num_threads();
 
   static std::optional<Convolution> of(const at::Tensor& input, const at::Tensor& weight, at::IntArrayRef stride,
@@ -40,18 +39,18 @@ struct Convolution {
 
   [[nodiscard]] std::array<int64_t, 4> sizes() const { return output_sizes(windows, images, filters); }
 
-  /// Calls `work(thread, first, count, patches)` for runs of output pixels. All those of an image go to one thread.
+  /// Calls `work(thread, share, first_input, first_output)`, where the last two count elements.
   template <class Work>
-  void for_each_run(const Work& work) const {
-    constexpr int64_t kCachedElements = 48 << 10;
-    const int64_t run = std::max<int64_t>(192, kCachedElements / (patch + filters) / 6 * 6);
+  void for_each_share(const at::Tensor& input, const at::Tensor& weight, const Work& work) const {
+    const at::Tensor inputs = input.contiguous(kChannelsLast);
+    const at::Tensor weights = weight.contiguous(kChannelsLast);
     at::parallel_for(0, threads, 1, [&](int64_t begin, int64_t end) {
-      const at::Tensor patches = at::empty({run * patch + avx2::kPatchSlack}, at::kFloat);
       for (int64_t thread = begin; thread < end; ++thread) {
-        const int64_t last = images * (thread + 1) / threads * windows.per_image();
-        for (int64_t first = images * thread / threads * windows.per_image(); first < last; first += run) {
-          work(thread, first, std::min(run, last - first), patches.mutable_data_ptr<float>());
-        }
+        const int64_t first = images * thread / threads;
+        const int64_t first_input = first * windows.image_elements();
+        const ConvolutionShare share{windows, images * (thread + 1) / threads - first, filters,
+                                     inputs.const_data_ptr<float>() + first_input, weights.const_data_ptr<float>()};
+        work(thread, share, first_input, first * windows.per_image() * filters);
       }
     });
     ++replaced_calls;
@@ -68,20 +67,14 @@ at::Tensor convolution_kernel(const at::Tensor& input, const at::Tensor& weight,
     return at::compositeexplicitautograd::convolution(input, weight, bias, stride, padding, dilation, transposed,
                                                       output_padding, groups);
   }
-  const at::Tensor images = input.contiguous(kChannelsLast);
-  const at::Tensor filters = weight.contiguous(kChannelsLast);
   at::Tensor output = empty_channels_last(plan->sizes());
-  plan->for_each_run([&](int64_t /*thread*/, int64_t first, int64_t count, float* patches) {
-    avx2::copy_patches(plan->windows, images.const_data_ptr<float>(), first, count, patches);
-    avx2::multiply({count,
-                    plan->filters,
-                    plan->patch,
-                    {patches, plan->patch},
-                    {filters.const_data_ptr<float>(), 1, plan->patch},
-                    output.mutable_data_ptr<float>() + first * plan->filters,
-                    plan->filters,
-                    has_bias ? bias->const_data_ptr<float>() : nullptr});
-  });
+  plan->for_each_share(
+      input, weight,
+      [&](int64_t /*thread*/, const ConvolutionShare& share, int64_t /*first_input*/, int64_t first_output) {
+        const auto convolve = suits_tiles(share) ? convolve_by_tiles : convolve_by_patches;
+        convolve(share, has_bias ? bias->const_data_ptr<float>() : nullptr,
+                 output.mutable_data_ptr<float>() + first_output);
+      });
   return output;
 }
 
@@ -94,8 +87,6 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> convolution_backward_kernel(
     return at::compositeexplicitautograd::convolution_backward(gradient, input, weight, bias_sizes, stride, padding,
                                                                dilation, transposed, output_padding, groups, wanted);
   }
-  const at::Tensor images = input.contiguous(kChannelsLast);
-  const at::Tensor filters = weight.contiguous(kChannelsLast);
   const at::Tensor slopes = gradient.contiguous(kChannelsLast);
   const at::Tensor for_input = wanted[0] ? empty_channels_last(input.sizes()).zero_() : at::Tensor();
   // Each thread has sums of its own.
@@ -106,31 +97,15 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> convolution_backward_kernel(
     if (wanted[2]) for_bias[thread] = at::zeros({plan->filters}, at::kFloat);
   }
 
-  plan->for_each_run([&](int64_t thread, int64_t first, int64_t count, float* patches) {
-    const avx2::Matrix rows{slopes.const_data_ptr<float>() + first * plan->filters, plan->filters};
-    if (wanted[0]) {
-      avx2::multiply({count,
-                      plan->patch,
-                      plan->filters,
-                      rows,
-                      {filters.const_data_ptr<float>(), plan->patch},
-                      patches,
-                      plan->patch});
-      avx2::add_patches(plan->windows, for_input.mutable_data_ptr<float>(), first, count, patches);
-    }
-    if (wanted[1]) {
-      avx2::copy_patches(plan->windows, images.const_data_ptr<float>(), first, count, patches);
-      avx2::multiply(avx2::Product{plan->filters,
-                                   plan->patch,
-                                   count,
-                                   rows.transposed(),
-                                   {patches, plan->patch},
-                                   for_weight[thread].mutable_data_ptr<float>(),
-                                   plan->patch}
-                         .accumulating());
-    }
-    if (wanted[2]) avx2::add_rows(rows.data, count, plan->filters, for_bias[thread].mutable_data_ptr<float>());
-  });
+  const auto start_of = [](const at::Tensor& tensor, int64_t first = 0) {
+    return tensor.defined() ? tensor.mutable_data_ptr<float>() + first : nullptr;
+  };
+  plan->for_each_share(
+      input, weight, [&](int64_t thread, const ConvolutionShare& share, int64_t first_input, int64_t first_output) {
+        const auto convolve_back = suits_tiles(share) ? convolve_back_by_tiles : convolve_back_by_patches;
+        convolve_back(share, slopes.const_data_ptr<float>() + first_output,
+                      {start_of(for_input, first_input), start_of(for_weight[thread]), start_of(for_bias[thread])});
+      });
 
   for (int64_t thread = 1; thread < plan->threads; ++thread) {
     if (wanted[1]) for_weight.front().add_(for_weight[thread]);

@@ -44,6 +44,28 @@ TEST(OperatorsConvolution, MatchesLibTorchForAnyShapeAndSetting) {
   EXPECT_EQ(calls > 80, uses_avx2_products()) << calls;
 }
 
+TEST(OperatorsConvolution, MatchesLibTorchWithWinogradsTiles) {
+  if (!uses_avx2_products()) GTEST_SKIP() << "convolution is LibTorch's";
+  std::mt19937 random(5);
+  for (int round = 0; round < 30; ++round) {
+    const int64_t channels = any_of(random, {16, 24, 112});
+    const int64_t filters = any_of(random, {16, 40});
+    const std::array padding{any_of(random, {0, 1, 2}), any_of(random, {0, 1, 2})};
+    const Tensors inputs{channels_last({13, channels, any_of(random, {11, 14}), any_of(random, {12, 13})}, round),
+                         channels_last({filters, channels, 3, 3}, 1), seeded({filters}, 2)};
+    const auto convolve = [&](const Tensors& in) { return at::conv2d(in[0], in[1], in[2], {1, 1}, padding); };
+    SCOPED_TRACE(round);
+    EXPECT_EQ(expect_as_in_float64(convolve, inputs, 2e-4), 2);
+    // A frozen operand gets no gradient.
+    const int trained = round % 2;
+    const auto with_one_frozen = [&](const Tensors& in) {
+      const at::Tensor frozen = inputs[1 - trained].to(in[0].dtype());
+      return trained == 0 ? at::conv2d(in[0], frozen) : at::conv2d(frozen, in[0]);
+    };
+    if (round < 4) expect_as_in_float64(with_one_frozen, {inputs[trained]}, 2e-4);
+  }
+}
+
 TEST(OperatorsConvolution, KeepsTheLayoutSecondDerivativesAndErrors) {
   const at::Tensor images = seeded({4, 1, 6, 6}, 1);
   const at::Tensor weight = channels_last({16, 1, 3, 3}, 2);
