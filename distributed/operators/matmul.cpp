@@ -39,9 +39,11 @@ bool suits_onednn(const at::Tensor& left, const at::Tensor& right) {
          at::globalContext().userEnabledMkldnn();
 }
 
-/// With fewer rows or columns it is nearly a product with a vector, for which LibTorch has kernels of their own.
+/// With fewer rows or columns it is nearly a product with a vector, for which LibTorch has kernels of their own. And
+/// when all sides are long, MKL's copying no longer counts.
 bool suits_avx2(const at::Tensor& left, const at::Tensor& right) {
-  return std::min(left.size(0), right.size(1)) >= 8 && (right.stride(0) == 1 || right.stride(1) == 1);
+  const int64_t shorter = std::min(left.size(0), right.size(1));
+  return shorter >= 8 && std::min(shorter, left.size(1)) < 1024 && (right.stride(0) == 1 || right.stride(1) == 1);
 }
 
 Products products_for(const at::Tensor& left, const at::Tensor& right) {
