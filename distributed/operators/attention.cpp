@@ -27,7 +27,7 @@ struct Attention {
     return has_host_floats(tensor) && tensor.dim() == 4 && tensor.stride(3) == 1;
   }
 
-  /// Beyond so many keys a head no longer fits the cache, and LibTorch's tiling wins.
+  /// Beyond so many keys a head no longer fits the cache, and only LibTorch tiles them.
   [[nodiscard]] bool suits(double dropout, const std::optional<at::Tensor>& mask) const {
     constexpr int64_t kMostKeys = 1024;
     return dropout == 0 && !(mask && mask->defined()) && has_rows(query) && has_rows(key) && has_rows(value) &&

@@ -1,4 +1,4 @@
-// LibTorch computes a tanh to the last bit, which takes five times as long as the exponential that GELU needs.
+// LibTorch computes a tanh to the last bit, which takes several times as long as the exponential that GELU needs.
 
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty_like.h>

@@ -1,6 +1,7 @@
 #include <lockstep/distributed/operators/operators.h>
 
 #include <array>
+#include <mutex>
 
 #include <ATen/Context.h>
 
@@ -29,7 +30,7 @@ class Silence final : public c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override {}
 };
 
-bool replace_kernels(Products products) {
+void replace_kernels(Products products) {
   Silence silence;
   const c10::WarningUtils::WarningHandlerGuard quiet(&silence);
   // Never destroyed, since that would remove the kernels.
@@ -38,7 +39,7 @@ bool replace_kernels(Products products) {
   try {
     replace_products(*library, products);
     replace_embedding_backward(*library);
-    if (!has_avx2()) return true;
+    if (!has_avx2()) return;
     replace_cross_entropy();
     replace_gelu(*library);
     replace_max_pool(*library);
@@ -47,7 +48,6 @@ bool replace_kernels(Products products) {
   } catch (const c10::Error&) {
     log::warning("this LibTorch has changed an operator, so some steps are slower than they could be: ", message_of());
   }
-  return true;
 }
 
 }  // namespace
@@ -61,9 +61,9 @@ void choose_operators() {
     fail("LOCKSTEP_OPERATORS is onednn, but this LibTorch was built without oneDNN");
   }
   if (choice == Choice::Avx2 && !has_avx2()) fail("LOCKSTEP_OPERATORS is avx2, but this processor has no AVX2");
-  [[maybe_unused]] static const bool replaced = replace_kernels(choice == Choice::Auto     ? fastest_products()
-                                                                : choice == Choice::OneDnn ? Products::OneDnn
-                                                                                           : Products::Avx2);
+  const Products named = choice == Choice::OneDnn ? Products::OneDnn : Products::Avx2;
+  static std::once_flag once;
+  std::call_once(once, replace_kernels, choice == Choice::Auto ? fastest_products() : named);
 }
 
 }  // namespace lockstep::detail

@@ -38,11 +38,6 @@ struct Slot {
   [[nodiscard]] at::Tensor owned_part_of(const at::Tensor& flat, int64_t flat_start = 0) const {
     return flat.narrow(0, owned_start - flat_start, owned_length);
   }
-
-  /// This slot of `flat`, which is laid out as the bucket is, in the parameter's shape.
-  [[nodiscard]] at::Tensor view_of(const at::Tensor& flat) const {
-    return flat.as_strided(gradient.sizes(), gradient.strides(), flat.storage_offset() + offset);
-  }
 };
 
 /// A model's trainable parameters in flat memory. The layout depends only on the model and the options.

@@ -121,7 +121,6 @@ void Reducer::check_ready_for_micro_batch() const {
   if (options_.compression == Precision::Float16 && options_.nominal_weight == 1 && loss_scale.expired()) {
     fail(
         "gradients are sums over a step's samples, which overflow float16. For that compression, set nominal_weight "
-        ""
         "near a step's total weight or use a GradScaler. BFloat16 needs neither");
   }
   if (!awaits_use_) return;
