@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(Lockstep VERSION 0.1.0 DESCRIPTION "Distributed data-parallel training on LibTorch" LANGUAGES CXX)
 
 option(LOCKSTEP_WITH_MPI "Build the MPI back end" ON)
+option(LOCKSTEP_WITH_CUDA "Build for GPUs, if LibTorch has CUDA" ON)
 option(LOCKSTEP_WITH_CURL "Build the clients of experiment trackers' servers" ON)
 option(LOCKSTEP_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_BUILD_EXAMPLES "Build the examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})

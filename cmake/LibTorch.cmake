@@ -1,5 +1,5 @@
-# Defines the targets `torch` and `c10`, `lockstep_cuda` if LibTorch has CUDA, and LOCKSTEP_TORCH_VERSION. Both the build
-# and the installed package include it.
+# Defines the targets `torch` and `c10`, `lockstep_cuda` if LOCKSTEP_WITH_CUDA is on and LibTorch has CUDA, and
+# LOCKSTEP_TORCH_VERSION. Both the build and the installed package include it.
 
 if(LOCKSTEP_PYTORCH)
   include("${CMAKE_CURRENT_LIST_DIR}/PyTorchWheel.cmake")
@@ -14,7 +14,7 @@ endif()
 set(LOCKSTEP_TORCH_VERSION "${Torch_VERSION}")
 set(LOCKSTEP_TORCH_FOLDER "${Torch_DIR}")
 
-if(TARGET torch_cuda AND NOT TARGET lockstep_cuda)
+if(LOCKSTEP_WITH_CUDA AND TARGET torch_cuda AND NOT TARGET lockstep_cuda)
   find_path(LOCKSTEP_NCCL_INCLUDE nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} "${TORCH_INSTALL_PREFIX}/../nvidia/nccl/include")
   if(NOT LOCKSTEP_NCCL_INCLUDE)
     message(FATAL_ERROR "This LibTorch has CUDA, but nccl.h was not found. Set LOCKSTEP_NCCL_INCLUDE to the folder "

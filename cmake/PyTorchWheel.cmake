@@ -1,4 +1,4 @@
-# Defines `torch` and `c10`, and `lockstep_cuda` if it has CUDA, from the PyTorch that the Python LOCKSTEP_PYTORCH has installed.
+# Defines the targets of LibTorch.cmake from the PyTorch that the Python LOCKSTEP_PYTORCH has installed.
 # PyTorch's own CMake files need a whole CUDA toolkit with nvcc. Lockstep has no kernels, so headers are enough.
 
 execute_process(COMMAND "${LOCKSTEP_PYTORCH}" -c "
@@ -30,7 +30,7 @@ if(EXISTS "${torch_folder}/lib/libgomp.so.1")
   set(OpenMP_gomp_LIBRARY "${torch_folder}/lib/libgomp.so.1" CACHE FILEPATH "The OpenMP runtime")
 endif()
 
-if(EXISTS "${torch_folder}/lib/libtorch_cuda.so")
+if(LOCKSTEP_WITH_CUDA AND EXISTS "${torch_folder}/lib/libtorch_cuda.so")
   cmake_path(GET torch_folder PARENT_PATH packages)
   file(GLOB cuda_includes "${packages}/nvidia/*/include")
   find_path(LOCKSTEP_CUDA_CRT_INCLUDE crt/host_defines.h
@@ -38,7 +38,8 @@ if(EXISTS "${torch_folder}/lib/libtorch_cuda.so")
   file(GLOB cuda_runtime "${packages}/nvidia/*/lib/libcudart.so.*")
   if(NOT LOCKSTEP_CUDA_CRT_INCLUDE OR NOT cuda_runtime)
     message(FATAL_ERROR "This PyTorch has CUDA, but some of CUDA's headers or its runtime are missing. "
-      "Install the packages nvidia-cuda-crt and nvidia-cuda-cccl of its CUDA version, or set CUDA_HOME.")
+      "Install the packages nvidia-cuda-crt and nvidia-cuda-cccl of its CUDA version, set CUDA_HOME, or configure with "
+      "-DLOCKSTEP_WITH_CUDA=OFF.")
   endif()
   add_library(lockstep_cuda INTERFACE IMPORTED GLOBAL)
   target_include_directories(lockstep_cuda INTERFACE ${cuda_includes} "${LOCKSTEP_CUDA_CRT_INCLUDE}")

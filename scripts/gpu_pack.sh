@@ -4,6 +4,7 @@
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 bin=$1 folder=$2
+left_to_the_machine='^lib(c|m|mvec|dl|pthread|rt|resolv|util|gomp|cuda)\.so'
 
 rm -rf "$folder"
 mkdir -p "$folder"/{bin,lib,scripts,benchmarks}
@@ -12,7 +13,7 @@ cp "$root"/benchmarks/{peer,workloads}.py "$folder/benchmarks"
 for program in gpu_tests gpu_scenario simulated_train_images train_images bench_training lockstep{,-tools}; do
   strip -o "$folder/bin/$program" "$bin/$program"
   while read -r name _ path _; do
-    [[ $path == "$CONDA_PREFIX"/* && $path != */site-packages/* && $name != libgomp* ]] || continue
+    [[ $path == /* && $path != */site-packages/* && ! $name =~ $left_to_the_machine ]] || continue
     [[ -e $folder/lib/$name ]] || strip --strip-unneeded -o "$folder/lib/$name" "$path"
   done < <(ldd "$bin/$program")
 done

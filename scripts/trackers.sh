@@ -14,7 +14,7 @@ create_tracker_environments() {
   local uv=("$folder/installer/bin/uv" --quiet --no-config --no-python-downloads --cache-dir "$folder/downloads")
   for file in "$root"/tests/loggers/requirements/*.txt; do
     name=$(basename "$file" .txt)
-    "${uv[@]}" venv --python "$CONDA_PREFIX/bin/python" "$folder/$name" &&
+    "${uv[@]}" venv --python "$LOCKSTEP_ENVIRONMENT/bin/python" "$folder/$name" &&
       "${uv[@]}" pip install --python "$folder/$name/bin/python" --no-deps --requirement "$file" \
         --build-constraint "$folder/build-constraints.txt" || return
   done
@@ -23,7 +23,7 @@ create_tracker_environments() {
 
 install_trackers() {
   local hash
-  hash=$(hash_of <(echo "$CONDA_PREFIX" && cat "$root"/tests/loggers/requirements/*.txt))
+  hash=$(hash_of <(echo "$LOCKSTEP_ENVIRONMENT" && cat "$root"/tests/loggers/requirements/*.txt))
   export LOCKSTEP_TRACKERS=$cache/trackers-$hash
   once "$LOCKSTEP_TRACKERS/.installed" create_tracker_environments "$LOCKSTEP_TRACKERS"
 }

@@ -20,7 +20,8 @@ c10::Device choose_device(const WorldOptions& options, const GpuPlatform* platfo
 
   const char* const wanted = wants_nccl ? "the nccl back end" : "--device cuda";
   if (platform == nullptr) {
-    fail(wanted, " is not available: this program was built without CUDA. Build it against a LibTorch that has CUDA");
+    fail(wanted, " is not available: this program was built without CUDA. ",
+         "Build it with LOCKSTEP_WITH_CUDA on, against a LibTorch that has CUDA");
   }
   const char* const mask = std::getenv("CUDA_VISIBLE_DEVICES");
   fail(wanted, " is not available: this program was built with CUDA, but no GPU is visible. ",

@@ -17,7 +17,7 @@ CACHE = dict(re.findall(r"^(\w+):\w+=(.*)", (BUILD / "CMakeCache.txt").read_text
 
 def configure_command(source, build, *settings, prefix=""):
     """With the tools and the LibTorch of the build under test."""
-    names = ["CMAKE_CXX_COMPILER", "CMAKE_CXX_COMPILER_LAUNCHER", "LOCKSTEP_PYTORCH"]
+    names = ["CMAKE_CXX_COMPILER", "CMAKE_CXX_COMPILER_LAUNCHER", "LOCKSTEP_PYTORCH", "LOCKSTEP_WITH_CUDA"]
     inherited = [f"-D{name}={CACHE[name]}" for name in names if CACHE.get(name)]
     prefixes = f"-DCMAKE_PREFIX_PATH={prefix};{CACHE.get('CMAKE_PREFIX_PATH', '')}"
     return ["cmake", "-S", source, "-B", build, "-G", CACHE["CMAKE_GENERATOR"], *inherited, prefixes, *settings]

@@ -1,0 +1,49 @@
+# shellcheck shell=bash
+# Environments from conda-forge. They need no root.
+
+: "${cache:?source environment.sh in place of this file}" "${root:?}"
+
+has_conda() { have micromamba || have mamba || have conda; }
+
+create_conda_environment() {
+  local file=$1 prefix=$2 what=$3
+  has_conda || die "micromamba, mamba or conda is needed to install $what. Install one and run this again."
+  say "Installing $what from conda-forge into $prefix (first time only)"
+  rm -rf "$prefix"
+  if have micromamba; then
+    micromamba create --yes --quiet --root-prefix "$cache/mamba" --prefix "$prefix" --file "$file" >&2
+  elif have mamba; then
+    mamba env create --yes --prefix "$prefix" --file "$file" >&2
+  else
+    conda env create --yes --prefix "$prefix" --file "$file" >&2
+  fi
+}
+
+# conda_environment_for FILE WHAT: sets `prefix` to the installed environment that FILE describes.
+conda_environment_for() {
+  prefix=$cache/env-$(hash_of "$1")
+  once "$prefix/.installed" create_conda_environment "$1" "$prefix" "$2"
+}
+
+write_without_torch() { grep --invert-match --extended-regexp '^ *- (lib|py)torch=' "$root/environment.yml" >"$1"; }
+
+# enter_conda_environment PRESET. That of `cuda` has the same tools and libraries, but leaves LibTorch to the wheel.
+enter_conda_environment() {
+  local prefix file
+  if [[ $1 == cuda ]]; then
+    file=$cache/environment-cuda-$(hash_of "$root/environment.yml").yml
+    once "$file.written" write_without_torch "$file"
+    conda_environment_for "$file" "Open MPI and a compiler"
+  else
+    conda_environment_for "$root/environment.yml" "LibTorch, Open MPI and a compiler (about 600 MB)"
+  fi
+  export LOCKSTEP_ENVIRONMENT=$prefix CONDA_PREFIX=$prefix CXX=$prefix/bin/g++
+}
+
+add_linters() {
+  local prefix
+  [[ -n ${CONDA_PREFIX:-} ]] || die "the linters and the fuzzer come from conda-forge, and need its compiler." \
+    "Install micromamba, mamba or conda, and leave LOCKSTEP_DEPENDENCIES unset."
+  conda_environment_for "$root/.ci/linters.yml" "the linters"
+  export LOCKSTEP_LINTERS=$prefix/bin LOCKSTEP_TIDY_CACHE=$cache/tidy
+}
