@@ -8,3 +8,5 @@ dependencies:
   - clang=22.1.0
   - shellcheck=0.11.0
   - ruff=0.16.9
+  - actionlint=1.7.12
+  - docker-compose=5.5.1

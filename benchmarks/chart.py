@@ -18,7 +18,7 @@ def draw(workloads: dict[str, Findings]) -> str:
     shapes = []
     top = 0
     for workload, findings in workloads.items():
-        medians = {name: statistics.median(times) for name, times in findings.figures.items() if name != "parameters"}
+        medians = {name: statistics.median(times) for name, times in findings.figures.items()}
         top += ROW + 8
         shapes.append(
             text(LABELS, top - 6, f"{workload}: median ms per step (shorter is faster)", 'font-weight="bold"')

@@ -14,12 +14,10 @@ import chart
 import collectives
 import costs
 import steps
-from contest import progress
+from contest import BUILD, progress
 from findings import Findings, markdown
 from namespaces import NoNamespacesError
 from projection import project
-
-BUILD = Path(__file__).resolve().parent.parent / "build"
 
 PARTS: dict[str, Callable[[int], Findings]] = {
     **{workload: partial(steps.on_one_machine, workload) for workload in steps.WORKLOADS},
@@ -41,9 +39,11 @@ def describe_machine() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
-    parser.add_argument("parts", nargs="*", choices=list(PARTS), help="all of them, by default")
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all, by default")
     parser.add_argument("--rounds", type=int, default=5, choices=range(1, 100), metavar="N")
     arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(PARTS):  # Before Python 3.12, `choices` refuses an empty list.
+        parser.error(f"there is no part {min(unknown)!r}. Choose from {', '.join(PARTS)}")
 
     results: dict[str, Findings] = {}
     report = BUILD / "benchmarks.json"

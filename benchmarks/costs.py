@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from contest import ALLOCATOR, OURS, PEER, RANKS, Contender, Job, Report, hold_contest, in_turns, started
+from contest import ALLOCATOR, BUILD, OURS, PEER, RANKS, Contender, Job, Report, hold_contest, in_turns, started
 from findings import Findings, Target, ratios, spread
 
 
@@ -60,9 +60,7 @@ def memory(rounds: int) -> Findings:
 
 def checkpoint(rounds: int) -> Findings:
     # The system's temporary folder may be in memory.
-    with tempfile.TemporaryDirectory(
-        prefix="checkpoints-", dir=Path(__file__).resolve().parent.parent / "build"
-    ) as top:
+    with tempfile.TemporaryDirectory(prefix="checkpoints-", dir=BUILD) as top:
         ours, theirs = Path(top, "lockstep"), Path(top, "python")
         theirs.mkdir()
 

@@ -50,3 +50,6 @@ class Findings:
 
     # Every round's figures, by name.
     figures: dict[str, list[float]] = field(default_factory=dict)
+
+    # The size of the model, where one was trained.
+    parameters: float = 0

@@ -45,9 +45,11 @@ def report(tracker: str, pairs: int, port: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench loggers", description=__doc__)
-    parser.add_argument("trackers", nargs="*", choices=[*TRACKERS, "none"], help="none measures the noise")
+    parser.add_argument("trackers", nargs="*", help=f"any of {', '.join(TRACKERS)}; none measures the noise")
     parser.add_argument("--pairs", type=int, default=60, choices=range(6, 1000), metavar="N")
     arguments = parser.parse_args()
+    if unknown := set(arguments.trackers) - {*TRACKERS, "none"}:
+        parser.error(f"there is no tracker {min(unknown)!r}. Choose from {', '.join(TRACKERS)} and none")
     server = ThreadingHTTPServer(("127.0.0.1", 0), AcceptingServer)
     threading.Thread(target=server.serve_forever, daemon=True).start()
 

@@ -14,11 +14,19 @@ class NoNamespacesError(Exception):
 
 
 def ip(*arguments: str) -> None:
-    subprocess.run(["ip", *arguments], check=True, capture_output=True)
+    subprocess.run(["ip", *arguments], check=True, capture_output=True, text=True)
 
 
 def inside(host: str) -> list[str]:
     return ["ip", "netns", "exec", host]
+
+
+def limit_rate(host: str, rate: str) -> None:
+    limit = ["tbf", "rate", rate, "burst", "128kb", "latency", "50ms"]
+    try:
+        ip("netns", "exec", host, "tc", "qdisc", "add", "dev", "wire", "root", *limit)
+    except subprocess.CalledProcessError as error:
+        raise NoNamespacesError(f"limiting a link's rate needs tc and the kernel's tbf: {error.stderr}") from error
 
 
 @contextmanager
@@ -38,6 +46,5 @@ def linked_hosts(rate: str | None = None) -> Iterator[list[str]]:
             ip("-n", name, "link", "set", "wire", "up")
             ip("-n", name, "link", "set", "lo", "up")
             if rate:
-                limit = ["tbf", "rate", rate, "burst", "128kb", "latency", "50ms"]
-                ip("netns", "exec", name, "tc", "qdisc", "add", "dev", "wire", "root", *limit)
+                limit_rate(name, rate)
         yield names

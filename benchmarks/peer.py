@@ -1,6 +1,6 @@
 """One rank of a Python peer: Ignite with DistributedDataParallel on Gloo or NCCL.
 
-It shares its other flags and its reports with training.cpp, whose --help describes them.
+Its reports, and the flags that have no help here, are those of training.cpp.
 """
 
 import argparse

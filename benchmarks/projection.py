@@ -33,9 +33,7 @@ def project(workloads: dict[str, Findings], all_reduce: Findings) -> Findings:
     findings = Findings([["Projected ms per step", *(f"{count} ranks" for count in RANK_COUNTS)]])
     for name, measured in workloads.items():
         one_node = statistics.median(measured.figures["Lockstep"])
-        times = [
-            step_ms(one_node, 4 * measured.figures["parameters"][0], node_bytes_per_ms, count) for count in RANK_COUNTS
-        ]
+        times = [step_ms(one_node, 4 * measured.parameters, node_bytes_per_ms, count) for count in RANK_COUNTS]
         findings.table.append([f"`{name}`", *(f"{number(time)} ({one_node / time:.0%})" for time in times)])
         findings.figures[name] = times
     return findings

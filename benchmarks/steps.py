@@ -30,7 +30,7 @@ def findings_of(title: str, scores: dict[str, Score], targets: list[Target]) -> 
             [name, spread(score.of()), ratio, f"{score.end['test_loss']:.3f}" if "test_loss" in score.end else ""]
         )
     figures = {name: score.of() for name, score in scores.items()}
-    return Findings(table, targets, figures | {"parameters": [scores["Lockstep"].end["parameters"]]})
+    return Findings(table, targets, figures, scores["Lockstep"].end["parameters"])
 
 
 def on_one_machine(workload: str, rounds: int) -> Findings:

@@ -1,4 +1,4 @@
-// Lockstep's side of the training benchmarks, and their floor. peer.py has the same flags and reports.
+// Lockstep's side of the training benchmarks, and their floor. peer.py takes some of these flags.
 
 #include <chrono>
 

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from collections.abc import Mapping
 
+from contest import LAUNCH
+
 HEADING = f"{'':<14}{'ms per step':<14}{'with it':<11}added (median of the pairs, and its 95% interval)"
 LIMIT_PERCENT = 2
 
@@ -26,7 +28,7 @@ def median_interval(values: list[float]) -> tuple[float, float]:
 
 def report_added_time(name: str, program: list[str], variables: Mapping[str, str] | None = None) -> float:
     """Runs the program on 2 ranks, prints a row under HEADING, and returns the median percentage added."""
-    lines = output_of(["lockstep", "launch", "-n", "2", *program], variables).splitlines()
+    lines = output_of([*LAUNCH, *program], variables).splitlines()
     pairs = [(float(plain), float(loaded)) for plain, loaded in map(str.split, lines)]
     added = [100 * (loaded / plain - 1) for plain, loaded in pairs]
     plain, loaded = (statistics.median(times) / 1000 for times in zip(*pairs, strict=True))

@@ -65,7 +65,7 @@ class Gpt(nn.Module):
 
 
 def text_windows(path: Path, part: str, context: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The inputs and targets of "train" or "validation", divided as the example divides them."""
+    """The inputs and targets of "train", or else of the validation part, divided as the example divides them."""
     windows = torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.uint8).long().unfold(0, context + 1, context)
     boundary = len(windows) - min(max(len(windows) // 10, 1), 2000)
     chosen = windows[:boundary] if part == "train" else windows[boundary:]

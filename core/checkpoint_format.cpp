@@ -102,11 +102,8 @@ Manifest decode_manifest(std::string_view text) {
 
 Manifest read_manifest(const fs::path& checkpoint) {
   const fs::path path = checkpoint / kManifestName;
-  const InputFile file(path);
+  const std::string text = read_file(path, kMaxManifestBytes);
   try {
-    if (file.size() > kMaxManifestBytes) fail("it has ", file.size(), " bytes, past the limit of ", kMaxManifestBytes);
-    std::string text(file.size(), '\0');
-    file.read(0, text.data(), text.size());
     return decode_manifest(text);
   } catch (const NewerFormatError& error) {
     throw NewerFormatError(concat("cannot read the checkpoint ", quote(checkpoint.string()), ": ", error.what()));

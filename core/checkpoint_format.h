@@ -20,6 +20,10 @@ inline constexpr int64_t kCheckpointFormat = 1;
 inline constexpr uint64_t kMaxManifestBytes = uint64_t{1} << 20U;
 inline constexpr std::string_view kManifestName = "manifest.json";
 
+// The parts that every checkpoint has.
+inline constexpr const char* kEnginePart = "engine";
+inline constexpr const char* kGeneratorsPart = "generators";
+
 /// The checkpoint is from a later Lockstep. It is not damaged, so an older one must not be taken in its place.
 class NewerFormatError : public Error {
  public:

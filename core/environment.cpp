@@ -1,5 +1,6 @@
 #include <lockstep/core/environment.h>
 
+#include <algorithm>
 #include <cstdlib>
 
 #include <lockstep/core/error.h>
@@ -21,6 +22,15 @@ std::optional<int> Environment::integer(const std::string& name, int least, int 
          most == INT32_MAX ? " up" : concat(" to ", most));
   }
   return static_cast<int>(*number);
+}
+
+size_t Environment::choice(const std::string& name, std::initializer_list<std::string_view> choices) const {
+  const auto value = text(name);
+  if (!value) return 0;
+  const auto* const found = std::ranges::find(choices, *value);
+  if (found == choices.end())
+    fail("the environment variable ", name, " is ", quote(*value), ", but must be one of ", join(choices));
+  return found - choices.begin();
 }
 
 }  // namespace lockstep::detail

@@ -2,8 +2,10 @@
 
 #include <cstdint>
 #include <functional>
+#include <initializer_list>
 #include <optional>
 #include <string>
+#include <string_view>
 
 namespace lockstep::detail {
 
@@ -16,6 +18,9 @@ struct Environment {
 
   /// Throws, naming the variable, if it is set to anything but an integer from `least` to `most`.
   [[nodiscard]] std::optional<int> integer(const std::string& name, int least, int most = INT32_MAX) const;
+
+  /// The place of its value among `choices`, or 0 if it is unset. Throws, naming the variable, for any other value.
+  [[nodiscard]] size_t choice(const std::string& name, std::initializer_list<std::string_view> choices) const;
 };
 
 }  // namespace lockstep::detail

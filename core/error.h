@@ -15,6 +15,11 @@ namespace lockstep {
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
+
+  /// The message is the parts, joined as by `operator<<`.
+  template <class... Parts>
+    requires(sizeof...(Parts) > 1)
+  explicit Error(const Parts&... parts) : std::runtime_error(detail::concat(parts...)) {}
 };
 
 namespace detail {

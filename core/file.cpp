@@ -2,12 +2,14 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <array>
 #include <fstream>
 #include <random>
+#include <thread>
 
 #include <lockstep/core/error.h>
 
@@ -22,7 +24,7 @@ void write_file(const fs::path& path, std::string_view contents) {
 std::string read_file(const std::filesystem::path& path, uint64_t most_bytes) {
   const detail::InputFile file(path);
   if (file.size() > most_bytes) {
-    detail::fail(detail::quote(path.string()), " has ", file.size(), " bytes, which is past the limit of ", most_bytes);
+    detail::fail(quote(path.string()), " has ", file.size(), " bytes, which is past the limit of ", most_bytes);
   }
   std::string bytes(file.size(), '\0');
   file.read(0, bytes.data(), bytes.size());
@@ -32,9 +34,9 @@ std::string read_file(const std::filesystem::path& path, uint64_t most_bytes) {
 void prepare_folder(const fs::path& folder) {
   std::error_code error;
   fs::create_directories(folder, error);
-  if (error) detail::fail("cannot create the folder ", detail::quote(folder.string()), ": ", error.message());
+  if (error) detail::fail("cannot create the folder ", quote(folder.string()), ": ", error.message());
   if (access(folder.c_str(), W_OK | X_OK) != 0) {
-    detail::fail_with_errno("cannot write to the folder ", detail::quote(folder.string()));
+    detail::fail_with_errno("cannot write to the folder ", quote(folder.string()));
   }
 }
 
@@ -83,6 +85,15 @@ void sync_folder(const fs::path& folder) {
   if (!opened || (fsync(opened.get()) != 0 && errno != EINVAL)) {
     fail_with_errno("cannot sync the folder ", quote(folder.string()));
   }
+}
+
+Lock lock_exclusively(const Descriptor& file) {
+  for (int tries_left = 40; flock(file.get(), LOCK_EX | LOCK_NB) != 0; --tries_left) {
+    if (errno != EWOULDBLOCK && errno != EINTR) return Lock::Unsupported;
+    if (tries_left == 0) return Lock::Busy;
+    std::this_thread::sleep_for(Seconds(0.05));
+  }
+  return Lock::Held;
 }
 
 InputFile::InputFile(fs::path path)

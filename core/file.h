@@ -54,6 +54,12 @@ void write_pieces(const std::filesystem::path& path, std::span<const std::string
 /// Makes the creation, renaming and removal of the entries of `folder` durable.
 void sync_folder(const std::filesystem::path& folder);
 
+enum class Lock : uint8_t { Held, Busy, Unsupported };
+
+/// Locks `file` until it is closed. It waits two seconds for a job that was just killed to let go. Some network file
+/// systems have no locks.
+Lock lock_exclusively(const Descriptor& file);
+
 /// A regular file, open for reading. Errors name it.
 class InputFile {
  public:

@@ -11,7 +11,6 @@ namespace lockstep {
 
 using detail::concat;
 using detail::fail;
-using detail::quote;
 
 namespace {
 
@@ -41,7 +40,19 @@ struct Flags::Parser {
 
   CLI::Option* add(const std::string& name, const std::string& kind, const std::string& help,
                    const std::function<void(const std::string&)>& assign) {
-    return app.add_option_function<std::string>(name, assign, help)->type_name(kind)->take_last();
+    return adding(name, [&] { return app.add_option_function<std::string>(name, assign, help); })
+        ->type_name(kind)
+        ->take_last();
+  }
+
+  static CLI::Option* adding(const std::string& name, const std::function<CLI::Option*()>& add) {
+    try {
+      return add();
+    } catch (const CLI::OptionAlreadyAdded&) {
+      fail("the flag ", name, " was added twice. If it is one of lockstep::run's, read its value from the World");
+    } catch (const CLI::ConstructionError& error) {
+      fail("cannot add the flag ", quote(name), ": ", error.what());
+    }
   }
 };
 
@@ -91,10 +102,10 @@ void Flags::add(const std::string& name, std::filesystem::path& value, const std
 }
 
 void Flags::add(const std::string& name, bool& value, const std::string& help) {
-  parser_->app.add_flag(name, value, help);
+  Parser::adding(name, [&] { return parser_->app.add_flag(name, value, help); });
 }
 
-void Flags::ignore_unknown() {
+void Flags::detail_ignore_unknown() {
   parser_->app.allow_extras()->set_help_flag();
 }
 
@@ -105,7 +116,7 @@ std::optional<std::string> Flags::parse(int argc, const char* const* argv) {
   } catch (const CLI::CallForHelp&) {
     return parser_->app.help();
   } catch (const CLI::ParseError& error) {
-    fail(detail::printable(error.what()), ". --help lists the flags");
+    fail(printable(error.what()), ". --help lists the flags");
   }
 }
 

@@ -37,7 +37,7 @@ class Flags {
   void add(const std::string& name, bool& value, const std::string& help);
 
   /// Makes `parse` pass over flags that were not added, `--help` included.
-  void ignore_unknown();
+  void detail_ignore_unknown();
 
   /// Sets the variables, or throws an Error that names the flag. Returns the help text if it was asked for.
   std::optional<std::string> parse(int argc, const char* const* argv);

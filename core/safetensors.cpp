@@ -17,6 +17,9 @@ namespace lockstep {
 namespace detail {
 namespace {
 
+/// Headers past this size are refused unread. It is the limit of the reference implementation.
+constexpr uint64_t kMaxSafetensorsHeaderBytes = 100'000'000;
+
 static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
 
 using nlohmann::json;
@@ -228,7 +231,7 @@ Safetensors load_safetensors(const std::filesystem::path& path) {
   try {
     return detail::decode(file.size(), std::bind_front(&detail::InputFile::read, &file));
   } catch (const Error& error) {
-    detail::fail(detail::quote(path.string()), " is not a valid safetensors file: ", error.what());
+    detail::fail(quote(path.string()), " is not a valid safetensors file: ", error.what());
   }
 }
 

@@ -19,9 +19,6 @@ struct Safetensors {
   std::map<std::string, std::string> metadata;
 };
 
-/// Headers past this size are refused unread. It is the limit of the reference implementation.
-inline constexpr uint64_t kMaxSafetensorsHeaderBytes = 100'000'000;
-
 /// Writes dense tensors of any device and strides. The file appears only when it is whole.
 void save_safetensors(const std::filesystem::path& path, const Safetensors& contents);
 

@@ -11,7 +11,7 @@ namespace {
 template <class Map>
 const auto& find_entry(const Map& entries, const std::string& name) {
   const auto found = entries.find(name);
-  if (found == entries.end()) detail::fail(detail::quote(name), " is missing");
+  if (found == entries.end()) detail::fail(quote(name), " is missing");
   return found->second;
 }
 
@@ -19,8 +19,7 @@ template <class Number>
 Number read_number(const std::string& name, const at::Tensor& tensor) {
   constexpr at::ScalarType kType = c10::CppTypeToScalarType<Number>::value;
   if (tensor.dim() != 0 || tensor.scalar_type() != kType) {
-    detail::fail(detail::quote(name), " is ", detail::describe(tensor), ", but should be ",
-                 detail::describe(kType, {}));
+    detail::fail(quote(name), " is ", detail::describe(tensor), ", but should be ", detail::describe(kType, {}));
   }
   return tensor.item<Number>();
 }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
-namespace lockstep::detail {
+namespace lockstep {
 
 std::string printable(std::string_view text) {
   constexpr std::string_view kHexDigits = "0123456789abcdef";
@@ -20,8 +20,10 @@ std::string printable(std::string_view text) {
 }
 
 std::string quote(std::string_view text) {
-  return concat('\'', printable(text), '\'');
+  return detail::concat('\'', printable(text), '\'');
 }
+
+namespace detail {
 
 std::string name_ranks(const std::vector<int>& ranks) {
   constexpr size_t kMostNamed = 8;
@@ -49,4 +51,5 @@ std::vector<std::string> split(std::string_view text, char separator) {
   return parts;
 }
 
-}  // namespace lockstep::detail
+}  // namespace detail
+}  // namespace lockstep

@@ -12,6 +12,12 @@ namespace lockstep {
 
 using Seconds = std::chrono::duration<double>;
 
+/// `text` with control characters escaped, so that it cannot break a line or drive a terminal.
+std::string printable(std::string_view text);
+
+/// `printable(text)` in single quotes.
+std::string quote(std::string_view text);
+
 namespace detail {
 
 /// The parts as `operator<<` writes them, whatever the global locale.
@@ -33,12 +39,6 @@ std::string join(const Range& items, std::string_view separator = ", ") {
   }
   return text;
 }
-
-/// `text` with control characters escaped, so that it cannot break a line or drive a terminal.
-std::string printable(std::string_view text);
-
-/// `printable(text)` in single quotes.
-std::string quote(std::string_view text);
 
 /// "rank 3", or "rank 0, rank 2". Long lists end with "and N more".
 std::string name_ranks(const std::vector<int>& ranks);

@@ -42,7 +42,6 @@ class DeferredTimer {
  public:
   /// Pass `at::kCPU` to time the host whatever the rank computes on. A `clock` replaces the device's.
   explicit DeferredTimer(c10::Device device, HostClock clock = {}) : timepiece_{device, std::move(clock)} {}
-  explicit DeferredTimer(detail::Timepiece timepiece) : timepiece_(std::move(timepiece)) {}
 
   /// Starting twice, or stopping unstarted, is an error.
   void start();

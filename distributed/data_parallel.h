@@ -3,13 +3,13 @@
 #include <functional>
 #include <memory>
 #include <string>
-#include <string_view>
 #include <utility>
 #include <vector>
 
 #include <lockstep/core/module.h>
 #include <lockstep/core/precision.h>
 #include <lockstep/core/state_dict.h>
+#include <lockstep/distributed/parallel/module_access.h>
 #include <lockstep/distributed/world.h>
 
 namespace lockstep {
@@ -62,6 +62,7 @@ class Weight {
 };
 
 struct BackwardOptions {
+  /// Keeps the graph, so that a later call can go through it again.
   bool retain_graph = false;
 
   /// Other wrapped models that the loss should train too.
@@ -71,70 +72,6 @@ struct BackwardOptions {
 namespace detail {
 
 class Reducer;
-
-/// A base of the modules that call collectives.
-struct CollectiveModule {
-  virtual ~CollectiveModule() = default;
-};
-
-/// A module of any kind, as DataParallel needs it.
-class ModuleAccess {
- public:
-  virtual ~ModuleAccess() = default;
-  [[nodiscard]] virtual std::vector<NamedTensor> parameters() const = 0;
-  [[nodiscard]] virtual std::vector<NamedTensor> buffers() const = 0;
-  [[nodiscard]] virtual bool is_training() const = 0;
-  virtual void train(bool on) = 0;
-  virtual void move_to(at::Device device) = 0;
-  [[nodiscard]] virtual bool holds_collectives() = 0;
-
-  /// A letter for the module and each submodule, parents first: 't' for training, 'e' for evaluation.
-  [[nodiscard]] virtual std::string modes() = 0;
-  virtual void set_modes(std::string_view letters) = 0;
-};
-
-template <ModuleLike Holder>
-class HeldModule final : public ModuleAccess {
- public:
-  explicit HeldModule(Holder holder) : holder_(std::move(holder)) {}
-
-  auto& get() { return dereference(holder_); }
-  [[nodiscard]] std::vector<NamedTensor> parameters() const override { return lockstep::named_parameters(holder_); }
-  [[nodiscard]] std::vector<NamedTensor> buffers() const override { return lockstep::named_buffers(holder_); }
-  [[nodiscard]] bool is_training() const override { return dereference(holder_).is_training(); }
-  void train(bool on) override { get().train(on); }
-  void move_to(at::Device device) override { get().to(device); }
-
-  [[nodiscard]] bool holds_collectives() override {
-    bool found = false;
-    visit(&get(), [&]<class Module>([[maybe_unused]] Module& module) {
-      if constexpr (std::is_polymorphic_v<Module>) found = found || dynamic_cast<const CollectiveModule*>(&module);
-    });
-    return found;
-  }
-
-  [[nodiscard]] std::string modes() override {
-    std::string letters;
-    visit(&get(), [&](auto& module) { letters += module.is_training() ? 't' : 'e'; });
-    return letters;
-  }
-
-  void set_modes(std::string_view letters) override {
-    size_t next = 0;
-    visit(&get(), [&](auto& module) {
-      if (next < letters.size()) module.train(letters[next++] == 't');
-    });
-  }
-
- private:
-  template <class Handle, class Visitor>
-  static void visit(Handle handle, const Visitor& visitor) {
-    visitor(dereference(handle));
-    for (const auto& child : dereference(handle).children()) visit(child, visitor);
-  }
-
-  Holder holder_;
-};
 
 }  // namespace detail
 

@@ -1,7 +1,6 @@
 #include <lockstep/distributed/group.h>
 
 #include <algorithm>
-#include <numeric>
 
 #include <lockstep/core/log.h>
 #include <lockstep/core/stream.h>

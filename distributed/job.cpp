@@ -81,7 +81,6 @@ Job::~Job() {
 }
 
 void Job::connect(const WorldOptions& options) {
-  if (!meeting_) return;
   const Backend host_backend = choose_host_backend(options.backend, launch_);
   device_ = choose_device(options, gpu_platform().get(), meeting_->layout().local_rank_of_rank[launch_.rank]);
   const bool uses_nccl = !device_.is_cpu() && (options.backend == Backend::Auto || options.backend == Backend::Nccl);
@@ -131,7 +130,6 @@ void Job::try_nccl() {
 }
 
 void Job::check_options_agree() {
-  if (!meeting_) return;
   const std::vector<std::string> settings = meeting_->all_gather(
       concat("device ", c10::DeviceTypeName(device_.type(), true), ", back end ", to_string(options_.backend),
              ", shared memory ", options_.shared_memory ? "on" : "off", ", seed ", options_.seed));

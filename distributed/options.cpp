@@ -7,22 +7,20 @@
 namespace lockstep {
 namespace {
 
-constexpr auto kBackendNames = std::to_array<std::string_view>({"auto", "gloo", "mpi", "nccl"});
-constexpr auto kDeviceKindNames = std::to_array<std::string_view>({"auto", "cpu", "cuda"});
 constexpr auto kReduceOpNames = std::to_array<std::string_view>({"sum", "mean", "min", "max", "product"});
 
 }  // namespace
 
 std::string_view to_string(Backend backend) {
-  return kBackendNames.at(static_cast<size_t>(backend));
+  return detail::kBackendNames.at(static_cast<size_t>(backend));
 }
 
-Backend parse_backend(std::string_view name) {
-  return static_cast<Backend>(detail::index_of_choice("back end", name, kBackendNames));
+Backend detail::parse_backend(std::string_view name) {
+  return static_cast<Backend>(index_of_choice("back end", name, kBackendNames));
 }
 
-DeviceKind parse_device_kind(std::string_view name) {
-  return static_cast<DeviceKind>(detail::index_of_choice("kind of device", name, kDeviceKindNames));
+DeviceKind detail::parse_device_kind(std::string_view name) {
+  return static_cast<DeviceKind>(index_of_choice("kind of device", name, kDeviceKindNames));
 }
 
 std::string_view to_string(ReduceOp op) {

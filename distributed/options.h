@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string_view>
 
@@ -13,13 +14,9 @@ enum class Backend : uint8_t { Auto, Gloo, Mpi, Nccl };
 
 /// "auto", "gloo", "mpi" or "nccl".
 std::string_view to_string(Backend backend);
-Backend parse_backend(std::string_view name);
 
 /// What the ranks compute on. Auto is a GPU for each if any is visible, and otherwise the CPU.
 enum class DeviceKind : uint8_t { Auto, Cpu, Cuda };
-
-/// From "auto", "cpu" or "cuda".
-DeviceKind parse_device_kind(std::string_view name);
 
 enum class ReduceOp : uint8_t { Sum, Mean, Min, Max, Product };
 
@@ -41,4 +38,13 @@ struct WorldOptions {
   DeviceKind device = DeviceKind::Auto;
 };
 
+namespace detail {
+
+inline constexpr auto kBackendNames = std::to_array<std::string_view>({"auto", "gloo", "mpi", "nccl"});
+inline constexpr auto kDeviceKindNames = std::to_array<std::string_view>({"auto", "cpu", "cuda"});
+
+Backend parse_backend(std::string_view name);
+DeviceKind parse_device_kind(std::string_view name);
+
+}  // namespace detail
 }  // namespace lockstep

@@ -9,12 +9,11 @@
 #include <lockstep/core/console.h>
 #include <lockstep/core/log.h>
 #include <lockstep/distributed/dispatch.h>
+#include <lockstep/distributed/overrides.h>
 
 namespace lockstep {
 namespace detail {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 /// How long a rank of a failed job has to notice and unwind.
 constexpr Seconds kUnwindTime{5};
@@ -136,12 +135,17 @@ int run_job(const WorldOptions& options, const Program& program, const std::opti
 }  // namespace detail
 
 int run(const WorldOptions& options, const Program& program) {
+  try {
+    static_cast<void>(detail::Overrides());
+  } catch (const Error& error) {
+    return detail::run_job(options, program, error.what());
+  }
   return detail::run_job(options, program, std::nullopt);
 }
 
 int run(int argc, const char* const* argv, const Program& program) {
   Flags flags;
-  flags.ignore_unknown();
+  flags.detail_ignore_unknown();
   return run(argc, argv, flags, program);
 }
 
@@ -152,14 +156,15 @@ int run(int argc, const char* const* argv, Flags& flags, const Program& program)
   double timeout = WorldOptions().timeout.count();
   int64_t seed = 0;
   bool log_all_ranks = false;
-  flags.add("--seed", seed, "Seed of the initial weights, the data order and dropout", 0);
-  flags.add("--device", device, "What the ranks compute on. auto is cuda if a GPU is visible", {"auto", "cpu", "cuda"});
-  flags.add("--backend", backend, "Transport between ranks. auto is nccl on GPUs, else mpi under mpirun, else gloo",
-            {"auto", "gloo", "mpi", "nccl"});
-  flags.add("--no-shared-memory", no_shared_memory, "Use the back end within a node too");
-  flags.add("--timeout", timeout, "Seconds that a rank waits for the others before the job fails", 0.1);
-  flags.add("--log-all-ranks", log_all_ranks, "Print info lines from every rank");
   try {
+    flags.add("--seed", seed, "Seed of the initial weights, the data order and dropout", 0);
+    flags.add("--device", device, "What the ranks compute on. auto is cuda if a GPU is visible",
+              {detail::kDeviceKindNames.begin(), detail::kDeviceKindNames.end()});
+    flags.add("--backend", backend, "Transport between ranks. auto is nccl on GPUs, else mpi under mpirun, else gloo",
+              {detail::kBackendNames.begin(), detail::kBackendNames.end()});
+    flags.add("--no-shared-memory", no_shared_memory, "Use the back end within a node too");
+    flags.add("--timeout", timeout, "Seconds that a rank waits for the others before the job fails", 0.1);
+    flags.add("--log-all-ranks", log_all_ranks, "Print info lines from every rank");
     if (const auto help = flags.parse(argc, argv)) {
       if (detail::detect_launch().rank == 0) std::cout << *help << std::flush;
       return kExitSuccess;
@@ -168,8 +173,8 @@ int run(int argc, const char* const* argv, Flags& flags, const Program& program)
     return detail::run_job({}, program, error.what());
   }
   if (log_all_ranks) log::set_all_ranks(true);
-  return run({parse_backend(backend), !no_shared_memory, Seconds(timeout), static_cast<uint64_t>(seed),
-              parse_device_kind(device)},
+  return run({detail::parse_backend(backend), !no_shared_memory, Seconds(timeout), static_cast<uint64_t>(seed),
+              detail::parse_device_kind(device)},
              program);
 }
 

@@ -20,7 +20,8 @@ int run(const WorldOptions& options, const Program& program);
 /// --log-all-ranks. Other arguments are left to the program.
 int run(int argc, const char* const* argv, const Program& program);
 
-/// The same, also parsing the program's own `flags`. It answers --help, and refuses unknown flags.
+/// The same, also parsing the program's own `flags`, which cannot have those names. It answers --help, and refuses
+/// unknown flags.
 int run(int argc, const char* const* argv, Flags& flags, const Program& program);
 
 }  // namespace lockstep

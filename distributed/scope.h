@@ -5,7 +5,7 @@
 
 namespace lockstep {
 
-/// The ranks on which a handler runs.
+/// The ranks that run a handler, or go first in `World::rank_zero_first`.
 enum class Scope : uint8_t { EveryRank, RankZero, FirstOnEachNode };
 
 // NOLINTBEGIN(readability-identifier-naming): they read as words in a call of Engine::on

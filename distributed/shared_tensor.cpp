@@ -32,7 +32,6 @@ struct SharedPlace {
 };
 
 void reduce_own_part(const Group& group, const SharedAllocation& allocation, const Buffer& whole, Reduction reduction) {
-  constexpr int64_t kCacheLine = 64;
   const Partition parts = Partition::even(whole.count, group.size(), kCacheLine / whole.element_size());
   const Buffer own = parts.part_of(whole, group.rank());
   std::vector<const std::byte*> sources;

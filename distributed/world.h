@@ -74,6 +74,7 @@ class World {
   /// Seeds again, as `WorldOptions::seed` did. Pass the same value on every rank.
   void set_seed(uint64_t seed) const;
 
+  /// Whether this rank is one of `scope`.
   [[nodiscard]] bool in_scope(Scope scope) const;
 
   /// The same group, whose calls say in error messages what they are for. Ranks must agree on the label too. It is

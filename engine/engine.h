@@ -49,7 +49,7 @@ template <class Batch, class Output = void>
 class Engine : public EngineBase {
  public:
   using StoredOutput = std::conditional_t<std::is_void_v<Output>, std::monostate, Output>;
-  using EngineState = TypedState<Batch, StoredOutput>;
+  using EngineState = detail::TypedState<Batch, StoredOutput>;
 
   /// `step` takes the batch, or the engine and the batch, and returns the Output.
   template <class Step>

@@ -15,7 +15,6 @@ namespace lockstep {
 
 using detail::concat;
 using detail::fail;
-using detail::quote;
 
 namespace {
 
@@ -76,7 +75,8 @@ void EngineBase::add_tracked(const std::string& name, detail::TrackedState track
     fail("cannot track ", quote(name),
          ": the name becomes a file's, so it takes 1 to 100 letters, digits, '_', '-' and '.', and no leading '.'");
   }
-  if (name == "engine" || name == "generators" || !hooks_.tracked.emplace(name, std::move(tracked)).second) {
+  if (name == detail::kEnginePart || name == detail::kGeneratorsPart ||
+      !hooks_.tracked.emplace(name, std::move(tracked)).second) {
     fail("cannot track ", quote(name), ": the engine's checkpoints already hold something of that name");
   }
 }
@@ -96,6 +96,7 @@ StateDict EngineBase::state_dict() const {
   saved.set("epoch", state_->epoch);
   saved.set("iteration_in_epoch", state_->iteration_in_epoch);
   if (state_->epoch_length) saved.set("epoch_length", *state_->epoch_length);
+  if (relearn_epoch_length_) saved.set("relearn_epoch_length", true);
   saved.set("samples", state_->samples);
   saved.set("in_epoch", phase_ != Phase::BetweenEpochs);
   saved.set("epoch_cut_short", phase_ == Phase::EpochCutShort);
@@ -113,6 +114,7 @@ void EngineBase::load_state_dict(const StateDict& saved) {
   state_->iteration_in_epoch = saved.get<int64_t>("iteration_in_epoch");
   state_->epoch_length =
       saved.contains("epoch_length") ? std::optional(saved.get<int64_t>("epoch_length")) : std::nullopt;
+  relearn_epoch_length_ = saved.contains("relearn_epoch_length");
   state_->samples = saved.get<int64_t>("samples");
   phase_ = saved.get<bool>("in_epoch") ? Phase::InEpoch : Phase::BetweenEpochs;
   if (saved.get<bool>("epoch_cut_short")) phase_ = Phase::EpochCutShort;

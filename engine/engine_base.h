@@ -15,6 +15,7 @@
 #include <lockstep/distributed/world.h>
 #include <lockstep/engine/data/feed.h>
 #include <lockstep/engine/handler_table.h>
+#include <lockstep/engine/hooks.h>
 #include <lockstep/engine/state.h>
 
 namespace lockstep {
@@ -28,51 +29,6 @@ struct RunOptions {
   /// By default one pass over the data. With another length, the position in the data carries across epochs.
   std::optional<int64_t> epoch_length;
 };
-
-namespace detail {
-
-/// What any rank can ask of all of them. They are exchanged after IterationCompleted and each epoch-level event.
-enum Request : uint8_t { kTerminate = 1, kTerminateEpoch = 2, kInterrupt = 4, kSave = 8, kSaveAndExit = 16 };
-
-/// A point between iterations at which all ranks stand with all handlers run, so that the state can be saved.
-struct Boundary {
-  enum class After : uint8_t { Start, Iteration, Epoch, Run };
-
-  After after;
-  unsigned requests;  ///< Those of all ranks.
-};
-
-struct TrackedState {
-  std::function<StateDict()> save;
-  std::function<void(const StateDict&)> load;
-};
-
-/// What the library's own handlers need beyond events.
-struct EngineHooks {
-  /// Before Started, once the limits and the data are known.
-  std::vector<std::function<void(EngineBase&)>> before_run;
-  std::vector<std::function<void(EngineBase&, const Boundary&)>> at_boundary;
-
-  /// When a run goes on in place after an interrupt, which passes neither of those.
-  std::vector<std::function<void()>> on_continue;
-
-  /// When a signal has stopped the run, on all ranks together.
-  std::vector<std::function<void()>> on_stop;
-
-  /// Whenever `run` returns or throws. They must not throw, or call a collective.
-  std::vector<std::function<void()>> after_run;
-
-  /// Asked on every rank before a checkpoint. If any says no, on any rank, none is taken.
-  std::vector<std::function<bool()>> is_fit_to_save;
-
-  /// Whether a step is still accumulating gradients, which no checkpoint holds.
-  std::function<bool()> is_mid_step;
-
-  std::map<std::string, TrackedState> tracked;
-  unsigned requests = 0;
-};
-
-}  // namespace detail
 
 /// The part of Engine that does not depend on its batch and output types. An engine is used from one thread.
 class EngineBase {
@@ -111,7 +67,7 @@ class EngineBase {
 
   /// The handlers of that type that `attach` has taken over, in that order.
   template <class Handler>
-  [[nodiscard]] std::vector<Handler*> attached() const {
+  [[nodiscard]] std::vector<Handler*> detail_attached() const {
     std::vector<Handler*> found;
     for (const auto& [type, object] : attachments_) {
       if (*type == typeid(Handler)) found.push_back(static_cast<Handler*>(object.get()));
@@ -244,7 +200,6 @@ class EngineBase {
   Phase phase_ = Phase::BetweenEpochs;
   History history_ = History::None;
   bool running_ = false;
-  bool has_peers_ = false;
   bool relearn_epoch_length_ = false;
   const void* interrupted_data_ = nullptr;
   int64_t unreported_samples_ = 0;

@@ -48,12 +48,12 @@ void EngineBase::run_source(std::unique_ptr<detail::Source> source, const void* 
 }
 
 void EngineBase::prepare_run(std::unique_ptr<detail::Source> source, const void* data, const RunOptions& options) {
-  has_peers_ = world_ && world_->size() > 1;
   const bool in_place = history_ == History::Interrupted;
   if (!in_place || data == nullptr || data != interrupted_data_) feed_.connect(std::move(source), world_);
   interrupted_data_ = data;
   hooks_.requests = 0;
-  fetch_timer_ = step_timer_ = DeferredTimer(detail_timepiece());
+  const auto [device, clock] = detail_timepiece();
+  fetch_timer_ = step_timer_ = DeferredTimer(device, clock);
 
   // As in Ignite, an ended run goes on if its limits, or the new ones, leave room. Otherwise a new one starts.
   const bool has_limits = options.max_epochs || options.max_iterations;
@@ -65,6 +65,7 @@ void EngineBase::prepare_run(std::unique_ptr<detail::Source> source, const void*
     phase_ = Phase::BetweenEpochs;
     history_ = History::None;
     unreported_samples_ = 0;
+    relearn_epoch_length_ = false;
   }
   if (has_limits || (!state_->max_epochs && !state_->max_iterations)) set_limits(options);
 
@@ -91,6 +92,7 @@ void EngineBase::settle_epoch_length(const RunOptions& options) {
   }
   if (options.epoch_length) {
     length = options.epoch_length;
+    relearn_epoch_length_ = false;
   } else if (data_changed && !between_epochs) {
     relearn_epoch_length_ = true;  // The old data ended with this epoch, which has yet to complete.
   } else if (!length || data_changed) {
@@ -243,7 +245,7 @@ unsigned EngineBase::agree() {
   };
   Report own{std::exchange(unreported_samples_, 0), std::exchange(hooks_.requests, 0)};
   Report total = own;
-  if (has_peers_ && world_) {
+  if (world_ && world_->size() > 1) {
     const auto work = [&](detail::Group& group, const detail::Call& call) {
       group.pass(call, detail::Buffer::of_bytes(&own, sizeof(own)), [&](detail::Collectives& /*ranks*/) {
         total = {};

@@ -1,6 +1,7 @@
 #include <lockstep/engine/event.h>
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <mutex>
 
@@ -14,9 +15,15 @@ Event::Event(std::string_view name, Counter counter) : counter_(counter) {
   static std::mutex mutex;
   static std::map<std::string, std::pair<size_t, Counter>> known;
   if (name.empty()) fail("an event needs a name");
+  constexpr std::array<Event, kBuiltInCount> kBuiltIn{
+      Started,        EpochStarted, GetBatchStarted, GetBatchCompleted, IterationStarted,     IterationCompleted,
+      EpochCompleted, Completed,    DataExhausted,   Terminate,         TerminateSingleEpoch, Interrupt,
+      ExceptionRaised};
+  if (std::ranges::count(kBuiltIn, name, &Event::name_) > 0)
+    fail("the event ", quote(name), " is built in. Write Event::", name, ", or choose another name");
   const std::scoped_lock lock(mutex);
   const auto& [stored_name, entry] = *known.try_emplace(std::string(name), kBuiltInCount + known.size(), counter).first;
-  if (entry.second != counter) fail("the event ", detail::quote(name), " already exists, with another counter");
+  if (entry.second != counter) fail("the event ", quote(name), " already exists, with another counter");
   id_ = entry.first;
   name_ = stored_name;
 }
@@ -54,8 +61,8 @@ Trigger Trigger::with_bound(std::optional<int64_t> Trigger::* bound, const char*
   Trigger filtered = *this;
   filtered.*bound = value;
   filtered.is_filtered_ = true;
-  if (filtered.before_ && filtered.after_ && *filtered.before_ - *filtered.after_ < 2) {
-    fail(event_.name(), " can never be both after ", *filtered.after_, " and before ", *filtered.before_);
+  if (filtered.before_ && *filtered.before_ - filtered.after_.value_or(0) < 2) {
+    fail(event_.name(), " can never be both after ", filtered.after_.value_or(0), " and before ", *filtered.before_);
   }
   return filtered;
 }
@@ -96,7 +103,7 @@ Trigger Trigger::when(Event::Predicate predicate) const {
   return filtered;
 }
 
-bool Trigger::passes(const State& state, int64_t count) const {
+bool Trigger::detail_passes(const State& state, int64_t count) const {
   if (predicate_) return predicate_(state, count);
   if (!once_.empty()) return std::ranges::find(once_, count) != once_.end();
   if (!before_ && !after_) return count % every_.value_or(1) == 0;
@@ -105,7 +112,8 @@ bool Trigger::passes(const State& state, int64_t count) const {
 }
 
 Triggers operator|(Triggers left, const Triggers& right) {
-  left.alternatives.insert(left.alternatives.end(), right.alternatives.begin(), right.alternatives.end());
+  left.detail_alternatives.insert(left.detail_alternatives.end(), right.detail_alternatives.begin(),
+                                  right.detail_alternatives.end());
   return left;
 }
 

@@ -25,7 +25,8 @@ class Event {
   /// A filter's test of the state, and of the counter's value.
   using Predicate = std::function<bool(const State&, int64_t count)>;
 
-  /// An event of the user's own, for `Engine::fire`. Events of one name are the same event.
+  /// An event of the user's own, for `Engine::fire`. Events of one name are the same event. The built-in names are
+  /// refused.
   explicit Event(std::string_view name, Counter counter = Counter::Firings);
 
   // NOLINTBEGIN(readability-identifier-naming): they read as enumerators
@@ -41,7 +42,7 @@ class Event {
   [[nodiscard]] Trigger after(int64_t count) const;
   [[nodiscard]] Trigger when(Predicate predicate) const;
 
-  [[nodiscard]] constexpr size_t id() const { return id_; }
+  [[nodiscard]] constexpr size_t detail_id() const { return id_; }
   [[nodiscard]] constexpr std::string_view name() const { return name_; }
   [[nodiscard]] constexpr Counter counter() const { return counter_; }
   constexpr bool operator==(const Event& other) const { return id_ == other.id_; }
@@ -86,8 +87,8 @@ class Trigger {
   [[nodiscard]] Trigger when(Event::Predicate predicate) const;
 
   [[nodiscard]] const Event& event() const { return event_; }
-  [[nodiscard]] bool is_filtered() const { return is_filtered_; }
-  [[nodiscard]] bool passes(const State& state, int64_t count) const;
+  [[nodiscard]] bool detail_is_filtered() const { return is_filtered_; }
+  [[nodiscard]] bool detail_passes(const State& state, int64_t count) const;
 
  private:
   [[nodiscard]] Trigger with_bound(std::optional<int64_t> Trigger::* bound, const char* name, int64_t value) const;
@@ -104,10 +105,10 @@ class Trigger {
 
 /// Alternatives, joined by `|`. Each fires for itself, so a handler runs twice if two pass at once.
 struct Triggers {
-  Triggers(Event event) : alternatives{Trigger(event)} {}          // NOLINT(google-explicit-constructor)
-  Triggers(Trigger trigger) : alternatives{std::move(trigger)} {}  // NOLINT(google-explicit-constructor)
+  Triggers(Event event) : detail_alternatives{Trigger(event)} {}          // NOLINT(google-explicit-constructor)
+  Triggers(Trigger trigger) : detail_alternatives{std::move(trigger)} {}  // NOLINT(google-explicit-constructor)
 
-  std::vector<Trigger> alternatives;
+  std::vector<Trigger> detail_alternatives;
 };
 
 Triggers operator|(Triggers left, const Triggers& right);

@@ -7,9 +7,9 @@
 namespace lockstep::detail {
 
 void HandlerTable::add(const Triggers& triggers, const std::shared_ptr<Handler>& handler) {
-  for (const Trigger& trigger : triggers.alternatives) {
-    if (trigger.event().id() >= listeners_.size()) listeners_.resize(trigger.event().id() + 1);
-    listeners_[trigger.event().id()].push_back(std::make_unique<Listener>(Listener{trigger, handler}));
+  for (const Trigger& trigger : triggers.detail_alternatives) {
+    if (trigger.event().detail_id() >= listeners_.size()) listeners_.resize(trigger.event().detail_id() + 1);
+    listeners_[trigger.event().detail_id()].push_back(std::make_unique<Listener>(Listener{trigger, handler}));
   }
 }
 
@@ -32,20 +32,20 @@ int64_t HandlerTable::advance_counter(const Event& event, const State& state) {
 
 void HandlerTable::run_handlers(const Event& event, EngineBase& engine, const State& state) {
   const int64_t count = advance_counter(event, state);
-  if (event.id() >= listeners_.size()) return;
+  if (event.detail_id() >= listeners_.size()) return;
 
   bool any_removed = false;
   ++firing_depth_;
   const auto leave = c10::make_scope_exit([&] {
     // Only the outermost call may erase, since the others' loops and running handlers are still on the stack.
     if (--firing_depth_ == 0 && any_removed) {
-      std::erase_if(listeners_[event.id()], [](const auto& listener) { return listener->handler->removed; });
+      std::erase_if(listeners_[event.detail_id()], [](const auto& listener) { return listener->handler->removed; });
     }
   });
-  for (size_t i = 0, present = listeners_[event.id()].size(); i < present; ++i) {
-    const auto& [trigger, handler] = *listeners_[event.id()][i];
+  for (size_t i = 0, present = listeners_[event.detail_id()].size(); i < present; ++i) {
+    const auto& [trigger, handler] = *listeners_[event.detail_id()][i];
     any_removed = any_removed || handler->removed;
-    if (handler->removed || (trigger.is_filtered() && !trigger.passes(state, count))) continue;
+    if (handler->removed || (trigger.detail_is_filtered() && !trigger.detail_passes(state, count))) continue;
     std::optional<NarrowScope> scope;
     if (handler->narrowed_within != nullptr)
       scope.emplace(*handler->narrowed_within, handler->scope, handler->description);

@@ -46,7 +46,7 @@ class HandlerTable {
   /// Runs the handlers that the event had when it fired, in the order in which they were added.
   void fire(const Event& event, EngineBase& engine, const State& state) {
     if (event.counter() == Event::Counter::Firings ||
-        (event.id() < listeners_.size() && !listeners_[event.id()].empty())) {
+        (event.detail_id() < listeners_.size() && !listeners_[event.detail_id()].empty())) {
       run_handlers(event, engine, state);
     }
   }

@@ -74,10 +74,13 @@ struct State {
   std::exception_ptr exception;
 };
 
+namespace detail {
+
 template <class Batch, class Output>
 struct TypedState : State {
   std::optional<Batch> batch;    ///< From GetBatchCompleted until the next fetch.
   std::optional<Output> output;  ///< From IterationCompleted until the next iteration.
 };
 
+}  // namespace detail
 }  // namespace lockstep

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <iostream>
+#include <sstream>
 
 #include <lockstep/lockstep.h>
 
@@ -51,8 +52,7 @@ gpt::Shape choose_shape(const Settings& settings) {
     throw Error("--out is the folder of --pretrained, whose model would be overwritten. Choose another");
   }
   const gpt::Shape shape = gpt::read_shape(settings.pretrained);
-  if (settings.context > shape.context)
-    throw Error("--context is longer than the model's " + std::to_string(shape.context));
+  if (settings.context > shape.context) throw Error("--context is longer than the model's ", shape.context);
   return shape;
 }
 
@@ -68,8 +68,7 @@ int64_t count_steps(const Settings& settings, int64_t epoch_length) {
 
 lockstep::Scheduler make_scheduler(const Settings& settings, double rate, int64_t steps) {
   const int64_t warm_up = settings.warm_up.value_or(steps / 20);
-  if (warm_up >= steps)
-    throw Error("--warm-up must be fewer than the run's " + std::to_string(steps) + " optimizer steps");
+  if (warm_up >= steps) throw Error("--warm-up must be fewer than the run's ", steps, " optimizer steps");
   return lockstep::Scheduler(
       lockstep::Schedule::warm_up_cosine(rate, warm_up, steps, rate / 10),
       {.discriminative_factor = settings.layer_factor.value_or(settings.fine_tunes() ? 1.25 : 1)});
@@ -83,8 +82,8 @@ void print_sample(const gpt::Model& model, const at::Tensor& tokens, const Setti
   const std::string text =
       settings.fine_tunes() ? gpt::decode(drawn, settings.pretrained) : std::string(drawn.begin(), drawn.end());
   std::cout << "A sample:\n";
-  for (const std::string& line : lockstep::detail::split(text, '\n'))
-    std::cout << "  " << lockstep::detail::printable(line) << '\n';
+  std::istringstream lines(text);
+  for (std::string line; std::getline(lines, line);) std::cout << "  " << lockstep::printable(line) << '\n';
 }
 
 void train(const lockstep::World& world, const Settings& settings) {

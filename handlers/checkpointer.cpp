@@ -16,7 +16,6 @@ namespace lockstep {
 using After = detail::Boundary::After;
 using detail::concat;
 using detail::fail;
-using detail::quote;
 
 namespace {
 
@@ -118,8 +117,7 @@ class Checkpointer::Keeper {
     stopping_ = stopping_ || (boundary.requests & detail::kSaveAndExit) != 0;
     wanted_ = wanted_ || stopping_ || (boundary.requests & detail::kSave) != 0 || (is_end && options_.at_end);
 
-    const auto& is_mid_step = engine.detail_hooks().is_mid_step;
-    if (is_mid_step && is_mid_step()) return;
+    if (!engine.detail_hooks().is_between_steps()) return;
     const bool is_saved = wanted_ && save(engine);
     if (is_end || stopping_) finish(engine, is_saved);
   }

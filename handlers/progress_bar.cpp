@@ -5,6 +5,7 @@
 #include <iomanip>
 
 #include <lockstep/core/console.h>
+#include <lockstep/core/table.h>
 
 namespace lockstep {
 
@@ -28,8 +29,8 @@ std::string clock_text(Seconds duration) {
 
 std::string short_time(Seconds duration) {
   const double milliseconds = duration.count() * 1000;
-  if (milliseconds >= 1000) return concat(std::fixed, std::setprecision(1), duration.count(), 's');
-  return concat(std::fixed, std::setprecision(milliseconds < 10 ? 2 : 0), milliseconds, "ms");
+  if (milliseconds >= 1000) return detail::fixed(duration.count(), 1) + 's';
+  return detail::fixed(milliseconds, milliseconds < 10 ? 2 : 0) + "ms";
 }
 
 /// Cuts `line` to `width` bytes, between UTF-8 characters.
@@ -43,17 +44,18 @@ std::string cut(std::string line, size_t width) {
 
 ProgressBar::ProgressBar(ProgressBarOptions options)
     : options_(std::move(options)),
-      display_(options_.display.value_or(ProgressDisplay{detail::console::terminal_columns, detail::console::write_line,
-                                                         detail::console::set_status})),
+      display_(options_.detail_display.value_or(detail::ProgressDisplay{
+          detail::console::terminal_columns, detail::console::write_line, detail::console::set_status})),
       follows_epochs_(options_.update.event().counter() == Event::Counter::Epoch),
       spans_run_(follows_epochs_ || options_.close.event() == Event::Completed) {}
 
 void ProgressBar::attach_to(EngineBase& engine) & {
   const Event& moves = options_.update.event();
   const Event& closes = options_.close.event();
-  if (options_.close.is_filtered()) detail::fail("a progress bar's closing event must not be filtered");
-  const size_t moves_at = moves.id() > Event::Completed.id() ? Event::IterationStarted.id() : moves.id();
-  if (closes.id() > Event::Completed.id() || closes.id() <= moves_at) {
+  if (options_.close.detail_is_filtered()) detail::fail("a progress bar's closing event must not be filtered");
+  const size_t moves_at =
+      moves.detail_id() > Event::Completed.detail_id() ? Event::IterationStarted.detail_id() : moves.detail_id();
+  if (closes.detail_id() > Event::Completed.detail_id() || closes.detail_id() <= moves_at) {
     detail::fail("a progress bar's closing event must come later than its update event, but ", closes.name(),
                  " does not follow ", moves.name());
   }
@@ -131,7 +133,7 @@ std::string ProgressBar::render_values(const EngineBase& engine) const {
   std::string text;
   for (const auto& [name, value] : values) {
     if (options_.values && std::ranges::count(*options_.values, name) == 0) continue;
-    text += concat("  ", detail::printable(name), ' ', std::setprecision(4), value);
+    text += concat("  ", printable(name), ' ', std::setprecision(4), value);
   }
   if (const Optimizer* optimizer = engine.optimizer(); optimizer != nullptr && optimizer->group_count() > 0) {
     text += concat("  lr ", std::setprecision(3), optimizer->learning_rate(0));
@@ -142,7 +144,7 @@ std::string ProgressBar::render_values(const EngineBase& engine) const {
 std::string ProgressBar::render(const EngineBase& engine, const Start& start, std::optional<int> columns) const {
   const State& state = engine.state();
   const std::string title = !options_.description.empty()
-                                ? detail::printable(options_.description)
+                                ? printable(options_.description)
                                 : concat("Epoch ", state.epoch, state.max_epochs ? concat('/', *state.max_epochs) : "");
   const std::optional<int64_t> end = total(state);
   const double fraction =

@@ -10,13 +10,17 @@
 
 namespace lockstep {
 
+namespace detail {
+
 /// Where a progress bar draws. By default that is standard error.
 struct ProgressDisplay {
-  /// The width of a terminal. Without one, the bar only writes lines.
+  /// The width of the terminal. Where it returns none, the bar only writes lines.
   std::function<std::optional<int>()> columns;
   std::function<void(std::string_view)> write_line;
   std::function<void(std::string_view)> set_status;
 };
+
+}  // namespace detail
 
 struct ProgressBarOptions {
   /// Shown in place of "Epoch 1/3".
@@ -34,7 +38,7 @@ struct ProgressBarOptions {
   /// Whether a finished bar stays on a terminal. A file always gets that line.
   bool persist = true;
 
-  std::optional<ProgressDisplay> display;
+  std::optional<detail::ProgressDisplay> detail_display;
 };
 
 /// Shows an engine's progress, on rank 0: as a live bar on a terminal, and elsewhere as plain lines, at first ten
@@ -63,7 +67,7 @@ class ProgressBar {
   [[nodiscard]] std::string render_values(const EngineBase& engine) const;
 
   ProgressBarOptions options_;
-  ProgressDisplay display_;
+  detail::ProgressDisplay display_;
   bool follows_epochs_;
   bool spans_run_;
   std::optional<Start> start_;

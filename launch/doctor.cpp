@@ -8,6 +8,7 @@
 #include <ATen/ops/full.h>
 #include <torch/version.h>
 
+#include <lockstep/core/table.h>
 #include <lockstep/core/version.h>
 #include <lockstep/distributed/dispatch.h>
 #include <lockstep/distributed/gpu/platform.h>
@@ -54,7 +55,7 @@ std::string describe_node(const World& world) {
   const auto space = std::filesystem::space("/dev/shm", error);
   const std::optional<double> quota = detail::cpu_quota();
 
-  return row(concat("Node ", world.node()), detail::printable(detail::first_line_of("/proc/sys/kernel/hostname"))) +
+  return row(concat("Node ", world.node()), printable(detail::first_line_of("/proc/sys/kernel/hostname"))) +
          row("  Interfaces", join(interfaces)) + row("  GPUs", concat(at::getNumGPUs())) +
          row("  CPU quota", quota ? concat(*quota, " cores") : "none") +
          row("  Shared memory", concat(mebibytes(available_kibibytes << 10U), " of memory available; ",
@@ -85,7 +86,7 @@ std::string try_all_reduce(const World& world) {
     if (!values.eq(expected).all().item<bool>()) detail::fail("the all-reduce gave a wrong sum on rank ", world.rank());
   }
   world.barrier();
-  return row("All-reduce", concat("ok, 1 MiB in ", std::fixed, std::setprecision(3), fastest.count() * 1000, " ms"));
+  return row("All-reduce", concat("ok, 1 MiB in ", detail::fixed(fastest.count() * 1000, 3), " ms"));
 }
 
 }  // namespace

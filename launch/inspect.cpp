@@ -10,7 +10,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using detail::concat;
-using detail::printable;
 
 std::string summarise(const at::Tensor& tensor) {
   if (tensor.dim() == 0 && tensor.scalar_type() == at::kLong) return concat(tensor.item<int64_t>());
@@ -25,7 +24,7 @@ void list_contents(const fs::path& file) {
     std::cout << "    " << printable(name) << "  " << summarise(tensor) << '\n';
   }
   for (const auto& [name, text] : contents.metadata) {
-    std::cout << "    " << printable(name) << "  " << detail::quote(text.substr(0, kLongestText))
+    std::cout << "    " << printable(name) << "  " << quote(text.substr(0, kLongestText))
               << (text.size() > kLongestText ? "..." : "") << '\n';
   }
 }
@@ -67,13 +66,13 @@ int inspect(int argc, const char* const* argv) {
     list_contents(path);
     return kExitSuccess;
   }
-  if (fs::exists(path / detail::kManifestName) || fs::exists(detail::part_path(path, "engine"))) {
+  if (fs::exists(path / detail::kManifestName) || fs::exists(detail::part_path(path, detail::kEnginePart))) {
     return report(path, true) ? kExitSuccess : kExitFailure;
   }
 
   std::vector<detail::CheckpointEntry> entries = detail::list_checkpoints(path);
   if (entries.empty()) entries = detail::list_checkpoints(path / "checkpoints");
-  if (entries.empty()) detail::fail(detail::quote(path.string()), " is not a checkpoint, and holds none");
+  if (entries.empty()) detail::fail(quote(path.string()), " is not a checkpoint, and holds none");
   bool all_whole = true;
   for (const auto& entry : entries) all_whole = report(entry.path, &entry == entries.data()) && all_whole;
   return all_whole ? kExitSuccess : kExitFailure;

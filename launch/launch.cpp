@@ -1,3 +1,6 @@
+#include <unistd.h>
+
+#include <csignal>
 #include <random>
 
 #include <lockstep/core/exit_status.h>
@@ -8,6 +11,17 @@
 #include <lockstep/launch/supervisor.h>
 
 namespace lockstep::launch {
+namespace {
+
+/// A container's first process gets only the signals that it handles, so it could not be stopped while it waits for the
+/// other nodes. While ranks run, the supervisor takes these signals instead.
+void end_on_signals_if_first_process() {
+  if (getpid() != 1) return;
+  for (const int signal : {SIGINT, SIGTERM, SIGQUIT})
+    static_cast<void>(std::signal(signal, [](int received) { _exit(kSignalStatusBase + received); }));
+}
+
+}  // namespace
 
 int launch(int argc, const char* const* argv) {
   constexpr int kExitCannotRun = 127;  // As a shell's.
@@ -20,6 +34,7 @@ int launch(int argc, const char* const* argv) {
   }
   if (!options) return kExitSuccess;
 
+  end_on_signals_if_first_process();
   detail::prepare_for_connections();
   std::random_device random;
   try {

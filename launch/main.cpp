@@ -25,7 +25,7 @@ Each command has its own --help. --version prints the version.
   const std::filesystem::path tools =
       std::filesystem::read_symlink("/proc/self/exe").replace_filename("lockstep-tools");
   execv(tools.c_str(), argv);
-  lockstep::detail::fail_with_errno("cannot run ", lockstep::detail::quote(tools.string()),
+  lockstep::detail::fail_with_errno("cannot run ", lockstep::quote(tools.string()),
                                     ", which must be beside this program");
 }
 
@@ -41,7 +41,7 @@ int dispatch(int argc, char* const* argv) {
     std::cout << kUsage;
     return lockstep::kExitSuccess;
   }
-  if (!command.empty()) lockstep::launch::say("there is no command " + lockstep::detail::quote(command));
+  if (!command.empty()) lockstep::launch::say("there is no command " + lockstep::quote(command));
   std::cerr << kUsage;
   return lockstep::kExitUsage;
 }

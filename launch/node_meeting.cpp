@@ -22,8 +22,9 @@ using Clock = std::chrono::steady_clock;
 constexpr std::string_view kGreeting = "lockstep-node";
 constexpr std::string_view kAnswer = "lockstep-place";
 
-// Each side's last line is this, or the text of a failure.
+// Each side's last line is kDone, or the report of a failure, which follows kFinal if it is final.
 constexpr std::string_view kDone = "lockstep-done";
+constexpr std::string_view kFinal = "lockstep-final ";
 
 std::optional<std::array<int, 3>> parse_line(const std::string& line, std::string_view opening) {
   const std::vector<std::string> words = detail::split(line, ' ');
@@ -63,7 +64,8 @@ std::map<int, Guest> receive_nodes(const Options& options) {
     Channel channel(detail::accept_from(listener, Seconds(0.2)));
     const auto greeting = parse_line(channel.receive(Seconds(5)).value_or(""), kGreeting);
     // A launcher that gave up may be started again.
-    std::erase_if(guests, [](auto& entry) { return !entry.second.channel.receive() && !entry.second.channel.open(); });
+    for (auto& [node, guest] : guests) static_cast<void>(guest.channel.receive());
+    std::erase_if(guests, [](const auto& entry) { return !entry.second.channel.open(); });
     if (!greeting) continue;
 
     const auto [nodes, node, ranks] = *greeting;
@@ -104,7 +106,7 @@ Placement visit(const Options& options) {
     fail(channel.open() ? concat("the other nodes did not join within ", options.join_timeout, " s")
                         : "node 0 went away before the job started");
   const auto answer = parse_line(*line, kAnswer);
-  if (!answer) fail(detail::printable(line->substr(0, 1000)));
+  if (!answer) fail(printable(line->substr(0, 1000)));
   Placement placement{(*answer)[0], (*answer)[1], (*answer)[2]};
   placement.launchers[0] = std::move(channel);
   return placement;
@@ -112,19 +114,21 @@ Placement visit(const Options& options) {
 
 }  // namespace
 
-std::optional<std::string> Placement::failure_elsewhere() {
+std::optional<Failure> Placement::failure_elsewhere() {
   for (auto& [node, channel] : launchers) {
     const std::optional<std::string> line = channel.receive();
     if (!line && channel.open()) continue;
-    const std::string news = line ? detail::printable(*line) : concat("the launcher of node ", node, " has gone");
+    const std::string news = line ? printable(*line) : concat("the launcher of node ", node, " has gone");
     launchers.erase(int{node});
-    return line == kDone ? std::nullopt : std::optional(news);
+    if (line == kDone) return std::nullopt;
+    return news.starts_with(kFinal) ? Failure{news.substr(kFinal.size()), true} : Failure{news};
   }
   return std::nullopt;
 }
 
-void Placement::announce(const std::optional<std::string>& failure) {
-  for (auto& [node, channel] : std::exchange(launchers, {})) channel.send(failure.value_or(std::string(kDone)));
+void Placement::announce(const std::optional<Failure>& failure) {
+  const std::string line = failure ? concat(failure->is_final ? kFinal : "", failure->report) : std::string(kDone);
+  for (auto& [node, channel] : std::exchange(launchers, {})) channel.send(line);
 }
 
 Placement meet_nodes(const Options& options) {

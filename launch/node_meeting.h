@@ -10,6 +10,11 @@
 
 namespace lockstep::launch {
 
+struct Failure {
+  std::string report;
+  bool is_final = false;  ///< Whether the launcher that met it leaves, so that no node should wait for another attempt.
+};
+
 /// This node's place in one attempt at a job.
 struct Placement {
   int first_rank = 0;
@@ -23,10 +28,10 @@ struct Placement {
   std::map<int, detail::Channel> launchers;
 
   /// The first news of a failure on another node. Before the ranks have met, they cannot tell each other.
-  std::optional<std::string> failure_elsewhere();
+  std::optional<Failure> failure_elsewhere();
 
   /// Tells the other launchers of a failure, or, with none, that this node's part has ended well.
-  void announce(const std::optional<std::string>& failure);
+  void announce(const std::optional<Failure>& failure);
 };
 
 /// Waits for the launchers of all nodes, which may start different numbers of ranks. Meeting before each attempt also

@@ -17,11 +17,17 @@ constexpr int kMostRanks = 4096;
 constexpr int kDefaultPort = 29500;
 constexpr double kLongestTimeout = 1e7;
 
+struct Help final : CLI::Formatter {
+  std::string make_usage(const CLI::App* /*app*/, std::string /*name*/) const override {
+    return "Usage: lockstep launch [OPTIONS] PROGRAM [ARGS...]\n";
+  }
+};
+
 void complete(Options& options) {
   if (!options.command.empty() && options.command.front() == "--") options.command.erase(options.command.begin());
   if (options.command.empty()) fail("no program was given. Use: lockstep launch -n N PROGRAM ARGS...");
   if (options.command.front().starts_with('-'))
-    fail("there is no flag ", detail::quote(options.command.front()), ". --help lists the flags");
+    fail("there is no flag ", quote(options.command.front()), ". --help lists the flags");
   if (options.node_rank >= options.nodes)
     fail("--node-rank is ", options.node_rank, ", but must be below --nnodes, which is ", options.nodes);
   if (options.nodes == 1) {
@@ -38,7 +44,7 @@ std::optional<Options> parse_options(int argc, const char* const* argv) {
   Options options;
   std::string bind = "cores";
   CLI::App app("Starts this node's ranks of a job, and ends them all if one fails.", "lockstep launch");
-  app.usage("Usage: lockstep launch [OPTIONS] PROGRAM [ARGS...]")->prefix_command();
+  app.formatter(std::make_shared<Help>())->prefix_command();
   app.option_defaults()->always_capture_default()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
   app.add_option("-n,--nproc-per-node,--nproc_per_node", options.ranks, "Ranks on this node")
       ->check(CLI::Range(1, kMostRanks));
@@ -65,7 +71,7 @@ std::optional<Options> parse_options(int argc, const char* const* argv) {
     std::cout << app.help();
     return std::nullopt;
   } catch (const CLI::ParseError& error) {
-    fail(detail::printable(error.what()), ". --help lists the flags");
+    fail(printable(error.what()), ". --help lists the flags");
   }
   options.bind = bind == "cores";
   options.command = app.remaining();

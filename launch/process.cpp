@@ -89,8 +89,8 @@ pid_t spawn(const ProcessSetup& setup) {
   waitpid(child, nullptr, 0);
   const std::string& program = setup.command.front();
   const bool is_here = program.find('/') == std::string::npos && access(program.c_str(), X_OK) == 0;
-  throw CannotRun(detail::concat("cannot run ", detail::quote(program), ": ", reason.data(),
-                                 is_here ? ". For the one in this folder, write ./" + detail::printable(program) : ""));
+  throw CannotRun(detail::concat("cannot run ", quote(program), ": ", reason.data(),
+                                 is_here ? ". For the one in this folder, write ./" + printable(program) : ""));
 }
 
 Guardian::Guardian() {

@@ -16,6 +16,7 @@
 #include <lockstep/distributed/startup/sockets.h>
 #include <lockstep/launch/output.h>
 #include <lockstep/launch/process.h>
+#include <lockstep/launch/relay.h>
 
 namespace lockstep::launch {
 namespace {
@@ -27,8 +28,6 @@ using detail::Descriptor;
 /// After a failure, the other ranks have this long to say why and end by themselves. SIGTERM follows, then SIGKILL.
 constexpr Seconds kTimeToEnd{3};
 constexpr Seconds kTimeToTerminate{2};
-
-constexpr int kSignalStatusBase = 128;
 
 /// While it lives, the signals that the launcher acts on arrive through a descriptor.
 class SignalQueue {
@@ -81,7 +80,7 @@ std::shared_ptr<Descriptor> open_log(const std::filesystem::path& folder, int ra
   prepare_folder(folder);
   const std::filesystem::path path = folder / concat("rank-", rank, ".log");
   auto log = std::make_shared<Descriptor>(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
-  if (!*log) detail::fail_with_errno("cannot write ", detail::quote(path.string()));
+  if (!*log) detail::fail_with_errno("cannot write ", quote(path.string()));
   return log;
 }
 
@@ -118,6 +117,10 @@ class Supervisor {
     }
   }
 
+  void announce_own(const std::string& report, bool is_final) {
+    placement_.announce(Failure{concat("on node ", options_.node_rank, ", ", report), is_final});
+  }
+
   Ending wait() {
     while (!running_ranks().empty()) {
       relay_output();
@@ -130,7 +133,8 @@ class Supervisor {
     if (!culprit_status_ && has_bystanders_) say("the ranks here ended because of a failure elsewhere in the job");
     placement_.announce(std::nullopt);
     const int status = culprit_status_.value_or(has_bystanders_ ? kExitFailure : calm_status_);
-    return {status, status != kExitSuccess && status != kExitStopped && status != kExitUsage && !asked_to_stop_};
+    return {status,
+            status != kExitSuccess && status != kExitStopped && status != kExitUsage && !asked_to_stop_ && !is_final_};
   }
 
  private:
@@ -230,12 +234,13 @@ class Supervisor {
                                         : concat("rank ", rank, " was killed by signal ", info.si_status, " (",
                                                  strsignal(info.si_status), ')');
       say(report);
-      placement_.announce(concat("on node ", options_.node_rank, ", ", report));
+      announce_own(report, status == kExitUsage);
     }
   }
 
-  void note_failure_elsewhere(const std::string& failure) {
-    say(failure);
+  void note_failure_elsewhere(const Failure& failure) {
+    say(failure.report);
+    is_final_ = failure.is_final;
     placement_.announce(failure);
     has_bystanders_ = true;
     wind_down();
@@ -271,6 +276,7 @@ class Supervisor {
   int calm_status_ = kExitSuccess;
   int status_if_killed_ = kExitFailure;
   bool has_bystanders_ = false;
+  bool is_final_ = false;
   bool has_intervened_ = false;
   bool interrupted_ = false;
   bool asked_to_stop_ = false;
@@ -280,7 +286,12 @@ class Supervisor {
 
 Ending supervise(const Options& options, Placement placement, const Attempt& attempt) {
   Supervisor supervisor(options, std::move(placement));
-  supervisor.start(attempt);
+  try {
+    supervisor.start(attempt);
+  } catch (const Error& error) {
+    supervisor.announce_own(error.what(), /*is_final=*/true);
+    throw;
+  }
   return supervisor.wait();
 }
 

@@ -7,6 +7,9 @@
 
 namespace lockstep::launch {
 
+/// As in a shell, an end by signal N has this status plus N.
+inline constexpr int kSignalStatusBase = 128;
+
 struct Attempt {
   std::string job_id;
   int number = 0;

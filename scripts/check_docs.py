@@ -1,4 +1,4 @@
-"""Fails if a page links to a file or heading that does not exist, or looks up a message that nothing prints."""
+"""Fails if a page links to a file or heading that does not exist, or gives a message or name that no source has."""
 
 import re
 import sys
@@ -31,10 +31,20 @@ def broken_links(page: Path) -> Iterator[str]:
             yield f"{page.relative_to(ROOT)}: the link {link} leads nowhere"
 
 
-def unknown_messages(page: Path) -> Iterator[str]:
-    """A table row that starts with code quotes a message, with … for what varies."""
+def read_sources() -> str:
+    """With adjacent string literals joined."""
     files = [file for folder in SOURCE_FOLDERS for file in (ROOT / folder).rglob("*.*") if file.suffix != ".pyc"]
-    sources = re.sub(r'"\s+"', "", "\n".join(file.read_text(encoding="utf-8") for file in files))
+    return re.sub(r'"\s+"', "", "\n".join(file.read_text(encoding="utf-8") for file in files))
+
+
+def unknown_names(page: Path, sources: str) -> Iterator[str]:
+    for name in re.findall(r"`(?:\w+::)?(\w+)`", prose_of(page)):
+        if not re.search(rf"\b{name}\b", sources):
+            yield f"{page.relative_to(ROOT)}: no source has `{name}`"
+
+
+def unknown_messages(page: Path, sources: str) -> Iterator[str]:
+    """A table row that starts with code quotes a message, with … for what varies."""
     for message in re.findall(r"^\| `([^`]+)` \|", prose_of(page), re.MULTILINE):
         if not all(piece.strip() in sources for piece in message.split("…")):
             yield f"{page.relative_to(ROOT)}: nothing prints `{message}`"
@@ -43,7 +53,10 @@ def unknown_messages(page: Path) -> Iterator[str]:
 def main() -> None:
     pages = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
     problems = [problem for page in pages for problem in broken_links(page)]
-    if problems := [*problems, *unknown_messages(ROOT / "docs/troubleshooting.md")]:
+    sources = read_sources()
+    problems += unknown_messages(ROOT / "docs/troubleshooting.md", sources)
+    problems += unknown_names(ROOT / "docs/reference.md", sources)
+    if problems:
         sys.exit("\n".join(problems))
 
 

@@ -1,4 +1,6 @@
-"""Fails if a layer includes one above it, or if the public interface reaches a header of a private dependency."""
+"""Fails if a layer includes one above it, if the public interface reaches a header of a private dependency, or if an
+example uses what is not public.
+"""
 
 import re
 import sys
@@ -38,7 +40,11 @@ def problems_in(file: Path, is_public: bool) -> list[str]:
 def main() -> None:
     public = project_files(ROOT / "handlers/lockstep.h")
     files = [file for layer in BELOW for pattern in ("*.h", "*.cpp") for file in sorted((ROOT / layer).rglob(pattern))]
-    if problems := [problem for file in files for problem in problems_in(file, file in public)]:
+    problems = [problem for file in files for problem in problems_in(file, file in public)]
+    for file in sorted((ROOT / "examples").rglob("*")):
+        if file.suffix in (".h", ".cpp") and re.search(r"\bdetail(::|_)", file.read_text()):
+            problems.append(f"{file.relative_to(ROOT)}: users copy the examples, so they may not use `detail`")
+    if problems:
         sys.exit("\n".join(problems))
 
 

@@ -49,6 +49,8 @@ enter_environment() {
     *) die "LOCKSTEP_DEPENDENCIES is '$source', but has to be conda or system" ;;
   esac
   export PATH=$LOCKSTEP_ENVIRONMENT/bin:$PATH PYTHONNOUSERSITE=1
+  # Packages are installed without bytecode. Unless Python may keep it, every import compiles them again.
+  unset PYTHONDONTWRITEBYTECODE
   # Relative paths in the hash let every clone share the cache.
   export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1 CCACHE_DEPEND=1
 

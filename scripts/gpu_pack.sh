@@ -12,7 +12,8 @@ cp "$root/scripts/gpu_check.py" "$folder/scripts"
 cp "$root"/benchmarks/{peer,workloads}.py "$folder/benchmarks"
 for program in gpu_tests gpu_scenario simulated_train_images train_images bench_training lockstep{,-tools}; do
   strip -o "$folder/bin/$program" "$bin/$program"
-  while read -r name _ path _; do
+  while read -r name _ path; do
+    path=${path% (0x*}
     [[ $path == /* && $path != */site-packages/* && ! $name =~ $left_to_the_machine ]] || continue
     [[ -e $folder/lib/$name ]] || strip --strip-unneeded -o "$folder/lib/$name" "$path"
   done < <(ldd "$bin/$program")

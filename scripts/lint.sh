@@ -22,6 +22,8 @@ check clang-format "$LOCKSTEP_LINTERS/clang-format" --dry-run --Werror "${cpp[@]
 check shellcheck "$LOCKSTEP_LINTERS/shellcheck" --external-sources run .ci/run "${shell[@]}"
 check "ruff format" "$LOCKSTEP_LINTERS/ruff" format --check --quiet "${folders[@]}"
 check "ruff check" "$LOCKSTEP_LINTERS/ruff" check --quiet "${folders[@]}"
+check actionlint "$LOCKSTEP_LINTERS/actionlint" -shellcheck "$LOCKSTEP_LINTERS/shellcheck" .github/workflows/*.yml
+check compose "$LOCKSTEP_LINTERS/docker-compose" --file docker/compose.yaml config --quiet
 check layers python scripts/check_layers.py
 check docs python scripts/check_docs.py
 check mypy python -m mypy --cache-dir build/mypy benchmarks examples scripts

@@ -10,6 +10,9 @@
 
 namespace lockstep::detail {
 
+/// In bytes. Parts that different ranks write start on such lines.
+constexpr int64_t kCacheLine = 64;
+
 /// Contiguous elements in host memory, which it does not own.
 struct Buffer {
   std::byte* data = nullptr;

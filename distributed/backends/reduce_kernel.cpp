@@ -21,7 +21,6 @@ constexpr int64_t kBlock = 64;
 
 /// The hardware's prefetching stops at every page, and the other ranks' elements lie in other cores' caches.
 constexpr int64_t kBytesAhead = 2048;
-constexpr int64_t kCacheLine = 64;
 
 template <ReduceOp Op, class Wide>
 LOCKSTEP_SIMD_INLINE Wide combine(Wide left, Wide right) {

@@ -16,7 +16,6 @@ namespace {
 // barrier: a rank returns to a slot only after a barrier that all entered after reading it.
 constexpr int64_t kControlBytes = 4096;
 constexpr int64_t kSlotBytes = int64_t{256} << 10U;  // Small enough to stay in the second-level cache.
-constexpr int64_t kCacheLine = 64;
 
 /// Lives in the first rank's region, where all zeroes is its initial state.
 struct Barrier {

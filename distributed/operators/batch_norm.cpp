@@ -8,6 +8,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <lockstep/core/tensor_text.h>
+#include <lockstep/core/widen.h>
 #include <lockstep/distributed/dispatch.h>
 
 namespace lockstep::detail {
@@ -24,10 +25,6 @@ struct Statistics : torch::CustomClassHolder {
 
   Statistics(const World& ranks, const at::Tensor& input);
 };
-
-at::Tensor widened(const at::Tensor& tensor) {
-  return tensor.element_size() < 4 ? tensor.to(at::kFloat) : tensor;
-}
 
 std::vector<int64_t> all_but_channels(const at::Tensor& input) {
   std::vector<int64_t> axes{0};
@@ -46,7 +43,7 @@ at::Tensor per_channel(const at::Tensor& values, const at::Tensor& input) {
 Statistics::Statistics(const World& ranks, const at::Tensor& input) : world(ranks.labelled("SyncBatchNorm")), count(0) {
   const int64_t channels = input.size(1);
   const int64_t own_count = input.numel() / channels;
-  const at::Tensor values = widened(input.detach());
+  const at::Tensor values = at_least_float32(input.detach());
   const at::Tensor own = values.new_zeros({3, channels}, at::kDouble);
   if (own_count > 0) {
     const auto [own_variance, own_mean] = at::var_mean(values, all_but_channels(input), /*correction=*/at::Scalar(0));
@@ -115,9 +112,9 @@ class Normalise : public autograd::Function<Normalise> {
     const auto& statistics = static_cast<const Statistics&>(*context->saved_data["statistics"].toCapsule());
     const at::Tensor inverse_deviation = statistics.variance.add(context->saved_data["eps"].toDouble()).rsqrt();
 
-    const at::Tensor gradient = widened(upstream[0]);
+    const at::Tensor gradient = at_least_float32(upstream[0]);
     const at::Tensor normal =
-        widened(input).sub(per_channel(statistics.mean, input)).mul_(per_channel(inverse_deviation, input));
+        at_least_float32(input).sub(per_channel(statistics.mean, input)).mul_(per_channel(inverse_deviation, input));
     const at::Tensor bias_gradient = gradient.sum(all_but_channels(input));
     const at::Tensor weight_gradient = gradient.mul(normal).sum(all_but_channels(input));
 

@@ -5,15 +5,13 @@
 
 #include <ATen/Context.h>
 
-#include <lockstep/core/environment.h>
 #include <lockstep/core/error.h>
 #include <lockstep/core/log.h>
 #include <lockstep/distributed/operators/replacements.h>
+#include <lockstep/distributed/overrides.h>
 
 namespace lockstep::detail {
 namespace {
-
-enum class Choice : uint8_t { Auto, LibTorch, OneDnn, Avx2 };
 
 bool has_avx2() {
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
@@ -53,9 +51,8 @@ void replace_kernels(Products products) {
 }  // namespace
 
 void choose_operators() {
-  constexpr auto kNames = std::to_array<std::string_view>({"auto", "libtorch", "onednn", "avx2"});
-  const auto choice = static_cast<Choice>(
-      index_of_choice("LOCKSTEP_OPERATORS of", process_variable("LOCKSTEP_OPERATORS").value_or("auto"), kNames));
+  using Choice = Overrides::Operators;
+  const Choice choice = Overrides().operators;
   if (choice == Choice::LibTorch) return;
   if (choice == Choice::OneDnn && !has_onednn_products()) {
     fail("LOCKSTEP_OPERATORS is onednn, but this LibTorch was built without oneDNN");

@@ -8,7 +8,7 @@ namespace lockstep::detail {
 
 /// Replaces some of LibTorch's float32 CPU kernels, for the whole process, with those that are faster on this
 /// processor. They differ only in rounding, and leave to LibTorch whatever they do not suit, mistakes included.
-/// LOCKSTEP_OPERATORS overrides the choice. Only the first call counts.
+/// LOCKSTEP_OPERATORS overrides the choice. Kernels are replaced at most once.
 void choose_operators();
 
 /// `at::cross_entropy_loss` as a mean over the targets that are not `ignored`. For many classes on the CPU it makes one

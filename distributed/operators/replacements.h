@@ -23,6 +23,8 @@ void replace_attention(torch::Library& library);
 void replace_convolution(torch::Library& library);
 void replace_gelu(torch::Library& library);
 void replace_max_pool(torch::Library& library);
+
+/// Turns on the kernel of `mean_cross_entropy`, which needs no registering.
 void replace_cross_entropy();
 
 /// Whether it is a float32 tensor in ordinary host memory, with at least one element.

@@ -15,6 +15,14 @@ void fail_on_option(std::string_view name, const std::vector<std::string_view>& 
   fail("the optimizer has no option ", quote(name), ". It has ", join(known));
 }
 
+std::string group_key(size_t group, std::string_view option) {
+  return concat("group.", group, '.', option);
+}
+
+std::string state_key(std::string_view parameter, std::string_view entry) {
+  return concat("state.", parameter, '.', entry);
+}
+
 void check_optimizer_state(const StateDict& wanted, const StateDict& saved) {
   std::vector<std::string> differences = list_differences(wanted.contents().tensors, saved.contents().tensors);
   for (const auto& [name, tensor] : differences.empty() ? wanted.contents().tensors : TensorMap()) {

@@ -38,6 +38,10 @@ namespace detail {
 void check_group(const Optimizer& optimizer, size_t group);
 [[noreturn]] void fail_on_option(std::string_view name, const std::vector<std::string_view>& known);
 
+// The names under which checkpoints hold an optimizer.
+std::string group_key(size_t group, std::string_view option);
+std::string state_key(std::string_view parameter, std::string_view entry);
+
 /// Throws a list of the differences unless `saved` has the names, shapes, types and parameter groups of `wanted`.
 void check_optimizer_state(const StateDict& wanted, const StateDict& saved);
 

@@ -100,8 +100,14 @@ template <class Options>
 class ShardedOptimizerWith : public ShardedOptimizer {
  public:
   /// They may be changed between steps, in the same way on every rank.
-  Options& options(size_t group = 0) { return options_.at(group); }
-  [[nodiscard]] const Options& options(size_t group = 0) const { return options_.at(group); }
+  Options& options(size_t group = 0) {
+    detail::check_group(*this, group);
+    return options_[group];
+  }
+  [[nodiscard]] const Options& options(size_t group = 0) const {
+    detail::check_group(*this, group);
+    return options_[group];
+  }
 
   [[nodiscard]] size_t group_count() const override { return options_.size(); }
 
@@ -112,7 +118,10 @@ class ShardedOptimizerWith : public ShardedOptimizer {
     for (const auto& group : groups) options_.push_back(group.options);
   }
 
-  [[nodiscard]] Options& editable_options(size_t group) const { return options_.at(group); }
+  [[nodiscard]] Options& editable_options(size_t group) const {
+    detail::check_group(*this, group);
+    return options_[group];
+  }
 
  private:
   static std::vector<std::vector<at::Tensor>> parameters_of(const std::vector<ParameterGroup<Options>>& groups) {

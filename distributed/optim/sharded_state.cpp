@@ -34,8 +34,7 @@ at::Tensor gather_slot(Collectives& ranks, const Slot& slot, const Partition& of
 StateDict ShardedOptimizer::options_state() const {
   StateDict state;
   for (size_t group = 0; group < group_count(); ++group) {
-    for (const OptionRef& option : options_of(group))
-      state.set(concat("group.", group, '.', option.name), option.get());
+    for (const OptionRef& option : options_of(group)) state.set(detail::group_key(group, option.name), option.get());
   }
   return state;
 }
@@ -47,13 +46,13 @@ StateDict ShardedOptimizer::state_dict() const {
   const auto gather_moments = [&](Collectives& ranks) {
     for (const Member& member : members_) {
       const Slot& slot = memory.slots[member.slot];
-      state.set(concat("state.", slot.name, ".group"), member.group);
+      state.set(detail::state_key(slot.name, "group"), member.group);
       for (size_t i = 0; member.steps > 0 && i < moment_names_.size(); ++i) {
         const at::Tensor whole = gather_slot(ranks, slot, memory.buckets[slot.bucket].parts, moments_[slot.bucket][i]);
-        if (whole.defined()) state.set(concat("state.", slot.name, '.', moment_names_[i]), whole);
+        if (whole.defined()) state.set(detail::state_key(slot.name, moment_names_[i]), whole);
       }
       if (member.steps == 0 || world.rank() != 0) continue;
-      state.set(concat("state.", slot.name, ".step"),
+      state.set(detail::state_key(slot.name, "step"),
                 member.steps_on_device.defined() ? member.steps_on_device.item<int64_t>() : member.steps);
     }
   };
@@ -65,7 +64,7 @@ StateDict ShardedOptimizer::state_dict() const {
 void ShardedOptimizer::load_state_dict(const StateDict& state) {
   const Buckets& memory = reducer_->memory();
   const auto key = [&](const Member& member, const std::string& entry) {
-    return concat("state.", memory.slots[member.slot].name, '.', entry);
+    return detail::state_key(memory.slots[member.slot].name, entry);
   };
 
   StateDict wanted = options_state();
@@ -82,7 +81,7 @@ void ShardedOptimizer::load_state_dict(const StateDict& state) {
 
   for (size_t group = 0; group < group_count(); ++group) {
     for (const OptionRef& option : options_of(group)) {
-      option.set(state.get<double>(concat("group.", group, '.', option.name)));
+      option.set(state.get<double>(detail::group_key(group, option.name)));
     }
   }
   moments_.assign(moments_.size(), {});

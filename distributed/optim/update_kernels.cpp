@@ -8,6 +8,7 @@
 #include <limits>
 #include <numeric>
 
+#include <lockstep/distributed/backends/buffer.h>
 #include <lockstep/distributed/backends/simd.h>
 
 namespace lockstep::detail {
@@ -18,7 +19,6 @@ using c10::ScalarType;
 /// Short, so that the processor reads all the arrays at once and the summed gradient stays in the first-level cache.
 constexpr int64_t kBlock = 64;
 constexpr int64_t kLookAhead = 8 * kBlock;
-constexpr size_t kCacheLine = 64;
 
 /// The moments of an element that gets no gradient decay into denormal numbers and stay there, where arithmetic is
 /// slow.

@@ -1,32 +1,24 @@
 #include <lockstep/distributed/parallel/buckets.h>
 
+#include <functional>
 #include <map>
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
 
-#include <lockstep/core/environment.h>
-#include <lockstep/distributed/dispatch.h>
+#include <lockstep/distributed/backends/tensor_collectives.h>
+#include <lockstep/distributed/overrides.h>
 #include <lockstep/distributed/shared_tensor.h>
 
 namespace lockstep::detail {
 namespace {
-
-/// Slots and parts start on cache lines, so that vector loads are aligned and no two ranks write to one line.
-constexpr int64_t kHostAlignment = 64;
 
 /// What a GPU's allocator gives, and its fastest matrix kernels need.
 constexpr int64_t kGenericAlignment = 256;
 
 int64_t round_up(int64_t value, int64_t unit) {
   return (value + unit - 1) / unit * unit;
-}
-
-bool takes_generic_route(const World& world) {
-  constexpr auto kRoutes = std::to_array<std::string_view>({"auto", "aten"});
-  const std::string route = process_variable("LOCKSTEP_UPDATE").value_or("auto");
-  return kRoutes.at(index_of_choice("LOCKSTEP_UPDATE of", route, kRoutes)) == "aten" || !world.device().is_cpu();
 }
 
 struct Extent {
@@ -45,6 +37,35 @@ std::vector<int64_t> strides_for(const at::Tensor& parameter, bool channels_last
 at::Tensor alias(const at::Tensor& flat, int64_t offset, at::IntArrayRef sizes, at::IntArrayRef strides) {
   return at::from_blob(
       buffer_of(flat).slice(offset, 0).data, sizes, strides, [flat](void* /*data*/) {}, flat.options(), flat.device());
+}
+
+/// Zeroed bytes on each rank.
+struct FlatMemory {
+  /// This rank's `count` elements from byte `offset` on.
+  std::function<at::Tensor(int64_t offset, int64_t count, at::ScalarType type)> part;
+
+  /// Empty unless the host's kernels can address every rank's.
+  std::vector<std::byte*> by_rank;
+};
+
+FlatMemory allocate_flat(const World& world, int64_t bytes, bool generic) {
+  FlatMemory memory;
+  if (const auto allocation = generic ? nullptr
+                                      : allocate_shared(world, {.label = Label("DataParallel's buckets")}, bytes,
+                                                        "the model is not in shared memory, so its steps are slower")) {
+    for (const auto& region : allocation->by_rank) memory.by_rank.push_back(region.get());
+    memory.part = [allocation, own = memory.by_rank[world.rank()]](int64_t offset, int64_t count, at::ScalarType type) {
+      return shared_tensor(allocation, own + offset, {count}, type);
+    };
+    return memory;
+  }
+  const at::Tensor own = at::zeros({bytes}, at::device(world.device()).dtype(at::kByte));
+  if (!generic && world.size() == 1) memory.by_rank = {buffer_of(own).data};
+  memory.part = [own](int64_t offset, int64_t count, at::ScalarType type) {
+    return at::from_blob(
+        buffer_of(own).data + offset, {count}, [own](void* /*data*/) {}, own.options().dtype(type), own.device());
+  };
+  return memory;
 }
 
 std::vector<Extent> assign_slots(std::vector<Slot>& slots, int64_t bucket_bytes, int64_t alignment) {
@@ -68,9 +89,9 @@ std::vector<Extent> assign_slots(std::vector<Slot>& slots, int64_t bucket_bytes,
 }  // namespace
 
 Buckets::Buckets(const World& world, const std::vector<NamedTensor>& parameters, const DataParallelOptions& options)
-    : generic(takes_generic_route(world)) {
+    : generic(Overrides().updates_through_aten || !world.device().is_cpu()) {
   for (const auto& [name, tensor] : parameters) slots.push_back({.name = name, .parameter = tensor});
-  const int64_t alignment = generic ? kGenericAlignment : kHostAlignment;
+  const int64_t alignment = generic ? kGenericAlignment : kCacheLine;
   std::vector<Extent> extents = assign_slots(slots, options.bucket_bytes, alignment);
   int64_t total = 0;
   for (Extent& extent : extents) {
@@ -78,27 +99,16 @@ Buckets::Buckets(const World& world, const std::vector<NamedTensor>& parameters,
     total += extent.bytes;
   }
 
-  const auto allocation = generic ? nullptr
-                                  : allocate_shared(world, {.label = Label("DataParallel's buckets")}, 2 * total,
-                                                    "the model is not in shared memory, so its steps are slower");
-  const at::Tensor unshared =
-      allocation ? at::Tensor() : at::zeros({2 * total}, at::device(world.device()).dtype(at::kByte));
-  std::byte* const own = allocation ? allocation->by_rank[world.rank()].get() : buffer_of(unshared).data;
-  shared = allocation || (!generic && world.size() == 1);
+  const FlatMemory memory = allocate_flat(world, 2 * total, generic);
+  shared = !memory.by_rank.empty();
   int64_t start = 0;
-  for (const Extent& extent : extents) {
-    const auto element_size = static_cast<int64_t>(c10::elementSize(extent.type));
-    const int64_t bytes = extent.bytes;
-    const auto flat = [&](int64_t at) {
-      if (allocation) return shared_tensor(allocation, own + at, {bytes / element_size}, extent.type);
-      return at::from_blob(
-          own + at, {bytes / element_size}, [unshared](void* /*data*/) {}, unshared.options().dtype(extent.type),
-          world.device());
-    };
-    Bucket& bucket = buckets.emplace_back(flat(start), flat(total + start));
-    bucket.parts = Partition::even(bytes / element_size, world.size(), alignment / element_size);
-    for (int rank = 0; shared && rank < world.size(); ++rank) {
-      std::byte* const region = allocation ? allocation->by_rank[rank].get() : own;
+  for (const auto& [type, bytes] : extents) {
+    const auto element_size = static_cast<int64_t>(c10::elementSize(type));
+    const int64_t count = bytes / element_size;
+    Bucket& bucket =
+        buckets.emplace_back(Bucket{memory.part(start, count, type), memory.part(total + start, count, type)});
+    bucket.parts = Partition::even(count, world.size(), alignment / element_size);
+    for (std::byte* const region : memory.by_rank) {
       bucket.parameters_by_rank.push_back(region + start);
       bucket.gradients_by_rank.push_back(region + total + start);
     }

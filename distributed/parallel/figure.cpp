@@ -4,6 +4,8 @@
 
 #include <ATen/ops/scalar_tensor.h>
 
+#include <lockstep/core/widen.h>
+
 // A known operand is passed as a scalar or filled in on the device, since copying it there would make the host wait.
 
 namespace lockstep::detail {
@@ -20,7 +22,7 @@ at::Tensor Figure::tensor(at::Device device, at::ScalarType type) const {
 }
 
 at::Tensor Figure::times(const at::Tensor& values) const {
-  const at::Tensor wide = values.element_size() < 4 ? values.to(at::kFloat) : values;
+  const at::Tensor wide = at_least_float32(values);
   return is_known() ? wide.mul(number_) : wide.mul(tensor_.to(wide.scalar_type()));
 }
 

@@ -34,7 +34,7 @@ class Meeting {
 
   std::vector<std::string> all_gather(const std::string& message);
 
-  /// A store for this job's Gloo. Under `mpirun` there is none yet, so this is a collective.
+  /// A store for this job's Gloo and NCCL. Under `mpirun` there is none yet, so this is a collective.
   std::shared_ptr<Store> store();
 
  private:

@@ -42,7 +42,6 @@ class LoaderBase {
  public:
   /// The batches in an epoch, which is the same on all ranks.
   [[nodiscard]] int64_t size() const { return sampler_.batch_count(); }
-  [[nodiscard]] const Sampler& sampler() const { return sampler_; }
   [[nodiscard]] std::string identity() const { return sampler_.describe(); }
 
  protected:
@@ -114,7 +113,7 @@ class DataLoader : public detail::LoaderBase {
   [[nodiscard]] Pass pass(int64_t epoch, int64_t first_batch = 0) const { return Pass(start(epoch, first_batch)); }
 
   /// The same loader, with `upload` off.
-  [[nodiscard]] DataLoader on_host() const {
+  [[nodiscard]] DataLoader detail_on_host() const {
     DataLoader copy = *this;
     copy.stop_uploading();
     return copy;

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include <lockstep/core/stream.h>
+#include <lockstep/engine/data/for_each_tensor.h>
 #include <lockstep/engine/data/prefetcher.h>
 #include <lockstep/engine/data/upload.h>
 

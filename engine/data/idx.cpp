@@ -15,11 +15,12 @@
 namespace lockstep {
 namespace {
 
+constexpr int64_t kMaxIdxBytes = int64_t{16} << 30U;
+
 namespace fs = std::filesystem;
 using detail::concat;
 using detail::describe;
 using detail::fail;
-using detail::quote;
 
 /// The most that gzip can expand a byte to.
 constexpr int64_t kMaxInflation = 1032;

@@ -8,10 +8,8 @@
 
 namespace lockstep {
 
-/// IDX files whose data is larger than this are refused unread.
-inline constexpr int64_t kMaxIdxBytes = int64_t{16} << 30U;
-
-/// Reads a file in the IDX format of the MNIST datasets, gzipped or not, whatever its name says.
+/// Reads a file in the IDX format of the MNIST datasets, gzipped or not, whatever its name says. Over 16 GiB of data is
+/// refused unread.
 at::Tensor read_idx(const std::filesystem::path& path);
 
 /// What the model expects of an MNIST-like dataset.

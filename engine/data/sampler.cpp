@@ -30,11 +30,11 @@ uint64_t permute(uint64_t position, uint64_t count, uint64_t key) {
 
 }  // namespace
 
-int64_t Sampler::batch_count() const {
+int64_t detail::Sampler::batch_count() const {
   return samples / global_batch_size + (!drop_last && samples % global_batch_size > 0 ? 1 : 0);
 }
 
-BatchRequest Sampler::request(int64_t epoch, int64_t batch, int rank, int world_size) const {
+BatchRequest detail::Sampler::request(int64_t epoch, int64_t batch, int rank, int world_size) const {
   const int64_t first = batch * global_batch_size;
   const auto shares = detail::Partition::even(std::clamp<int64_t>(samples - first, 0, global_batch_size), world_size);
   const uint64_t key = detail::derive_seed(seed, epoch);
@@ -48,7 +48,7 @@ BatchRequest Sampler::request(int64_t epoch, int64_t batch, int rank, int world_
   return request;
 }
 
-std::string Sampler::describe() const {
+std::string detail::Sampler::describe() const {
   return detail::concat(samples, " samples in batches of ", global_batch_size, shuffle ? ", shuffled" : "",
                         drop_last ? ", dropping the last" : "", ", seed ", seed);
 }

@@ -19,6 +19,8 @@ struct BatchRequest {
   }
 };
 
+namespace detail {
+
 /// Which samples make up each global batch, as a pure function of the seed, the epoch and the position. Ranks split
 /// each batch, so nothing is padded or repeated, and the order takes no memory however large the dataset is.
 struct Sampler {
@@ -37,4 +39,5 @@ struct Sampler {
   [[nodiscard]] std::string describe() const;
 };
 
+}  // namespace detail
 }  // namespace lockstep

@@ -29,8 +29,8 @@ class DataflowBenchmark : public Engine<BatchType> {
   const DataflowReport& run(Data&& data) {
     const detail::KeepGenerators kept(this->world()->device());
     const RunOptions limit{.max_iterations = meter_->options().iterations};
-    if constexpr (requires { data.on_host(); }) {
-      Engine<BatchType>::run(data.on_host(), limit);
+    if constexpr (requires { data.detail_on_host(); }) {
+      Engine<BatchType>::run(data.detail_on_host(), limit);
     } else {
       Engine<BatchType>::run(std::forward<Data>(data), limit);
     }

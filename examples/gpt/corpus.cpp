@@ -2,16 +2,16 @@
 
 #include <ATen/ops/from_blob.h>
 
+#include <lockstep/core/error.h>
 #include <lockstep/core/file.h>
 #include <lockstep/core/safetensors.h>
-#include <lockstep/core/tensor_text.h>
 
 #include "gpt/corpus.h"
 
 namespace gpt {
 
-using lockstep::detail::fail;
-using lockstep::detail::quote;
+using lockstep::Error;
+using lockstep::quote;
 
 at::Tensor read_text(const std::filesystem::path& path) {
   const auto bytes = std::make_shared<std::string>(lockstep::read_file(path, uint64_t{4} << 30U));
@@ -22,13 +22,14 @@ at::Tensor read_tokens(const std::filesystem::path& path, int64_t vocabulary) {
   at::Tensor tokens = lockstep::load_safetensors(path).tensors["tokens"];
   if (!tokens.defined() || tokens.dim() != 1 ||
       (tokens.scalar_type() != at::kInt && tokens.scalar_type() != at::kLong)) {
-    fail(quote(path.string()), " must hold 'tokens', of int32 or int64 in one dimension, but that is ",
-         lockstep::detail::describe(tokens), ". tokenize_text.py writes such a file");
+    throw Error(quote(path.string()), " must hold 'tokens', of int32 or int64 in one dimension, but that is ",
+                tokens.defined() ? c10::str(tokens.scalar_type(), tokens.sizes()) : "missing",
+                ". tokenize_text.py writes such a file");
   }
   if (const at::Tensor wrong = tokens.lt(0).logical_or(tokens.ge(vocabulary)).nonzero(); wrong.numel() > 0) {
     const auto place = wrong[0].item<int64_t>();
-    fail(quote(path.string()), " has the token ", tokens[place].item<int64_t>(), " at index ", place,
-         ", but the model's are from 0 to ", vocabulary - 1, ". Make it with this model's tokenizer");
+    throw Error(quote(path.string()), " has the token ", tokens[place].item<int64_t>(), " at index ", place,
+                ", but the model's are from 0 to ", vocabulary - 1, ". Make it with this model's tokenizer");
   }
   return tokens;
 }
@@ -36,8 +37,8 @@ at::Tensor read_tokens(const std::filesystem::path& path, int64_t vocabulary) {
 Corpus split(const at::Tensor& tokens, int64_t context) {
   const int64_t windows = (tokens.numel() - 1) / context;
   if (windows < 2) {
-    fail("the data has ", tokens.numel(), " tokens, but a context of ", context, " needs ", 2 * context + 1,
-         " to train and validate. Give more, or lower --context");
+    throw Error("the data has ", tokens.numel(), " tokens, but a context of ", context, " needs ", 2 * context + 1,
+                " to train and validate. Give more, or lower --context");
   }
   const int64_t boundary = (windows - std::clamp<int64_t>(windows / 10, 1, 2000)) * context;
   return {{tokens.slice(0, 0, boundary + 1), context}, {tokens.slice(0, boundary), context}};

@@ -11,15 +11,15 @@
 namespace gpt {
 namespace {
 
-using lockstep::detail::fail;
-using lockstep::detail::quote;
+using lockstep::Error;
+using lockstep::quote;
 using nlohmann::json;
 
 constexpr uint64_t kMostJsonBytes = uint64_t{256} << 20U;
 
 json read_json(const std::filesystem::path& path) {
   const json value = json::parse(lockstep::read_file(path, kMostJsonBytes), nullptr, /*allow_exceptions=*/false);
-  if (!value.is_object()) fail(quote(path.string()), " is not a JSON object. Download it again");
+  if (!value.is_object()) throw Error(quote(path.string()), " is not a JSON object. Download it again");
   return value;
 }
 
@@ -49,8 +49,8 @@ Shape read_shape(const std::filesystem::path& folder) {
   const std::filesystem::path path = folder / "config.json";
   const json config = read_json(path);
   const auto refuse = [&](const char* key, const std::string& wanted) {
-    fail(quote(path.string()), " has ", key, ' ', config.contains(key) ? quote(config[key].dump()) : "missing",
-         ", but train_gpt needs ", wanted);
+    throw Error(quote(path.string()), " has ", key, ' ', config.contains(key) ? quote(config[key].dump()) : "missing",
+                ", but train_gpt needs ", wanted);
   };
   if (config.value("model_type", json()) != "gpt2") refuse("model_type", "\"gpt2\"");
   // What a key that is absent stands for is what `transformers` takes it for.

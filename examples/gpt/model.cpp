@@ -23,9 +23,9 @@ at::Tensor add_embedding(Module& parent, const std::string& name, int64_t count,
 
 Model::Model(const Shape& shape, double dropout) : shape_(shape), dropout_(dropout) {
   if (shape.width % shape.heads != 0) {
-    lockstep::detail::fail("the width, ", shape.width, ", must be a multiple of the number of heads, ", shape.heads);
+    throw lockstep::Error("the width, ", shape.width, ", must be a multiple of the number of heads, ", shape.heads);
   }
-  if (!(dropout >= 0 && dropout < 1)) lockstep::detail::fail("the dropout must be from 0 to below 1, not ", dropout);
+  if (!(dropout >= 0 && dropout < 1)) throw lockstep::Error("the dropout must be from 0 to below 1, not ", dropout);
   const int64_t width = shape.width;
   const auto add = [](Module& parent, const std::string& name, const at::Tensor& weight) {
     Module& layer = child(parent, name);

@@ -1,13 +1,11 @@
 #include <lockstep/handlers/checkpoint/folder.h>
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <fstream>
 #include <set>
-#include <thread>
 
 #include <lockstep/core/log.h>
 
@@ -51,17 +49,12 @@ CheckpointFolder::CheckpointFolder(fs::path path) : path_(std::move(path)) {
 void CheckpointFolder::lock() {
   lock_ = Descriptor(open((path_ / kLockName).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
   if (!lock_) fail_with_errno("cannot write to the checkpoint folder ", quote(path_.string()));
-  // A job that was just killed may take a moment to let go.
-  for (int tries_left = 40; flock(lock_.get(), LOCK_EX | LOCK_NB) != 0; --tries_left) {
-    if (errno != EWOULDBLOCK && errno != EINTR) {
-      log::warning("the file system of ", quote(path_.string()),
-                   " has no locks, so a second job there would go unnoticed");
-      return;
-    }
-    if (tries_left == 0)
-      fail("another job is using the checkpoint folder ", quote(path_.string()), ". End it, or choose another folder");
-    std::this_thread::sleep_for(Seconds(0.05));
-  }
+  const Lock outcome = lock_exclusively(lock_);
+  if (outcome == Lock::Busy)
+    fail("another job is using the checkpoint folder ", quote(path_.string()), ". End it, or choose another folder");
+  if (outcome == Lock::Unsupported)
+    log::warning("the file system of ", quote(path_.string()),
+                 " has no locks, so a second job there would go unnoticed");
 }
 
 std::string CheckpointFolder::owner() const {

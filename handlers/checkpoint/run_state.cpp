@@ -32,8 +32,8 @@ StateDict save_generators(const World& world) {
 
 std::map<std::string, TrackedState> parts_of(EngineBase& engine) {
   std::map<std::string, TrackedState> parts = engine.detail_hooks().tracked;
-  parts["engine"] = {[&] { return engine.state_dict(); },
-                     [&](const StateDict& saved) { engine.load_state_dict(saved); }};
+  parts[kEnginePart] = {[&] { return engine.state_dict(); },
+                        [&](const StateDict& saved) { engine.load_state_dict(saved); }};
   return parts;
 }
 
@@ -104,8 +104,17 @@ std::map<std::string, StateDict> snapshot_run(EngineBase& engine, const World& w
     if (world.rank() == 0) snapshot[name] = detached(state);
   };
   for (const auto& [name, part] : parts_of(engine)) add(name, part.save());
-  add("generators", save_generators(world));
+  add(kGeneratorsPart, save_generators(world));
   return snapshot;
+}
+
+void restore_snapshot(EngineBase& engine, const World& world, const std::map<std::string, StateDict>& snapshot) {
+  const auto receive = [&](const std::string& name) {
+    const std::string bytes = world.rank() == 0 ? EncodedSafetensors(snapshot.at(name).contents()).bytes() : "";
+    return StateDict(decode_safetensors(world.broadcast(bytes)));
+  };
+  for (const auto& [name, part] : engine.detail_hooks().tracked) part.load(receive(name));
+  restore_generators(receive(kGeneratorsPart), world, 0);
 }
 
 StateDict restore_run(EngineBase& engine, const World& world, const std::filesystem::path& path, bool strict) {
@@ -113,7 +122,7 @@ StateDict restore_run(EngineBase& engine, const World& world, const std::filesys
       decode_manifest(on_rank_zero_for_all(world, [&] { return encode_manifest(read_manifest(path)); }));
   StateDict generators;
   std::map<std::string, TrackedState> parts = parts_of(engine);
-  parts["generators"].load = [&](const StateDict& saved) { generators = saved; };
+  parts[kGeneratorsPart].load = [&](const StateDict& saved) { generators = saved; };
 
   std::vector<std::string> problems;
   const auto note_unmatched = [&](const std::string& problem) {

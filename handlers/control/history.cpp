@@ -5,7 +5,6 @@
 namespace lockstep {
 
 using detail::fail;
-using detail::quote;
 
 void History::attach_to(EngineBase& engine) & {
   state_ = &engine.state();

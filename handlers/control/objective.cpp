@@ -11,7 +11,7 @@ std::function<double()> reader_of(const EngineBase& engine, const std::string& m
   return [&metrics = engine.state().metrics, metric]() -> double {
     const auto found = metrics.find(metric);
     if (found != metrics.end()) return found->second;
-    detail::fail("the score is the metric ", detail::quote(metric), ", but its engine has computed only [",
+    detail::fail("the score is the metric ", quote(metric), ", but its engine has computed only [",
                  detail::join(std::views::keys(metrics)),
                  "]. Check the name, and attach what reads the score after the handler that computes it");
   };

@@ -1,6 +1,6 @@
 #include <lockstep/handlers/control/output_store.h>
 
-#include <lockstep/handlers/metrics/totals.h>
+#include <lockstep/handlers/metrics/gather.h>
 
 namespace lockstep {
 namespace {
@@ -11,7 +11,7 @@ auto by_place(const TensorMap& named) {
   for (const auto& [name, piece] : named) {
     const std::vector<std::string> words = detail::split(name, '.');
     const auto number = [&](size_t index) { return words.size() == 2 ? detail::parse_integer(words[index]) : -1; };
-    if (number(0) < 0 || number(1) < 0) detail::fail(detail::quote(name), " is not an iteration and a rank");
+    if (number(0) < 0 || number(1) < 0) detail::fail(quote(name), " is not an iteration and a rank");
     pieces[{*number(0), *number(1)}] = piece;
   }
   return pieces;
@@ -28,7 +28,7 @@ std::vector<at::Tensor> in_order(const Pieces& pieces) {
 }  // namespace
 
 void OutputStore::bind(EngineBase& engine, const std::string& name) {
-  world_ = engine.world().value_or(world_).labelled("the output store " + detail::quote(name));
+  world_ = engine.world().value_or(world_).labelled("the output store " + quote(name));
   engine.on(Event::EpochStarted, name, [this] { pieces_.clear(); });
 }
 

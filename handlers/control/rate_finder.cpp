@@ -44,15 +44,6 @@ double read_loss(const EngineBase& trainer, const World& world) {
   fail("find_learning_rate needs a step whose output is the loss, or holds it under the name 'loss'");
 }
 
-void put_back(EngineBase& trainer, const World& world, const std::map<std::string, StateDict>& snapshot) {
-  const auto receive = [&](const std::string& name) {
-    const std::string bytes = world.rank() == 0 ? detail::EncodedSafetensors(snapshot.at(name).contents()).bytes() : "";
-    return StateDict(detail::decode_safetensors(world.broadcast(bytes)));
-  };
-  for (const auto& [name, part] : trainer.detail_hooks().tracked) part.load(receive(name));
-  detail::restore_generators(receive("generators"), world, 0);
-}
-
 }  // namespace
 
 RateSweep detail::sweep_rates(EngineBase& trainer, const RateFinderOptions& options, const std::function<void()>& run) {
@@ -78,7 +69,7 @@ RateSweep detail::sweep_rates(EngineBase& trainer, const RateFinderOptions& opti
   });
   run();
 
-  put_back(trainer, world, snapshot);
+  detail::restore_snapshot(trainer, world, snapshot);
   return sweep;
 }
 

@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include <lockstep/engine/data/upload.h>
+#include <lockstep/engine/data/for_each_tensor.h>
 #include <lockstep/engine/engine.h>
 
 namespace lockstep {
@@ -19,29 +19,22 @@ class StopOnNan {
  public:
   template <class Batch, class Output>
   void attach_to(Engine<Batch, Output>& engine) & {
-    attach_to(engine, [](auto& output) -> auto& {
-      if constexpr (requires { output.loss; }) {
-        return output.loss;
+    engine.on(Event::IterationCompleted, "StopOnNan", [this](Engine<Batch, Output>& running) {
+      Values values;
+      if constexpr (requires(Output& output) { output.loss; }) {
+        collect(running.output().loss, values);
       } else {
-        return output;
+        collect(running.output(), values);
       }
+      inspect(running, values);
     });
+    attach_run_handlers(engine);
   }
 
   /// The first iteration whose output was not finite, the same on all ranks, once the run has completed.
   [[nodiscard]] std::optional<int64_t> diverged_at() const { return diverged_at_; }
 
  private:
-  template <class Batch, class Output, class Select>
-  void attach_to(Engine<Batch, Output>& engine, Select select) {
-    engine.on(Event::IterationCompleted, "StopOnNan", [this, select](Engine<Batch, Output>& running) {
-      Values values;
-      collect(select(running.output()), values);
-      inspect(running, values);
-    });
-    attach_run_handlers(engine);
-  }
-
   struct Values {
     std::vector<double> numbers;
     std::vector<at::Tensor> tensors;

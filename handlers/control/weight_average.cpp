@@ -5,7 +5,7 @@
 #include <ATen/ops/_foreach_lerp.h>
 
 #include <lockstep/core/weights.h>
-#include <lockstep/handlers/schedulers/scheduler.h>
+#include <lockstep/handlers/schedulers/step_event.h>
 
 namespace lockstep {
 

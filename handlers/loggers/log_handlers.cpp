@@ -7,11 +7,11 @@
 
 #include <lockstep/core/log.h>
 #include <lockstep/core/tensor_text.h>
+#include <lockstep/core/widen.h>
 
 namespace lockstep {
 
 using detail::fail;
-using detail::quote;
 
 namespace {
 
@@ -71,7 +71,7 @@ class OutputWriter {
 };
 
 at::Tensor norm_of(const at::Tensor& tensor) {
-  return (tensor.element_size() < 4 ? tensor.to(at::kFloat) : tensor).norm();
+  return detail::at_least_float32(tensor).norm();
 }
 
 /// Logs one tensor for each parameter: its weights, or its gradient.

@@ -49,7 +49,7 @@ void Logger::log_scalar(std::string_view name, double value, int64_t step) const
 void Logger::log_histogram(std::string_view name, const at::Tensor& values, int64_t step) const {
   if (!is_writing()) return;
   if (!values.defined() || values.is_complex() || values.layout() != at::kStrided)
-    detail::fail("the histogram ", detail::quote(name), " needs a dense tensor of real numbers");
+    detail::fail("the histogram ", quote(name), " needs a dense tensor of real numbers");
   const at::Tensor numbers = values.detach().cpu().to(at::kDouble).contiguous();
   session_->log_histogram(trackers_, name, {numbers.const_data_ptr<double>(), static_cast<size_t>(numbers.numel())},
                           step);

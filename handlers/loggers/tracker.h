@@ -77,7 +77,7 @@ class Tracker {
  public:
   virtual ~Tracker() = default;
 
-  /// Lower-case letters, digits, '_' and '-'. It names the tracker's folder.
+  /// Up to 100 ASCII letters, digits, '_' and '-'. It names the tracker's folder.
   [[nodiscard]] virtual std::string name() const = 0;
   [[nodiscard]] virtual bool has_histograms() const { return false; }
 

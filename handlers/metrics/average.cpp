@@ -1,5 +1,7 @@
 #include <lockstep/handlers/metrics/average.h>
 
+#include <lockstep/handlers/metrics/gather.h>
+
 namespace lockstep {
 
 void Average::accumulate(const at::Tensor& values, const at::Tensor& /*targets*/) {
@@ -23,14 +25,14 @@ void RunningAverage::reset() {
   pending_.clear();
 }
 
-void RunningAverage::take(const at::Tensor& predictions, const at::Tensor& targets) {
+void RunningAverage::detail_take(const at::Tensor& predictions, const at::Tensor& targets) {
   source_->update(predictions, targets);
   pending_.push_back(std::exchange(source_->totals_, {}));
 }
 
-void RunningAverage::bind(EngineBase& engine, const std::string& name) {
-  MetricBase::bind(engine, name);
-  bind_part(*source_, engine, name);
+void RunningAverage::detail_bind(EngineBase& engine, const std::string& name) {
+  MetricBase::detail_bind(engine, name);
+  detail_bind_part(*source_, engine, name);
 }
 
 at::Tensor RunningAverage::advance(const std::optional<World>& world) const {
@@ -60,7 +62,7 @@ at::Tensor RunningAverage::advance(const std::optional<World>& world) const {
       continue;
     }
   }
-  if (world && world->size() == engine_world().value_or(*world).size()) {
+  if (world && world->size() == detail_engine_world().value_or(*world).size()) {
     settled_ = average;
     pending_.clear();
   }
@@ -82,7 +84,7 @@ MetricValue RunningAverage::compute_local() const {
 
 StateDict RunningAverage::state_dict() const {
   StateDict state;
-  if (const at::Tensor average = advance(engine_world()); average.defined()) state.set("average", average);
+  if (const at::Tensor average = advance(detail_engine_world()); average.defined()) state.set("average", average);
   return state;
 }
 

@@ -26,9 +26,9 @@ class Average final : public Metric {
 /// It keeps each batch's totals until the next `compute`, so that updates need no collective. `compute_local` is local
 /// only in the batches since then. By default it spans the run, and is published after each iteration.
 class RunningAverage final : public MetricBase {
- public:
   static constexpr double kUsualAlpha = 0.98;
 
+ public:
   template <std::derived_from<Metric> Source>
   explicit RunningAverage(Source source, double alpha = kUsualAlpha)
       : RunningAverage(alpha, std::make_unique<Source>(std::move(source))) {}
@@ -45,9 +45,9 @@ class RunningAverage final : public MetricBase {
  private:
   RunningAverage(double alpha, std::unique_ptr<Metric> source);
 
-  void take(const at::Tensor& predictions, const at::Tensor& targets) override;
-  void bind(EngineBase& engine, const std::string& name) override;
-  [[nodiscard]] MetricUsage default_usage() const override { return MetricUsage::running(); }
+  void detail_take(const at::Tensor& predictions, const at::Tensor& targets) override;
+  void detail_bind(EngineBase& engine, const std::string& name) override;
+  [[nodiscard]] MetricUsage detail_default_usage() const override { return MetricUsage::running(); }
 
   /// The average after the pending batches of `world`, or of this rank. Undefined if there has been no sample.
   [[nodiscard]] at::Tensor advance(const std::optional<World>& world) const;

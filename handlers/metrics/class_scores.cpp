@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
-#include <iomanip>
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
 
+#include <lockstep/core/table.h>
 #include <lockstep/core/tensor_text.h>
 
 namespace lockstep {
@@ -114,22 +114,16 @@ std::string ClassificationReport::format(const MetricValue& report, std::vector<
     detail::fail("the report has ", classes, " classes, but there are ", class_names.size(), " names");
   while (std::ssize(class_names) < classes) class_names.push_back(std::to_string(class_names.size()));
 
-  const std::string longest_title = "weighted mean";
-  size_t width = longest_title.size();
-  for (const std::string& class_name : class_names) width = std::max(width, class_name.size());
-  const auto line = [&](const std::string& title, const auto&... cells) {
-    return detail::concat(title, std::string(width - title.size(), ' '),
-                          detail::concat(std::fixed, std::setprecision(4), std::setw(11), cells)..., '\n');
-  };
-  const auto row = [&](const std::string& title, const at::Tensor& scores, const at::Tensor& support) {
-    return line(title, scores[0].item<double>(), scores[1].item<double>(), scores[2].item<double>(),
-                support.item<int64_t>());
+  std::vector<std::vector<std::string>> rows{{"", "precision", "recall", "F-score", "targets"}};
+  const auto add_row = [&](const std::string& title, const at::Tensor& scores, const at::Tensor& support) {
+    const auto score = [&](int64_t column) { return detail::fixed(scores[column].item<double>(), 4); };
+    rows.push_back({title, score(0), score(1), score(2), std::to_string(support.item<int64_t>())});
   };
   const at::Tensor support = table.select(1, 3);
-  std::string text = line("", "precision", "recall", "F-score", "targets");
-  for (int64_t index = 0; index < classes; ++index) text += row(class_names[index], table[index], support[index]);
-  return text + row("mean", table.mean(0), support.sum()) +
-         row(longest_title, weighted_mean(table, support), support.sum());
+  for (int64_t index = 0; index < classes; ++index) add_row(class_names[index], table[index], support[index]);
+  add_row("mean", table.mean(0), support.sum());
+  add_row("weighted mean", weighted_mean(table, support), support.sum());
+  return detail::format_table(rows);
 }
 
 }  // namespace lockstep

@@ -3,15 +3,12 @@
 #include <cmath>
 
 #include <lockstep/core/tensor_text.h>
+#include <lockstep/core/widen.h>
 
 namespace lockstep {
 namespace {
 
 constexpr const char* kLogitShapes = "logits [N, classes, ...] for targets [N, ...]";
-
-at::Tensor at_least_float32(const at::Tensor& tensor) {
-  return tensor.defined() && tensor.is_floating_point() && tensor.element_size() < 4 ? tensor.to(at::kFloat) : tensor;
-}
 
 }  // namespace
 
@@ -22,14 +19,14 @@ Loss::Loss(LossFunction function) : Metric("Loss"), function_(std::move(function
 at::Tensor Loss::safe_targets(const at::Tensor& predictions, const at::Tensor& targets) {
   const auto* plain = function_.target<decltype(&cross_entropy)>();
   if (plain == nullptr || *plain != &cross_entropy || (targets.defined() && targets.is_floating_point()))
-    return at_least_float32(targets);
+    return detail::at_least_float32(targets);
   if (!detail::are_class_scores(predictions, targets)) fail_on_shapes(kLogitShapes, predictions, targets);
   const auto [indices, counted] = labels_of(targets, predictions.size(1));
   return indices.masked_fill(counted.logical_not(), kIgnoredTarget);
 }
 
 void Loss::accumulate(const at::Tensor& predictions, const at::Tensor& targets) {
-  const WeightedLoss loss = function_(at_least_float32(predictions), safe_targets(predictions, targets));
+  const WeightedLoss loss = function_(detail::at_least_float32(predictions), safe_targets(predictions, targets));
   if (!loss.mean.defined() || loss.mean.numel() != 1) {
     detail::fail(name(), " needs a function that returns the batch's mean, but it returned ",
                  detail::describe(loss.mean));
@@ -49,7 +46,7 @@ void Perplexity::accumulate(const at::Tensor& predictions, const at::Tensor& tar
     fail_on_shapes(kLogitShapes, predictions, targets);
   const auto [indices, counted] = labels_of(targets, predictions.size(1), ignored_target_);
   // Classes go last, where those of a transposed language model's output already lie.
-  const at::Tensor logs = at_least_float32(predictions.movedim(1, -1)).log_softmax(-1);
+  const at::Tensor logs = detail::at_least_float32(predictions.movedim(1, -1)).log_softmax(-1);
   add("sum", logs.gather(-1, indices.unsqueeze(-1)).squeeze(-1).masked_fill(counted.logical_not(), 0).sum(at::kDouble));
   add("count", counted.sum());
 }

@@ -3,6 +3,7 @@
 #include <ATen/ops/stack.h>
 
 #include <lockstep/core/tensor_text.h>
+#include <lockstep/handlers/metrics/gather.h>
 
 namespace lockstep {
 
@@ -37,7 +38,7 @@ bool detail::are_alike(const at::Tensor& predictions, const at::Tensor& targets)
                                has_extra_one(targets, predictions));
 }
 
-void Metric::take(const at::Tensor& predictions, const at::Tensor& targets) {
+void Metric::detail_take(const at::Tensor& predictions, const at::Tensor& targets) {
   if (predictions.defined() && predictions.numel() > 0) {
     accumulate(predictions, targets);
   } else if (targets.defined() && targets.dim() > 0 && targets.numel() > 0) {
@@ -126,14 +127,14 @@ MetricValue Metric::compute_local() const {
 }
 
 StateDict Metric::state_dict() const {
-  if (!engine_world()) return StateDict({.tensors = totals_.saved()});
+  if (!detail_engine_world()) return StateDict({.tensors = totals_.saved()});
   return StateDict(
-      {.tensors = merge(detail::gather_tensors(engine_world()->labelled(name()), totals_.saved())).saved()});
+      {.tensors = merge(detail::gather_tensors(detail_engine_world()->labelled(name()), totals_.saved())).saved()});
 }
 
 void Metric::load_state_dict(const StateDict& state) {
   reset();
-  if (!engine_world() || engine_world()->rank() == 0) totals_.absorb(state.contents().tensors);
+  if (!detail_engine_world() || detail_engine_world()->rank() == 0) totals_.absorb(state.contents().tensors);
 }
 
 }  // namespace lockstep

@@ -16,17 +16,17 @@ MetricUsage MetricUsage::running(const Triggers& publish) {
 
 void MetricBase::update(const at::Tensor& predictions, const at::Tensor& targets) {
   const c10::NoGradGuard no_grad;
-  take(predictions, targets);
+  detail_take(predictions, targets);
 }
 
-void MetricBase::bind(EngineBase& engine, const std::string& name) {
-  if (world_) detail::fail(name_, " is already attached. Attach a new one as ", detail::quote(name));
-  name_ = "the metric " + detail::quote(name);
-  world_ = engine.world() ? *engine.world() : World::alone();
+void MetricBase::detail_bind(EngineBase& engine, const std::string& name) {
+  if (world_) detail::fail(name_, " is already attached. Attach a new one as ", quote(name));
+  name_ = "the metric " + quote(name);
+  world_ = engine.world().value_or(World::alone());
 }
 
 void MetricBase::attach_handlers(EngineBase& engine, const std::string& name, const MetricUsage& usage, Reader read) {
-  bind(engine, name);
+  detail_bind(engine, name);
   engine.on(Event::Started, name, [this](EngineBase& running) {
     if (!running.state().resumed) reset();
   });
@@ -34,11 +34,11 @@ void MetricBase::attach_handlers(EngineBase& engine, const std::string& name, co
     const auto [predictions, targets] = read(running);
     update(predictions, targets);
   });
-  for (const Trigger& trigger : (usage.publish | Event::Terminate).alternatives) {
+  for (const Trigger& trigger : (usage.publish | Event::Terminate).detail_alternatives) {
     engine.on(trigger, name,
               [this, name, event = trigger.event()](EngineBase& running) { publish(running.state(), name, event); });
   }
-  for (const Trigger& trigger : usage.reset.alternatives) {
+  for (const Trigger& trigger : usage.reset.detail_alternatives) {
     // A resumed run fires Started too.
     if (trigger.event() != Event::Started) engine.on(trigger, name, [this] { reset(); });
   }

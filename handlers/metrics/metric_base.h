@@ -62,9 +62,10 @@ class MetricBase {
   template <class Batch, class Output, std::invocable<Output&> Select>
   void attach_to(Engine<Batch, Output>& engine, const std::string& name, Select select,
                  const std::optional<MetricUsage>& usage = {}) & {
-    attach_handlers(engine, name, usage.value_or(default_usage()), [select = std::move(select)](EngineBase& running) {
-      return detail::predictions_and_targets(select(static_cast<Engine<Batch, Output>&>(running).output()));
-    });
+    attach_handlers(
+        engine, name, usage.value_or(detail_default_usage()), [select = std::move(select)](EngineBase& running) {
+          return detail::predictions_and_targets(select(static_cast<Engine<Batch, Output>&>(running).output()));
+        });
   }
 
   template <class Batch, class Output>
@@ -80,16 +81,18 @@ class MetricBase {
   [[nodiscard]] const std::string& name() const { return name_; }
 
   /// The ranks of its engine. Empty until it is attached.
-  [[nodiscard]] const std::optional<World>& engine_world() const { return world_; }
+  [[nodiscard]] const std::optional<World>& detail_engine_world() const { return world_; }
 
   /// Called without gradients, for every batch, also one with no samples.
-  virtual void take(const at::Tensor& predictions, const at::Tensor& targets) = 0;
+  virtual void detail_take(const at::Tensor& predictions, const at::Tensor& targets) = 0;
 
   /// Called on attaching, before the handlers that update it are added.
-  virtual void bind(EngineBase& engine, const std::string& name);
-  static void bind_part(MetricBase& part, EngineBase& engine, const std::string& name) { part.bind(engine, name); }
+  virtual void detail_bind(EngineBase& engine, const std::string& name);
+  static void detail_bind_part(MetricBase& part, EngineBase& engine, const std::string& name) {
+    part.detail_bind(engine, name);
+  }
 
-  [[nodiscard]] virtual MetricUsage default_usage() const { return {}; }
+  [[nodiscard]] virtual MetricUsage detail_default_usage() const { return {}; }
 
  private:
   using Reader = std::function<std::pair<at::Tensor, at::Tensor>(EngineBase&)>;

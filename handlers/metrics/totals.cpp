@@ -49,13 +49,6 @@ at::Tensor join_on_host(std::vector<at::Tensor> pieces) {
 
 }  // namespace
 
-std::vector<TensorMap> gather_tensors(const World& world, const TensorMap& own) {
-  std::vector<TensorMap> all;
-  for (const std::string& bytes : world.all_gather(EncodedSafetensors({.tensors = own}).bytes()))
-    all.push_back(decode_safetensors(bytes).tensors);
-  return all;
-}
-
 void Totals::put(Kind kind, const std::string& name, const at::Tensor& amount) {
   const bool are_rows = kind == Kind::Rows;
   if (!amount.defined() || (are_rows && amount.dim() == 0))

@@ -4,13 +4,10 @@
 #include <string>
 #include <vector>
 
+#include <lockstep/core/error.h>
 #include <lockstep/core/safetensors.h>
-#include <lockstep/distributed/world.h>
 
 namespace lockstep::detail {
-
-/// Every rank's tensors, on the CPU and in rank order. Ranks may hold any names and shapes. A collective.
-std::vector<TensorMap> gather_tensors(const World& world, const TensorMap& own);
 
 /// Named tensors that combine in any order, so that those of all batches and ranks give one process's result.
 class Totals {

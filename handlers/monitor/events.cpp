@@ -16,7 +16,7 @@ class FunctionHandler final : public torch::monitor::EventHandler {
     try {
       function_(event);
     } catch (...) {  // A Stat logs from its destructor, where an exception would end the process.
-      log::warning("a handler of the event ", detail::quote(event.name), " threw: ", detail::message_of());
+      log::warning("a handler of the event ", quote(event.name), " threw: ", detail::message_of());
     }
   }
 

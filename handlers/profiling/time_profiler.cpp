@@ -16,7 +16,7 @@ constexpr const char* kTotal = "Total";
 /// Whether `State::iteration` has yet to move on to the iteration that this part belongs to.
 bool leads_into_iteration(const Part& part) {
   if (part.kind != Part::Kind::Handler) return part.kind == Part::Kind::Fetch;
-  return part.event->id() <= Event::GetBatchCompleted.id() || *part.event == Event::DataExhausted;
+  return part.event->detail_id() <= Event::GetBatchCompleted.detail_id() || *part.event == Event::DataExhausted;
 }
 
 std::vector<std::string> cells_of(const ProfileRow& row) {
@@ -75,11 +75,11 @@ class TimeProfiler::Recorder final : public Observer {
     Seconds total{0};
     for (const Row& row : rows_) {
       results.push_back(row.shown);
-      if (row.firing) results.back().times.add(row.firing->second);
+      if (row.firing) results.back().times.detail_add(row.firing->second);
       if (results.size() > kFirstHandlers) total += results.back().times.total();
     }
     if (!by_handler_ || results.empty()) return results;
-    results.emplace_back(ProfileRow{kTotal}).times.add(total);
+    results.emplace_back(ProfileRow{kTotal}).times.detail_add(total);
     std::ranges::rotate(results, results.begin() + kFirstHandlers);
     return results;
   }
@@ -112,6 +112,7 @@ class TimeProfiler::Recorder final : public Observer {
     log_ = IntervalLog<Label>(engine.detail_timepiece());
     open_.clear();
     csv_.reset();
+    has_printed_ = false;
     rows_ = {{{"Processing"}}, {{"Dataflow"}}};
     by_name_.clear();
     known_.clear();
@@ -121,15 +122,16 @@ class TimeProfiler::Recorder final : public Observer {
       if (!by_handler_) row_named(std::string(event.name()), "");
     }
     for (const auto& [event, handler] : engine.detail_handlers().list()) {
-      if (known_.contains({handler.get(), event.id()})) continue;
+      if (known_.contains({handler.get(), event.detail_id()})) continue;
       if (by_handler_) rows_.push_back({{handler->name, std::string(event.name())}});
-      known_[{handler.get(), event.id()}] = {by_handler_ ? rows_.size() - 1 : row_of(event, *handler), handler};
+      known_[{handler.get(), event.detail_id()}] = {by_handler_ ? rows_.size() - 1 : row_of(event, *handler), handler};
     }
   }
 
   /// Handlers that are added during a run share a row for each name, so that the rows stay few.
   size_t row_of(const Event& event, const Handler& handler) {
-    if (const auto found = known_.find({&handler, event.id()}); found != known_.end()) return found->second.first;
+    if (const auto found = known_.find({&handler, event.detail_id()}); found != known_.end())
+      return found->second.first;
     return by_handler_ ? row_named(handler.name, std::string(event.name())) : row_named(std::string(event.name()), "");
   }
 
@@ -141,7 +143,8 @@ class TimeProfiler::Recorder final : public Observer {
 
   void finish() {
     harvest(/*wait=*/true);
-    if (options_.print) log::info(table());
+    // A signal after the last iteration stops a run that has already finished.
+    if (options_.print && !std::exchange(has_printed_, true)) log::info(table());
   }
 
   void open_csv(const EngineBase& engine) {
@@ -167,17 +170,18 @@ class TimeProfiler::Recorder final : public Observer {
   }
 
   void add(Row& row, const Label& label, Seconds duration) const {
-    if (by_handler_ || label.row < kFirstHandlers) return row.shown.times.add(duration);
+    if (by_handler_ || label.row < kFirstHandlers) return row.shown.times.detail_add(duration);
     if (row.firing && row.firing->first == label.count) {
       row.firing->second += duration;
       return;
     }
-    if (row.firing) row.shown.times.add(row.firing->second);
+    if (row.firing) row.shown.times.detail_add(row.firing->second);
     row.firing = {label.count, duration};
   }
 
   bool by_handler_;
   ProfilerOptions options_;
+  bool has_printed_ = false;
   const State* state_ = nullptr;
   IntervalLog<Label> log_;
   std::vector<uint64_t> open_;

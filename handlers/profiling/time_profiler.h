@@ -51,12 +51,16 @@ class TimeProfiler {
 class BasicTimeProfiler : public detail::TimeProfiler {
  public:
   explicit BasicTimeProfiler(ProfilerOptions options = {}) : TimeProfiler(Rows::ByEvent, std::move(options)) {}
+
+  using TimeProfiler::attach_to, TimeProfiler::results, TimeProfiler::table;
 };
 
 /// Its rows are each handler at each of its events, and then Total (of those), Processing and Dataflow.
 class HandlersTimeProfiler : public detail::TimeProfiler {
  public:
   explicit HandlersTimeProfiler(ProfilerOptions options = {}) : TimeProfiler(Rows::ByHandler, std::move(options)) {}
+
+  using TimeProfiler::attach_to, TimeProfiler::results, TimeProfiler::table;
 };
 
 }  // namespace lockstep

@@ -10,7 +10,7 @@ namespace lockstep {
 /// Of a series of durations, which it does not keep.
 class TimeStatistics {
  public:
-  void add(Seconds duration) {
+  void detail_add(Seconds duration) {
     if (count_ == 0 || duration < min_) min_ = duration, min_index_ = count_;
     if (count_ == 0 || duration > max_) max_ = duration, max_index_ = count_;
     const Seconds earlier_mean = mean();

@@ -3,17 +3,25 @@
 #include <algorithm>
 
 namespace lockstep {
+namespace {
+
+DeferredTimer timer_of(const EngineBase& engine) {
+  const auto [device, clock] = engine.detail_timepiece();
+  return DeferredTimer(device, clock);
+}
+
+}  // namespace
 
 void Timer::attach_to(EngineBase& engine) & {
   engine.on(options_.start, "Timer", [this](const EngineBase& running) {
-    intervals_.emplace(running.detail_timepiece()).start();
+    intervals_.emplace(timer_of(running)).start();
     total_ = {};
     steps_ = 0;
   });
   engine.on(options_.pause, "Timer", [this] { pause(); });
   if (options_.resume) {
     engine.on(*options_.resume, "Timer", [this](const EngineBase& running) {
-      if (!intervals_) intervals_.emplace(running.detail_timepiece());  // A resumed run can begin after `start`.
+      if (!intervals_) intervals_.emplace(timer_of(running));  // A resumed run can begin after `start`.
       if (!intervals_->is_running()) intervals_->start();
     });
   }

@@ -1,5 +1,6 @@
 #include <lockstep/handlers/profiling/trace_file.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -39,10 +40,7 @@ TraceFile::TraceFile(int rank) : rank_(rank) {
 }
 
 void TraceFile::add(SpanKind kind, const std::string& name, int64_t iteration, Seconds start, Seconds length) {
-  if (events_.size() > kMostBytes) {
-    has_dropped_ = true;
-    return;
-  }
+  if (events_.size() > kMostBytes) return;
   constexpr std::array kCategories{"data", "compute", "collective", "collective", "handler"};
   events_ += entry({{"ph", "X"},
                     {"name", name},
@@ -65,7 +63,8 @@ void TraceFile::write(const World& world, const std::filesystem::path& path) {
   pieces.emplace_back("\n]}\n");
   try {
     write_pieces(path, pieces);
-    if (has_dropped_) log::warning("the trace in ", quote(path.string()), " ends early, at 32 MiB for each rank");
+    if (std::ranges::any_of(pieces, [](std::string_view piece) { return piece.size() >= kMostBytes; }))
+      log::warning("the trace in ", quote(path.string()), " ends early, at 32 MiB for each rank");
   } catch (const Error& error) {
     log::error("the trace is lost: ", error.what());  // That is no reason to lose the run too.
   }

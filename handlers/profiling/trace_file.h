@@ -22,7 +22,6 @@ class TraceFile {
  private:
   int rank_;
   std::string events_;  ///< Each follows a comma.
-  bool has_dropped_ = false;
 };
 
 }  // namespace lockstep::detail

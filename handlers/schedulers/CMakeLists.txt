@@ -1,1 +1,1 @@
-target_sources(lockstep_handlers PRIVATE discriminative.cpp plateau.cpp schedule.cpp scheduler.cpp target.cpp)
+target_sources(lockstep_handlers PRIVATE discriminative.cpp plateau.cpp schedule.cpp scheduler.cpp step_event.cpp target.cpp)

@@ -9,7 +9,6 @@ namespace lockstep {
 namespace {
 
 using detail::fail;
-using detail::quote;
 
 std::regex compile(const std::string& pattern) {
   std::regex compiled;

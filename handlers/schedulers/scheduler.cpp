@@ -1,7 +1,7 @@
 #include <lockstep/handlers/schedulers/scheduler.h>
 
-#include <lockstep/engine/supervised.h>
 #include <lockstep/handlers/schedulers/discriminative.h>
+#include <lockstep/handlers/schedulers/step_event.h>
 
 namespace lockstep {
 
@@ -41,16 +41,6 @@ void Scheduler::attach_to(EngineBase& engine) & {
     ++steps_;
     is_applied_ = false;
   });
-}
-
-Trigger detail::step_event(EngineBase& engine, const std::string& handler, const std::string& option) {
-  if (engine.detail_hooks().is_mid_step) return kOptimizerStepped;
-  const auto lags = [](const State& state, int64_t optimizer_steps) { return optimizer_steps < state.iteration; };
-  engine.on(kOptimizerStepped.when(lags), handler, [handler, option] {
-    fail("this engine's optimizer does not step in every iteration, so set the ", handler, "'s ", quote(option),
-         " to kOptimizerStepped or to IterationCompleted");
-  });
-  return Event::IterationCompleted;
 }
 
 void Scheduler::follow_changes() {

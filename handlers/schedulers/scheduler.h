@@ -48,7 +48,7 @@ class Scheduler {
   /// The steps that are done. A run that is not resumed starts again from 0.
   [[nodiscard]] int64_t steps() const { return steps_; }
 
-  [[nodiscard]] const SchedulerOptions& options() const { return options_; }
+  [[nodiscard]] const SchedulerOptions& detail_options() const { return options_; }
 
   [[nodiscard]] StateDict state_dict() const;
   void load_state_dict(const StateDict& state);
@@ -70,11 +70,4 @@ class Scheduler {
   std::vector<double> written_;
 };
 
-namespace detail {
-
-/// The event that follows each of `engine`'s optimizer steps. If that proves to be a wrong guess, the run fails with
-/// the advice to set the `handler`'s `option`.
-Trigger step_event(EngineBase& engine, const std::string& handler, const std::string& option);
-
-}  // namespace detail
 }  // namespace lockstep

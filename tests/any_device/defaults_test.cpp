@@ -67,8 +67,9 @@ TEST(RanksDefaults, OneCallGivesTheUsualSetAndOnesOwnReplacesItsKind) {
     auto trainer = supervised_trainer(model, optimizer, cross_entropy);
     trainer.attach("accuracy", Accuracy());
     int lines = 0;
-    const ProgressDisplay display{[] { return std::optional<int>(); }, [&](std::string_view /*line*/) { ++lines; }};
-    trainer.attach(ProgressBar({.display = display}));
+    const detail::ProgressDisplay display{[] { return std::optional<int>(); },
+                                          [&](std::string_view /*line*/) { ++lines; }};
+    trainer.attach(ProgressBar({.detail_display = display}));
     if (has_own) trainer.attach(Checkpointer({.folder = folder / "own", .every_iterations = 5, .at_end = false}));
     trainer.attach(Scheduler(0.5, {.option = "momentum"}));
     const DefaultHandlers defaults = attach_defaults(

@@ -126,25 +126,6 @@ TEST(Safetensors, AFailedSaveLeavesTheOldFile) {
   EXPECT_EQ(read_text(folder / "file"), "old");
 }
 
-TEST(Weights, LoadingListsEveryDifferenceAndChangesNothing) {
-  const TensorMap model{
-      {"same", at::zeros({2})}, {"shape", at::zeros({2, 3})}, {"type", at::zeros({1})}, {"absent", at::zeros({1})}};
-  const TensorMap file{{"same", seeded({2}, 1)},
-                       {"shape", at::zeros({3, 2})},
-                       {"type", at::zeros({1}, at::kDouble)},
-                       {"extra", at::zeros({1})}};
-  EXPECT_TRUE(throws([&] { detail::copy_by_name(model, file, "file"); },
-                     {"'absent' is missing", "'extra' is unexpected",
-                      "'shape' is float32[3, 2], but should be float32[2, 3]", "'type' is float64[1]"}));
-  EXPECT_TRUE(close(model.at("same"), at::zeros({2})));
-}
-
-TEST(Weights, ATiedTensorNeedsOnlyOneOfItsNames) {
-  const at::Tensor tied = at::zeros({2});
-  detail::copy_by_name({{"embedding", tied}, {"head", tied}}, {{"head", seeded({2}, 1)}}, "file");
-  EXPECT_TRUE(close(tied, seeded({2}, 1)));
-}
-
 const detail::Manifest kManifest{.written_by = "0.1.0",
                                  .iteration = 14,
                                  .epoch = 2,

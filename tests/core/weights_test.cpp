@@ -62,5 +62,18 @@ TEST_F(Loading, ATiedTensorNeedsOneNameAndCannotTakeTwoValues) {
   EXPECT_TRUE(throws([&] { load(saved, {}); }, {"'head' and 'twin' are one tied tensor"}));
 }
 
+TEST(Weights, LoadingListsEveryDifferenceAndChangesNothing) {
+  const TensorMap model{
+      {"same", at::zeros({2})}, {"shape", at::zeros({2, 3})}, {"type", at::zeros({1})}, {"absent", at::zeros({1})}};
+  const TensorMap file{{"same", seeded({2}, 1)},
+                       {"shape", at::zeros({3, 2})},
+                       {"type", at::zeros({1}, at::kDouble)},
+                       {"extra", at::zeros({1})}};
+  EXPECT_TRUE(throws([&] { detail::copy_by_name(model, file, "file"); },
+                     {"'absent' is missing", "'extra' is unexpected",
+                      "'shape' is float32[3, 2], but should be float32[2, 3]", "'type' is float64[1]"}));
+  EXPECT_TRUE(close(model.at("same"), at::zeros({2})));
+}
+
 }  // namespace
 }  // namespace lockstep::testing

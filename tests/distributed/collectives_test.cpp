@@ -11,6 +11,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include <lockstep/core/file.h>
+#include <lockstep/distributed/group.h>
 
 #include "support/testing.h"
 
@@ -22,8 +23,10 @@ using enum ReduceOp;
 constexpr std::array kTypes{at::kFloat, at::kDouble, at::kHalf, at::kBFloat16, at::kLong,
                             at::kInt,   at::kShort,  at::kChar, at::kByte};
 
+constexpr int64_t kAttached = detail::Group::kAttachmentBytes;
+
 /// Lengths on both sides of what travels with a call, of one part, and of a shared-memory slot.
-constexpr std::array<int64_t, 7> kLengths{0, 1, 44, 45, 1025, 65537, 300001};
+constexpr std::array<int64_t, 7> kLengths{0, 1, kAttached / 4, kAttached / 4 + 1, 1025, 65537, 300001};
 
 /// Small whole numbers, whose sums and products every type holds exactly.
 at::Tensor values_of(int rank, at::IntArrayRef shape, at::ScalarType type = at::kFloat) {
@@ -50,10 +53,6 @@ at::Tensor expected_reduction(ReduceOp op, at::IntArrayRef shape, at::ScalarType
 double tolerance_of(ReduceOp op, at::ScalarType type) {
   if (op != Mean || world().node_count() == 1) return 0;
   return type == at::kHalf || type == at::kBFloat16 ? 0.02 : 1e-6;
-}
-
-int last_rank() {
-  return world().size() - 1;
 }
 
 TEST(RanksWorld, KnowsItsPlace) {
@@ -243,7 +242,7 @@ TEST(RanksScalars, NumbersAndStrings) {
   EXPECT_TRUE(world().all_reduce(world().rank() == last_rank(), Max));
   EXPECT_EQ(world().broadcast(world().rank() + 0.1, last_rank()), last_rank() + 0.1);
 
-  for (const int64_t length : {0, 168, 169, 300000}) {
+  for (const int64_t length : std::array<int64_t, 4>{0, kAttached - 8, kAttached - 7, 300000}) {
     const auto text_of = [&](int rank) {
       return rank == 1 ? "" : std::string(length, static_cast<char>(rank)) + std::string(rank, 'x');
     };

@@ -122,6 +122,16 @@ TEST(RanksDataParallel, MicroBatchesCountByTheirWeights) {
   expect_same_gradients(model, reference);
 }
 
+TEST(RanksDataParallel, ARetainedGraphServesTwoMicroBatches) {
+  const Net reference;
+  mean_square(reference.forward(inputs())).mul(2).backward();
+  DataParallel model(world(), Net());
+  const at::Tensor loss = mean_square(model(inputs()));
+  model.accumulate(loss, 1, {.retain_graph = true});
+  model.backward(loss.mul(3), 1);
+  expect_same_gradients(model, reference);
+}
+
 TEST(RanksDataParallel, AStepWithoutWeightHasNoGradient) {
   DataParallel model(world(), Net());
   backward_on_own_rows(model);

@@ -188,6 +188,7 @@ TEST(RanksSharded, RefusesMistakes) {
 
   SGD optimizer(model);
   EXPECT_TRUE(throws([&] { AdamW{model}; }, {"already belongs"}));
+  EXPECT_TRUE(throws([&] { optimizer.options(5); }, {"no group 5"}));
   model.accumulate(mean_square(model(inputs_at(0, at::kFloat))), 1);
   EXPECT_TRUE(throws([&] { optimizer.step(); }, {"after accumulate()"}));
   backward(model, 0);

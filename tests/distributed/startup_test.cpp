@@ -2,8 +2,10 @@
 #include <numeric>
 
 #include <lockstep/core/file.h>
+#include <lockstep/core/flags.h>
 #include <lockstep/distributed/startup/cores.h>
 #include <lockstep/distributed/startup/launch_info.h>
+#include <lockstep/distributed/startup/slurm_hosts.h>
 #include <lockstep/distributed/startup/sockets.h>
 #include <lockstep/distributed/watchdog/diagnosis.h>
 
@@ -130,6 +132,15 @@ TEST(Diagnosis, BlamesTheFirstToDieAndNotTheRankThatNoticed) {
                                         {{Waiting, "barrier()"}, {Dead}, {DeadLater}}, Seconds(1));
   EXPECT_EQ(verdict.culprits, std::vector{1});
   EXPECT_TRUE(holds(verdict.message_for(0), {"rank 1 died", "rank 0: waiting in barrier()"}));
+}
+
+TEST(Flags, ANameThatIsTakenOrMalformedIsAnError) {
+  Flags flags;
+  int64_t number = 0;
+  bool is_on = false;
+  flags.add("--seed", number, "");
+  EXPECT_TRUE(throws([&] { flags.add("--seed", is_on, ""); }, {"--seed was added twice"}));
+  EXPECT_TRUE(throws([&] { flags.add("--a b", number, ""); }, {"cannot add the flag '--a b'"}));
 }
 
 }  // namespace

@@ -35,6 +35,7 @@ def test_a_rank_throws(transport, culprit):
         assert f"lockstep: rank {culprit} exited with status 1" in job.output
 
 
+@pytest.mark.alone
 @every_transport
 @any_culprit
 @pytest.mark.parametrize(
@@ -159,6 +160,8 @@ def test_ranks_with_different_options_are_told():
     [
         ({"RANK": 2, "WORLD_SIZE": 2}, "RANK=2 and WORLD_SIZE=2"),
         ({"RANK": 0, "WORLD_SIZE": "two"}, "WORLD_SIZE is 'two'"),
+        ({"LOCKSTEP_OPERATORS": "avx"}, "LOCKSTEP_OPERATORS is 'avx', but must be one of auto, libtorch"),
+        ({"LOCKSTEP_UPDATE": "fast"}, "LOCKSTEP_UPDATE is 'fast'"),
     ],
 )
 def test_wrong_variables_are_named(variables, message):
@@ -180,6 +183,7 @@ def test_a_program_can_make_its_own_worlds_and_catch_their_failures():
     assert "caught: rank 1 failed" in output
 
 
+@pytest.mark.alone
 def test_killing_everything_leaves_no_shared_memory_file():
     files = set(Path("/dev/shm").iterdir())
     with Job([*launch(3), "scenario", "--case", "loop"]) as job:
@@ -191,6 +195,7 @@ def test_killing_everything_leaves_no_shared_memory_file():
     assert set(Path("/dev/shm").iterdir()) <= files
 
 
+@pytest.mark.alone
 @pytest.mark.timeout(600)
 def test_stress_of_eight_ranks_on_two_cores():
     cores = sorted(os.sched_getaffinity(0))[:2]

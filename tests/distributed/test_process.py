@@ -4,14 +4,10 @@ import os
 import pty
 import resource
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import pytest
 
-from jobs import MPIRUN, Job, free_port, launch, listening_addresses, succeed
-
-CPUS = [Path(f"/sys/devices/system/cpu/cpu{cpu}") for cpu in os.sched_getaffinity(0)]
-CORES = len({(cpu / "topology/thread_siblings_list").read_text() for cpu in CPUS})
+from jobs import CORES, MPIRUN, Job, free_port, launch, listening_addresses, succeed
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +65,8 @@ def test_ranks_share_the_cores_unless_told_otherwise():
 
 @pytest.mark.skipif(CORES < 2, reason="binding wastes nothing on one core")
 def test_mpirun_binding_is_followed_with_one_warning():
+    if threads(succeed(["scenario", "--case", "threads"])) == [1]:
+        pytest.skip("the control group's quota allows one thread")
     bound = succeed([*MPIRUN, "--bind-to", "core", "-np", 1, "scenario", "--case", "threads"])
     assert threads(bound) == [1]
     assert bound.output.count("--bind-to none") == 1

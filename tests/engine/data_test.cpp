@@ -25,6 +25,8 @@ namespace {
 
 using Indices = std::vector<int64_t>;
 
+using detail::Sampler;
+
 Indices epoch_order(const Sampler& sampler, int64_t epoch, int ranks = 1) {
   Indices order;
   for (int64_t batch = 0; batch < sampler.batch_count(); ++batch) {

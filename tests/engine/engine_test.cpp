@@ -149,6 +149,7 @@ TEST(Filters, ThatMakeNoSenseAreRefused) {
   EXPECT_TRUE(throws([&] { std::ignore = event.before(0); }, {"not 0"}));
   EXPECT_TRUE(throws([&] { std::ignore = event.once({3, 0}); }, {"[3, 0]"}));
   EXPECT_TRUE(throws([&] { std::ignore = event.after(5).before(6); }, {"never"}));
+  EXPECT_TRUE(throws([&] { std::ignore = event.before(1); }, {"never"}));
   EXPECT_TRUE(throws([&] { std::ignore = event.once(3).every(2); }, {"contradicts"}));
   EXPECT_TRUE(throws([&] { std::ignore = event.every(3).every(2); }, {"contradicts"}));
   EXPECT_TRUE(throws([&] { std::ignore = event.every(2).once({3}); }, {"cannot be combined"}));
@@ -192,6 +193,7 @@ TEST(Handlers, UsersFireAndFilterTheirOwnEvents) {
   engine.run(iota(0, 6));
   EXPECT_EQ(seen, (Counts{3, 5, 6}));
   EXPECT_TRUE(throws([] { Event("twice", Event::Counter::Epoch); }, {"'twice' already exists"}));
+  EXPECT_TRUE(throws([] { Event("Completed"); }, {"built in", "Event::Completed"}));
 }
 
 TEST(Handlers, ObserveExceptionsButCannotSwallowThem) {
@@ -278,7 +280,7 @@ TEST(Engine, RunsOverAPlainFunction) {
 }
 
 bool is_last_rank() {
-  return world().rank() == world().size() - 1;
+  return world().rank() == last_rank();
 }
 
 TEST(RanksEngine, AllStopWhenOneAsks) {

@@ -11,10 +11,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from jobs import launch, run, succeed
+from jobs import assert_one_error, launch, run, succeed
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+
+pytestmark = pytest.mark.timeout(400)
 
 ROOT = Path(__file__).parents[2]
 TEXT = " ".join(f"The {number}th café on the road had {number * 7 % 31} chairs." for number in range(200)) + "\n"
@@ -92,7 +94,6 @@ def test_distilgpt2s_logits_agree(distilgpt2, tmp_path):
     torch.testing.assert_close(logits_of(distilgpt2, tokens[0], tmp_path), expected, rtol=0, atol=1e-3)
 
 
-@pytest.mark.timeout(400)
 def test_fine_tuning_distilgpt2_follows_python(distilgpt2, tmp_path):
     (tmp_path / "text").write_text((TEXT[:1500] + "\n<|endoftext|>").replace("\n", "\r\n"), "utf-16", newline="")
     succeed([sys.executable, ROOT / "examples/tokenize_text.py", distilgpt2, tmp_path / "text", tmp_path / "tokens"])
@@ -188,6 +189,4 @@ def test_a_mistake_gives_one_message(tiny, tmp_path, case):
     if change:
         change(tmp_path)
     job = run([*launch(2), "train_gpt", "--pretrained", "tiny", "--tokens", "tokens", *flags], timeout=20, cwd=tmp_path)
-    assert job.status != 0
-    assert len(job.errors) == 1, job.output
-    assert message in job.errors[0]
+    assert_one_error(job, message)

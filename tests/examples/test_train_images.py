@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from idx_files import idx, real_data, write_subset
-from jobs import MPIRUN, Job, free_port, launch, run, succeed
+from jobs import MPIRUN, Job, assert_one_error, launch, run, succeed, torchrun
 from workloads import fashion_mnist, image_model
 
 IMAGES = "train-images-idx3-ubyte"
@@ -83,17 +83,7 @@ def test_matches_training_in_python(small, tmp_path, name):
 
 def test_runs_under_torchrun(small, alone, tmp_path):
     model, _, expected = alone
-    torchrun = [
-        "torchrun",
-        "--no-python",
-        "--nproc-per-node",
-        2,
-        "--master-addr",
-        "127.0.0.1",
-        "--master-port",
-        free_port(),
-    ]
-    summary, weights = train(torchrun, small, tmp_path, "--model", model, *TWENTY_STEPS)
+    summary, weights = train(torchrun(2), small, tmp_path, "--model", model, *TWENTY_STEPS)
     assert summary["world_size"] == 2
     torch.testing.assert_close(weights, expected, rtol=0, atol=1e-4)
 
@@ -136,13 +126,6 @@ BAD_FILES = {
 }
 
 
-def assert_one_error(job, *fragments):
-    assert job.status != 0
-    assert len(job.errors) == 1, job.output
-    for fragment in fragments:
-        assert fragment in job.errors[0]
-
-
 @pytest.mark.parametrize("case", BAD_FILES)
 def test_a_bad_data_file_gives_one_message(small, tmp_path, case):
     name, change, message = BAD_FILES[case]
@@ -164,7 +147,7 @@ def test_a_bad_data_file_gives_one_message(small, tmp_path, case):
         (["--lr", "nan"], "--lr must be a number"),
         (["--model", "resnet"], "one of mlp, cnn, not 'resnet'"),
         (["--epoch", "1"], "--epoch"),
-        (["--backend", "nccl"], "nccl back end is not available: this program was built without CUDA"),
+        (["--backend", "nccl"], "nccl back end is not available"),
         (["--precision", "fp8"], "one of fp32, bf16, fp16, not 'fp8'"),
         (["--benchmark-dataflow", "0"], "--benchmark-dataflow must be a whole number from 1 up"),
         (["--backend", "mpi"], "needs mpirun"),

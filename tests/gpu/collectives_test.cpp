@@ -19,10 +19,6 @@ at::Tensor own_values(at::IntArrayRef shape, at::ScalarType type = at::kFloat) {
   return seeded(shape, world().rank() + 1).add(1).mul(1.5).floor().to(type);
 }
 
-int last_rank() {
-  return world().size() - 1;
-}
-
 void expect_same(const std::vector<at::Tensor>& actual, const std::vector<at::Tensor>& expected) {
   ASSERT_EQ(actual.size(), expected.size());
   for (size_t i = 0; i < actual.size(); ++i) {

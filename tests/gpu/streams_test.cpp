@@ -143,7 +143,7 @@ TEST(GpuUploads, TensorsAreFoundInAnyKindOfBatch) {
   const auto collate = [](const std::vector<at::Tensor>& rows) { return Named{{"first", {rows.front(), "text"}}}; };
   DataLoader loader(world(), Rows(), {.global_batch_size = world().size()}, collate);
   EXPECT_EQ((*loader.begin()).at("first").first.device(), world().device());
-  EXPECT_TRUE((*loader.on_host().begin()).at("first").first.is_cpu());
+  EXPECT_TRUE((*loader.detail_on_host().begin()).at("first").first.is_cpu());
   DataLoader on_host(world(), Rows(), {.global_batch_size = world().size(), .upload = false});
   EXPECT_TRUE((*on_host.begin()).inputs.is_cpu());
 }

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from idx_files import write_subset
-from jobs import MPIRUN, Job, free_port, launch, run, succeed
+from jobs import MPIRUN, Job, assert_one_error, launch, run, succeed, torchrun
 
 
 def gpus(count):
@@ -16,8 +16,7 @@ def gpus(count):
 
 def launcher(name, ranks):
     if name == "torchrun":
-        address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-        return ["torchrun", "--no-python", "--nproc-per-node", ranks, *address]
+        return torchrun(ranks)
     return [*MPIRUN, "--bind-to", "none", "-np", ranks] if name == "mpirun" else launch(ranks)
 
 
@@ -30,10 +29,7 @@ def test_nccl_starts_under_each_launcher_with_a_gpu_for_each_rank(name):
 
 def test_two_nccl_ranks_on_one_gpu_get_one_clear_error():
     command = [*launch(3), "gpu_scenario", "--case", "place"]
-    job = run(command, gpus(2), timeout=15)
-    assert job.status != 0
-    assert len(job.errors) == 1
-    assert "rank 0, rank 2 would share one GPU" in job.errors[0]
+    assert_one_error(run(command, gpus(2), timeout=15), "rank 0, rank 2 would share one GPU")
     assert "rank 2 is on simulated:0 of 3 ranks, over gloo" in succeed([*command, "--backend", "gloo"], gpus(2)).output
     assert "rank 2 is on cpu of 3 ranks, over gloo" in succeed([*command, "--device", "cpu"], gpus(2)).output
 
@@ -60,16 +56,14 @@ def test_a_cpu_tensor_does_not_meet_a_gpu_tensor():
         (2, "other-size", "the ranks disagree"),
         (2, "nccl-error", "failed on rank 1: reduce_scatter(sum, float32[128], on a GPU) for gradient bucket 0 failed"),
         (2, "stuck-gpu", "failed on rank 1: its GPU did not reach"),
-        (1, "stuck-gpu", "gradient bucket 0 within the timeout of 2 s"),
+        (1, "stuck-gpu", "gradient bucket 0 within the timeout of 3 s"),
     ],
 )
 def test_a_failure_ends_the_job_with_one_message(ranks, case, message):
-    with Job([*launch(ranks), "gpu_scenario", "--case", case, "--timeout", 2], gpus(2)) as job:
+    with Job([*launch(ranks), "gpu_scenario", "--case", case, "--timeout", 3], gpus(2)) as job:
         job.wait_for("looping")
         job.finish(15)
-    assert job.status != 0
-    assert len(job.errors) == 1, job.output
-    assert message in job.errors[0]
+    assert_one_error(job, message)
 
 
 def test_the_example_trains_and_resumes_on_gpus_as_on_the_cpu(tmp_path):

@@ -250,6 +250,19 @@ TEST(RanksCheckpoints, TheBatchSizeMayChangeOnlyBetweenEpochs) {
   EXPECT_EQ(larger.trainer.state().iteration, 20);
 }
 
+TEST(RanksCheckpoints, ANewBatchSizeSetsTheEpochsLengthAlsoAfterASecondResume) {
+  const TemporaryFolder folder;
+  {
+    Training first({.folder = folder.path(), .every_iterations = 10});
+    first.trainer.on(Event::EpochCompleted, [] { throw std::runtime_error("crash"); });
+    EXPECT_TRUE(throws([&] { first.run(); }, {"crash"}));
+  }
+  Training({.folder = folder.path(), .resume = true, .every_epochs = 1}, 1, 8).run_until(10);
+  Training last({.folder = folder.path(), .resume = true}, 1, 8);
+  EXPECT_EQ(last.run().samples, 120);
+  EXPECT_EQ(last.trainer.state().iteration, 20);
+}
+
 TEST(RanksCheckpoints, AFailedWriteLeavesTheEarlierOnesAndTrainingGoesOn) {
   rlimit original{};
   getrlimit(RLIMIT_FSIZE, &original);

@@ -246,12 +246,12 @@ TEST(RanksMetrics, R2DoesNotDependOnTheTargetsMean) {
 
 TEST(Metrics, AReportPrintsAsATable) {
   const at::Tensor report = value_after(ClassificationReport(), at::tensor({0, 1, 1, 1}), at::tensor({0, 0, 0, 1}));
-  EXPECT_EQ(ClassificationReport::format(report, {"cat", "dog"}),
-            "               precision     recall    F-score    targets\n"
-            "cat               1.0000     0.3333     0.5000          3\n"
-            "dog               0.3333     1.0000     0.5000          1\n"
-            "mean              0.6667     0.6667     0.5000          4\n"
-            "weighted mean     0.8333     0.5000     0.5000          4\n");
+  EXPECT_EQ(ClassificationReport::format(report, {"café", "dog"}),
+            "                precision   recall   F-score   targets\n"
+            "café               1.0000   0.3333    0.5000         3\n"
+            "dog                0.3333   1.0000    0.5000         1\n"
+            "mean               0.6667   0.6667    0.5000         4\n"
+            "weighted mean      0.8333   0.5000    0.5000         4\n");
   EXPECT_TRUE(throws([&] { ClassificationReport::format(report, {"cat"}); }, {"2 classes", "1 names"}));
 }
 

@@ -186,6 +186,19 @@ TEST(Profilers, GoOnAfterAnInterruptAndFinishAtASignal) {
   EXPECT_EQ(std::ranges::find(rows, "Snapshot", &ProfileRow::event)->times.count(), 1);
 }
 
+TEST(Profilers, PrintOnceIfASignalFollowsTheLastIteration) {
+  const TemporaryFolder folder;
+  Timed timed;
+  timed.engine.attach(BasicTimeProfiler());
+  timed.engine.attach(Checkpointer({.folder = folder.path()}));
+  timed.engine.on(Event::Completed, [] { ASSERT_EQ(std::raise(SIGUSR1), 0); });
+  ::testing::internal::CaptureStderr();
+  EXPECT_THROW(timed.engine.run(std::vector<int>(2)), Stopped);
+  const std::string printed = ::testing::internal::GetCapturedStderr();
+  EXPECT_TRUE(holds(printed, {"Dataflow"}));
+  EXPECT_EQ(printed.find("Dataflow"), printed.rfind("Dataflow"));
+}
+
 TEST(RanksTimeline, CoversAnyLengthOfRunAndTracesItsStart) {
   const TemporaryFolder folder;
   Seconds now{0};

@@ -36,8 +36,9 @@ struct Watched {
   }
 
   void show(ProgressBarOptions options, std::optional<int> columns) {
-    options.display = {[columns] { return columns; }, [this](std::string_view line) { lines.emplace_back(line); },
-                       [this](std::string_view line) { statuses.emplace_back(line); }};
+    options.detail_display = {[columns] { return columns; },
+                              [this](std::string_view line) { lines.emplace_back(line); },
+                              [this](std::string_view line) { statuses.emplace_back(line); }};
     engine.attach(ProgressBar(std::move(options)));
   }
 

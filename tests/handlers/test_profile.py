@@ -10,6 +10,7 @@ from idx_files import write_subset
 from jobs import launch, on, run, succeed
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("transport", ["gloo", "shared-memory"])
 @pytest.mark.parametrize(
     ("case", "verdict", "bottleneck"),

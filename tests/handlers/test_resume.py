@@ -15,7 +15,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from jobs import MPIRUN, Job, free_port, launch, run, succeed, wait_until
+from jobs import MPIRUN, Job, launch, run, succeed, torchrun, wait_until
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -42,6 +42,7 @@ def assert_same_result(out, expected, tolerance=0):
     assert (out / "accuracy.txt").read_text() == (expected / "accuracy.txt").read_text()
 
 
+@pytest.mark.alone
 def test_twenty_kills_change_no_bit(tmp_path):
     flags = ["--epochs", 100, "--checkpoint-every", 3]
     succeed(command(2, tmp_path / "whole", *flags, "--checkpoint-every", 10_000))
@@ -88,10 +89,9 @@ def test_a_restarted_job_resumes_by_itself(tmp_path, optimizer):
 
 
 def test_torchrun_restarts_resume_their_own_run_and_no_other(tmp_path):
-    torchrun = ["torchrun", "--no-python", "--nproc-per-node", 2, "--max-restarts", 1, "--master-addr", "127.0.0.1"]
     program = ["resumable", "--out", tmp_path, "--crash-at", 19, "--pause", 0.02]
-    assert "from iteration 16" in succeed([*torchrun, "--master-port", free_port(), *program]).output
-    again = run([*torchrun, "--master-port", free_port(), *program])
+    assert "from iteration 16" in succeed([*torchrun(2, "--max-restarts", 1), *program]).output
+    again = run([*torchrun(2, "--max-restarts", 1), *program])
     assert again.status != 0
     assert "from iteration" not in again.output
 

@@ -48,11 +48,11 @@ struct SmallTraining {
   SupervisedEngine trainer;
 };
 
-inline void expect_same_state(const StateDict& actual, const StateDict& expected, double tolerance = 0) {
+inline void expect_same_state(const StateDict& actual, const StateDict& expected) {
   const TensorMap& tensors = actual.contents().tensors;
   EXPECT_EQ(tensors.size(), expected.contents().tensors.size());
   for (const auto& [name, tensor] : expected.contents().tensors)
-    EXPECT_TRUE(close(tensors.contains(name) ? tensors.at(name) : at::Tensor(), tensor, tolerance)) << name;
+    EXPECT_TRUE(close(tensors.contains(name) ? tensors.at(name) : at::Tensor(), tensor)) << name;
 }
 
 /// Checks that a run of 3 epochs with the handlers of `equip`, which crashes soon after a checkpoint at `iteration` and

@@ -1,6 +1,7 @@
 """Two hosts of two ranks each, in network namespaces that share a host name and /dev/shm."""
 
 import json
+import shlex
 import shutil
 from contextlib import ExitStack
 
@@ -19,7 +20,9 @@ class Hosts:
         # It stands in for ssh, and is called with a host and a command.
         self.agent = folder / "agent"
         # Open MPI names its shared memory by host name, so the two hosts' files would collide in one /dev/shm.
-        own_memory = f"export OMPI_MCA_btl_sm_backing_directory={folder}"
+        own_memory = "export " + " ".join(
+            f"OMPI_MCA_btl_{name}_backing_directory={shlex.quote(str(folder))}" for name in ("sm", "vader")
+        )
         self.agent.write_text(f'#!/bin/sh\nshift\n{own_memory}\nexec ip netns exec {names[1]} sh -c "$*"\n')
         self.agent.chmod(0o755)
 
@@ -32,8 +35,9 @@ class Hosts:
             flags = ["--nnodes", 2, "--master-addr", ADDRESSES[0]]
             return [self.inside(host, *launch(2, *flags, "--node-rank", host), *program) for host in range(2)]
         hosts = ",".join(f"{address}:2" for address in ADDRESSES)
-        flags = ["--bind-to", "none", "--prtemca", "plm_ssh_agent", self.agent, "--host", hosts, "-np", 4]
-        return [self.inside(0, *MPIRUN, *flags, shutil.which(program[0]), *program[1:])]
+        flags = ["--bind-to", "none", "--host", hosts, "-np", 4]
+        agents = [f"PRTE_MCA_plm_ssh_agent={self.agent}", f"OMPI_MCA_plm_rsh_agent={self.agent}"]  # Open MPI 5, and 4.
+        return [self.inside(0, "env", *agents, *MPIRUN, *flags, shutil.which(program[0]), *program[1:])]
 
     def cut(self):
         ip("-n", self.names[0], "link", "set", "wire", "down")

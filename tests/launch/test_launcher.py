@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from jobs import MPIRUN, Job, free_port, launch, run, succeed, wait_until
+from jobs import CORES, MPIRUN, Job, free_port, launch, listening_addresses, run, succeed, wait_until
 
 
 def python(code):
@@ -93,7 +93,7 @@ def test_restarts_are_counted():
     assert "restarting" not in run([*launch(2, "--max-restarts", 1), "scenario", "--no-such-flag"]).output
 
 
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core cannot be divided")
+@pytest.mark.skipif(CORES < 2, reason="one core cannot be divided")
 def test_ranks_are_bound_to_their_own_cores():
     def masks(*flags):
         output = succeed([*launch(2, *flags), *python("print(sorted(os.sched_getaffinity(0)))")]).output
@@ -101,7 +101,7 @@ def test_ranks_are_bound_to_their_own_cores():
 
     first, second = masks()
     assert first | second == os.sched_getaffinity(0)
-    assert not first & second or first == second  # Equal if both CPUs are threads of one core.
+    assert not first & second
     assert masks("--bind", "none") == [os.sched_getaffinity(0)] * 2
 
 
@@ -205,6 +205,28 @@ def test_a_failure_before_the_ranks_meet_ends_the_other_nodes():
         first, second = nodes(stack, [flags, [*flags, "--node-rank", 1]], ["sh", "-c", script])
     assert (first.status, second.status) == (1, 9)
     assert "on node 1, rank 1 exited with status 9" in first.output
+
+
+@pytest.mark.parametrize(("program", "status"), [(["sh", "-c", "exit 2"], 2), (["no-such-program"], 127)])
+def test_no_node_waits_to_restart_with_one_that_has_a_mistake(program, status):
+    flags = ["--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free_port(), "--max-restarts", 1]
+    with Job([*launch(1, *flags), "sleep", 600]) as first:
+        assert run([*launch(1, *flags, "--node-rank", 1), *program]).status == status
+        assert first.finish(15).status == 1
+    assert "on node 1" in first.output
+    assert "restarting" not in first.output
+
+
+def test_a_containers_first_process_can_be_stopped_while_it_waits_for_nodes():
+    first_process = ["unshare", "--map-root-user", "--pid", "--fork"]
+    if run([*first_process, "true"]).status != 0:
+        pytest.skip("process namespaces are not allowed here")
+    flags = ["--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    with Job([*first_process, *launch(1, *flags), "true"]) as job:
+        wait_until(lambda: listening_addresses(job.processes()), "the launcher to listen")
+        (launcher,) = set(job.processes()) - {job.process.pid}
+        os.kill(launcher, signal.SIGTERM)
+        assert job.finish(10).status == 143
 
 
 def test_a_replaced_node_joins_the_restarted_job():

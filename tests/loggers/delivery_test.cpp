@@ -8,6 +8,7 @@
 #include <lockstep/core/log.h>
 #include <lockstep/handlers/loggers/delivery/backlog.h>
 #include <lockstep/handlers/loggers/formats/append_file.h>
+#include <lockstep/handlers/loggers/formats/escape.h>
 #include <lockstep/handlers/loggers/formats/histogram.h>
 #include <lockstep/handlers/loggers/formats/names.h>
 #include <lockstep/handlers/loggers/formats/wandb_file.h>

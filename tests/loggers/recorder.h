@@ -36,7 +36,7 @@ struct Recorder : Tracker {
     for (const HistogramPoint& point : points) histograms[point.name] = point;
   }
 
-  void write_parameters(const RunParameters& all) override { parameters = all; }
+  void write_parameters(const RunParameters& /*all*/) override {}
   void close(RunStatus final_status) override { status = final_status; }
 
   std::function<void(std::span<const ScalarPoint>)> before_write;
@@ -44,7 +44,6 @@ struct Recorder : Tracker {
   std::string run_id;
   std::map<std::string, Series> series;
   std::map<std::string, HistogramPoint> histograms;
-  RunParameters parameters;
   std::optional<RunStatus> status;
 };
 

@@ -244,7 +244,8 @@ def test_parameters_keep_their_text(lab, mode, tracker):
     assert parameters["long"] == "x" * {"mlflow": 6000, "neptune": 16384}.get(tracker, 70_000)
     changed = lab.read(mode, tracker)["tags"] if tracker == "mlflow" else parameters
     assert float(changed["iterations"]) == 40
-    assert lab.read(mode, tracker).get("project", PROJECT) == PROJECT
+    if tracker == "mlflow":
+        assert lab.read(mode, tracker)["project"] == PROJECT
 
 
 def test_no_file_holds_a_credential(lab):

@@ -74,6 +74,9 @@ TEST(RanksGradientLoan, AProductInAHookIsNotLentTheBucket) {
 }
 
 TEST(GradientLoan, AProductIsComputedInTheBucket) {
+#ifndef __x86_64__
+  GTEST_SKIP() << "products are replaced only on x86-64";
+#endif
   struct Lender : torch::autograd::PostAccumulateGradHook, detail::GradientLender {
     at::Tensor place = at::zeros({kSide, kSide});
     detail::Loan loan;

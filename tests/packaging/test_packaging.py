@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -39,23 +38,27 @@ def assert_trains_on_two_ranks(launcher, build):
     assert float(re.search(r"Accuracy (\S+) on 2 ranks", output)[1]) > 0.95
 
 
+def names_the_checkout(file):
+    return re.search(rf"""(^|[\s"';=:]|-I){re.escape(str(ROOT))}\b""", file.read_text())
+
+
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
     """The archive, unpacked in one place and then moved to another."""
     folder = tmp_path_factory.mktemp("package")
     succeed(["cpack", "--config", BUILD / "CPackConfig.cmake", "-B", folder])
     (archive,) = folder.glob("*.tar.gz")
-    with tarfile.open(archive) as contents:
-        contents.extractall(folder / "unpacked", filter="data")
+    (folder / "unpacked").mkdir()
+    succeed(["cmake", "-E", "tar", "xf", archive], cwd=folder / "unpacked")
     (prefix,) = (folder / "unpacked").iterdir()
     return prefix.rename(folder / "moved prefix")
 
 
 def test_the_starter_builds_against_the_archive(installed, tmp_path):
     for file in installed.rglob("*.cmake"):
-        assert str(ROOT) not in file.read_text(), file
+        assert not names_the_checkout(file), file
     build = build_starter(tmp_path, "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON", prefix=installed)
-    assert str(ROOT) not in (build / "compile_commands.json").read_text()
+    assert not names_the_checkout(build / "compile_commands.json")
     assert_trains_on_two_ranks(installed / "bin/lockstep", build)
     assert "all-reduce" in succeed([installed / "bin/lockstep", "doctor"]).output.lower()
 

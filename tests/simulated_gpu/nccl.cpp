@@ -1,6 +1,7 @@
 // Collectives with ProcessGroupNCCL's rules and stream order. The data goes through the store, and ATen combines it.
 
 #include <atomic>
+#include <span>
 #include <thread>
 
 #include <ATen/ops/cat.h>

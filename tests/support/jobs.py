@@ -16,9 +16,17 @@ MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe"]
 # The ways in which ranks can talk, each with its launcher.
 TRANSPORTS = ["gloo", "mpi", "shared-memory"]
 
+CPUS = [Path(f"/sys/devices/system/cpu/cpu{cpu}") for cpu in os.sched_getaffinity(0)]
+CORES = len({(cpu / "topology/thread_siblings_list").read_text() for cpu in CPUS})
+
 
 def launch(ranks, *flags):
     return ["lockstep", "launch", "-n", ranks, *flags]
+
+
+def torchrun(ranks, *flags):
+    address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    return ["torchrun", "--no-python", "--nproc-per-node", ranks, *address, *flags]
 
 
 def on(transport, ranks, *command):
@@ -106,6 +114,13 @@ def succeed(command, variables=None, timeout=120, **options):
     job = run(command, variables, timeout, **options)
     assert job.status == 0, job.output
     return job
+
+
+def assert_one_error(job, *fragments):
+    assert job.status != 0
+    assert len(job.errors) == 1, job.output
+    for fragment in fragments:
+        assert fragment in job.errors[0]
 
 
 def listening_addresses(processes):

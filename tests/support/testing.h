@@ -20,6 +20,10 @@ inline bool needs_gpu = false;
 /// The job that this test program is a rank of.
 const World& world();
 
+inline int last_rank() {
+  return world().size() - 1;
+}
+
 /// Whether `action` throws an exception whose message holds all of `fragments`.
 ::testing::AssertionResult throws(const std::function<void()>& action, const std::vector<std::string>& fragments);
 

@@ -13,7 +13,8 @@
 namespace lockstep::detail {
 
 /// The records that a tracker has yet to take, in order. The newest are in memory, and any older ones in a file of JSON
-/// lines, which exists only while it is needed. Any threads may push, and one reads. A full disk makes nothing throw.
+/// lines, which exists only while it is needed. Any threads may push, and one reads. On a full disk only `recover`
+/// throws, and leaves the files as they were.
 class Backlog {
  public:
   static constexpr size_t kMostInMemory = 4096;

@@ -62,8 +62,7 @@ RepeatFilter::RepeatFilter(std::vector<uint64_t> fingerprints) : fingerprints_(s
 
 bool RepeatFilter::is_repeat(const Record& record) {
   if (fingerprints_.empty() || std::holds_alternative<RunParameters>(record)) return false;
-  const auto* scalar = std::get_if<ScalarPoint>(&record);
-  const std::string& series = scalar != nullptr ? scalar->name : std::get<HistogramPoint>(record).name;
+  const std::string series(series_of(record));
   if (moved_on_.contains(series)) return false;
   if (std::ranges::binary_search(fingerprints_, fingerprint(record))) return true;
   moved_on_.insert(series);

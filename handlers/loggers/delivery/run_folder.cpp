@@ -1,7 +1,6 @@
 #include <lockstep/handlers/loggers/delivery/run_folder.h>
 
 #include <fcntl.h>
-#include <sys/file.h>
 
 #include <algorithm>
 
@@ -46,8 +45,7 @@ bool SavedRun::has_undelivered(const std::string& tracker) const {
 RunFolder::RunFolder(const fs::path& folder, bool resume, const JobAttempt& attempt) : path_(folder / kSubfolder) {
   prepare_folder(path_);
   lock_ = Descriptor(open((path_ / "lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
-  // Some network file systems have no locks, which is no reason to stop.
-  if (lock_ && flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+  if (lock_ && lock_exclusively(lock_) == Lock::Busy)
     fail("another Logger is writing to ", quote(folder.string()), ". Give each one a folder of its own");
 
   const Json saved = json_object(contents_of(path_ / kRunFile));

@@ -36,10 +36,7 @@ std::vector<Kind> unwrap(const std::vector<Record>& records) {
 std::vector<std::vector<Record>> parts_of(const std::vector<Record>& records, bool by_series) {
   std::map<std::pair<size_t, std::string_view>, std::vector<Record>> by_key;
   for (const Record& record : records) {
-    std::string_view series;
-    if (const auto* point = std::get_if<ScalarPoint>(&record); by_series && point != nullptr) series = point->name;
-    if (const auto* point = std::get_if<HistogramPoint>(&record); by_series && point != nullptr) series = point->name;
-    by_key[{record.index(), series}].push_back(record);
+    by_key[{record.index(), by_series ? series_of(record) : ""}].push_back(record);
   }
   std::vector<std::vector<Record>> parts;
   parts.reserve(by_key.size());

@@ -44,11 +44,7 @@ uint64_t AppendFile::size() const {
 }
 
 std::string contents_of(const std::filesystem::path& path) {
-  if (!std::filesystem::exists(path)) return "";
-  const InputFile file(path);
-  std::string contents(file.size(), '\0');
-  file.read(0, contents.data(), contents.size());
-  return contents;
+  return std::filesystem::exists(path) ? read_file(path, UINT64_MAX) : "";
 }
 
 }  // namespace lockstep::detail

@@ -1,12 +1,10 @@
 #pragma once
 
-#include <filesystem>
 #include <string>
 
 #include <nlohmann/json.hpp>
 
 #include <lockstep/core/json.h>
-#include <lockstep/handlers/loggers/formats/append_file.h>
 #include <lockstep/handlers/loggers/tracker.h>
 
 namespace lockstep::detail {

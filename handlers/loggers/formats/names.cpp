@@ -69,35 +69,6 @@ std::string slug(std::string_view text, size_t most) {
   return keep_characters(text, is_ascii_word, most, "-");
 }
 
-std::string html_escaped(std::string_view text) {
-  std::string escaped;
-  for (const char character : text) {
-    const bool is_markup = std::string_view("<>&\"'").find(character) != std::string_view::npos;
-    escaped += is_markup ? "&#" + std::to_string(character) + ';' : std::string(1, character);
-  }
-  return escaped;
-}
-
-std::string url_encoded(std::string_view text) {
-  constexpr std::string_view kDigits = "0123456789ABCDEF";
-  std::string encoded;
-  for (const char character : text) {
-    const auto byte = static_cast<unsigned char>(character);
-    if (is_ascii_word(byte) || byte == '-' || byte == '.') {
-      encoded += character;
-    } else {
-      encoded += {'%', kDigits[byte / 16], kDigits[byte % 16]};
-    }
-  }
-  return encoded;
-}
-
-std::string shell_word(std::string_view text) {
-  const auto is_plain = [](unsigned char byte) { return is_ascii_word(byte) || (byte >= '-' && byte <= '/'); };
-  if (!text.empty() && std::ranges::all_of(text, is_plain)) return std::string(text);
-  return '\'' + join(split(printable(text), '\''), "'\\''") + '\'';
-}
-
 std::string random_hex(size_t digits) {
   std::random_device device;
   std::string text(digits, '0');

@@ -22,12 +22,6 @@ bool is_ascii_word(char32_t character);
 /// At most `most` ASCII letters, digits, '_' and '-', with '-' in place of anything else.
 std::string slug(std::string_view text, size_t most);
 
-std::string html_escaped(std::string_view text);
-std::string url_encoded(std::string_view text);
-
-/// `text` as one word of a shell command that the user is shown.
-std::string shell_word(std::string_view text);
-
 std::string random_hex(size_t digits);
 
 /// `wanted`, if `original` is the first name to be mapped to it. Otherwise it gets a suffix: "_2", "_3" and so on. The

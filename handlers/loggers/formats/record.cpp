@@ -57,6 +57,12 @@ std::optional<Record> read_record(const Json& line) {
 
 }  // namespace
 
+std::string_view series_of(const Record& record) {
+  if (const auto* point = std::get_if<ScalarPoint>(&record)) return point->name;
+  if (const auto* point = std::get_if<HistogramPoint>(&record)) return point->name;
+  return {};
+}
+
 std::string number_text(double value) {
   if (std::isnan(value)) return "NaN";
   if (std::isinf(value)) return value > 0 ? "Infinity" : "-Infinity";

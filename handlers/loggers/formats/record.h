@@ -12,6 +12,9 @@ namespace lockstep::detail {
 /// One thing that was logged.
 using Record = std::variant<ScalarPoint, HistogramPoint, RunParameters>;
 
+/// The name of a point. Parameters have none.
+std::string_view series_of(const Record& record);
+
 /// The shortest text that reads back as `value`, or "NaN", "Infinity" or "-Infinity".
 std::string number_text(double value);
 

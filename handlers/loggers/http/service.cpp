@@ -1,9 +1,9 @@
 #include <lockstep/handlers/loggers/http/service.h>
 
 #include <algorithm>
-#include <charconv>
 
 #include <lockstep/core/error.h>
+#include <lockstep/handlers/loggers/formats/escape.h>
 #include <lockstep/handlers/loggers/formats/names.h>
 #include <lockstep/handlers/loggers/http/address.h>
 
@@ -12,18 +12,6 @@ namespace {
 
 constexpr size_t kLongestExcerpt = 200;
 constexpr Seconds kLongestRetryAfter{600};
-
-std::string url_decoded(std::string_view text) {
-  std::string decoded;
-  for (size_t i = 0; i < text.size(); ++i) {
-    uint8_t byte = 0;
-    const bool is_escape = text[i] == '%' && i + 2 < text.size() &&
-                           std::from_chars(&text[i + 1], &text[i + 1] + 2, byte, 16).ptr == &text[i + 1] + 2;
-    decoded += is_escape ? static_cast<char>(byte) : text[i];
-    if (is_escape) i += 2;
-  }
-  return decoded;
-}
 
 }  // namespace
 

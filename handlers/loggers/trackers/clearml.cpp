@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include <lockstep/handlers/loggers/formats/append_file.h>
+#include <lockstep/handlers/loggers/formats/escape.h>
 #include <lockstep/handlers/loggers/formats/names.h>
 #include <lockstep/handlers/loggers/formats/record.h>
 #include <lockstep/handlers/loggers/formats/times.h>

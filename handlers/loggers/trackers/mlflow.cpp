@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include <lockstep/handlers/loggers/formats/escape.h>
 #include <lockstep/handlers/loggers/formats/names.h>
 #include <lockstep/handlers/loggers/formats/record.h>
 #include <lockstep/handlers/loggers/formats/times.h>

@@ -2,6 +2,8 @@
 
 #include <fstream>
 
+#include <lockstep/handlers/loggers/formats/append_file.h>
+#include <lockstep/handlers/loggers/formats/escape.h>
 #include <lockstep/handlers/loggers/formats/json.h>
 #include <lockstep/handlers/loggers/formats/names.h>
 #include <lockstep/handlers/loggers/formats/times.h>

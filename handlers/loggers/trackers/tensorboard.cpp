@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include <lockstep/handlers/loggers/formats/append_file.h>
+#include <lockstep/handlers/loggers/formats/escape.h>
 #include <lockstep/handlers/loggers/formats/names.h>
 #include <lockstep/handlers/loggers/formats/protobuf.h>
 #include <lockstep/handlers/loggers/formats/times.h>

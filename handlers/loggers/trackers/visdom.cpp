@@ -1,5 +1,6 @@
 // Visdom's server. A run is an environment there, and each series a window.
 
+#include <lockstep/handlers/loggers/formats/escape.h>
 #include <lockstep/handlers/loggers/formats/names.h>
 #include <lockstep/handlers/loggers/formats/record.h>
 #include <lockstep/handlers/loggers/http/address.h>

@@ -32,7 +32,6 @@ def read(name):
             run["histograms"][artifact.name] = [points[-1][0], json.loads(points[-1][1])["values"]]
     return run | {
         "parameters": client.run_data.inputs,
-        "last": client.run_data.outputs,
         "status": client.run_data.status,
     }
 

@@ -1,0 +1,234 @@
+// TorchOptimizer's options and saved state, for each type of torch::optim.
+
+#include <torch/optim/adagrad.h>
+#include <torch/optim/adam.h>
+#include <torch/optim/adamw.h>
+#include <torch/optim/rmsprop.h>
+#include <torch/optim/sgd.h>
+
+#include <lockstep/distributed/optim/torch_optimizer.h>
+#include <lockstep/distributed/parallel/reducer.h>
+
+namespace lockstep {
+namespace {
+
+namespace optim = torch::optim;
+using detail::fail;
+
+// Each `list_fields` calls `field(name, value)` for what there is to save of a group's options or a parameter's state.
+
+void list_fields(optim::SGDOptions& options, const auto& field) {
+  field("lr", options.lr());
+  field("momentum", options.momentum());
+  field("dampening", options.dampening());
+  field("weight_decay", options.weight_decay());
+  field("nesterov", options.nesterov());
+}
+
+void list_fields(optim::SGDParamState& state, const auto& field) {
+  field("momentum_buffer", state.momentum_buffer());
+}
+
+template <class Options>
+  requires std::same_as<Options, optim::AdamOptions> || std::same_as<Options, optim::AdamWOptions>
+void list_fields(Options& options, const auto& field) {
+  field("lr", options.lr());
+  field("beta1", std::get<0>(options.betas()));
+  field("beta2", std::get<1>(options.betas()));
+  field("eps", options.eps());
+  field("weight_decay", options.weight_decay());
+  field("amsgrad", options.amsgrad());
+}
+
+template <class State>
+  requires std::same_as<State, optim::AdamParamState> || std::same_as<State, optim::AdamWParamState>
+void list_fields(State& state, const auto& field) {
+  field("step", state.step());
+  field("exp_avg", state.exp_avg());
+  field("exp_avg_sq", state.exp_avg_sq());
+  field("max_exp_avg_sq", state.max_exp_avg_sq());
+}
+
+void list_fields(optim::RMSpropOptions& options, const auto& field) {
+  field("lr", options.lr());
+  field("alpha", options.alpha());
+  field("eps", options.eps());
+  field("weight_decay", options.weight_decay());
+  field("momentum", options.momentum());
+  field("centered", options.centered());
+}
+
+void list_fields(optim::RMSpropParamState& state, const auto& field) {
+  field("step", state.step());
+  field("square_avg", state.square_avg());
+  field("momentum_buffer", state.momentum_buffer());
+  field("grad_avg", state.grad_avg());
+}
+
+void list_fields(optim::AdagradOptions& options, const auto& field) {
+  field("lr", options.lr());
+  field("lr_decay", options.lr_decay());
+  field("weight_decay", options.weight_decay());
+  field("initial_accumulator_value", options.initial_accumulator_value());
+  field("eps", options.eps());
+}
+
+void list_fields(optim::AdagradParamState& state, const auto& field) {
+  field("step", state.step());
+  field("sum", state.sum());
+}
+
+void with_option(optim::OptimizerOptions& options, std::string_view name, const auto& action) {
+  std::vector<std::string_view> known;
+  const auto visit = [&](auto* typed) {
+    if (typed == nullptr) return;
+    list_fields(*typed, [&](const char* field, auto& value) {
+      known.emplace_back(field);
+      if (field == name) action(value);
+    });
+  };
+  visit(dynamic_cast<optim::SGDOptions*>(&options));
+  visit(dynamic_cast<optim::AdamOptions*>(&options));
+  visit(dynamic_cast<optim::AdamWOptions*>(&options));
+  visit(dynamic_cast<optim::RMSpropOptions*>(&options));
+  visit(dynamic_cast<optim::AdagradOptions*>(&options));
+  if (known.empty()) known.emplace_back("lr");
+  if (std::ranges::count(known, name) == 0) detail::fail_on_option(name, known);
+}
+
+/// Saves and loads one kind of optimizer.
+template <class Options, class State>
+class Archive {
+ public:
+  Archive(const DataParallelBase& model, optim::Optimizer& optimizer) : optimizer_(optimizer) {
+    std::unordered_map<const c10::TensorImpl*, std::string> names;
+    for (const auto& [name, tensor] : model.named_parameters()) names.try_emplace(tensor.unsafeGetTensorImpl(), name);
+    for (size_t group = 0; group < optimizer.param_groups().size(); ++group) {
+      for (const at::Tensor& parameter : optimizer.param_groups()[group].params()) {
+        members_.push_back({detail::state_key(names.at(parameter.unsafeGetTensorImpl()), ""), parameter, group});
+      }
+    }
+  }
+
+  [[nodiscard]] StateDict save() const {
+    StateDict saved = save_groups();
+    for (const Member& member : members_) {
+      const auto state = optimizer_.state().find(member.parameter.unsafeGetTensorImpl());
+      if (state == optimizer_.state().end()) continue;
+      list_fields(static_cast<State&>(*state->second), [&]<class Value>(const char* name, const Value& value) {
+        if constexpr (std::same_as<Value, at::Tensor>) {
+          if (!value.defined()) return;
+        }
+        saved.set(member.prefix + name, value);
+      });
+    }
+    return saved;
+  }
+
+  void load(const StateDict& saved) const {
+    detail::check_optimizer_state(expect(saved), saved);
+    list_options([&]<class Value>(const std::string& name, Value& value) {
+      value = static_cast<Value>(saved.get<double>(name));
+    });
+    optimizer_.state().clear();
+    for (const Member& member : members_) {
+      auto state = std::make_unique<State>();
+      bool found = false;
+      list_fields(*state, [&]<class Value>(const char* name, Value& value) {
+        if (!saved.contains(member.prefix + name)) return;
+        found = true;
+        value = saved.get<Value>(member.prefix + name);
+        if constexpr (std::same_as<Value, at::Tensor>) value = at::empty_like(member.parameter.detach()).copy_(value);
+      });
+      if (found) optimizer_.state()[member.parameter.unsafeGetTensorImpl()] = std::move(state);
+    }
+  }
+
+ private:
+  struct Member {
+    std::string prefix;
+    at::Tensor parameter;
+    size_t group;
+  };
+
+  void list_options(const auto& field) const {
+    for (size_t group = 0; group < optimizer_.param_groups().size(); ++group) {
+      list_fields(static_cast<Options&>(optimizer_.param_groups()[group].options()),
+                  [&](const char* name, auto& value) { field(detail::group_key(group, name), value); });
+    }
+  }
+
+  [[nodiscard]] StateDict save_groups() const {
+    StateDict saved;
+    list_options([&](const std::string& name, auto value) { saved.set(name, static_cast<double>(value)); });
+    for (const Member& member : members_) saved.set(member.prefix + "group", member.group);
+    return saved;
+  }
+
+  /// The shapes and types that the entries of `saved` should have. Which of them exist depends on the steps so far.
+  [[nodiscard]] StateDict expect(const StateDict& saved) const {
+    StateDict wanted = save_groups();
+    State blank;
+    for (const Member& member : members_) {
+      list_fields(blank, [&]<class Value>(const char* name, const Value& /*value*/) {
+        if (!saved.contains(member.prefix + name)) return;
+        if constexpr (std::same_as<Value, at::Tensor>) {
+          wanted.set(member.prefix + name, member.parameter.detach());
+        } else {
+          wanted.set(member.prefix + name, Value());
+        }
+      });
+    }
+    return wanted;
+  }
+
+  optim::Optimizer& optimizer_;
+  std::vector<Member> members_;
+};
+
+template <class Action>
+auto with_archive(const DataParallelBase& model, optim::Optimizer& optimizer, const Action& action) {
+  if (dynamic_cast<optim::SGD*>(&optimizer))
+    return action(Archive<optim::SGDOptions, optim::SGDParamState>(model, optimizer));
+  if (dynamic_cast<optim::Adam*>(&optimizer))
+    return action(Archive<optim::AdamOptions, optim::AdamParamState>(model, optimizer));
+  if (dynamic_cast<optim::AdamW*>(&optimizer))
+    return action(Archive<optim::AdamWOptions, optim::AdamWParamState>(model, optimizer));
+  if (dynamic_cast<optim::RMSprop*>(&optimizer))
+    return action(Archive<optim::RMSpropOptions, optim::RMSpropParamState>(model, optimizer));
+  if (dynamic_cast<optim::Adagrad*>(&optimizer))
+    return action(Archive<optim::AdagradOptions, optim::AdagradParamState>(model, optimizer));
+  fail("cannot save the state of ", c10::demangle(typeid(optimizer).name()),
+       ". Use SGD, Adam, AdamW, RMSprop or Adagrad, or implement lockstep::Optimizer for it");
+}
+
+}  // namespace
+
+double TorchOptimizer::option(size_t group, std::string_view name) const {
+  detail::check_group(*this, group);
+  optim::OptimizerOptions& options = optimizer_->param_groups()[group].options();
+  if (name == "lr") return options.get_lr();
+  double found = 0;
+  with_option(options, name, [&](auto value) { found = static_cast<double>(value); });
+  return found;
+}
+
+void TorchOptimizer::set_option(size_t group, std::string_view name, double value) {
+  detail::check_group(*this, group);
+  optim::OptimizerOptions& options = optimizer_->param_groups()[group].options();
+  if (name == "lr") {
+    options.set_lr(value);
+  } else {
+    with_option(options, name, [&]<class Value>(Value& held) { held = static_cast<Value>(value); });
+  }
+}
+
+StateDict TorchOptimizer::state_dict() const {
+  return with_archive(model_, *optimizer_, [](const auto& archive) { return archive.save(); });
+}
+
+void TorchOptimizer::load_state_dict(const StateDict& state) {
+  with_archive(model_, *optimizer_, [&](const auto& archive) { archive.load(state); });
+}
+
+}  // namespace lockstep
