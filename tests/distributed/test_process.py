@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from jobs import CORES, MPIRUN, Job, free_port, launch, listening_addresses, succeed
+from jobs import CORES, MPIRUN, Job, free_port, launch, listening_addresses, run, succeed
 
 
 @pytest.fixture(autouse=True)
@@ -18,6 +18,13 @@ def _no_thread_setting(monkeypatch):
 def test_info_is_printed_once_and_errors_whole_with_their_rank():
     lines = succeed([*launch(4), "scenario", "--case", "log"]).output.splitlines()
     assert sorted(lines) == ["[rank 3] error: trouble " + "x" * 100_000, "news {} of 100%"]
+
+
+def test_a_job_without_a_network_prints_nothing_about_it():
+    offline = ["unshare", "--map-root-user", "--net", "sh", "-ec", 'ip link set lo up; exec "$@"', "sh"]
+    if run([*offline, "true"]).status != 0:
+        pytest.skip("network namespaces are not allowed here")
+    assert succeed([*offline, *launch(2), "scenario", "--case", "log"]).output == "news {} of 100%\n"
 
 
 def test_every_rank_can_log():

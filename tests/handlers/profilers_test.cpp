@@ -192,8 +192,10 @@ TEST(Profilers, PrintOnceIfASignalFollowsTheLastIteration) {
   timed.engine.attach(BasicTimeProfiler());
   timed.engine.attach(Checkpointer({.folder = folder.path()}));
   timed.engine.on(Event::Completed, [] { ASSERT_EQ(std::raise(SIGUSR1), 0); });
+  log::set_level(log::Level::Info);
   ::testing::internal::CaptureStderr();
   EXPECT_THROW(timed.engine.run(std::vector<int>(2)), Stopped);
+  log::set_level(log::Level::Error);
   const std::string printed = ::testing::internal::GetCapturedStderr();
   EXPECT_TRUE(holds(printed, {"Dataflow"}));
   EXPECT_EQ(printed.find("Dataflow"), printed.rfind("Dataflow"));

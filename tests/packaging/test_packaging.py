@@ -63,6 +63,7 @@ def test_the_starter_builds_against_the_archive(installed, tmp_path):
     assert "all-reduce" in succeed([installed / "bin/lockstep", "doctor"]).output.lower()
 
 
+@pytest.mark.alone
 @pytest.mark.timeout(850)
 def test_the_starter_builds_lockstep_from_git_with_the_optional_parts_off(tmp_path):
     repository = tmp_path / "repository"
