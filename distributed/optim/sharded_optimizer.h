@@ -100,14 +100,8 @@ template <class Options>
 class ShardedOptimizerWith : public ShardedOptimizer {
  public:
   /// They may be changed between steps, in the same way on every rank.
-  Options& options(size_t group = 0) {
-    detail::check_group(*this, group);
-    return options_[group];
-  }
-  [[nodiscard]] const Options& options(size_t group = 0) const {
-    detail::check_group(*this, group);
-    return options_[group];
-  }
+  Options& options(size_t group = 0) { return editable_options(group); }
+  [[nodiscard]] const Options& options(size_t group = 0) const { return editable_options(group); }
 
   [[nodiscard]] size_t group_count() const override { return options_.size(); }
 
