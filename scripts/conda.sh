@@ -45,5 +45,5 @@ add_linters() {
   [[ -n ${CONDA_PREFIX:-} ]] || die "the linters and the fuzzer come from conda-forge, and need its compiler." \
     "Install micromamba, mamba or conda, and leave LOCKSTEP_DEPENDENCIES unset."
   conda_environment_for "$root/.ci/linters.yml" "the linters"
-  export LOCKSTEP_LINTERS=$prefix/bin LOCKSTEP_TIDY_CACHE=$cache/tidy
+  export LOCKSTEP_LINTERS=$prefix/bin LOCKSTEP_TIDY_CACHE=$cache/tidy MYPY_CACHE_DIR=$cache/mypy
 }
