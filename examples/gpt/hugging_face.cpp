@@ -18,9 +18,14 @@ using nlohmann::json;
 constexpr uint64_t kMostJsonBytes = uint64_t{256} << 20U;
 
 json read_json(const std::filesystem::path& path) {
-  const json value = json::parse(lockstep::read_file(path, kMostJsonBytes), nullptr, /*allow_exceptions=*/false);
-  if (!value.is_object()) throw Error(quote(path.string()), " is not a JSON object. Download it again");
-  return value;
+  std::string reason = "it holds another kind of value";
+  try {
+    if (json value = json::parse(lockstep::read_file(path, kMostJsonBytes)); value.is_object()) return value;
+  } catch (const json::exception& error) {
+    constexpr size_t kLongestReason = 300;  // It quotes the text that it could not read.
+    reason = lockstep::printable(std::string_view(error.what()).substr(0, kLongestReason));
+  }
+  throw Error(quote(path.string()), " is not a JSON object: ", reason, ". Mend it, or download it again");
 }
 
 /// GPT-2's vocabulary writes a byte as itself if that is a visible Latin-1 character, and the others from U+0100 on.

@@ -170,6 +170,7 @@ MISTAKES = {
     "text-for-a-number": (edit_config(n_layer="1"), [], "n_layer"),
     "other-shape": (edit_config(n_layer=2), [], "does not fit the model"),
     "web-page": (lambda folder: (folder / "tiny/config.json").write_text("<html>"), [], "not a JSON object"),
+    "trailing-comma": (lambda folder: (folder / "tiny/config.json").write_text('{"a": 1,\n}'), [], "line 2, column 1"),
     "no-weights": (lambda folder: (folder / "tiny/model.safetensors").unlink(), [], "model.safetensors"),
     "other-tokenizer": (
         lambda folder: save_file({"tokens": torch.arange(60)}, folder / "tokens"),
