@@ -12,7 +12,8 @@ install_system_packages buildah debootstrap debian-archive-keyring iproute2
 scratch=$(mktemp -d /var/tmp/lockstep-container.XXXXXX)
 trap 'rm -rf --one-file-system "$scratch"' EXIT
 chmod a+x "$scratch"
-export BUILDAH_ISOLATION=chroot STORAGE_DRIVER=vfs TMPDIR=$scratch
+export BUILDAH_ISOLATION=chroot TMPDIR=$scratch
+# With a store of its own, buildah picks overlays where they work, and otherwise copies.
 buildah=(buildah --root "$scratch/storage" --runroot "$scratch/state")
 
 # The base trusts the certificates that this machine has added, and downloads models as this machine does.
