@@ -17,8 +17,9 @@ from typing import TypeVar
 RANKS = 2
 LONGEST_WAIT_SECONDS = 900
 
-# Any text serves, and every Python has this one: its manual's help topics, of about half a megabyte.
 BUILD = Path(__file__).resolve().parent.parent / "build"
+
+# Any text serves, and every Python has this one: its manual's help topics, of about half a megabyte.
 TEXT = Path(os.__file__).parent / "pydoc_data" / "topics.py"
 
 LAUNCH = ["lockstep", "launch", "-n", str(RANKS)]

@@ -147,7 +147,7 @@ def test_a_bad_data_file_gives_one_message(small, tmp_path, case):
         (["--lr", "nan"], "--lr must be a number"),
         (["--model", "resnet"], "one of mlp, cnn, not 'resnet'"),
         (["--epoch", "1"], "--epoch"),
-        (["--backend", "nccl"], "nccl back end is not available"),
+        (["--backend", "nccl"], "nccl back end is not available: this program was built without CUDA"),
         (["--precision", "fp8"], "one of fp32, bf16, fp16, not 'fp8'"),
         (["--benchmark-dataflow", "0"], "--benchmark-dataflow must be a whole number from 1 up"),
         (["--backend", "mpi"], "needs mpirun"),

@@ -47,6 +47,7 @@ def test_a_cpu_tensor_does_not_meet_a_gpu_tensor():
     assert "rank 0: all_reduce(sum, float32[3], on a GPU)\n  rank 1: all_reduce(sum, float32[3])" in job.output
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize(
     ("ranks", "case", "message"),
     [
@@ -56,11 +57,11 @@ def test_a_cpu_tensor_does_not_meet_a_gpu_tensor():
         (2, "other-size", "the ranks disagree"),
         (2, "nccl-error", "failed on rank 1: reduce_scatter(sum, float32[128], on a GPU) for gradient bucket 0 failed"),
         (2, "stuck-gpu", "failed on rank 1: its GPU did not reach"),
-        (1, "stuck-gpu", "gradient bucket 0 within the timeout of 3 s"),
+        (1, "stuck-gpu", "gradient bucket 0 within the timeout of 2 s"),
     ],
 )
 def test_a_failure_ends_the_job_with_one_message(ranks, case, message):
-    with Job([*launch(ranks), "gpu_scenario", "--case", case, "--timeout", 3], gpus(2)) as job:
+    with Job([*launch(ranks), "gpu_scenario", "--case", case, "--timeout", 2], gpus(2)) as job:
         job.wait_for("looping")
         job.finish(15)
     assert_one_error(job, message)
