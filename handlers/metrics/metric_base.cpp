@@ -22,7 +22,7 @@ void MetricBase::update(const at::Tensor& predictions, const at::Tensor& targets
 void MetricBase::detail_bind(EngineBase& engine, const std::string& name) {
   if (world_) detail::fail(name_, " is already attached. Attach a new one as ", quote(name));
   name_ = "the metric " + quote(name);
-  world_ = engine.world().value_or(World::alone());
+  world_ = engine.world() ? *engine.world() : World::alone();
 }
 
 void MetricBase::attach_handlers(EngineBase& engine, const std::string& name, const MetricUsage& usage, Reader read) {

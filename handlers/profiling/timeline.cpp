@@ -32,7 +32,7 @@ class Timeline::Recorder final : public Tracer, public std::enable_shared_from_t
   void attach_to(EngineBase& engine) {
     detail::EngineHooks& hooks = engine.detail_hooks();
     // A span can keep this alive on the communication thread, where a World must not die, so the hooks hold that.
-    const World world = engine.world().value_or(World::alone());
+    const World world = engine.world() ? *engine.world() : World::alone();
     hooks.at_boundary.emplace_back([this, world](EngineBase& running, const detail::Boundary& boundary) {
       if (boundary.after == After::Start) start(running, world);
       if (boundary.after == After::Iteration && is_started_) close_iteration(world);
