@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -48,6 +49,7 @@ class Contender:
 
     # What goes before the command on each host.
     launchers: Sequence[list[str]] = (LAUNCH,)
+    ranks: int = RANKS
 
 
 class Job:
@@ -57,7 +59,7 @@ class Job:
         self.name = contender.name
         self.errors = folder / "errors"
         self.pipes = []
-        for rank in range(RANKS):
+        for rank in range(contender.ranks):
             os.mkfifo(folder / str(rank))
             self.pipes.append(os.open(folder / str(rank), os.O_RDWR))
         environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | contender.variables
@@ -143,22 +145,33 @@ def in_turns(items: Sequence[Item], rounds: int) -> Iterator[Item]:
         yield from items if number % 2 == 0 else reversed(items)
 
 
-def hold_contest(
+def take_turns(
     contenders: list[Contender], rounds: int, *flags: object, settle: Callable[[Job], Report] = lambda _job: {}
 ) -> dict[str, Score]:
     """`settle` is called whenever a job has paused, and adds to its report."""
     scores = {contender.name: Score() for contender in contenders}
-    with contextlib.ExitStack() as stack:
-        jobs = []
-        for contender in contenders:
-            jobs.append(stack.enter_context(started(contender, *flags, "--turns", rounds)))
-            jobs[-1].report()
-            settle(jobs[-1])
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool, contextlib.ExitStack() as stack:
+        jobs = [stack.enter_context(started(contender, *flags, "--turns", rounds)) for contender in contenders]
+        for job in jobs:
+            job.report()
+            settle(job)
         for job in in_turns(jobs, rounds):
             scores[job.name].turns.append(job.take_turn() | settle(job))
-        for job in jobs:
-            scores[job.name].end = job.finish()
+        for job, end in zip(jobs, pool.map(Job.finish, jobs), strict=True):
+            scores[job.name].end = end
+    return scores
+
+
+def check_losses(scores: dict[str, Score]) -> None:
     losses = {name: score.end["test_loss"] for name, score in scores.items() if "test_loss" in score.end}
     if not all(abs(one - other) <= LOSS_TOLERANCE for one in losses.values() for other in losses.values()):
         sys.exit(f"The test losses differ by more than {LOSS_TOLERANCE}, so the times do not compare: {losses}")
+
+
+def hold_contest(
+    contenders: list[Contender], rounds: int, *flags: object, settle: Callable[[Job], Report] = lambda _job: {}
+) -> dict[str, Score]:
+    """Turns on one workload, which all must learn equally well."""
+    scores = take_turns(contenders, rounds, *flags, settle=settle)
+    check_losses(scores)
     return scores

@@ -10,6 +10,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -89,6 +90,32 @@ def make_gloo_polite() -> None:
             os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
+def graphed(learn: Callable[[Batch], None], device: torch.device) -> Callable[[Batch], None]:
+    """The whole step as one CUDA graph, once three have warmed it up on a side stream."""
+    graph, aside = torch.cuda.CUDAGraph(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    fixed: list[torch.Tensor] = []
+    steps = itertools.count()
+
+    def step(batch: Batch) -> None:
+        if not fixed:
+            fixed.extend(torch.empty_like(part, device=device) for part in batch)
+        for target, part in zip(fixed, batch, strict=True):
+            target.copy_(part, non_blocking=True)
+        number = next(steps)
+        if number < 3:
+            torch.cuda.synchronize()
+            with torch.cuda.stream(aside):
+                learn((fixed[0], fixed[1]))
+            torch.cuda.synchronize()
+            return
+        if number == 3:
+            with torch.cuda.graph(graph, stream=aside, capture_error_mode="thread_local"):
+                learn((fixed[0], fixed[1]))
+        graph.replay()
+
+    return step
+
+
 def load_workload(arguments: argparse.Namespace) -> tuple[torch.nn.Module, Callable[[str], Batch], int]:
     """The model, what gives the part "train" or "t10k" of its data, and the usual batch size."""
     if arguments.model in ("mlp", "cnn"):
@@ -108,9 +135,15 @@ def measure(arguments: argparse.Namespace, device: torch.device) -> None:
     if arguments.tuned:
         module = module.to(memory_format=torch.channels_last)
         make_gloo_polite()
+        torch.autograd.set_multithreading_enabled(False)
     bucket_mebibytes = arguments.bucket_bytes and arguments.bucket_bytes / (1 << 20)
-    model = DistributedDataParallel(module, gradient_as_bucket_view=arguments.tuned, bucket_cap_mb=bucket_mebibytes)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=arguments.tuned or None)
+    model = module
+    if not arguments.no_ddp:
+        model = DistributedDataParallel(module, gradient_as_bucket_view=arguments.tuned, bucket_cap_mb=bucket_mebibytes)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), lr=1e-3, fused=arguments.tuned or None, capturable=arguments.cuda_graph
+    )
+    autocast = torch.autocast(device.type, torch.bfloat16) if arguments.precision == "bf16" else nullcontext()
     forward = torch.compile(model) if arguments.compiled else model
     stopwatch = Stopwatch(arguments)
 
@@ -119,11 +152,18 @@ def measure(arguments: argparse.Namespace, device: torch.device) -> None:
             state = {"model": module.state_dict(), "optimizer": optimizer.state_dict()}
             torch.save(state, arguments.checkpoints / f"{stopwatch.done}.pt")
 
-    def step(batch: Batch) -> None:
-        inputs, targets = (part.pin_memory().to(device, non_blocking=True) for part in batch) if on_gpu else batch
+    def learn(batch: Batch) -> None:
+        inputs, targets = (part.to(device, non_blocking=True) for part in batch) if on_gpu else batch
         optimizer.zero_grad()
-        cross_entropy(forward(inputs), targets.flatten()).backward()  # type: ignore[no-untyped-call]
+        with autocast:
+            loss = cross_entropy(forward(inputs), targets.flatten())
+        loss.backward()  # type: ignore[no-untyped-call]
         optimizer.step()
+
+    train_on = graphed(learn, device) if arguments.cuda_graph else learn
+
+    def step(batch: Batch) -> None:
+        train_on((batch[0].pin_memory(), batch[1].pin_memory()) if on_gpu else batch)
         stopwatch.end_step(save)
 
     batch_size = arguments.batch_size or usual_batch_size
@@ -133,8 +173,9 @@ def measure(arguments: argparse.Namespace, device: torch.device) -> None:
     if dist.get_rank() == 0 and not arguments.no_test:
         inputs, targets = (part.to(device) for part in test_set)
         with torch.no_grad():
-            logits = torch.cat([module(part) for part in torch.split(inputs, 250)])
-        stopwatch.figures["test_loss"] = cross_entropy(logits, targets.flatten()).item()
+            parts = zip(inputs.split(32), targets.split(32), strict=True)
+            sums = [cross_entropy(module(rows), labels.flatten(), reduction="sum") for rows, labels in parts]
+        stopwatch.figures["test_loss"] = torch.stack(sums).sum().item() / targets.numel()
     stopwatch.report()
 
 
@@ -155,13 +196,16 @@ def main() -> None:
     parser.add_argument("--tuned", action="store_true")
     parser.add_argument("--compiled", action="store_true")
     parser.add_argument("--plain-loop", action="store_true", help="without Ignite")
+    parser.add_argument("--no-ddp", action="store_true", help="the bare model, for one rank")
+    parser.add_argument("--cuda-graph", action="store_true", help="the whole step as a graph, with --no-ddp")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     arguments = parser.parse_args()
     device = torch.device("cpu")
     if arguments.device == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if arguments.device == "cuda" else "gloo")
+    dist.init_process_group("nccl" if arguments.device == "cuda" and not arguments.no_ddp else "gloo")
     measure(arguments, device)
     dist.barrier()
     dist.destroy_process_group()

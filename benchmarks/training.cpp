@@ -21,6 +21,7 @@ struct Settings {
   std::filesystem::path pipes;
   std::filesystem::path checkpoints;
   std::string model = "mlp";
+  std::string precision = "fp32";
   int64_t warm_up = 10;
   int64_t turns = 1;
   int64_t steps = 300;
@@ -115,7 +116,8 @@ void time_training(const lockstep::World& world, const Settings& settings, const
       world, workload.module,
       {.bucket_bytes = settings.bucket_bytes, .overlap = !settings.no_overlap, .channels_last = true});
   lockstep::AdamW optimizer(model, {.lr = 1e-3});
-  auto trainer = lockstep::supervised_trainer(model, optimizer, workload.loss);
+  auto trainer = lockstep::supervised_trainer(model, optimizer, workload.loss,
+                                              {.precision = lockstep::parse_precision(settings.precision)});
   if (!settings.checkpoints.empty()) {
     trainer.attach(lockstep::Checkpointer(
         {.folder = settings.checkpoints, .every_iterations = settings.steps, .at_end = false, .keep_last = 1}));
@@ -149,7 +151,11 @@ void time_floor(const lockstep::World& world, const Settings& settings, const au
   for (int64_t step = 0; step < stopwatch.total_steps(); ++step) {
     stopwatch.start_step();
     model->zero_grad();
-    workload.loss(model->forward(batch.inputs), batch.targets).mean.backward();
+    std::optional<lockstep::Autocast> autocast(std::in_place, world.device(),
+                                               lockstep::parse_precision(settings.precision));
+    const at::Tensor loss = workload.loss(model->forward(batch.inputs), batch.targets).mean;
+    autocast.reset();
+    loss.backward();
     stopwatch.end_step();
   }
   stopwatch.finish(nlohmann::json::object());
@@ -163,6 +169,7 @@ int main(int argc, char** argv) {
   flags.add("--data", settings.data, "Folder of Fashion-MNIST", "FASHION_MNIST_DIR");
   flags.add("--text", settings.text, "File for gpt and distilgpt2");
   flags.add("--model", settings.model, "Workload", {"mlp", "cnn", "gpt", "distilgpt2"});
+  flags.add("--precision", settings.precision, "Of the forward pass", {"fp32", "bf16"});
   flags.add("--warm-up", settings.warm_up, "Steps before the first turn", 1);
   flags.add("--turns", settings.turns, "Timed runs of steps", 0);
   flags.add("--steps", settings.steps, "Steps in a turn", 1);

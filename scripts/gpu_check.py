@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-import statistics
 import struct
 import subprocess
 import sys
@@ -16,7 +15,10 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
-TIMEOUT = 300
+TIMEOUT = 600
+
+# NCCL lets ranks share a GPU if it takes them for different hosts, which then talk over loopback.
+AS_SEPARATE_HOSTS = ["sh", "-c", 'NCCL_HOSTID=host$RANK exec "$@"', "sh"]
 
 
 class SkippedError(Exception):
@@ -58,7 +60,6 @@ class Machine:
         self.simulated = simulated_gpus > 0
         self.gpus = simulated_gpus or torch.cuda.device_count()
         self.is_packed = programs.parent == ROOT
-        self.own_libraries = os.environ.get("LD_LIBRARY_PATH", "")
         self.environment = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "NCCL_SOCKET_IFNAME": "lo"}
         if self.simulated:
             self.environment["SIMULATED_GPUS"] = str(simulated_gpus)
@@ -67,7 +68,8 @@ class Machine:
             self.environment["FASHION_MNIST_DIR"] = str(write_stand_in_data(scratch / "data"))
         if self.is_packed:
             packages = Path(torch.__file__).parent.parent
-            folders = [packages / "torch/lib", *packages.glob("nvidia/*/lib"), ROOT / "lib", self.own_libraries]
+            own = self.environment["PEER_LIBRARY_PATH"] = os.environ.get("LD_LIBRARY_PATH", "")
+            folders = [packages / "torch/lib", *packages.glob("nvidia/*/lib"), ROOT / "lib", own]
             self.environment["LD_LIBRARY_PATH"] = ":".join(str(folder) for folder in folders if folder)
 
     def run(self, *command: object, fails: bool = False) -> str:
@@ -96,8 +98,8 @@ class Machine:
         return self.scratch / out
 
 
-def suites(machine: Machine, launcher: list[object], backend: str) -> str:
-    output = machine.run(*launcher, "gpu_tests", "--gtest_brief=1", "--device", "cuda", "--backend", backend)
+def suites(machine: Machine, launcher: list[object], backend: str, *flags: str) -> str:
+    output = machine.run(*launcher, "gpu_tests", "--gtest_brief=1", "--device", "cuda", "--backend", backend, *flags)
     counts = dict(re.findall(r"^\[ +(PASSED|SKIPPED) +\] (\d+) test", output, re.MULTILINE))
     require(int(counts.get("PASSED", 0)) > 0, f"no test ran:\n{output}")
     return f"{counts['PASSED']} tests, and {counts.get('SKIPPED', 0)} that do not apply"
@@ -110,6 +112,11 @@ def nccl_on_one_rank(machine: Machine) -> str:
 def nccl_on_several_gpus(machine: Machine) -> str:
     machine.need(2)
     return suites(machine, ["lockstep", "launch", "-n", min(machine.gpus, 4)], "nccl")
+
+
+def nccl_on_ranks_that_share_a_gpu(machine: Machine) -> str:
+    machine.need_real()
+    return suites(machine, ["lockstep", "launch", "-n", 3, *AS_SEPARATE_HOSTS], "nccl", "--gtest_filter=-GpuTimers*")
 
 
 def gloo_on_two_ranks(machine: Machine) -> str:
@@ -131,17 +138,34 @@ def two_nccl_ranks_on_one_gpu(machine: Machine) -> str:
     return "refused"
 
 
+def expect_failure(machine: Machine, ranks: int, case: str, *messages: str) -> None:
+    hosts = AS_SEPARATE_HOSTS if ranks > machine.gpus else []
+    timeout = 2 if machine.simulated else 10
+    output = machine.launch(ranks, *hosts, "gpu_scenario", "--case", case, "--timeout", timeout, fails=True)
+    require(all(text in output for text in ("looping", *messages)) and "terminate called" not in output, output)
+
+
 def failures_end_the_job(machine: Machine) -> str:
-    ranks = min(machine.gpus, 2)
-    cases = {"throw": "out of cheese"}
-    if ranks > 1:
-        cases |= {"crash": "rank 1 died", "freeze": "rank 1 stopped responding", "other-size": "the ranks disagree"}
+    if machine.simulated:
+        machine.need(2)
+    cases = {
+        "throw": "out of cheese",
+        "crash": "rank 1 died",
+        "freeze": "rank 1 stopped responding",
+        "other-size": "the ranks disagree",
+    }
     for case, message in cases.items():
-        output = machine.launch(
-            ranks, "gpu_scenario", "--case", case, "--timeout", 2 if machine.simulated else 20, fails=True
-        )
-        require(message in output and "looping" in output, output)
+        expect_failure(machine, 2, case, message)
     return ", ".join(cases)
+
+
+def gpu_faults_end_the_job(machine: Machine) -> str:
+    machine.need_real()
+    expect_failure(machine, 1, "bad-label", "device-side assert")
+    expect_failure(machine, 2, "bad-label", "failed on rank 1", "device-side assert")
+    expect_failure(machine, 1, "stuck-gpu", "its GPU did not reach")
+    expect_failure(machine, 2, "stuck-gpu", "failed on rank 1", "its GPU did not reach")
+    return "an assertion and a stall, on 1 and 2 ranks"
 
 
 def the_example_matches_the_cpu(machine: Machine) -> str:
@@ -174,33 +198,24 @@ def upload_bandwidth(machine: Machine) -> str:
     return f"{megabytes:.0f} MB at {pinned:.1f} GB/s pinned, {pageable:.1f} GB/s pageable"
 
 
-def cnn_beside_python(machine: Machine) -> str:
+def steps_beside_python(machine: Machine) -> str:
     machine.need_real()
-    flags: list[object] = ["--model", "cnn", "--steps", 400, "--device", "cuda"]
-    peer = ["env", f"LD_LIBRARY_PATH={machine.own_libraries}", sys.executable, ROOT / "benchmarks/peer.py"]
-    commands: dict[str, list[object]] = {"Lockstep": ["bench_training"], "Python": [*peer, "--tuned", "--plain-loop"]}
-    results: dict[str, list[dict[str, float]]] = {name: [] for name in commands}
-    for _ in range(5):
-        for name, command in commands.items():
-            results[name].append(json.loads(machine.launch(machine.gpus, *command, *flags).splitlines()[-1]))
-    ours, theirs = results.values()
-    require(abs(ours[0]["test_loss"] - theirs[0]["test_loss"]) <= 0.1, f"the losses differ: {results}")
-    ratios = [their["ms_per_step"] / our["ms_per_step"] for our, their in zip(ours, theirs, strict=True)]
-    times = [f"{name} {statistics.median(run['ms_per_step'] for run in runs):.3f} ms" for name, runs in results.items()]
-    return f"{', '.join(times)} a step: {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    return "\n" + machine.run(sys.executable, ROOT / "benchmarks/gpu.py", "--gpus", machine.gpus)
 
 
 CHECKS: list[Callable[[Machine], str]] = [
     nccl_on_one_rank,
     nccl_on_several_gpus,
+    nccl_on_ranks_that_share_a_gpu,
     gloo_on_two_ranks,
     under_mpirun,
     two_nccl_ranks_on_one_gpu,
     failures_end_the_job,
+    gpu_faults_end_the_job,
     the_example_matches_the_cpu,
     each_precision_learns,
     upload_bandwidth,
-    cnn_beside_python,
+    steps_beside_python,
 ]
 
 

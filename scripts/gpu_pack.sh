@@ -9,7 +9,7 @@ left_to_the_machine='^lib(c|m|mvec|dl|pthread|rt|resolv|util|gomp|cuda)\.so'
 rm -rf "$folder"
 mkdir -p "$folder"/{bin,lib,scripts,benchmarks}
 cp "$root/scripts/gpu_check.py" "$folder/scripts"
-cp "$root"/benchmarks/{peer,workloads}.py "$folder/benchmarks"
+cp "$root"/benchmarks/{contest,findings,gpu,peer,workloads}.py "$folder/benchmarks"
 for program in gpu_tests gpu_scenario simulated_train_images train_images bench_training lockstep{,-tools}; do
   strip -o "$folder/bin/$program" "$bin/$program"
   while read -r name _ path; do

@@ -7,6 +7,7 @@
 #include <c10/cuda/CUDAFunctions.h>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
+#include <lockstep/core/environment.h>
 #include <lockstep/core/text.h>
 #include <lockstep/distributed/gpu/platform.h>
 #include <lockstep/distributed/startup/store.h>
@@ -33,7 +34,9 @@ class CudaPlatform final : public GpuPlatform {
     for (const char byte : properties.uuid.bytes) {
       uuid += concat(std::hex, std::setfill('0'), std::setw(2), int{static_cast<unsigned char>(byte)});
     }
-    return concat(properties.name, ' ', uuid);
+    // NCCL takes processes that differ in this for different hosts, and then lets them share a GPU.
+    const std::optional<std::string> host = process_variable("NCCL_HOSTID");
+    return concat(properties.name, ' ', uuid, host ? " on " + *host : "");
   }
 
   /// On an error, LibTorch's own threads would pause for a minute, and then abort the process without the ranks' having

@@ -26,5 +26,5 @@ expect 77 'skipped: there is no GPU' gpu_tests
 
 # From a pack, as on a machine that has only PyTorch.
 "$root/scripts/gpu_pack.sh" "$(dirname "$(command -v train_images)")" "$scratch/pack"
-expect 0 '^10 skipped$' python "$scratch/pack/scripts/gpu_check.py"
-expect 0 '^7 passed, 3 skipped$' python "$scratch/pack/scripts/gpu_check.py" --simulate 2
+expect 0 '^12 skipped$' python "$scratch/pack/scripts/gpu_check.py"
+expect 0 '^7 passed, 5 skipped$' python "$scratch/pack/scripts/gpu_check.py" --simulate 2

@@ -79,6 +79,28 @@ void profile(const World& world, const std::string& slow) {
   lockstep::log::info("bottleneck: ", timeline.verdict().bottleneck);
 }
 
+/// A real GPU gets products that last for a minute or more.
+void occupy_gpu(const World& world) {
+  if (simulated::is_active()) return simulated::queue_endless_work();
+  const at::Tensor matrix = at::ones({20000, 20000}, world.device());
+  for (int i = 0; i < 200; ++i) static_cast<void>(matrix.mm(matrix));
+}
+
+/// A label out of range fails an assertion on the GPU, in an engine whose loader and handlers hold GPU resources.
+void train_on_a_bad_label(const World& world) {
+  const at::Tensor labels = at::zeros({400}, at::kLong);
+  labels[int64_t{5} * world.size() - 1] = 2;
+  const lockstep::DataParallel model(world, Line());
+  lockstep::AdamW optimizer(model);
+  const auto forward = [&](const at::Tensor& rows) { return rows.mm(model->weight); };
+  auto trainer = lockstep::supervised_trainer(model, optimizer, lockstep::cross_entropy, {.forward = forward});
+  trainer.attach(lockstep::StopOnNan());
+  trainer.attach(lockstep::Throughput());
+  trainer.on(lockstep::Event::IterationCompleted.once(2), [] { std::cout << "looping\n"; });
+  trainer.run(lockstep::DataLoader(world, lockstep::TensorDataset(at::ones({400, 4}), labels),
+                                   {.global_batch_size = world.size(), .workers = 1}));
+}
+
 /// Trains until the job fails, with `misbehave` in the last rank's fifth step. Each step waits for the GPU.
 void train_with(const World& world, const std::function<void()>& misbehave) {
   lockstep::DataParallel model(world, Line());
@@ -100,6 +122,7 @@ int main(int argc, char** argv) {
   return lockstep::run(argc, argv, flags, [&](const World& world) {
     if (name == "scaler") return scale_gradients(world);
     if (name.starts_with("slow-")) return profile(world, name.substr(5));
+    if (name == "bad-label") return train_on_a_bad_label(world);
     if (name == "place") {
       std::cout << lockstep::detail::concat("rank ", world.rank(), " is on ", world.device(), " of ", world, '\n');
       return;
@@ -112,7 +135,7 @@ int main(int argc, char** argv) {
         {"crash", [] { kill(getpid(), SIGKILL); }},
         {"freeze", [] { kill(getpid(), SIGSTOP); }},
         {"other-size", [&] { world.all_reduce(at::ones({7}, world.device())); }},
-        {"stuck-gpu", simulated::queue_endless_work},
+        {"stuck-gpu", [&] { occupy_gpu(world); }},
         {"nccl-error", simulated::break_next_collective}};
     train_with(world, misbehaviours.at(name));
   });
