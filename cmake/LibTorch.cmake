@@ -15,7 +15,9 @@ set(LOCKSTEP_TORCH_VERSION "${Torch_VERSION}")
 set(LOCKSTEP_TORCH_FOLDER "${Torch_DIR}")
 
 if(LOCKSTEP_WITH_CUDA AND TARGET torch_cuda AND NOT TARGET lockstep_cuda)
-  find_path(LOCKSTEP_NCCL_INCLUDE nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} "${TORCH_INSTALL_PREFIX}/../nvidia/nccl/include")
+  # A wheel's own comes before any other on the search path.
+  find_path(LOCKSTEP_NCCL_INCLUDE nccl.h PATHS "${TORCH_INSTALL_PREFIX}/../nvidia/nccl/include" NO_DEFAULT_PATH)
+  find_path(LOCKSTEP_NCCL_INCLUDE nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
   if(NOT LOCKSTEP_NCCL_INCLUDE)
     message(FATAL_ERROR "This LibTorch has CUDA, but nccl.h was not found. Set LOCKSTEP_NCCL_INCLUDE to the folder "
       "that holds it, of the NCCL version that LibTorch was built with.")

@@ -45,4 +45,8 @@ if(LOCKSTEP_WITH_CUDA AND EXISTS "${torch_folder}/lib/libtorch_cuda.so")
   target_include_directories(lockstep_cuda INTERFACE ${cuda_includes} "${LOCKSTEP_CUDA_CRT_INCLUDE}")
   target_link_libraries(lockstep_cuda INTERFACE
     "${torch_folder}/lib/libtorch_cuda.so" "${torch_folder}/lib/libc10_cuda.so" ${cuda_runtime})
+
+  # cuDNN opens NVRTC by name, and NVRTC its builtins, and neither knows the wheel's folders. Python loads them first.
+  file(GLOB opened_by_name "${packages}/nvidia/*/lib/libnvrtc.so.*" "${packages}/nvidia/*/lib/libnvrtc-builtins.so.*")
+  target_link_libraries(lockstep_cuda INTERFACE -Wl,--push-state,--no-as-needed ${opened_by_name} -Wl,--pop-state)
 endif()

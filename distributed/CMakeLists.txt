@@ -3,7 +3,7 @@ lockstep_layer(distributed
   shared_tensor.cpp world.cpp world_tensors.cpp
   backends/collectives.cpp backends/gloo.cpp backends/network.cpp backends/reduce_kernel.cpp
   backends/shared_memory.cpp backends/shared_regions.cpp backends/through_host.cpp backends/two_level.cpp
-  gpu/nccl_collectives.cpp gpu/nccl_link.cpp gpu/placement.cpp
+  gpu/fault_handler.cpp gpu/nccl_collectives.cpp gpu/nccl_link.cpp gpu/placement.cpp
   operators/batch_norm.cpp operators/gradient_loan.cpp
   optim/adamw.cpp optim/fused_update.cpp optim/optimizer.cpp optim/sgd.cpp optim/sharded_optimizer.cpp
   optim/sharded_state.cpp optim/torch_optimizer.cpp optim/torch_state.cpp optim/update_kernels.cpp

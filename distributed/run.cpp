@@ -9,6 +9,7 @@
 #include <lockstep/core/console.h>
 #include <lockstep/core/log.h>
 #include <lockstep/distributed/dispatch.h>
+#include <lockstep/distributed/gpu/fault_handler.h>
 #include <lockstep/distributed/overrides.h>
 
 namespace lockstep {
@@ -82,6 +83,12 @@ int supervise(Job& job, const std::function<void()>& body) {
   job.health().on_failure([&] {
     backstop.arm(kUnwindTime, announce, [&] { return status_for(health.failure().value_or(Failure()), rank); });
   });
+  const auto report_gpu_fault = [&](const std::string& fault) {
+    const Failure failure = job.health().raise({Alarm::Kind::Threw, rank, fault});
+    announce();
+    return status_for(failure, rank);
+  };
+  const GpuFaultHandler fault_handler([&] { return job.device(); }, report_gpu_fault);
 
   try {
     int status = kExitSuccess;

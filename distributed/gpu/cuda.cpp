@@ -5,10 +5,11 @@
 
 #include <ATen/cuda/CUDAContextLight.h>
 #include <c10/cuda/CUDAFunctions.h>
+#include <torch/csrc/cuda/nccl.h>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
 #include <lockstep/core/environment.h>
-#include <lockstep/core/text.h>
+#include <lockstep/core/error.h>
 #include <lockstep/distributed/gpu/platform.h>
 #include <lockstep/distributed/startup/store.h>
 
@@ -17,6 +18,16 @@ namespace {
 
 /// NcclLink keeps time.
 constexpr std::chrono::hours kNoTimeout{24 * 365};
+
+/// The layout of ProcessGroupNCCL's options depends on nccl.h, so another release's would corrupt memory.
+void check_nccl_header() {
+  const uint64_t built = torch::cuda::nccl::version();
+  const uint64_t major = built >> 32U;
+  const uint64_t minor = (built >> 16U) & 0xFFFFU;
+  if (major == NCCL_MAJOR && minor == NCCL_MINOR) return;
+  fail("Lockstep was built with the nccl.h of NCCL ", NCCL_MAJOR, '.', NCCL_MINOR, ", but LibTorch with that of ",
+       major, '.', minor, ". Build it again with LOCKSTEP_NCCL_INCLUDE set to the folder of that release's");
+}
 
 class CudaPlatform final : public GpuPlatform {
  public:
@@ -51,6 +62,7 @@ class CudaPlatform final : public GpuPlatform {
   }
 
   [[nodiscard]] c10::intrusive_ptr<c10d::Backend> communicator(const Store& store, int rank, int size) const override {
+    check_nccl_header();
     const auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
     options->timeout = kNoTimeout;
     return c10::make_intrusive<c10d::ProcessGroupNCCL>(store.keys, rank, size, options);

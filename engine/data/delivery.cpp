@@ -3,13 +3,23 @@
 namespace lockstep::detail {
 namespace {
 
+/// A batch for a GPU, as its loading thread leaves it.
+struct Loaded {
+  std::shared_ptr<void> batch;
+  Marker made;  ///< Of the tensors that the dataset made on the GPU, on that thread's stream.
+};
+
 Prefetcher::Make with_pinning(Prefetcher::Make load, const Delivery::Route& route) {
   if (route.device.is_cpu()) return load;
   return [load = std::move(load), route](int64_t number) {
     use_device(route.device);
     std::shared_ptr<void> batch = load(number);
-    route.for_each_tensor(batch.get(), [](at::Tensor& tensor) { tensor = pinned_copy(tensor); });
-    return batch;
+    bool is_on_gpu = false;
+    route.for_each_tensor(batch.get(), [&](at::Tensor& tensor) {
+      is_on_gpu = is_on_gpu || !tensor.is_cpu();
+      tensor = pinned_copy(tensor);
+    });
+    return std::make_shared<Loaded>(Loaded{std::move(batch), is_on_gpu ? Marker(route.device) : Marker()});
   };
 }
 
@@ -21,9 +31,11 @@ Delivery::Delivery(Prefetcher::Make load, int64_t first, int64_t end, Prefetcher
 Delivery::Upload Delivery::start_upload() {
   Upload started;
   try {
-    started.batch = loaded_.next();
-    if (!started.batch) return started;
+    const auto loaded = std::static_pointer_cast<Loaded>(loaded_.next());
+    if (!loaded) return started;
+    started.batch = loaded->batch;
     const OnStream aside(side_stream(route_.device, SideStream::Upload));
+    loaded->made.hold_current_stream();
     route_.for_each_tensor(started.batch.get(), [&](at::Tensor& tensor) {
       if (tensor.is_cpu()) tensor = tensor.to(route_.device, tensor.scalar_type(), /*non_blocking=*/true);
     });

@@ -19,6 +19,7 @@ expect() {
 }
 
 expect 0 'site-packages/torch/lib/libtorch_cuda\.so' ldd "$(command -v train_images)"
+expect 0 'site-packages/nvidia/.*/libnvrtc-builtins\.so' ldd "$(command -v train_images)"
 expect 0 'nccl \(CUDA 13\.0, NCCL 2\.' lockstep doctor
 expect 0 'Test accuracy 0\.8[3-9]' lockstep launch -n 2 train_images --model mlp --epochs 1 --out "$scratch/run"
 expect 1 'built with CUDA, but no GPU is visible' train_images --backend nccl

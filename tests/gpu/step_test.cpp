@@ -1,6 +1,7 @@
 // What a training step may ask of the host and of the streams. Its results are checked in any_device/.
 
 #include <ATen/ops/dropout.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
 
 #include <lockstep/lockstep.h>
 
@@ -60,6 +61,16 @@ TEST(GpuStep, BucketsWaitForGradientsFromEveryStream) {
     model.backward(loss, 1);
     expect_same_gradients(model, reference, 1e-4);
   }
+}
+
+/// These load NVRTC and its builtins by name.
+TEST(GpuStep, KernelsThatCompileAtRunTimeWork) {
+  if (simulated::is_active()) GTEST_SKIP() << "it needs CUDA's kernels";
+  const at::Tensor values = seeded({2, 4, 64, 64}, 1).add(2);
+  EXPECT_TRUE(close(on_device(values).lgamma(), values.lgamma(), 1e-5));
+  const at::Tensor states = on_device(values.to(at::kBFloat16));
+  EXPECT_TRUE(close(at::scaled_dot_product_attention(states, states, states).to(at::kFloat),
+                    at::scaled_dot_product_attention(values, values, values), 0.1));
 }
 
 TEST(GpuStep, AResumedRunDrawsTheSameDropout) {

@@ -114,6 +114,23 @@ TEST(GpuUploads, BatchesArriveInOrderOnWhicheverStreamTakesThem) {
   }
 }
 
+TEST(GpuUploads, ABatchMadeOnTheGpuIsAwaited) {
+  struct RowsOnGpu : Rows {
+    [[nodiscard]] static at::Tensor get(int64_t index) {
+      keep_gpu_busy(10);
+      return at::ones({kRowElements}, world().device()).mul(index + 1);
+    }
+  };
+  keep_gpu_busy(0);
+  DataLoader loader(world(), RowsOnGpu(), {.global_batch_size = world().size(), .workers = 1});
+  const detail::OnStream aside(detail::side_stream(world().device(), detail::SideStream::Communication));
+  int64_t index = world().rank();
+  for (const Batch& batch : loader) {
+    EXPECT_EQ(batch.inputs.min().item<float>(), index + 1);
+    index += world().size();
+  }
+}
+
 TEST(GpuUploads, TheNextBatchIsCopiedWhileThisOneComputes) {
   SKIP_UNLESS_SIMULATED();
   DataLoader loader(world(), Rows(), {.global_batch_size = world().size(), .workers = 1});
