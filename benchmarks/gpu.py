@@ -19,7 +19,6 @@ PEER_LIBRARIES = os.environ.get("PEER_LIBRARY_PATH", os.environ.get("LD_LIBRARY_
 TUNED = ["env", f"LD_LIBRARY_PATH={PEER_LIBRARIES}", *PEER, "--tuned", "--plain-loop"]
 COMMANDS = {
     "Lockstep": OURS,
-    "Lockstep, graph": [*OURS, "--cuda-graph"],
     "Python, tuned": TUNED,
     "Python, no DDP": [*TUNED, "--no-ddp"],
     "Python, graph": [*TUNED, "--no-ddp", "--cuda-graph"],
@@ -30,7 +29,7 @@ Row = tuple[str, str]
 
 
 def start_once(rows: list[Row], names: list[str], gpus: int) -> dict[Row, dict[str, Score]]:
-    """All start together, since a start takes longer than the turns."""
+    """All are alive together, and must fit in the GPU's memory."""
     launchers = [["lockstep", "launch", "-n", str(gpus)]]
     contenders = {}
     for (model, precision), name in itertools.product(rows, names):
@@ -58,7 +57,10 @@ def main() -> None:
     starts = []
     for number in range(arguments.starts):
         progress(f"Start {number + 1} of {arguments.starts}")
-        starts.append(start_once(rows, names, gpus))
+        start: dict[Row, dict[str, Score]] = {}
+        for model in arguments.models:
+            start |= start_once([row for row in rows if row[0] == model], names, gpus)
+        starts.append(start)
 
     def times(row: Row, name: str) -> list[float]:
         return [1000 * time for start in starts for time in start[row][name].of()]

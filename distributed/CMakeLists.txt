@@ -8,7 +8,7 @@ lockstep_layer(distributed
   optim/adamw.cpp optim/fused_update.cpp optim/optimizer.cpp optim/sgd.cpp optim/sharded_optimizer.cpp
   optim/sharded_state.cpp optim/torch_optimizer.cpp optim/torch_state.cpp optim/update_kernels.cpp
   parallel/bucket_traffic.cpp parallel/buckets.cpp parallel/figure.cpp parallel/gradient_norm.cpp
-  parallel/model_check.cpp parallel/reducer.cpp parallel/tally.cpp
+  parallel/intake.cpp parallel/model_check.cpp parallel/reducer.cpp parallel/tally.cpp
   startup/cores.cpp startup/launch_info.cpp startup/meeting.cpp startup/process_setup.cpp startup/rendezvous.cpp
   startup/slurm_hosts.cpp startup/sockets.cpp
   watchdog/channel.cpp watchdog/diagnosis.cpp watchdog/health.cpp watchdog/watchdog.cpp)

@@ -17,7 +17,8 @@ struct Plan {
   Call call;
   Work work;
 
-  /// Where its tensors are. On a GPU the work runs on the communication stream, after all that the caller has queued.
+  /// Where its tensors are. On a GPU the work follows all that the caller has queued: on the communication stream, or
+  /// for a lone rank on the caller's.
   c10::Device device = c10::kCPU;
 };
 
@@ -36,7 +37,7 @@ struct Dispatch {
     admit(world, plan.call, plan.device);
     const Span span(SpanKind::Collective, [&] { return plan.call.describe(); });
     return world.job_->executor().run([&] {
-      const Detour detour(plan.device, SideStream::Communication);
+      const Detour detour(world.size() > 1 ? plan.device : c10::kCPU, SideStream::Communication);
       return plan.work(*world.group_, plan.call);
     });
   }

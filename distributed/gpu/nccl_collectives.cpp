@@ -132,7 +132,38 @@ class NcclCollectives final : public TensorCollectives {
   int rank_;
 };
 
+class LoneCollectives final : public TensorCollectives {
+ public:
+  explicit LoneCollectives(std::function<void()> watch) : watch_(std::move(watch)) {}
+
+  void all_reduce(const at::Tensor& /*tensor*/, Reduction /*reduction*/) override { watch_(); }
+  void reduce(const at::Tensor& /*tensor*/, Reduction /*reduction*/, int /*root*/) override { watch_(); }
+  void broadcast(const at::Tensor& /*tensor*/, int /*root*/) override { watch_(); }
+  void all_gather(const at::Tensor& /*whole*/, const Partition& /*parts*/) override { watch_(); }
+
+  void reduce_scatter(const at::Tensor& /*whole*/, const Partition& /*parts*/, Reduction /*reduction*/) override {
+    watch_();
+  }
+
+  void gather(const at::Tensor& own, const at::Tensor& whole, const Partition& /*parts*/, int /*root*/) override {
+    flat_view(whole).copy_(flat_view(own));
+    watch_();
+  }
+
+  void scatter(const at::Tensor& own, const at::Tensor& whole, const Partition& /*parts*/, int /*root*/) override {
+    flat_view(own).copy_(flat_view(whole));
+    watch_();
+  }
+
+ private:
+  std::function<void()> watch_;
+};
+
 }  // namespace
+
+std::unique_ptr<TensorCollectives> make_lone_collectives(std::function<void()> watch) {
+  return std::make_unique<LoneCollectives>(std::move(watch));
+}
 
 std::unique_ptr<TensorCollectives> make_nccl_collectives(c10::intrusive_ptr<c10d::Backend> communicator,
                                                          std::function<void(const Work&)> watch) {

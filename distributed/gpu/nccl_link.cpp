@@ -3,10 +3,9 @@
 #include <algorithm>
 #include <deque>
 
-#include <torch/csrc/distributed/c10d/HashStore.hpp>
-
 #include <lockstep/core/abandoned_threads.h>
 #include <lockstep/core/error.h>
+#include <lockstep/core/random.h>
 #include <lockstep/core/stream.h>
 #include <lockstep/distributed/gpu/nccl_collectives.h>
 #include <lockstep/distributed/startup/rendezvous.h>
@@ -21,6 +20,13 @@ constexpr Seconds kAbortPatience{3};
 /// Ranks that only wait for another's GPU hold back so long, so that the rank at fault speaks first.
 constexpr Seconds kCulpritsLead{1};
 
+/// A hash, since a list of some thousand ranks would pass TCPStore's limit of 8 KB for a key.
+std::string store_prefix_for(const std::vector<int>& members) {
+  uint64_t hash = 0;
+  for (const int member : members) hash = derive_seed(hash, member);
+  return concat("nccl ", hash);
+}
+
 }  // namespace
 
 /// What the link shares with its thread.
@@ -30,11 +36,11 @@ class NcclLink::Watch {
 
   /// Only the thread whose turn it is on the Executor adds communicators, so it reads them without the lock.
   TensorCollectives& among(const std::vector<int>& members) {
+    if (members.size() == 1) return *alone_;
     const auto found = std::ranges::find(communicators_, members, &Communicator::members);
     if (found != communicators_.end()) return *found->collectives;
 
-    const auto store = members.size() == 1 ? std::make_shared<Store>(Store{c10::make_intrusive<c10d::HashStore>()})
-                                           : with_prefix(*setup_.store, "nccl " + join(members, ","));
+    const auto store = with_prefix(*setup_.store, store_prefix_for(members));
     const auto rank = static_cast<int>(std::ranges::find(members, setup_.rank) - members.begin());
     const auto backend = setup_.platform->communicator(*store, rank, static_cast<int>(members.size()));
     auto collectives = make_nccl_collectives(backend, [this](const Work& work) { add(work); });
@@ -80,7 +86,7 @@ class NcclLink::Watch {
   };
 
   struct Queued {
-    Work work;
+    Work work;  ///< Null for a lone rank, whose collective is over at its start.
     Call call;
     Marker start;  ///< Reached when this GPU has done all that comes before.
     uint64_t serial;
@@ -103,8 +109,8 @@ class NcclLink::Watch {
       if (queued_.empty()) return std::nullopt;
       Queued oldest = queued_.front();
       lock.unlock();
-      if (!oldest.work->isCompleted()) return oldest;
-      if (const std::exception_ptr error = oldest.work->exception()) {
+      if (oldest.work ? !oldest.work->isCompleted() : !oldest.start.is_reached()) return oldest;
+      if (const std::exception_ptr error = oldest.work ? oldest.work->exception() : nullptr) {
         fail(oldest.call.describe(), " failed: ", message_of(error), "\nNCCL_DEBUG=WARN shows more");
       }
       lock.lock();
@@ -161,6 +167,7 @@ class NcclLink::Watch {
   bool is_stopping_ = false;
   std::atomic<bool> is_shut_down_ = false;
   std::vector<Communicator> communicators_;
+  std::unique_ptr<TensorCollectives> alone_ = make_lone_collectives([this] { add({}); });
   std::deque<Queued> queued_;
   uint64_t serial_ = 0;
 };

@@ -20,8 +20,10 @@ struct FusedUpdate {
   /// Each parameter's steps with this one, in float32. They stand in for the step's `number`.
   std::vector<at::Tensor> step_counts;
 
-  /// Changes nothing if `skips`, a float32 number on the device, is 1.
-  void apply(const UpdateStep& step, const std::optional<at::Tensor>& skips) const;
+  /// First divides the gradients by `divisor`, in place. Changes nothing if `skips` is 1. Both are float32 numbers on
+  /// the device.
+  void apply(const UpdateStep& step, const std::optional<at::Tensor>& divisor,
+             const std::optional<at::Tensor>& skips) const;
 };
 
 }  // namespace lockstep::detail

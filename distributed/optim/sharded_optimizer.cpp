@@ -5,6 +5,7 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/ops/_foreach_add.h>
+#include <ATen/ops/rsub.h>
 
 #include <lockstep/core/random.h>
 #include <lockstep/distributed/dispatch.h>
@@ -116,12 +117,13 @@ void ShardedOptimizer::step() {
     fail("the optimizer's options, groups or cleared gradients on ", name_ranks(dissenters),
          " differ from those on rank 0. Change them, the learning rate included, on every rank");
   }
+  // Only now, since the divisor's memory must outlast its use on the communication stream.
+  if (reducer_->memory().generic && can_divide_in_place()) reducer_->note_divided();
 }
 
 void ShardedOptimizer::count_step() {
   const Buckets& memory = reducer_->memory();
   const at::Device device = reducer_->world().device();
-  std::vector<at::Tensor> counters;
   updated_.clear();
   for (Member& member : members_) {
     if (!reducer_->has_gradient(member.slot)) continue;
@@ -131,9 +133,7 @@ void ShardedOptimizer::count_step() {
     if (!uses_moments(member.group)) continue;
     static_cast<void>(moments_of(slot.bucket));  // All ranks must have them, to gather them later.
     if (member.steps++ == 0 && memory.generic) member.steps_on_device = Figure(0).tensor(device, at::kFloat);
-    if (memory.generic) counters.push_back(member.steps_on_device);
   }
-  if (!counters.empty()) at::_foreach_add_(counters, reducer_->applies().tensor(device, at::kFloat));
 }
 
 void ShardedOptimizer::update_and_publish(Collectives& host) {
@@ -158,6 +158,7 @@ void ShardedOptimizer::update_on_host(const Member& member) {
   const std::vector<at::Tensor> moments =
       uses_moments(member.group) ? moments_of(slot.bucket) : std::vector<at::Tensor>();
   const UpdateStep rule = step_of(member.group, member.steps);
+  const double scale = reducer_->scale().value();
 
   const auto update_range = [&](int64_t begin, int64_t end) {
     const int64_t offset = begin * bucket.parameters.element_size();
@@ -168,8 +169,7 @@ void ShardedOptimizer::update_on_host(const Member& member) {
       if (peer != rank) replicas.push_back(bucket.parameters_by_rank[peer] + offset);
     }
     if (!unreduced) gradients.push_back(buffer_of(bucket.gradients).data + offset);
-    UpdateRun run{buffer_of(bucket.parameters).slice(begin, end - begin), gradients, reducer_->scale().value(),
-                  replicas};
+    UpdateRun run{buffer_of(bucket.parameters).slice(begin, end - begin), gradients, scale, replicas};
     for (size_t i = 0; i < moments.size(); ++i)
       run.moments.at(i) = buffer_of(moments[i]).slice(begin - bucket.parts.start(rank), 0).data;
     apply_update(run, rule);
@@ -181,40 +181,83 @@ void ShardedOptimizer::update_on_host(const Member& member) {
 }
 
 void ShardedOptimizer::update_and_publish(TensorCollectives& ranks) {
-  std::optional<at::Tensor> skips;
-  if (const Figure& applies = reducer_->applies(); !applies.is_known()) {
-    skips = applies.tensor(reducer_->world().device()).eq(0).to(at::kFloat);
-  }
-  {
-    const Span span(SpanKind::Compute, "update");
-    for (const auto& [bucket, members] : updated_) update_with_aten(bucket, skips);
-  }
+  update_with_aten();
   const Buckets& memory = reducer_->memory();
   for (const auto& [bucket, members] : updated_) {
     ranks.all_gather(memory.buckets[bucket].parameters, memory.buckets[bucket].parts);
   }
 }
 
-void ShardedOptimizer::update_with_aten(size_t index, const std::optional<at::Tensor>& skips) {
-  const int rank = reducer_->world().rank();
-  const Bucket& bucket = reducer_->memory().buckets[index];
-  const int64_t part_start = bucket.parts.start(rank);
-  const at::Tensor gradients = reducer_->scale().times(part_of(bucket.gradients, bucket.parts, rank));
-
-  std::map<std::pair<size_t, bool>, FusedUpdate> updates;  // By group, and whether it is the parameter's first.
-  for (const Member* member : updated_.at(index)) {
-    const Slot& slot = reducer_->memory().slots[member->slot];
-    if (slot.owned_length == 0) continue;
-    FusedUpdate& update = updates[{member->group, member->steps == 1}];
-    update.parameters.push_back(slot.owned_part_of(bucket.parameters));
-    update.gradients.push_back(slot.owned_part_of(gradients, part_start));
-    if (!uses_moments(member->group)) continue;
-    update.step_counts.push_back(member->steps_on_device);
-    for (size_t i = 0; i < moment_names_.size(); ++i) {
-      update.moments.at(i).push_back(slot.owned_part_of(moments_of(index)[i], part_start));
+const std::vector<at::Tensor>& ShardedOptimizer::parts_of(Member& member) {
+  const Slot& slot = reducer_->memory().slots[member.slot];
+  const Bucket& bucket = reducer_->memory().buckets[slot.bucket];
+  std::vector<at::Tensor>& parts = member.parts;
+  if (parts.empty()) parts = {slot.owned_part_of(bucket.parameters), slot.owned_part_of(bucket.gradients)};
+  if (parts.size() == 2 && uses_moments(member.group)) {
+    for (const at::Tensor& moment : moments_of(slot.bucket)) {
+      parts.push_back(slot.owned_part_of(moment, bucket.parts.start(reducer_->world().rank())));
     }
   }
-  for (const auto& [key, update] : updates) update.apply(step_of(key.first, key.second ? 1 : 2), skips);
+  return parts;
+}
+
+/// ATen's kernels divide in float32, and leave the quotients in the buckets. Those must then hold no other gradient.
+bool ShardedOptimizer::can_divide_in_place() const {
+  const Buckets& memory = reducer_->memory();
+  size_t divided = 0;
+  for (const auto& [bucket, members] : updated_) {
+    if (memory.buckets[bucket].gradients.scalar_type() == at::kFloat) divided += members.size();
+  }
+  size_t held = 0;
+  for (size_t slot = 0; slot < memory.slots.size(); ++slot) held += reducer_->has_gradient(slot) ? 1 : 0;
+  return divided == held;
+}
+
+/// One list for all buckets keeps a GPU busy. Where gradients have to be copied, a list for each bounds the memory.
+void ShardedOptimizer::update_with_aten() {
+  const Span span(SpanKind::Compute, "update");
+  const int rank = reducer_->world().rank();
+  const auto on_device = [&](const Figure& figure) { return figure.tensor(reducer_->world().device(), at::kFloat); };
+
+  const at::Tensor applies = on_device(reducer_->applies());
+  std::vector<at::Tensor> counters;
+  for (const auto& [bucket, members] : updated_) {
+    for (const Member* member : members) {
+      if (uses_moments(member->group)) counters.push_back(member->steps_on_device);
+    }
+  }
+  if (!counters.empty()) at::_foreach_add_(counters, applies);
+
+  const bool in_place = can_divide_in_place();
+  const Figure scale = in_place ? 1 : reducer_->scale();
+  std::optional<at::Tensor> divisor;
+  std::optional<at::Tensor> skips;
+  if (in_place && !reducer_->divisor().is(1)) divisor = on_device(reducer_->divisor());
+  if (!reducer_->applies().is_known()) skips = at::rsub(applies, 1);
+
+  std::map<std::pair<size_t, bool>, FusedUpdate> updates;  // By group, and whether it is the parameter's first.
+  const auto apply_updates = [&] {
+    for (const auto& [key, update] : std::exchange(updates, {})) {
+      update.apply(step_of(key.first, key.second ? 1 : 2), divisor, skips);
+    }
+  };
+  for (const auto& [index, members] : updated_) {
+    const Bucket& bucket = reducer_->memory().buckets[index];
+    const at::Tensor scaled = in_place ? at::Tensor() : scale.times(part_of(bucket.gradients, bucket.parts, rank));
+    for (Member* member : members) {
+      const Slot& slot = reducer_->memory().slots[member->slot];
+      if (slot.owned_length == 0) continue;
+      const std::vector<at::Tensor>& parts = parts_of(*member);
+      FusedUpdate& update = updates[{member->group, member->steps == 1}];
+      update.parameters.push_back(parts[0]);
+      update.gradients.push_back(in_place ? parts[1] : slot.owned_part_of(scaled, bucket.parts.start(rank)));
+      if (!uses_moments(member->group)) continue;
+      update.step_counts.push_back(member->steps_on_device);
+      for (size_t i = 0; i < moment_names_.size(); ++i) update.moments.at(i).push_back(parts[2 + i]);
+    }
+    if (!in_place) apply_updates();
+  }
+  apply_updates();
 }
 
 }  // namespace lockstep::detail

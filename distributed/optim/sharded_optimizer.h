@@ -76,6 +76,10 @@ class ShardedOptimizer : public Optimizer {
 
     /// On the generic route, `steps` without those that the device skipped. Defined once `steps` is above 0.
     at::Tensor steps_on_device;
+
+    /// On the generic route, this rank's elements of the parameter, its gradient and each moment, kept since cutting
+    /// them costs more than launching their update.
+    std::vector<at::Tensor> parts;
   };
 
   [[nodiscard]] OptionRef find(size_t group, std::string_view name) const;
@@ -83,14 +87,16 @@ class ShardedOptimizer : public Optimizer {
   [[nodiscard]] uint64_t fingerprint() const;
   void count_step();
   void update_on_host(const Member& member);
-  void update_with_aten(size_t index, const std::optional<at::Tensor>& skips);
+  [[nodiscard]] const std::vector<at::Tensor>& parts_of(Member& member);
+  [[nodiscard]] bool can_divide_in_place() const;
+  void update_with_aten();
   void update_and_publish(Collectives& host);
   void update_and_publish(TensorCollectives& ranks);
   [[nodiscard]] StateDict options_state() const;
 
   std::shared_ptr<Reducer> reducer_;
   std::vector<Member> members_;
-  std::map<size_t, std::vector<const Member*>> updated_;  ///< In this step, by bucket.
+  std::map<size_t, std::vector<Member*>> updated_;  ///< In this step, by bucket.
   std::vector<std::string> moment_names_;
   std::vector<std::vector<at::Tensor>> moments_;  ///< For this rank's part of each bucket, made at first use.
 };

@@ -88,6 +88,7 @@ void ShardedOptimizer::load_state_dict(const StateDict& state) {
   for (Member& member : members_) {
     member.steps = state.contains(key(member, "step")) ? state.get<int64_t>(key(member, "step")) : 0;
     member.steps_on_device.reset();
+    member.parts.clear();
     if (memory.generic && member.steps > 0) {
       member.steps_on_device = Figure(static_cast<double>(member.steps)).tensor(reducer_->world().device(), at::kFloat);
     }

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/where.h>
 
 #include <lockstep/core/widen.h>
 
@@ -11,8 +12,12 @@
 namespace lockstep::detail {
 
 Figure Figure::pending(const at::Tensor& tensor) {
+  return of(tensor.detach().reshape({}).to(at::kDouble));
+}
+
+Figure Figure::of(at::Tensor tensor) {
   Figure figure;
-  figure.tensor_ = tensor.detach().reshape({}).to(at::kDouble);
+  figure.tensor_ = std::move(tensor);
   return figure;
 }
 
@@ -38,43 +43,43 @@ void Figure::scale(const at::Tensor& values) const {
 }
 
 Figure Figure::is_above(double bound) const {
-  return is_known() ? Figure(number_ > bound ? 1 : 0) : pending(tensor_.gt(bound));
+  return is_known() ? Figure(number_ > bound ? 1 : 0) : of(wide().gt(bound));
 }
 
 Figure Figure::is_finite() const {
-  return is_known() ? Figure(std::isfinite(number_) ? 1 : 0) : pending(tensor_.abs().lt(INFINITY));
+  return is_known() ? Figure(std::isfinite(number_) ? 1 : 0) : of(wide().abs().lt(INFINITY));
 }
 
 Figure Figure::square_root() const {
-  return is_known() ? Figure(std::sqrt(number_)) : pending(tensor_.sqrt());
+  return is_known() ? Figure(std::sqrt(number_)) : of(wide().sqrt());
 }
 
 Figure Figure::at_most(double bound) const {
-  return is_known() ? Figure(number_ > bound ? bound : number_) : pending(tensor_.clamp_max(bound));
+  return is_known() ? Figure(number_ > bound ? bound : number_) : of(wide().clamp_max(bound));
 }
 
 Figure Figure::where(const Figure& condition, double otherwise) const {
   if (condition.is_known()) return condition.is(0) ? Figure(otherwise) : *this;
-  return pending(tensor(condition.tensor_.device()).masked_fill(condition.tensor_.eq(0), otherwise));
+  const at::Device device = condition.tensor_.device();
+  return of(at::where(condition.tensor(device, at::kBool), tensor(device), otherwise));
 }
 
 Figure Figure::operator+(const Figure& other) const {
   if (is_known()) return other.is_known() ? Figure(number_ + other.number_) : other + *this;
   if (other.is(0)) return *this;
-  return pending(other.is_known() ? tensor_.add(other.number_) : tensor_.add(other.tensor_));
+  return of(other.is_known() ? wide().add(other.number_) : wide().add(other.tensor_));
 }
 
 Figure Figure::operator*(const Figure& other) const {
   if (is_known()) return other.is_known() ? Figure(number_ * other.number_) : other * *this;
   if (other.is(1)) return *this;
-  return pending(other.is_known() ? tensor_.mul(other.number_) : tensor_.mul(other.tensor_));
+  return of(other.is_known() ? wide().mul(other.number_) : tensor_.mul(other.tensor_));
 }
 
 Figure Figure::operator/(const Figure& other) const {
-  if (is_known())
-    return other.is_known() ? Figure(number_ / other.number_) : pending(other.tensor_.reciprocal()) * *this;
+  if (is_known()) return other.is_known() ? Figure(number_ / other.number_) : of(other.wide().reciprocal()) * *this;
   if (other.is(1)) return *this;
-  return pending(other.is_known() ? tensor_.div(other.number_) : tensor_.div(other.tensor_));
+  return of(other.is_known() ? wide().div(other.number_) : wide().div(other.tensor_));
 }
 
 }  // namespace lockstep::detail

@@ -47,8 +47,11 @@ class Figure {
   Figure operator/(const Figure& other) const;
 
  private:
+  static Figure of(at::Tensor tensor);
+  [[nodiscard]] at::Tensor wide() const { return tensor_.to(at::kDouble); }
+
   double number_ = 0;
-  at::Tensor tensor_;
+  at::Tensor tensor_;  ///< Of no dimensions: float64, or bool for a condition, since converting costs a kernel.
 };
 
 }  // namespace lockstep::detail

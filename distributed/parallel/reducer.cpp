@@ -9,6 +9,7 @@
 
 #include <lockstep/distributed/dispatch.h>
 #include <lockstep/distributed/parallel/gradient_norm.h>
+#include <lockstep/distributed/parallel/intake.h>
 #include <lockstep/distributed/parallel/model_check.h>
 
 namespace lockstep::detail {
@@ -172,11 +173,11 @@ void Reducer::begin_micro_batch(bool overlap, const Figure& counts, std::vector<
   overlapping_ = overlap && options_.overlap && destination_ != Stage::Local;
 
   stream_ = current_stream(world_.device());
-  is_void_ = counts.is_known() ? at::Tensor() : counts.tensor(world_.device()).eq(0);
+  is_void_ = counts.is_known() ? at::Tensor() : counts.tensor(world_.device(), at::kBool).logical_not();
   for (size_t slot = 0; slot < states_.size(); ++slot) {
     states_[slot].is_filled = false;
-    // Autograd must not add to the bucket what may have to be dropped.
-    if (is_void_.defined()) memory_.slots[slot].parameter.mutable_grad().reset();
+    // Autograd would add to the bucket a kernel at a time, and even what has to be dropped.
+    if (memory_.generic) memory_.slots[slot].parameter.mutable_grad().reset();
   }
   unfilled_slots_.assign(memory_.buckets.size(), 0);
   for (const Slot& slot : memory_.slots) {
@@ -189,7 +190,10 @@ void Reducer::begin_micro_batch(bool overlap, const Figure& counts, std::vector<
 
 void Reducer::leave_backward() {
   in_backward_ = false;
-  for (SlotState& state : states_) state.loan.recall();
+  for (SlotState& state : states_) {
+    state.loan.recall();
+    state.arrived.reset();
+  }
 }
 
 /// Of the two products in a layer's backward pass, the one without the weight is the weight's gradient. A wrong guess
@@ -197,10 +201,10 @@ void Reducer::leave_backward() {
 at::Tensor Reducer::lend_for(size_t slot, const at::Tensor& left, const at::Tensor& right) {
   const Slot& place = memory_.slots[slot];
   SlotState& state = states_[slot];
-  if (!in_backward_ || state.has_gradient || state.loan.is_made() || is_void_.defined() ||
+  if (!in_backward_ || state.has_gradient || state.loan.is_made() || memory_.generic ||
       place.bucket < launched_buckets_ || place.gradient.dim() != 2 ||
-      place.gradient.options().dtype() != left.dtype() || !place.gradient.is_cpu() ||
-      left.is_alias_of(place.parameter) || right.is_alias_of(place.parameter)) {
+      place.gradient.options().dtype() != left.dtype() || left.is_alias_of(place.parameter) ||
+      right.is_alias_of(place.parameter)) {
     return {};
   }
   const int64_t outer = place.gradient.is_contiguous() ? 0 : 1;
@@ -211,21 +215,9 @@ at::Tensor Reducer::lend_for(size_t slot, const at::Tensor& left, const at::Tens
 
 /// A step's first gradient is computed in the bucket or copied there, which spares clearing it. Autograd adds later
 /// ones in place.
-void Reducer::take_gradient(size_t slot) {
+void Reducer::take_gradient(size_t slot, at::Tensor& gradient) {
   const Slot& place = memory_.slots[slot];
-  at::Tensor& gradient = place.parameter.mutable_grad();
-  if (!gradient.defined()) return;
-  if (gradient.layout() != at::kStrided) {
-    fail(quote(place.name),
-         " got a sparse gradient, which DataParallel does not support. Turn its layer's sparse option off");
-  }
-  if (is_void_.defined()) {
-    // A mean over nothing can have a gradient of NaN, which a weight of 0 does not cancel.
-    gradient.masked_fill_(is_void_, 0);
-    states_[slot].has_gradient ? place.gradient.add_(gradient) : place.gradient.copy_(gradient);
-    gradient.reset();
-  } else if (gradient.const_data_ptr() == place.gradient.const_data_ptr() &&
-             gradient.strides() == place.gradient.strides()) {
+  if (gradient.const_data_ptr() == place.gradient.const_data_ptr() && gradient.strides() == place.gradient.strides()) {
     gradient = place.gradient;
   } else {
     states_[slot].loan.recall();
@@ -233,6 +225,26 @@ void Reducer::take_gradient(size_t slot) {
   }
   states_[slot].has_gradient = true;
   states_[slot].is_zero = false;
+}
+
+/// Nested backward passes can give a parameter several.
+void Reducer::hold_gradient(size_t slot, const at::Tensor& gradient) {
+  at::Tensor& arrived = states_[slot].arrived;
+  arrived = arrived.defined() ? arrived.add(gradient) : gradient;
+}
+
+void Reducer::store_held_gradients(size_t bucket) {
+  std::vector<Arrival> arrivals;
+  bool is_fresh = true;
+  for (const size_t slot : memory_.buckets[bucket].slots) {
+    SlotState& state = states_[slot];
+    is_fresh = is_fresh && !state.has_gradient;
+    if (!state.arrived.defined()) continue;
+    arrivals.push_back({std::exchange(state.arrived, {}), memory_.slots[slot].gradient, state.has_gradient});
+    state.has_gradient = true;
+    state.is_zero = false;
+  }
+  if (!arrivals.empty()) store_arrivals(memory_.buckets[bucket], arrivals, is_void_, is_fresh);
 }
 
 void Reducer::on_gradient(size_t slot) {
@@ -247,7 +259,8 @@ void Reducer::on_gradient(size_t slot) {
          " got a second gradient in one backward pass, after its bucket had left. A model that nests backward passes "
          "needs DataParallel's overlap turned off");
   }
-  take_gradient(slot);
+  at::Tensor& gradient = place.parameter.mutable_grad();
+  check_dense(place, gradient);
 
   // Autograd works on the stream that the layer's forward used, so the step's own has to follow them all.
   const bool is_elsewhere = current_stream(world_.device()) != stream_;
@@ -255,17 +268,27 @@ void Reducer::on_gradient(size_t slot) {
   const OnStream on_own(stream_.value());
   filled.hold_current_stream();
 
+  if (gradient.defined() && memory_.generic) {
+    if (is_elsewhere) note_use(gradient, *stream_);
+    hold_gradient(slot, std::exchange(gradient, {}));
+  } else if (gradient.defined()) {
+    take_gradient(slot, gradient);
+  }
   if (!std::exchange(states_[slot].is_filled, true)) --unfilled_slots_[place.bucket];
+  if (memory_.generic && unfilled_slots_[place.bucket] == 0) store_held_gradients(place.bucket);
   while (overlapping_ && launched_buckets_ < unfilled_slots_.size() && unfilled_slots_[launched_buckets_] == 0) {
     launch_next_bucket();
   }
 }
 
-void Reducer::end_micro_batch(const Figure& mean_loss, const Figure& weight) {
+void Reducer::end_micro_batch(const Tally& tally) {
+  if (memory_.generic) {
+    for (size_t bucket = 0; bucket < memory_.buckets.size(); ++bucket) store_held_gradients(bucket);
+    attach_gradients();
+  }
   leave_backward();
-  if (is_void_.defined()) attach_gradients();
   is_void_.reset();
-  tally_.add(mean_loss, weight);
+  tally_.add(tally);
   had_gradients_ = std::ranges::any_of(states_, &SlotState::has_gradient);
   note_versions();
 }
@@ -309,7 +332,7 @@ bool Reducer::close_step(const Figure& loss_factor) {
 
   mean_loss_ = total.mean_loss();
   applies_ = has_weight_ = total.weight.is_above(0);
-  scale_ = (Figure(options_.nominal_weight) / (total.weight * loss_factor)).where(applies_, 0);
+  divisor_ = total.weight * loss_factor / options_.nominal_weight;
   stage_ = destination_;
   for (const Slot& slot : memory_.slots) slot.parameter.mutable_grad().reset();
   return std::ranges::any_of(states_, &SlotState::has_gradient) || applies_.value() == 0;
@@ -337,10 +360,11 @@ void Reducer::attach_gradients() {
 /// Whether `.grad()` is defined has to be decided on the host.
 void Reducer::publish() {
   resolve();
-  for (const Bucket& bucket : memory_.buckets) scale_.scale(bucket.gradients);
+  const Figure factor = scale();
+  for (const Bucket& bucket : memory_.buckets) factor.scale(bucket.gradients);
   // A factor of NaN, from clipping a NaN gradient, has also reached the slots that held zeroes.
-  for (SlotState& state : states_) state.is_zero = state.is_zero && scale_.is_known() && scale_.is_finite().is(1);
-  scale_ = 1;
+  for (SlotState& state : states_) state.is_zero = state.is_zero && factor.is_known() && factor.is_finite().is(1);
+  divisor_ = 1;
   attach_gradients();
 }
 
@@ -399,9 +423,9 @@ Figure Reducer::sum_of_squares() {
 
 Figure Reducer::clip(double max_norm) {
   prepare_to_read("clip_grad_norm()");
-  Figure norm = sum_of_squares().square_root() * scale_;
+  Figure norm = sum_of_squares().square_root() * scale();
   constexpr double kEpsilon = 1e-6;  // As in torch.nn.utils.clip_grad_norm_.
-  scale_ = scale_ * (Figure(max_norm) / (norm + kEpsilon)).at_most(1);
+  divisor_ = divisor_ / (Figure(max_norm) / (norm + kEpsilon)).at_most(1);
   if (stage_ == Stage::Whole) publish();
   return norm;
 }

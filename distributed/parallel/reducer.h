@@ -50,8 +50,11 @@ class Reducer {
   /// 1 if the latest step had weight on any rank, and otherwise 0.
   [[nodiscard]] const Figure& has_weight() const { return has_weight_; }
 
-  /// What the sums in the buckets still have to be multiplied by.
-  [[nodiscard]] const Figure& scale() const { return scale_; }
+  /// What the sums in the buckets still have to be divided by, unless the step is skipped.
+  [[nodiscard]] const Figure& divisor() const { return divisor_; }
+
+  /// The same as a factor, which is 0 for a step without weight.
+  [[nodiscard]] Figure scale() const { return divisor_.is(1) ? 1 : (Figure(1) / divisor_).where(has_weight_, 0); }
 
   /// 0 if the step is to be skipped, for lack of weight or for an overflow. Once that is known, no slot has a gradient.
   [[nodiscard]] const Figure& applies() const { return applies_; }
@@ -67,7 +70,7 @@ class Reducer {
   /// Adds the parameters that autograd is to fill to `trained`. With `overlap`, this is the step's last micro-batch,
   /// and buckets may leave as they fill. Its gradients are dropped if `counts` turns out to be 0.
   void begin_micro_batch(bool overlap, const Figure& counts, std::vector<at::Tensor>& trained);
-  void end_micro_batch(const Figure& mean_loss, const Figure& weight);
+  void end_micro_batch(const Tally& tally);
 
   /// A collective, for gradients that are `loss_factor` times too large. Returns false if the step had weight, and yet
   /// no rank has a gradient. `settle` must follow.
@@ -94,6 +97,7 @@ class Reducer {
   /// Throws during accumulation, and takes in any edits of `.grad()`.
   void prepare_to_read(const char* reader);
   [[nodiscard]] bool has_gradient(size_t slot) const { return states_[slot].has_gradient; }
+  void note_divided() { divisor_ = 1; }
   void note_applied() { awaits_use_ = false; }
   void discard(size_t slot);
 
@@ -105,7 +109,8 @@ class Reducer {
     bool is_zero = true;        ///< Spares an unused parameter's memory from being cleared at each step.
     bool is_filled = false;     ///< In this backward pass.
     bool claimed = false;
-    Loan loan;  ///< Of its memory, in this backward pass.
+    Loan loan;           ///< Of its memory, in this backward pass.
+    at::Tensor arrived;  ///< On the generic route, a gradient that waits for the rest of its bucket's.
 
     /// At the end of the latest micro-batch. It shows a `zero_grad` that keeps `.grad()`.
     int64_t gradient_version = 0;
@@ -126,7 +131,9 @@ class Reducer {
   [[nodiscard]] at::Tensor lend_for(size_t slot, const at::Tensor& left, const at::Tensor& right);
   void leave_backward();
   void on_gradient(size_t slot);
-  void take_gradient(size_t slot);
+  void take_gradient(size_t slot, at::Tensor& gradient);
+  void hold_gradient(size_t slot, const at::Tensor& gradient);
+  void store_held_gradients(size_t bucket);
   void launch_next_bucket();
   [[nodiscard]] Tally agree_on_step();
   void make_sharded();
@@ -156,7 +163,7 @@ class Reducer {
   Tally tally_;
   Figure mean_loss_ = std::numeric_limits<double>::quiet_NaN();
   Figure has_weight_;
-  Figure scale_ = 1;
+  Figure divisor_ = 1;
   Figure applies_ = 1;
 };
 

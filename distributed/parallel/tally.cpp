@@ -8,13 +8,14 @@
 
 namespace lockstep::detail {
 
-void Tally::add(const Figure& mean_loss, const Figure& micro_batch_weight) {
-  weight = weight + micro_batch_weight;
-  weighted_loss = weighted_loss + (mean_loss * micro_batch_weight).where(micro_batch_weight.is_above(0), 0);
+void Tally::add(const Tally& micro_batch) {
+  weight = weight + micro_batch.weight;
+  weighted_loss = weighted_loss + micro_batch.weighted_loss;
 }
 
+/// A pending weight of 0 gives 0 / 0.
 Figure Tally::mean_loss() const {
-  return (weighted_loss / weight).where(weight.is_above(0), std::numeric_limits<double>::quiet_NaN());
+  return weight.is(0) ? std::numeric_limits<double>::quiet_NaN() : weighted_loss / weight;
 }
 
 Tally Tally::combine(const World& world, std::vector<double>& counts, bool may_be_pending) const {
@@ -29,6 +30,7 @@ Tally Tally::combine(const World& world, std::vector<double>& counts, bool may_b
   const bool any_weight_is_pending = counts[first + 1] > 0;
   counts.resize(first);
   if (!may_be_pending) return total;
+  if (world.size() == 1) return *this;
 
   const at::Tensor sums = at::stack({weight.tensor(world.device()), weighted_loss.tensor(world.device())});
   world.labelled("the step's weight and loss").all_reduce(sums);

@@ -7,13 +7,12 @@
 
 namespace lockstep::detail {
 
-/// A step's weight and weighted loss: this rank's so far, or those of all ranks.
+/// A weight and a weighted loss: a micro-batch's, this rank's so far, or those of all ranks.
 struct Tally {
   Figure weight;
-  Figure weighted_loss;
+  Figure weighted_loss;  ///< 0 without weight.
 
-  /// With a weight of 0, the loss is ignored.
-  void add(const Figure& mean_loss, const Figure& micro_batch_weight);
+  void add(const Tally& micro_batch);
 
   /// NaN without weight.
   [[nodiscard]] Figure mean_loss() const;

@@ -32,7 +32,8 @@ at::Tensor summed(const at::Tensor& own) {
 }
 
 template <class Synchronised, class Plain>
-void expect_match(const std::vector<int64_t>& shape, const nn::BatchNormOptions& options, double offset = 0) {
+void expect_match(const std::vector<int64_t>& shape, const nn::BatchNormOptions& options, double offset = 0,
+                  at::MemoryFormat format = at::MemoryFormat::Contiguous) {
   Plain plain(options);
   plain->to(at::kDouble);
   Synchronised synchronised(world(), options);
@@ -51,7 +52,7 @@ void expect_match(const std::vector<int64_t>& shape, const nn::BatchNormOptions&
     const at::Tensor expected = plain(whole);
     expected.backward(upstream.to(at::kDouble));
 
-    const at::Tensor own = on_device(share_of(values)).clone().requires_grad_();
+    const at::Tensor own = on_device(share_of(values)).clone(format).requires_grad_();
     const at::Tensor output = synchronised(own);
     output.backward(on_device(share_of(upstream)));
     EXPECT_TRUE(close(output, share_of(expected).to(at::kFloat), tolerance));
@@ -79,6 +80,12 @@ TEST(RanksSyncBatchNorm, MatchesBatchNormOnTheWholeBatch) {
                                                  nn::BatchNormOptions(usual).eps(0.1).momentum(0.3));
 }
 
+TEST(RanksSyncBatchNorm, TakesChannelsLastInput) {
+  const nn::BatchNormOptions usual(kChannels);
+  expect_match<SyncBatchNorm2d, nn::BatchNorm2d>({9, kChannels, 4, 2}, usual, 0, at::MemoryFormat::ChannelsLast);
+  expect_match<SyncBatchNorm3d, nn::BatchNorm3d>({9, kChannels, 2, 3, 2}, usual, 0, at::MemoryFormat::ChannelsLast3d);
+}
+
 TEST(RanksSyncBatchNorm, KeepsItsPrecisionFarFromZero) {
   expect_match<SyncBatchNorm1d, nn::BatchNorm1d>({9, kChannels, 4}, nn::BatchNormOptions(kChannels).momentum(1), 3000);
 }
@@ -89,9 +96,13 @@ TEST(RanksSyncBatchNorm, TakesSixteenBitInputAndRefusesWhatDoesNotFit) {
   const at::Tensor values = seeded({9, kChannels}, 1, at::kBFloat16);
   const at::Tensor own = on_device(share_of(values)).clone().requires_grad_();
   const at::Tensor output = norm(own);
-  output.sum().backward();
-  EXPECT_TRUE(close(output, share_of(nn::BatchNorm1d(kChannels)(values)), 0.02));
-  EXPECT_EQ(own.grad().scalar_type(), at::kBFloat16);
+  const at::Tensor upstream = seeded({9, kChannels}, 2, at::kBFloat16);
+  output.backward(on_device(share_of(upstream)));
+  const at::Tensor whole = values.clone().requires_grad_();
+  const at::Tensor expected = nn::BatchNorm1d(kChannels)(whole);
+  expected.backward(upstream);
+  EXPECT_TRUE(close(output, share_of(expected), 0.02));
+  EXPECT_TRUE(close(own.grad(), share_of(whole.grad()), 0.02));
   EXPECT_TRUE(throws([&] { norm(on_device(seeded({2, 4}, 1))); }, {"SyncBatchNorm1d", "C = 3", "float32[2, 4]"}));
   EXPECT_TRUE(throws([&] { norm(on_device(own_rows(seeded({1, kChannels}, 1)))); }, {"more than one value"}));
 }

@@ -111,6 +111,28 @@ TEST(RanksTraining, AStepWithoutWeightChangesNothingEvenAsTheFirst) {
   }
 }
 
+TEST(RanksTraining, GradientsAreDividedOnceWhateverReadsThemAfterAnUpdate) {
+  for (const bool splits : {false, true}) {
+    Net reference;
+    mean_square(reference.forward(Pair::rows_at(0))).backward();
+    DataParallel model(world(), Net(), kSmallBuckets);
+    const std::vector<at::Tensor> all = model.parameters();
+    const auto cut = splits ? all.begin() + 1 : all.end();
+    SGD first(model, std::vector{ParameterGroup<SGDOptions>{{all.begin(), cut}, {.lr = 1}}});
+    std::optional<SGD> second;
+    if (splits) second.emplace(model, std::vector{ParameterGroup<SGDOptions>{{cut, all.end()}, {.lr = 1}}});
+
+    const at::Tensor rows = on_device(own_rows(Pair::rows_at(0)));
+    model.backward(mean_square(model(rows)), rows.new_full({}, rows.size(0)));
+    first.step();
+    if (second) second->step();
+    model.finish_gradients();
+    expect_same_gradients(model, reference);
+    optim::SGD(reference.parameters(), 1).step();
+    expect_same_weights(model, reference, 1e-6);
+  }
+}
+
 TEST(RanksTraining, AnOverflowOnOneRankSkipsTheStepOnAll) {
   for (const char* kind : kKinds) {
     SCOPED_TRACE(kind);

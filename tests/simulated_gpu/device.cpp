@@ -27,6 +27,9 @@ Stream stream_of(Device device, size_t id) {
   return Stream(Stream::UNSAFE, Device(c10::kPrivateUse1, index), static_cast<c10::StreamId>(id));
 }
 
+/// A thread that records no event only watches. It sees all work finish that is not stuck, which orders nothing.
+thread_local bool records_events = false;
+
 Point& point_of(void* event) {
   return *static_cast<Point*>(event);
 }
@@ -60,6 +63,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   void record(void** event, const Stream& stream, c10::DeviceIndex /*index*/, c10::EventFlag /*flag*/) const override {
     touch_gpu(current_gpu);
+    records_events = true;
     if (*event == nullptr) *event = new Point;
     point_of(*event) = end_of(stream.id());
   }
@@ -74,7 +78,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     make_wait(stream.id(), point_of(event));
   }
 
-  bool queryEvent(void* event) const override { return host_has_seen(point_of(event)); }
+  bool queryEvent(void* event) const override {
+    return records_events ? host_has_seen(point_of(event)) : !is_stuck(point_of(event));
+  }
+
   void synchronizeEvent(void* event) const override { host_wait(point_of(event)); }
 
   double elapsedTime(void* first, void* second, c10::DeviceIndex /*index*/) const override {
