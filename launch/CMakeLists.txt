@@ -5,7 +5,7 @@ target_link_libraries(lockstep_tools PRIVATE lockstep::distributed CLI11::CLI11)
 
 # Loading LibTorch would take the launcher as long as it takes a rank, so it has its own copy of the little that it uses.
 add_executable(lockstep_cli
-  launch.cpp main.cpp node_meeting.cpp options.cpp output.cpp process.cpp relay.cpp supervisor.cpp
+  launch.cpp main.cpp node_meeting.cpp options.cpp output.cpp process.cpp rank_count.cpp relay.cpp supervisor.cpp
   ../core/environment.cpp ../core/error.cpp ../core/file.cpp ../core/text.cpp ../core/version.cpp
   ../distributed/startup/cores.cpp ../distributed/startup/sockets.cpp ../distributed/watchdog/channel.cpp)
 add_executable(lockstep::cli ALIAS lockstep_cli)

@@ -37,9 +37,12 @@ int launch(int argc, const char* const* argv) {
   end_on_signals_if_first_process();
   detail::prepare_for_connections();
   std::random_device random;
+  std::optional<int> node_rank;
   try {
     for (Attempt attempt{detail::concat(std::hex, random(), random())};;) {
-      const Ending ending = supervise(*options, meet_nodes(*options), attempt);
+      Placement placement = meet_nodes(*options, node_rank);
+      node_rank = placement.node_rank;
+      const Ending ending = supervise(*options, std::move(placement), attempt);
       if (!ending.is_worth_retrying || attempt.number == options->max_restarts) return ending.status;
       say(detail::concat("restarting the job (", ++attempt.number, " of ", options->max_restarts, ')'));
     }

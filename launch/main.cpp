@@ -9,6 +9,7 @@
 #include <lockstep/core/version.h>
 #include <lockstep/launch/commands.h>
 #include <lockstep/launch/output.h>
+#include <lockstep/launch/tools.h>
 
 namespace {
 
@@ -22,8 +23,7 @@ Each command has its own --help. --version prints the version.
 )";
 
 [[noreturn]] void hand_over_to_tools(char* const* argv) {
-  const std::filesystem::path tools =
-      std::filesystem::read_symlink("/proc/self/exe").replace_filename("lockstep-tools");
+  const std::filesystem::path tools = lockstep::launch::tools_program();
   execv(tools.c_str(), argv);
   lockstep::detail::fail_with_errno("cannot run ", lockstep::quote(tools.string()),
                                     ", which must be beside this program");

@@ -4,6 +4,7 @@
 #include <map>
 
 #include <lockstep/core/error.h>
+#include <lockstep/core/random.h>
 #include <lockstep/distributed/startup/sockets.h>
 #include <lockstep/distributed/watchdog/channel.h>
 
@@ -17,8 +18,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// A node sends "lockstep-node NODES NODE_RANK RANKS". Node 0 answers "lockstep-place FIRST_RANK WORLD_SIZE STORE_PORT",
-// or with the text of an error.
+// A node sends "lockstep-node NODES NODE_RANK RANKS JOB", with a NODE_RANK of 0 to be given one. Node 0 answers
+// "lockstep-place FIRST_RANK WORLD_SIZE STORE_PORT NODE_RANK", or with the text of an error.
 constexpr std::string_view kGreeting = "lockstep-node";
 constexpr std::string_view kAnswer = "lockstep-place";
 
@@ -26,9 +27,9 @@ constexpr std::string_view kAnswer = "lockstep-place";
 constexpr std::string_view kDone = "lockstep-done";
 constexpr std::string_view kFinal = "lockstep-final ";
 
-std::optional<std::array<int, 3>> parse_line(const std::string& line, std::string_view opening) {
+std::optional<std::array<int, 4>> parse_line(const std::string& line, std::string_view opening) {
   const std::vector<std::string> words = detail::split(line, ' ');
-  std::array<int, 3> numbers{};
+  std::array<int, 4> numbers{};
   if (words.size() != numbers.size() + 1 || words.front() != opening) return std::nullopt;
   for (size_t i = 0; i < numbers.size(); ++i) {
     const auto number = detail::parse_integer(words[i + 1]);
@@ -36,6 +37,12 @@ std::optional<std::array<int, 3>> parse_line(const std::string& line, std::strin
     numbers[i] = static_cast<int>(*number);
   }
   return numbers;
+}
+
+int job_number(const Options& options) {
+  uint64_t hash = 0;
+  for (const unsigned char letter : options.job_name) hash = detail::derive_seed(hash, letter);
+  return static_cast<int>(hash % (INT32_MAX / 2));
 }
 
 struct Guest {
@@ -48,9 +55,21 @@ struct Guest {
   fail(reason);
 }
 
-std::map<int, Guest> receive_nodes(const Options& options) {
-  const detail::Descriptor listener =
-      detail::listen_on(options.master_port, detail::is_loopback(options.master_address), options.master_address);
+detail::Descriptor listen_for_nodes(const Options& options) {
+  return detail::listen_on(options.master_port, detail::is_loopback(options.master_address), options.master_address);
+}
+
+/// Empty if the address is another machine's, or another launcher here has the port.
+detail::Descriptor claim_endpoint(const Options& options) {
+  if (!detail::is_own_address(options.master_address)) return {};
+  try {
+    return listen_for_nodes(options);
+  } catch (const Error&) {
+    return {};
+  }
+}
+
+std::map<int, Guest> receive_nodes(const Options& options, const detail::Descriptor& listener) {
   std::map<int, Guest> guests;
   for (const auto start = Clock::now(); std::ssize(guests) < options.nodes - 1;) {
     if (Clock::now() - start > Seconds(options.join_timeout)) {
@@ -68,7 +87,12 @@ std::map<int, Guest> receive_nodes(const Options& options) {
     std::erase_if(guests, [](const auto& entry) { return !entry.second.channel.open(); });
     if (!greeting) continue;
 
-    const auto [nodes, node, ranks] = *greeting;
+    auto [nodes, node, ranks, job] = *greeting;
+    if (job != job_number(options) || (node == 0) == options.node_rank.has_value()) {
+      channel.send("the job at that address and port has another --rdzv-id or --rdzv-backend");
+      continue;
+    }
+    while (!options.node_rank && (node == 0 || guests.contains(node))) ++node;
     if (nodes != options.nodes || node < 1 || node >= nodes || guests.contains(node)) {
       guests[-1].channel = std::move(channel);
       turn_away(guests, nodes != options.nodes
@@ -80,8 +104,8 @@ std::map<int, Guest> receive_nodes(const Options& options) {
   return guests;
 }
 
-Placement host(const Options& options) {
-  std::map<int, Guest> guests = options.nodes > 1 ? receive_nodes(options) : std::map<int, Guest>();
+Placement host(const Options& options, const detail::Descriptor& listener) {
+  std::map<int, Guest> guests = receive_nodes(options, listener);
   Placement placement{.world_size = options.ranks};
   placement.reservation = detail::reserve_port(options.nodes > 1 ? 0 : options.master_port,
                                                detail::is_loopback(options.master_address), options.master_address);
@@ -90,7 +114,8 @@ Placement host(const Options& options) {
 
   int first_rank = options.ranks;
   for (auto& [node, guest] : guests) {
-    guest.channel.send(concat(kAnswer, ' ', first_rank, ' ', placement.world_size, ' ', placement.store_port));
+    guest.channel.send(
+        concat(kAnswer, ' ', first_rank, ' ', placement.world_size, ' ', placement.store_port, ' ', node));
     first_rank += guest.ranks;
     placement.launchers[node] = std::move(guest.channel);
   }
@@ -100,14 +125,15 @@ Placement host(const Options& options) {
 Placement visit(const Options& options) {
   const Seconds timeout(options.join_timeout);
   Channel channel(detail::connect_to(options.master_address, options.master_port, timeout));
-  channel.send(concat(kGreeting, ' ', options.nodes, ' ', options.node_rank, ' ', options.ranks));
+  channel.send(concat(kGreeting, ' ', options.nodes, ' ', options.node_rank.value_or(0), ' ', options.ranks, ' ',
+                      job_number(options)));
   const auto line = channel.receive(timeout);
   if (!line)
     fail(channel.open() ? concat("the other nodes did not join within ", options.join_timeout, " s")
                         : "node 0 went away before the job started");
   const auto answer = parse_line(*line, kAnswer);
   if (!answer) fail(printable(line->substr(0, 1000)));
-  Placement placement{(*answer)[0], (*answer)[1], (*answer)[2]};
+  Placement placement{(*answer)[0], (*answer)[1], (*answer)[2], (*answer)[3]};
   placement.launchers[0] = std::move(channel);
   return placement;
 }
@@ -131,8 +157,12 @@ void Placement::announce(const std::optional<Failure>& failure) {
   for (auto& [node, channel] : std::exchange(launchers, {})) channel.send(line);
 }
 
-Placement meet_nodes(const Options& options) {
-  return options.node_rank == 0 ? host(options) : visit(options);
+Placement meet_nodes(const Options& options, std::optional<int> earlier_node_rank) {
+  if (options.nodes == 1) return host(options, {});
+  const std::optional<int> known = options.node_rank ? options.node_rank : earlier_node_rank;
+  if (known) return *known == 0 ? host(options, listen_for_nodes(options)) : visit(options);
+  const detail::Descriptor listener = claim_endpoint(options);
+  return listener ? host(options, listener) : visit(options);
 }
 
 }  // namespace lockstep::launch

@@ -20,6 +20,7 @@ struct Placement {
   int first_rank = 0;
   int world_size = 1;
   int store_port = 0;
+  int node_rank = 0;
 
   /// On node 0, keeps other programs from taking the port before rank 0 listens on it.
   detail::Descriptor reservation;
@@ -36,6 +37,9 @@ struct Placement {
 
 /// Waits for the launchers of all nodes, which may start different numbers of ranks. Meeting before each attempt also
 /// makes sure that no rank of the last one is left anywhere.
-Placement meet_nodes(const Options& options);
+///
+/// Without a node rank, the launcher that can listen at the master address is node 0, and it numbers the others. One
+/// that had an `earlier_node_rank`, in the attempt before, keeps its role.
+Placement meet_nodes(const Options& options, std::optional<int> earlier_node_rank);
 
 }  // namespace lockstep::launch

@@ -1,20 +1,26 @@
 #include <lockstep/launch/options.h>
 
+#include <algorithm>
 #include <iostream>
 
 #include <CLI/CLI.hpp>
 
+#include <lockstep/core/environment.h>
 #include <lockstep/core/error.h>
 #include <lockstep/distributed/startup/sockets.h>
+#include <lockstep/launch/rank_count.h>
 
 namespace lockstep::launch {
 
 using detail::fail;
+using detail::parse_integer;
+using detail::process_variable;
 
 namespace {
 
-constexpr int kMostRanks = 4096;
 constexpr int kDefaultPort = 29500;
+constexpr int kDefaultRendezvousPort = 29400;
+constexpr int kLastPort = 65535;
 constexpr double kLongestTimeout = 1e7;
 
 struct Help final : CLI::Formatter {
@@ -23,39 +29,116 @@ struct Help final : CLI::Formatter {
   }
 };
 
-void complete(Options& options) {
-  if (!options.command.empty() && options.command.front() == "--") options.command.erase(options.command.begin());
-  if (options.command.empty()) fail("no program was given. Use: lockstep launch -n N PROGRAM ARGS...");
-  if (options.command.front().starts_with('-'))
-    fail("there is no flag ", quote(options.command.front()), ". --help lists the flags");
-  if (options.node_rank >= options.nodes)
-    fail("--node-rank is ", options.node_rank, ", but must be below --nnodes, which is ", options.nodes);
+/// The flags that say where the job's nodes are, as torchrun has them.
+struct Cluster {
+  std::string nodes;
+  bool is_standalone = false;
+  std::string endpoint;
+  std::string backend = "static";
+};
+
+/// Kubeflow and others configure torchrun through these. Returns each that is set, with the flag that it stands for.
+std::vector<std::pair<std::string, std::string>> flags_from_variables() {
+  std::vector<std::pair<std::string, std::string>> flags;
+  for (const std::string name : {"nproc_per_node", "nnodes", "node_rank", "master_addr", "master_port", "max_restarts",
+                                 "standalone", "rdzv_endpoint", "rdzv_backend", "rdzv_id"}) {
+    std::string variable = "PET_" + name;
+    std::ranges::transform(variable, variable.begin(), [](unsigned char letter) { return std::toupper(letter); });
+    if (const auto value = process_variable(variable)) flags.emplace_back(variable, "--" + name + '=' + *value);
+  }
+  return flags;
+}
+
+int count_nodes(const std::string& text) {
+  const std::vector<std::string> bounds = detail::split(text, ':');
+  const auto least = parse_integer(bounds.front());
+  const auto most = parse_integer(bounds.back());
+  if (bounds.size() > 2 || !least || !most || *least < 1 || *least > *most || *most > kMostRanks) {
+    fail("--nnodes must be a number from 1 to ", kMostRanks, ", not ", quote(text));
+  }
+  if (*least < *most) fail("--nnodes is ", text, ", but a job cannot change its number of nodes. Give one number");
+  return static_cast<int>(*least);
+}
+
+/// Each of several launchers would otherwise start a job of its own, in silence and into the same folder.
+void check_launcher_is_alone() {
+  std::vector<const char*> counts{"OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "PMI_SIZE", "FLUX_JOB_SIZE"};
+  if (!process_variable("SLURM_PTY_PORT")) counts.push_back("SLURM_STEP_NUM_TASKS");
+  if (process_variable("RANK")) counts.push_back("WORLD_SIZE");
+  for (const char* name : counts) {
+    const auto count = parse_integer(process_variable(name).value_or(""));
+    if (count <= 1) continue;
+    fail(name, " is ", count.value_or(0),
+         ", so this launcher is one of several. Give them --nnodes to make one job, or --standalone for one each");
+  }
+}
+
+/// HOST, HOST:PORT or [IPV6]:PORT.
+void take_endpoint(const Cluster& cluster, Options& options) {
+  const std::string& text = cluster.endpoint;
+  const size_t colon = text.ends_with(']') ? std::string::npos : text.rfind(':');
+  std::string host = text.substr(0, colon);
+  const bool is_bracketed = host.starts_with('[') && host.ends_with(']');
+  if (is_bracketed) host = host.substr(1, host.size() - 2);
+  const auto port = colon == std::string::npos ? 0 : parse_integer(text.substr(colon + 1));
+  if (host.empty() || (!is_bracketed && host.find(':') != std::string::npos) || !port || *port < 0 ||
+      *port > kLastPort) {
+    fail("--rdzv-endpoint must be HOST or HOST:PORT, with an IPv6 address in brackets, not ", quote(text));
+  }
+  options.master_address = host;
+  options.master_port = static_cast<int>(*port);
+}
+
+void place_node(const Cluster& cluster, Options& options) {
+  if (cluster.nodes.empty() && !cluster.is_standalone) check_launcher_is_alone();
+  if (!cluster.nodes.empty()) options.nodes = count_nodes(cluster.nodes);
+  if (cluster.is_standalone && options.nodes > 1) fail("--standalone is for one node, but --nnodes is ", options.nodes);
+  if (!cluster.endpoint.empty()) take_endpoint(cluster, options);
+  const bool numbers_nodes = cluster.backend == "c10d";
+  if (!numbers_nodes && options.node_rank >= options.nodes) {
+    fail("--node-rank is ", options.node_rank.value_or(0), ", but must be below --nnodes, which is ", options.nodes);
+  }
   if (options.nodes == 1) {
+    options.node_rank = 0;
     options.master_address = detail::kLoopback;
     return;
   }
-  if (options.master_address.empty()) fail("a job on several nodes needs --master-addr, the address of node 0");
-  if (options.master_port == 0) options.master_port = kDefaultPort;
+  if (options.master_address.empty()) {
+    fail("a job on several nodes needs --master-addr or --rdzv-endpoint, the address of node 0");
+  }
+  if (options.master_port == 0) options.master_port = numbers_nodes ? kDefaultRendezvousPort : kDefaultPort;
+  if (numbers_nodes) options.node_rank.reset();
 }
 
-}  // namespace
+std::vector<std::string> checked_command(std::vector<std::string> command) {
+  if (!command.empty() && command.front() == "--") command.erase(command.begin());
+  if (command.empty()) fail("no program was given. Use: lockstep launch -n N PROGRAM ARGS...");
+  if (command.front().starts_with('-')) fail("there is no flag ", quote(command.front()), ". --help lists the flags");
+  return command;
+}
 
-std::optional<Options> parse_options(int argc, const char* const* argv) {
+std::optional<Options> parse_words(const std::vector<const char*>& words) {
   Options options;
+  Cluster cluster;
+  std::string ranks = "1";
+  int node_rank = 0;
   std::string bind = "cores";
   CLI::App app("Starts this node's ranks of a job, and ends them all if one fails.", "lockstep launch");
   app.formatter(std::make_shared<Help>())->prefix_command();
   app.option_defaults()->always_capture_default()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
-  app.add_option("-n,--nproc-per-node,--nproc_per_node", options.ranks, "Ranks on this node")
-      ->check(CLI::Range(1, kMostRanks));
-  app.add_option("--nnodes", options.nodes, "Nodes in the job, each with its own lockstep launch")
-      ->check(CLI::Range(1, kMostRanks));
-  app.add_option("--node-rank,--node_rank", options.node_rank, "This node's number, from 0")
-      ->check(CLI::Range(0, kMostRanks));
+  app.add_option("-n,--nproc-per-node,--nproc_per_node", ranks,
+                 "Ranks on this node: a number, one for each gpu or cpu core, or auto for the GPUs if there are any");
+  app.add_option("--nnodes", cluster.nodes, "Nodes in the job, each with its own lockstep launch");
+  app.add_option("--node-rank,--node_rank", node_rank, "This node's number, from 0")->check(CLI::Range(0, kMostRanks));
+  app.add_flag("--standalone", cluster.is_standalone, "A job of this node alone, even among other launchers");
+  app.add_option("--rdzv-endpoint,--rdzv_endpoint", cluster.endpoint, "HOST:PORT, in place of the next two");
   app.add_option("--master-addr,--master_addr", options.master_address, "The address of node 0, for several nodes");
   app.add_option("--master-port,--master_port", options.master_port,
                  "Its port. 0 means a free one, or 29500 for several nodes")
-      ->check(CLI::Range(0, 65535));
+      ->check(CLI::Range(0, kLastPort));
+  app.add_option("--rdzv-backend,--rdzv_backend", cluster.backend, "c10d numbers the nodes, in place of --node-rank")
+      ->check(CLI::IsMember({"static", "c10d"}));
+  app.add_option("--rdzv-id,--rdzv_id", options.job_name, "A name that all nodes of the job share");
   app.add_option("--max-restarts,--max_restarts", options.max_restarts, "How often to start a failed job again")
       ->check(CLI::Range(0, INT32_MAX));
   app.add_option("--log-dir,--log_dir", options.log_folder, "Also append each rank's output to rank-N.log there");
@@ -66,7 +149,7 @@ std::optional<Options> parse_options(int argc, const char* const* argv) {
   app.add_option("--stop-timeout", options.stop_timeout, "Seconds that ranks have to save after SIGTERM or Ctrl-C")
       ->check(CLI::Range(0.0, kLongestTimeout));
   try {
-    app.parse(argc, argv);
+    app.parse(static_cast<int>(words.size()), words.data());
   } catch (const CLI::CallForHelp&) {
     std::cout << app.help();
     return std::nullopt;
@@ -74,9 +157,30 @@ std::optional<Options> parse_options(int argc, const char* const* argv) {
     fail(printable(error.what()), ". --help lists the flags");
   }
   options.bind = bind == "cores";
-  options.command = app.remaining();
-  complete(options);
+  options.command = checked_command(app.remaining());
+  options.node_rank = node_rank;
+  place_node(cluster, options);
+  options.ranks = count_ranks(ranks);
   return options;
+}
+
+}  // namespace
+
+std::optional<Options> parse_options(int argc, const char* const* argv) {
+  const auto inherited = flags_from_variables();
+  std::vector<const char*> words{argv[0]};
+  std::vector<std::string> variables;
+  for (const auto& [variable, flag] : inherited) {
+    words.push_back(flag.c_str());
+    variables.push_back(variable);
+  }
+  words.insert(words.end(), argv + 1, argv + argc);
+  try {
+    return parse_words(words);
+  } catch (const Error& error) {
+    if (variables.empty()) throw;
+    fail(error.what(), ". These variables count as flags: ", detail::join(variables));
+  }
 }
 
 }  // namespace lockstep::launch

@@ -10,7 +10,8 @@ namespace lockstep::launch {
 struct Options {
   int ranks = 1;  ///< On this node.
   int nodes = 1;
-  int node_rank = 0;
+  std::optional<int> node_rank = 0;  ///< Empty if the nodes are numbered when they meet.
+  std::string job_name;              ///< Nodes that differ in it do not meet.
   std::string master_address;
   int master_port = 0;
   int max_restarts = 0;
@@ -21,8 +22,8 @@ struct Options {
   std::vector<std::string> command;
 };
 
-/// Parses the arguments of `lockstep launch`, of which `argv[0]` is the word "launch". Returns nothing if it has
-/// printed the help, and throws an Error for a mistake.
+/// Parses the arguments of `lockstep launch`, of which `argv[0]` is the word "launch", after those that torchrun's PET_
+/// variables stand for. Returns nothing if it has printed the help, and throws an Error for a mistake.
 std::optional<Options> parse_options(int argc, const char* const* argv);
 
 }  // namespace lockstep::launch

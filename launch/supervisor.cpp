@@ -103,7 +103,7 @@ class Supervisor {
                                              {"WORLD_SIZE", concat(placement_.world_size)},
                                              {"LOCAL_RANK", concat(local_rank)},
                                              {"LOCAL_WORLD_SIZE", concat(options_.ranks)},
-                                             {"GROUP_RANK", concat(options_.node_rank)},
+                                             {"GROUP_RANK", concat(placement_.node_rank)},
                                              {"MASTER_ADDR", options_.master_address},
                                              {"MASTER_PORT", concat(placement_.store_port)},
                                              {"LOCKSTEP_JOB_ID", attempt.job_id},
@@ -118,7 +118,7 @@ class Supervisor {
   }
 
   void announce_own(const std::string& report, bool is_final) {
-    placement_.announce(Failure{concat("on node ", options_.node_rank, ", ", report), is_final});
+    placement_.announce(Failure{concat("on node ", placement_.node_rank, ", ", report), is_final});
   }
 
   Ending wait() {

@@ -30,24 +30,60 @@ std::optional<Place> read_place(const Environment& environment, const std::strin
   return Place{*rank, *size, variables};
 }
 
+/// The place that an MPI launcher gave. srun's own PMI plug-in only repeats `task`, whereas an mpiexec that starts its
+/// proxies through srun leaves their step's variables to its ranks.
+std::optional<Place> read_mpi_place(const Environment& environment, const std::optional<Place>& task) {
+  for (const std::string family : {"OMPI_COMM_WORLD", "MV2_COMM_WORLD"}) {
+    if (auto place = read_place(environment, family + "_RANK", family + "_SIZE")) return place;
+  }
+  if (task && !environment.text("PMI_SIZE")) return std::nullopt;
+  auto place = read_place(environment, "PMI_RANK", "PMI_SIZE");
+  return place && task && place->rank == task->rank && place->size == task->size ? std::nullopt : place;
+}
+
+/// For a process with no place. Such variables give too little to join by, and it must not train alone.
+void refuse_unknown_launchers(const Environment& environment) {
+  const auto refuse = [&](const char* name) {
+    fail("the environment variable ", name, " is ", quote(environment.text(name).value_or("")),
+         ", so this process is one of several, but nothing says how to join them. Start it with 'lockstep launch', or "
+         "set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT. To train alone, set RANK=0 and WORLD_SIZE=1");
+  };
+  for (const char* rank : {"PMIX_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE", "FLUX_TASK_RANK", "LOCAL_RANK"}) {
+    if (parse_integer(environment.text(rank).value_or("")) > 0) refuse(rank);
+  }
+  for (const char* count : {"PET_NNODES", "FLUX_JOB_SIZE", "MPI_LOCALNRANKS", "PALS_LOCAL_SIZE", "LOCAL_WORLD_SIZE"}) {
+    if (parse_integer(split(environment.text(count).value_or("1"), ':').back()) > 1) refuse(count);
+  }
+}
+
 LaunchInfo detect_place(const Environment& environment) {
   const auto at = [](Launcher launcher, const Place& place) { return LaunchInfo{launcher, place.rank, place.size}; };
 
-  const auto plain = read_place(environment, "RANK", "WORLD_SIZE");
+  const bool has_rank = environment.text("RANK").has_value();
+  const auto plain = has_rank ? read_place(environment, "RANK", "WORLD_SIZE") : std::nullopt;
   if (plain && environment.text("LOCKSTEP_RESTART_COUNT")) return at(Launcher::Lockstep, *plain);
   if (plain && environment.text("TORCHELASTIC_RUN_ID")) return at(Launcher::Torchrun, *plain);
 
   // A batch script has SLURM_PROCID too. Only a step that srun started has the step's variables.
-  const bool in_slurm_step = environment.text("SLURM_STEP_NUM_TASKS").has_value();
-  auto mpi = read_place(environment, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
-  if (!mpi && !in_slurm_step) mpi = read_place(environment, "PMI_RANK", "PMI_SIZE");
+  const auto task = environment.text("SLURM_STEP_NUM_TASKS")
+                        ? read_place(environment, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+                        : std::nullopt;
+  const auto mpi = read_mpi_place(environment, task);
   if (mpi && plain && (mpi->rank != plain->rank || mpi->size != plain->size)) {
     fail("mpirun set ", mpi->variables, ", which contradict ", plain->variables, ". Unset RANK and WORLD_SIZE");
   }
-  if (mpi) return at(Launcher::Mpirun, *mpi);
-  if (plain) return at(Launcher::Variables, *plain);
-  const auto slurm = in_slurm_step ? read_place(environment, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS") : std::nullopt;
-  return slurm ? at(Launcher::Srun, *slurm) : LaunchInfo{};
+  if (plain && !mpi) return at(Launcher::Variables, *plain);
+
+  // Scripts written for PyTorch export WORLD_SIZE, and leave the rank to the launcher.
+  const std::optional<Place>& given = mpi ? mpi : task;
+  const auto size = environment.integer("WORLD_SIZE", 1);
+  if (size && !given) fail("the environment variable WORLD_SIZE is set, but RANK is not. Set both or neither");
+  if (size && *size != given->size) {
+    fail("the launcher set ", given->variables, ", which contradict WORLD_SIZE=", *size,
+         ". Start a task for each rank, or have each task run 'lockstep launch'");
+  }
+  if (!given || given->size == 1) refuse_unknown_launchers(environment);
+  return given ? at(mpi ? Launcher::Mpirun : Launcher::Srun, *given) : LaunchInfo{};
 }
 
 void default_master_from_slurm(const Environment& environment, LaunchInfo& info) {

@@ -8,6 +8,7 @@
 
 #include <lockstep/core/error.h>
 #include <lockstep/core/json.h>
+#include <lockstep/core/log.h>
 #include <lockstep/core/version.h>
 #include <lockstep/distributed/backends/link.h>
 #include <lockstep/distributed/startup/cores.h>
@@ -72,6 +73,11 @@ void Meeting::open_rendezvous() {
   if (launch_.launcher == Launcher::Mpirun && (mpi_version() || launch_.master_port == 0)) {
     rendezvous_ = make_mpi_rendezvous(launch_.rank, launch_.size);
     return;
+  }
+  if (launch_.launcher == Launcher::Srun && launch_.rank == 0 && process_variable("SLURM_PTY_PORT")) {
+    log::warning("waiting for the ", launch_.size,
+                 " tasks of an 'srun --pty' step. If you typed this program into its shell, the others will never "
+                 "come: start it there with 'lockstep launch -n N'");
   }
   // The port can be bound only once, so the store lasts as long as the process, and its jobs use different keys.
   static const auto* const process_store = new auto([&] {

@@ -69,6 +69,16 @@ bool is_loopback(const std::string& host) {
   return host == "localhost" || host == "::1" || to_bits(host) >> 24U == 127;
 }
 
+bool is_own_address(const std::string& host) {
+  std::string reason;
+  const AddressList addresses = resolve(host, 0, reason);
+  for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
+    const Descriptor probe(socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    if (bind(probe.get(), address->ai_addr, address->ai_addrlen) == 0) return true;
+  }
+  return false;
+}
+
 Descriptor reserve_port(int port, bool loopback_only, const std::string& loopback) {
   const std::vector<std::string> hosts = loopback_only
                                              ? std::vector<std::string>{loopback == "localhost" ? kLoopback : loopback}

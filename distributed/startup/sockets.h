@@ -13,6 +13,9 @@ inline constexpr const char* kLoopback = "127.0.0.1";
 /// Whether `host` names loopback by its spelling. A host name that merely resolves to it does not count.
 bool is_loopback(const std::string& host);
 
+/// Whether `host` resolves to an address of this machine.
+bool is_own_address(const std::string& host);
+
 /// A TCP socket bound to a port of `loopback` or of every interface. Port 0 picks a free one. The kernel gives that
 /// port to no one else, but any process can still ask to listen on it.
 Descriptor reserve_port(int port, bool loopback_only, const std::string& loopback = kLoopback);

@@ -52,6 +52,29 @@ TEST(LaunchInfo, ABatchScriptWithoutSrunIsAlone) {
   EXPECT_EQ(place(detect({{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "8"}})), std::tuple(Launcher::None, 0, 1));
 }
 
+TEST(LaunchInfo, AnExportedWorldSizeLeavesTheRankToTheLauncher) {
+  EXPECT_EQ(place(detect(kSrun, {{"WORLD_SIZE", "8"}})), std::tuple(Launcher::Srun, 5, 8));
+  EXPECT_EQ(place(detect(kMpirun, {{"WORLD_SIZE", "3"}})), std::tuple(Launcher::Mpirun, 2, 3));
+  EXPECT_TRUE(throws([] { detect(kSrun, {{"WORLD_SIZE", "64"}}); }, {"SLURM_STEP_NUM_TASKS=8", "WORLD_SIZE=64"}));
+}
+
+TEST(LaunchInfo, AnMpiexecInsideASlurmStepCounts) {
+  const Variables proxy{{"SLURM_PROCID", "0"}, {"SLURM_STEP_NUM_TASKS", "1"}};
+  EXPECT_EQ(place(detect(proxy, {{"PMI_RANK", "3"}, {"PMI_SIZE", "8"}})), std::tuple(Launcher::Mpirun, 3, 8));
+  EXPECT_EQ(place(detect(kSrun, {{"PMI_RANK", "5"}, {"PMI_SIZE", "16"}})), std::tuple(Launcher::Mpirun, 5, 16));
+  EXPECT_EQ(place(detect(proxy, {{"MV2_COMM_WORLD_RANK", "1"}, {"MV2_COMM_WORLD_SIZE", "2"}})),
+            std::tuple(Launcher::Mpirun, 1, 2));
+}
+
+TEST(LaunchInfo, OneOfSeveralProcessesDoesNotTrainAlone) {
+  for (const auto& variable :
+       Variables{{"PMIX_RANK", "1"}, {"LOCAL_RANK", "2"}, {"PET_NNODES", "1:4"}, {"FLUX_JOB_SIZE", "2"}}) {
+    EXPECT_TRUE(throws([&] { detect({variable}); }, {variable.first, "one of several"}));
+    EXPECT_EQ(detect({variable}, {{"RANK", "0"}, {"WORLD_SIZE", "1"}}).size, 1);
+  }
+  EXPECT_EQ(detect({{"PMIX_RANK", "0"}, {"LOCAL_RANK", "-1"}, {"PET_NNODES", "1"}}).size, 1);
+}
+
 TEST(LaunchInfo, SrunGivesTheMasterUnlessItIsSet) {
   EXPECT_EQ(detect(kSrun).master_address, "n3");
   EXPECT_NE(detect(kSrun).master_port, detect({{"SLURM_STEP_ID", "1"}}, kSrun).master_port);
