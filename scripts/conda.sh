@@ -5,13 +5,19 @@
 
 has_conda() { have micromamba || have mamba || have conda; }
 
+# Packages' activation scripts talk even under --quiet, so the output is shown only after a failure.
+quietly() {
+  local output
+  output=$("$@" 2>&1) || { printf '%s\n' "$output" >&2 && return 1; }
+}
+
 create_conda_environment() {
   local file=$1 prefix=$2 what=$3
   has_conda || die "micromamba, mamba or conda is needed to install $what. Install one and run this again."
   say "Installing $what from conda-forge into $prefix (first time only)"
   rm -rf "$prefix"
   if have micromamba; then
-    micromamba create --yes --quiet --root-prefix "$cache/mamba" --prefix "$prefix" --file "$file" >&2
+    quietly micromamba create --yes --quiet --root-prefix "$cache/mamba" --prefix "$prefix" --file "$file"
   elif have mamba; then
     mamba env create --yes --prefix "$prefix" --file "$file" >&2
   else
