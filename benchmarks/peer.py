@@ -173,7 +173,7 @@ def measure(arguments: argparse.Namespace, device: torch.device) -> None:
     if dist.get_rank() == 0 and not arguments.no_test:
         inputs, targets = (part.to(device) for part in test_set)
         with torch.no_grad():
-            parts = zip(inputs.split(32), targets.split(32), strict=True)
+            parts = zip(torch.split(inputs, 32), torch.split(targets, 32), strict=True)
             sums = [cross_entropy(module(rows), labels.flatten(), reduction="sum") for rows, labels in parts]
         stopwatch.figures["test_loss"] = torch.stack(sums).sum().item() / targets.numel()
     stopwatch.report()
