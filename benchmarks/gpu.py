@@ -1,4 +1,4 @@
-"""The time of a training step on GPUs, beside the Python peers. `./run gpu-check` runs it. See docs/performance.md."""
+"""The time of a training step on GPUs, beside the Python peers. `./run gpu-check` runs it. See docs/gpu.md."""
 
 import argparse
 import itertools

@@ -56,17 +56,6 @@ class OnThisThread {
   bool was_enabled_ = state().get_multithreading_enabled();
 };
 
-Figure loss_factor_of(const Reducer& reducer) {
-  const auto loss_scale = reducer.loss_scale.lock();
-  return loss_scale ? loss_scale->factor() : 1;
-}
-
-/// The gradient from which backward starts.
-at::Tensor seed_for(const Reducer& reducer, const at::Tensor& mean_loss, const Figure& weight) {
-  const Figure seed = weight * loss_factor_of(reducer) / reducer.options().nominal_weight;
-  return seed.tensor(mean_loss.device(), mean_loss.scalar_type()).expand(mean_loss.sizes());
-}
-
 detail::Tally tally_of(const Reducer& reducer, const at::Tensor& mean_loss, const Figure& weight,
                        const Figure& has_weight) {
   if (has_weight.is(0)) return {};
@@ -89,9 +78,7 @@ std::vector<Reducer*> reducers_for(Reducer& own, const BackwardOptions& options)
 }
 
 /// Combines the ranks' gradients, and decides whether they apply: an overflow in any model skips the step of all.
-void close_step(const std::vector<Reducer*>& reducers) {
-  const auto loss_scale = reducers.front()->loss_scale.lock();
-  const Figure loss_factor = loss_factor_of(*reducers.front());
+void close_step(const std::vector<Reducer*>& reducers, detail::LossScale* loss_scale, const Figure& loss_factor) {
   bool in_vain = true;
   for (Reducer* reducer : reducers) in_vain = !reducer->close_step(loss_factor) && in_vain;
   if (in_vain) {
@@ -105,19 +92,6 @@ void close_step(const std::vector<Reducer*>& reducers) {
     loss_scale->update(is_finite);
   }
   for (Reducer* reducer : reducers) reducer->settle(is_finite);
-}
-
-/// Runs `fill`, which adds a micro-batch to each of `reducers`. If anything throws, the step is discarded.
-void extend_step(const std::vector<Reducer*>& reducers, bool last, const std::function<void()>& fill) {
-  for (const Reducer* reducer : reducers) reducer->check_ready_for_micro_batch();
-  try {
-    const detail::Span span(detail::SpanKind::Compute, "backward");
-    fill();
-    if (last) close_step(reducers);
-  } catch (...) {
-    for (Reducer* reducer : reducers) reducer->discard();
-    throw;
-  }
 }
 
 void broadcast_each(const World& world, const std::vector<NamedTensor>& tensors, int root) {
@@ -162,20 +136,22 @@ void DataParallelBase::backward(const at::Tensor& mean_loss, const Weight& weigh
   add_micro_batch(mean_loss, weight, options, true);
 }
 
-Figure DataParallelBase::checked_weight(const at::Tensor& mean_loss, const Weight& count) const {
-  const bool is_pending = count.tensor_.defined() && mean_loss.defined();
-  Figure weight = is_pending ? reducer_->figure_of(count.tensor_) : count.value();
-  check_micro_batch(mean_loss, weight, world_.device());
-  return weight;
-}
-
 void DataParallelBase::add_micro_batch(const at::Tensor& mean_loss, const Weight& count, const BackwardOptions& options,
                                        bool last) {
-  const Figure weight = checked_weight(mean_loss, count);
+  const bool is_pending = count.tensor_.defined() && mean_loss.defined();
+  const Figure weight = is_pending ? reducer_->figure_of(count.tensor_) : count.value();
+  check_micro_batch(mean_loss, weight, world_.device());
   const std::vector<Reducer*> reducers = reducers_for(*reducer_, options);
-  const bool has_collectives =
-      std::ranges::any_of(reducers, [](const Reducer* reducer) { return reducer->options().holds_collectives; });
-  extend_step(reducers, last, [&] {
+  bool has_collectives = false;
+  for (Reducer* reducer : reducers) {
+    reducer->check_ready_for_micro_batch();
+    has_collectives = has_collectives || reducer->options().holds_collectives;
+  }
+
+  try {
+    const detail::Span span(detail::SpanKind::Compute, "backward");
+    const auto loss_scale = reducer_->loss_scale.lock();
+    const Figure loss_factor = loss_scale ? loss_scale->factor() : 1;
     // With several models, or a model's own collectives, the order of the calls could differ between ranks.
     const bool overlap = last && reducers.size() == 1 && !has_collectives;
     const Figure has_weight = weight.is_above(0);
@@ -185,10 +161,16 @@ void DataParallelBase::add_micro_batch(const at::Tensor& mean_loss, const Weight
     for (Reducer* reducer : reducers) reducer->begin_micro_batch(overlap, counts, trained);
     if (!counts.is(0) && mean_loss.requires_grad() && !trained.empty()) {
       const OnThisThread here;
-      mean_loss.backward(seed_for(*reducer_, mean_loss, weight), options.retain_graph, false, trained);
+      const Figure seed = weight * loss_factor / reducer_->options().nominal_weight;
+      mean_loss.backward(seed.tensor(mean_loss.device(), mean_loss.scalar_type()).expand(mean_loss.sizes()),
+                         options.retain_graph, false, trained);
     }
     for (Reducer* reducer : reducers) reducer->end_micro_batch(tally_of(*reducer, mean_loss, weight, has_weight));
-  });
+    if (last) close_step(reducers, loss_scale.get(), loss_factor);
+  } catch (...) {
+    for (Reducer* reducer : reducers) reducer->discard();
+    throw;
+  }
 }
 
 void DataParallelBase::finish_gradients() {

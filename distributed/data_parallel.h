@@ -71,7 +71,6 @@ struct BackwardOptions {
 
 namespace detail {
 
-class Figure;
 class Reducer;
 
 }  // namespace detail
@@ -146,7 +145,6 @@ class DataParallelBase {
   DataParallelBase(World world, std::shared_ptr<detail::ModuleAccess> module, const DataParallelOptions& options);
 
  private:
-  [[nodiscard]] detail::Figure checked_weight(const at::Tensor& mean_loss, const Weight& count) const;
   void add_micro_batch(const at::Tensor& mean_loss, const Weight& count, const BackwardOptions& options, bool last);
 
   World world_;

@@ -23,6 +23,7 @@ expect 0 'site-packages/nvidia/.*/libnvrtc-builtins\.so' ldd "$(command -v train
 expect 0 'nccl \(CUDA 13\.0, NCCL 2\.' lockstep doctor
 expect 0 'Test accuracy 0\.8[3-9]' lockstep launch -n 2 train_images --model mlp --epochs 1 --out "$scratch/run"
 expect 1 'built with CUDA, but no GPU is visible' train_images --backend nccl
+expect 2 'is gpu, but there is none' lockstep launch -n gpu true
 expect 77 'skipped: there is no GPU' gpu_tests
 
 # From a pack, as on a machine that has only PyTorch.
