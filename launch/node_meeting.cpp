@@ -2,6 +2,7 @@
 
 #include <array>
 #include <map>
+#include <thread>
 
 #include <lockstep/core/error.h>
 #include <lockstep/core/random.h>
@@ -122,9 +123,8 @@ Placement host(const Options& options, const detail::Descriptor& listener) {
   return placement;
 }
 
-Placement visit(const Options& options) {
+Placement visit(const Options& options, Channel channel) {
   const Seconds timeout(options.join_timeout);
-  Channel channel(detail::connect_to(options.master_address, options.master_port, timeout));
   channel.send(concat(kGreeting, ' ', options.nodes, ' ', options.node_rank.value_or(0), ' ', options.ranks, ' ',
                       job_number(options)));
   const auto line = channel.receive(timeout);
@@ -136,6 +136,20 @@ Placement visit(const Options& options) {
   Placement placement{(*answer)[0], (*answer)[1], (*answer)[2], (*answer)[3]};
   placement.launchers[0] = std::move(channel);
   return placement;
+}
+
+/// Both are tried until one works, since on Kubernetes even node 0's own name may take a while to resolve.
+Placement host_or_visit(const Options& options) {
+  const Seconds timeout(options.join_timeout);
+  std::string reason;
+  for (const auto start = Clock::now(); Clock::now() - start < timeout; std::this_thread::sleep_for(Seconds(0.1))) {
+    if (const detail::Descriptor listener = claim_endpoint(options)) return host(options, listener);
+    detail::Descriptor connection =
+        detail::try_connect(options.master_address, options.master_port, std::min(timeout, Seconds(5)), reason);
+    if (connection) return visit(options, Channel(std::move(connection)));
+  }
+  fail("no launcher listened at ", quote(options.master_address), ", port ", options.master_port, ", within ",
+       timeout.count(), " s: ", reason, ". --rdzv-endpoint must be an address of one of the job's nodes");
 }
 
 }  // namespace
@@ -160,9 +174,10 @@ void Placement::announce(const std::optional<Failure>& failure) {
 Placement meet_nodes(const Options& options, std::optional<int> earlier_node_rank) {
   if (options.nodes == 1) return host(options, {});
   const std::optional<int> known = options.node_rank ? options.node_rank : earlier_node_rank;
-  if (known) return *known == 0 ? host(options, listen_for_nodes(options)) : visit(options);
-  const detail::Descriptor listener = claim_endpoint(options);
-  return listener ? host(options, listener) : visit(options);
+  if (!known) return host_or_visit(options);
+  if (*known == 0) return host(options, listen_for_nodes(options));
+  return visit(options,
+               Channel(detail::connect_to(options.master_address, options.master_port, Seconds(options.join_timeout))));
 }
 
 }  // namespace lockstep::launch

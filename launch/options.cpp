@@ -7,6 +7,7 @@
 
 #include <lockstep/core/environment.h>
 #include <lockstep/core/error.h>
+#include <lockstep/distributed/startup/foreign_launchers.h>
 #include <lockstep/distributed/startup/sockets.h>
 #include <lockstep/launch/rank_count.h>
 
@@ -37,16 +38,23 @@ struct Cluster {
   std::string backend = "static";
 };
 
-/// Kubeflow and others configure torchrun through these. Returns each that is set, with the flag that it stands for.
-std::vector<std::pair<std::string, std::string>> flags_from_variables() {
-  std::vector<std::pair<std::string, std::string>> flags;
-  for (const std::string name : {"nproc_per_node", "nnodes", "node_rank", "master_addr", "master_port", "max_restarts",
-                                 "standalone", "rdzv_endpoint", "rdzv_backend", "rdzv_id"}) {
-    std::string variable = "PET_" + name;
-    std::ranges::transform(variable, variable.begin(), [](unsigned char letter) { return std::toupper(letter); });
-    if (const auto value = process_variable(variable)) flags.emplace_back(variable, "--" + name + '=' + *value);
+/// Kubeflow and others configure torchrun through PET_ variables. Each stands for a flag that was not given, except
+/// that a command line for one node sets aside those about the others. Adds the names that it reads to `used`.
+void read_variables(CLI::App& app, const Cluster& cluster, std::vector<std::string>& used) {
+  std::vector<std::string> flags{"nproc_per_node", "max_restarts"};
+  if (!cluster.is_standalone && cluster.nodes != "1") {
+    flags.insert(flags.end(), {"nnodes", "node_rank", "master_addr", "master_port", "standalone", "rdzv_endpoint",
+                               "rdzv_backend", "rdzv_id"});
   }
-  return flags;
+  for (const std::string& flag : flags) {
+    std::string variable = "PET_" + flag;
+    std::ranges::transform(variable, variable.begin(), [](unsigned char letter) { return std::toupper(letter); });
+    CLI::Option* const option = app.get_option("--" + flag);
+    const auto value = process_variable(variable);
+    if (!value || option->count() > 0) continue;
+    used.push_back(variable);
+    option->add_result(*value)->run_callback();
+  }
 }
 
 int count_nodes(const std::string& text) {
@@ -62,15 +70,20 @@ int count_nodes(const std::string& text) {
 
 /// Each of several launchers would otherwise start a job of its own, in silence and into the same folder.
 void check_launcher_is_alone() {
-  std::vector<const char*> counts{"OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "PMI_SIZE", "FLUX_JOB_SIZE"};
-  if (!process_variable("SLURM_PTY_PORT")) counts.push_back("SLURM_STEP_NUM_TASKS");
-  if (process_variable("RANK")) counts.push_back("WORLD_SIZE");
-  for (const char* name : counts) {
-    const auto count = parse_integer(process_variable(name).value_or(""));
-    if (count <= 1) continue;
-    fail(name, " is ", count.value_or(0),
-         ", so this launcher is one of several. Give them --nnodes to make one job, or --standalone for one each");
-  }
+  const auto number = [](const char* name) { return parse_integer(process_variable(name).value_or("")).value_or(0); };
+  const auto check = [&](const char* name, int64_t most) {
+    if (number(name) <= most) return;
+    fail(name, " is ", number(name),
+         ", so this launcher is one of several. For one job, give them --nnodes, --rdzv-backend c10d and "
+         "--rdzv-endpoint. For a job each, give --standalone");
+  };
+  // The shell of 'srun --pty' is the first task, and the others run no launcher.
+  const bool is_in_shell = process_variable("SLURM_PTY_PORT") && number("SLURM_PROCID") == 0;
+  const int64_t own_tasks = is_in_shell ? std::max<int64_t>(1, number("SLURM_STEP_NUM_TASKS")) : 1;
+  for (const char* name : {"SLURM_STEP_NUM_TASKS", "PMI_SIZE"}) check(name, own_tasks);
+  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "FLUX_JOB_SIZE"}) check(name, 1);
+  if (process_variable("RANK")) check("WORLD_SIZE", 1);
+  for (const char* name : detail::kForeignRankVariables) check(name, 0);
 }
 
 /// HOST, HOST:PORT or [IPV6]:PORT.
@@ -117,7 +130,7 @@ std::vector<std::string> checked_command(std::vector<std::string> command) {
   return command;
 }
 
-std::optional<Options> parse_words(const std::vector<const char*>& words) {
+std::optional<Options> parse_flags(int argc, const char* const* argv, std::vector<std::string>& variables) {
   Options options;
   Cluster cluster;
   std::string ranks = "1";
@@ -149,7 +162,8 @@ std::optional<Options> parse_words(const std::vector<const char*>& words) {
   app.add_option("--stop-timeout", options.stop_timeout, "Seconds that ranks have to save after SIGTERM or Ctrl-C")
       ->check(CLI::Range(0.0, kLongestTimeout));
   try {
-    app.parse(static_cast<int>(words.size()), words.data());
+    app.parse(argc, argv);
+    read_variables(app, cluster, variables);
   } catch (const CLI::CallForHelp&) {
     std::cout << app.help();
     return std::nullopt;
@@ -167,16 +181,9 @@ std::optional<Options> parse_words(const std::vector<const char*>& words) {
 }  // namespace
 
 std::optional<Options> parse_options(int argc, const char* const* argv) {
-  const auto inherited = flags_from_variables();
-  std::vector<const char*> words{argv[0]};
   std::vector<std::string> variables;
-  for (const auto& [variable, flag] : inherited) {
-    words.push_back(flag.c_str());
-    variables.push_back(variable);
-  }
-  words.insert(words.end(), argv + 1, argv + argc);
   try {
-    return parse_words(words);
+    return parse_flags(argc, argv, variables);
   } catch (const Error& error) {
     if (variables.empty()) throw;
     fail(error.what(), ". These variables count as flags: ", detail::join(variables));

@@ -22,8 +22,8 @@ struct Options {
   std::vector<std::string> command;
 };
 
-/// Parses the arguments of `lockstep launch`, of which `argv[0]` is the word "launch", after those that torchrun's PET_
-/// variables stand for. Returns nothing if it has printed the help, and throws an Error for a mistake.
+/// Parses the arguments of `lockstep launch`, of which `argv[0]` is the word "launch", and torchrun's PET_ variables.
+/// Returns nothing if it has printed the help, and throws an Error for a mistake.
 std::optional<Options> parse_options(int argc, const char* const* argv);
 
 }  // namespace lockstep::launch

@@ -3,6 +3,7 @@
 #include <array>
 
 #include <lockstep/core/error.h>
+#include <lockstep/distributed/startup/foreign_launchers.h>
 #include <lockstep/distributed/startup/slurm_hosts.h>
 
 namespace lockstep::detail {
@@ -30,15 +31,22 @@ std::optional<Place> read_place(const Environment& environment, const std::strin
   return Place{*rank, *size, variables};
 }
 
-/// The place that an MPI launcher gave. srun's own PMI plug-in only repeats `task`, whereas an mpiexec that starts its
-/// proxies through srun leaves their step's variables to its ranks.
-std::optional<Place> read_mpi_place(const Environment& environment, const std::optional<Place>& task) {
-  for (const std::string family : {"OMPI_COMM_WORLD", "MV2_COMM_WORLD"}) {
-    if (auto place = read_place(environment, family + "_RANK", family + "_SIZE")) return place;
-  }
-  if (task && !environment.text("PMI_SIZE")) return std::nullopt;
+/// An mpiexec that starts its proxies through srun leaves their step's variables to its ranks. But srun's own plug-in
+/// sets PMI's too, for this step or an outer one. It alone sets PMI_JOBID, and Hydra alone MPI_LOCALNRANKS.
+std::optional<Place> read_pmi_place_in_step(const Environment& environment, const Place& task) {
+  const bool is_slurms = environment.text("PMI_JOBID") && !environment.text("MPI_LOCALNRANKS");
+  if (is_slurms || !environment.text("PMI_SIZE")) return std::nullopt;
   auto place = read_place(environment, "PMI_RANK", "PMI_SIZE");
-  return place && task && place->rank == task->rank && place->size == task->size ? std::nullopt : place;
+  return place && place->rank == task.rank && place->size == task.size ? std::nullopt : place;
+}
+
+/// With `has_rank`, a wrapper may have copied another MPI's place to RANK, so that the job joins without that MPI.
+std::optional<Place> read_mpi_place(const Environment& environment, const std::optional<Place>& task, bool has_rank) {
+  auto place = read_place(environment, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
+  if (!place && !task) place = read_place(environment, "PMI_RANK", "PMI_SIZE");
+  if (place || has_rank) return place;
+  place = read_place(environment, "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE");
+  return !place && task ? read_pmi_place_in_step(environment, *task) : place;
 }
 
 /// For a process with no place. Such variables give too little to join by, and it must not train alone.
@@ -48,9 +56,11 @@ void refuse_unknown_launchers(const Environment& environment) {
          ", so this process is one of several, but nothing says how to join them. Start it with 'lockstep launch', or "
          "set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT. To train alone, set RANK=0 and WORLD_SIZE=1");
   };
-  for (const char* rank : {"PMIX_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE", "FLUX_TASK_RANK", "LOCAL_RANK"}) {
-    if (parse_integer(environment.text(rank).value_or("")) > 0) refuse(rank);
-  }
+  const auto check_rank = [&](const char* name) {
+    if (parse_integer(environment.text(name).value_or("")) > 0) refuse(name);
+  };
+  for (const char* name : kForeignRankVariables) check_rank(name);
+  check_rank("LOCAL_RANK");
   for (const char* count : {"PET_NNODES", "FLUX_JOB_SIZE", "MPI_LOCALNRANKS", "PALS_LOCAL_SIZE", "LOCAL_WORLD_SIZE"}) {
     if (parse_integer(split(environment.text(count).value_or("1"), ':').back()) > 1) refuse(count);
   }
@@ -68,7 +78,7 @@ LaunchInfo detect_place(const Environment& environment) {
   const auto task = environment.text("SLURM_STEP_NUM_TASKS")
                         ? read_place(environment, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
                         : std::nullopt;
-  const auto mpi = read_mpi_place(environment, task);
+  const auto mpi = read_mpi_place(environment, task, has_rank);
   if (mpi && plain && (mpi->rank != plain->rank || mpi->size != plain->size)) {
     fail("mpirun set ", mpi->variables, ", which contradict ", plain->variables, ". Unset RANK and WORLD_SIZE");
   }

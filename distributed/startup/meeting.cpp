@@ -1,6 +1,7 @@
 #include <lockstep/distributed/startup/meeting.h>
 
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <random>
 
@@ -74,7 +75,8 @@ void Meeting::open_rendezvous() {
     rendezvous_ = make_mpi_rendezvous(launch_.rank, launch_.size);
     return;
   }
-  if (launch_.launcher == Launcher::Srun && launch_.rank == 0 && process_variable("SLURM_PTY_PORT")) {
+  if (launch_.launcher == Launcher::Srun && launch_.rank == 0 && process_variable("SLURM_PTY_PORT") &&
+      isatty(STDIN_FILENO) != 0) {
     log::warning("waiting for the ", launch_.size,
                  " tasks of an 'srun --pty' step. If you typed this program into its shell, the others will never "
                  "come: start it there with 'lockstep launch -n N'");

@@ -66,6 +66,14 @@ TEST(LaunchInfo, AnMpiexecInsideASlurmStepCounts) {
             std::tuple(Launcher::Mpirun, 1, 2));
 }
 
+TEST(LaunchInfo, PmisVariablesYieldToAnInnerStepAndToAWrapper) {
+  EXPECT_EQ(place(detect(kSrun, {{"PMI_RANK", "0"}, {"PMI_SIZE", "1"}, {"PMI_JOBID", "77.0"}})),
+            std::tuple(Launcher::Srun, 5, 8));
+  Variables wrapped = kPlain;
+  wrapped.insert({{"PMI_RANK", "1"}, {"PMI_SIZE", "2"}, {"MPI_LOCALNRANKS", "2"}});
+  EXPECT_EQ(place(detect(wrapped, kSrun)), std::tuple(Launcher::Variables, 1, 2));
+}
+
 TEST(LaunchInfo, OneOfSeveralProcessesDoesNotTrainAlone) {
   for (const auto& variable :
        Variables{{"PMIX_RANK", "1"}, {"LOCAL_RANK", "2"}, {"PET_NNODES", "1:4"}, {"FLUX_JOB_SIZE", "2"}}) {

@@ -1,6 +1,8 @@
 """Jobs as Slurm, Kubeflow and scripts written for torchrun start them."""
 
+import os
 import re
+import socket
 from contextlib import ExitStack
 
 import pytest
@@ -37,16 +39,20 @@ def test_another_mpis_mpiexec_inside_a_slurm_step_is_refused():
 
 def test_a_program_typed_into_sruns_shell_says_what_it_waits_for():
     step = {"SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 4, "SLURM_PTY_PORT": 1}
-    with Job(DOCTOR, step | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}) as job:
+    keyboard, terminal = os.openpty()
+    with Job(DOCTOR, step | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}, stdin=terminal) as job:
         job.wait_for("waiting for the 4 tasks of an 'srun --pty' step")
-    assert succeed([*LAUNCH, *PRINT_PLACE], step).output == "place 0 0 1\n"
+    os.close(keyboard)
+    os.close(terminal)
+    assert succeed([*LAUNCH, *PRINT_PLACE], step | {"PMI_SIZE": 4}).output == "place 0 0 1\n"
 
 
 def test_kubeflows_pods_make_one_job():
     shared = {"PET_NNODES": 2, "PET_NPROC_PER_NODE": 2, "PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": free_port()}
     pods = [shared | {"PET_NODE_RANK": node, "LOCKSTEP_NODE": node} for node in range(2)]
     assert "4 ranks on 2 nodes" in together(([*LAUNCH, *DOCTOR], pod) for pod in pods)
-    assert succeed([*LAUNCH, "--nnodes", 1, "-n", 1, *PRINT_PLACE], pods[0]).output == "place 0 0 1\n"
+    for alone in ("--nnodes=1", "--standalone"):
+        assert succeed([*LAUNCH, alone, "-n", 1, *PRINT_PLACE], pods[1]).output == "place 0 0 1\n"
     assert "PET_NNODES is '2', so this process is one of several" in run(DOCTOR, pods[0]).output
 
 
@@ -59,7 +65,7 @@ def test_several_launchers_do_not_each_start_a_job_unasked():
 
 @pytest.mark.parametrize("choice", ["auto", "cpu"])
 def test_a_rank_for_each_core(choice):
-    threads = int(re.search(r"threads (\d+)", succeed(DOCTOR, {"OMP_NUM_THREADS": ""}).output)[1])
+    threads = int(re.search(r"threads (\d+)", succeed(["env", "-u", "OMP_NUM_THREADS", *DOCTOR]).output)[1])
     assert 1 <= threads <= CORES
     output = succeed([*LAUNCH, "--standalone", f"--nproc-per-node={choice}", *PRINT_PLACE]).output
     assert sorted(output.splitlines()) == sorted(f"place 0 {rank} {threads}" for rank in range(threads))
@@ -76,6 +82,14 @@ def test_c10d_numbers_the_nodes_in_each_attempt():
     output = together([([*c10d(3, free_port(), "--max-restarts", 1), *fails_once, *DOCTOR],)] * 3)
     assert sorted(re.findall("place (.*)", output)) == ["0 0", "1 1", "2 2"]
     assert "3 ranks, over gloo" in output
+
+
+def test_an_endpoint_that_nobody_can_take_is_named():
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        job = run([*c10d(2, holder.getsockname()[1], "--join-timeout", 0.5), "true"])
+    assert job.status == 1
+    assert "no launcher listened at 'localhost'" in job.output
 
 
 def test_a_node_of_another_job_is_turned_away_alone():
@@ -102,6 +116,8 @@ def test_a_node_of_another_job_is_turned_away_alone():
         (["--rdzv-endpoint", "localhost:http"], {}, "HOST:PORT"),
         ([], {"PET_NODE_RANK": "first"}, "count as flags: PET_NODE_RANK"),
         ([], {"SLURM_STEP_NUM_TASKS": 2}, "one of several"),
+        ([], {"SLURM_STEP_NUM_TASKS": 2, "SLURM_PROCID": 1, "SLURM_PTY_PORT": 1}, "one of several"),
+        ([], {"PALS_RANKID": 1}, "one of several"),
     ],
 )
 def test_a_mistake_gives_one_line(flags, variables, message):
