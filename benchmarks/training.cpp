@@ -2,6 +2,8 @@
 
 #include <chrono>
 
+#include <torch/csrc/autograd/profiler_kineto.h>
+
 #include <lockstep/lockstep.h>
 
 #include "gpt/corpus.h"
@@ -20,6 +22,7 @@ struct Settings {
   std::filesystem::path text;
   std::filesystem::path pipes;
   std::filesystem::path checkpoints;
+  std::filesystem::path trace;
   std::string model = "mlp";
   std::string precision = "fp32";
   int64_t warm_up = 10;
@@ -66,6 +69,15 @@ Workload<std::shared_ptr<gpt::Model>> text(const lockstep::World& world, const S
           Loader(world, corpus.validation, {.global_batch_size = 32})};
 }
 
+void start_libtorch_profiler(at::Device device) {
+  namespace profiler = torch::autograd::profiler;
+  const profiler::ProfilerConfig config(profiler::ProfilerState::KINETO);
+  std::set activities{profiler::ActivityType::CPU};
+  if (device.is_cuda()) activities.insert(profiler::ActivityType::CUDA);
+  profiler::prepareProfiler(config, activities);
+  profiler::enableProfiler(config, activities);
+}
+
 /// Times the turns of a run, which begin after its warm-up. One more step follows the last.
 class Stopwatch {
  public:
@@ -82,6 +94,10 @@ class Stopwatch {
     if (done_ > settings_.warm_up) {
       figures_ = {{"ms_per_step", world_.all_reduce(step, lockstep::ReduceOp::Mean)},
                   {"ms_between_steps", world_.all_reduce(between_steps, lockstep::ReduceOp::Max)}};
+    }
+    if (!settings_.trace.empty() && world_.rank() == 0) {
+      if (done_ == settings_.warm_up) start_libtorch_profiler(world_.device());
+      if (done_ + 1 == total_steps()) torch::autograd::profiler::disableProfiler()->save(settings_.trace);
     }
     referee_.report(figures_);
     referee_.await_turn();
@@ -175,6 +191,7 @@ int main(int argc, char** argv) {
   flags.add("--steps", settings.steps, "Steps in a turn", 1);
   flags.add("--pipes", settings.pipes, "Folder of the pipes that give each rank its turns");
   flags.add("--checkpoints", settings.checkpoints, "Folder for a checkpoint after every --steps steps");
+  flags.add("--trace", settings.trace, "File for LibTorch's profile of rank 0's turns, with each GPU kernel");
   flags.add("--batch-size", settings.batch_size, "Over all ranks", 1);
   flags.add("--samples", settings.samples, "So many random images, in place of Fashion-MNIST", 1);
   flags.add("--width", settings.width, "Of the hidden layers of mlp", 1);
