@@ -7,7 +7,9 @@
 #include <unistd.h>
 
 #include <array>
+#include <csignal>
 #include <fstream>
+#include <mutex>
 #include <random>
 #include <thread>
 
@@ -46,7 +48,15 @@ void Descriptor::close() {
   if (descriptor_ >= 0) ::close(release());
 }
 
+void ignore_unless_handled(int signal) {
+  if (struct sigaction action{}; sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_DFL) {
+    static_cast<void>(std::signal(signal, SIG_IGN));
+  }
+}
+
 bool write_all(int descriptor, std::string_view bytes) {
+  static std::once_flag once;
+  std::call_once(once, ignore_unless_handled, SIGXFSZ);  // A write past `ulimit -f` then fails like any other.
   while (!bytes.empty()) {
     const ssize_t written = write(descriptor, bytes.data(), bytes.size());
     if (written >= 0) {

@@ -45,6 +45,9 @@ class Descriptor {
   int descriptor_ = -1;
 };
 
+/// Ignores a signal whose default is to end the process, unless the program has chosen otherwise.
+void ignore_unless_handled(int signal);
+
 /// Writes all of `bytes`. On failure it returns false and leaves the reason in `errno`.
 bool write_all(int descriptor, std::string_view bytes);
 

@@ -105,6 +105,10 @@ void Flags::add(const std::string& name, bool& value, const std::string& help) {
   Parser::adding(name, [&] { return parser_->app.add_flag(name, value, help); });
 }
 
+bool Flags::detail_has(const std::string& name) const {
+  return parser_->app.get_option_no_throw(name) != nullptr;
+}
+
 void Flags::detail_ignore_unknown() {
   parser_->app.allow_extras()->set_help_flag();
 }

@@ -36,6 +36,8 @@ class Flags {
   /// A switch, which takes no value.
   void add(const std::string& name, bool& value, const std::string& help);
 
+  [[nodiscard]] bool detail_has(const std::string& name) const;
+
   /// Makes `parse` pass over flags that were not added, `--help` included.
   void detail_ignore_unknown();
 

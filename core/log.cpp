@@ -15,6 +15,7 @@ namespace {
 
 std::atomic<int> this_rank = 0;
 std::atomic<bool> all_ranks = false;
+std::atomic<bool> leads_group = false;
 
 /// Goes through the console, which does the locking and keeps the progress bar intact.
 class ConsoleSink final : public spdlog::sinks::base_sink<spdlog::details::null_mutex> {
@@ -44,6 +45,10 @@ void detail::set_log_rank(int rank) {
   this_rank = rank;
 }
 
+void detail::set_leads_group(bool leads) {
+  leads_group.store(leads, std::memory_order_relaxed);
+}
+
 void log::set_level(Level level) {
   logger().set_level(to_spdlog(level));
 }
@@ -53,7 +58,7 @@ void log::set_all_ranks(bool enabled) {
 }
 
 void log::write(Level level, std::string_view message) {
-  const bool tagged = level >= Level::Warning || all_ranks;
+  const bool tagged = level >= Level::Warning || all_ranks || (leads_group && this_rank != 0);
   if (!tagged && this_rank != 0) return;
   const std::string_view severity =
       std::array{"debug: ", "", "warning: ", "error: ", ""}.at(static_cast<size_t>(level));

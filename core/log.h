@@ -5,8 +5,9 @@
 
 #include <lockstep/core/text.h>
 
-/// Logging to standard error, through the spdlog logger named "lockstep". Debug and info lines come from rank 0 only;
-/// warnings and errors come from any rank, tagged with it. Arguments are joined as by `operator<<`. Thread-safe.
+/// Logging to standard error, through the spdlog logger named "lockstep". Debug and info lines come from rank 0, and
+/// from the first rank of a subgroup while its latest collective was that group's. Warnings and errors come from any
+/// rank, tagged with it. Arguments are joined as by `operator<<`. Thread-safe.
 namespace lockstep::log {
 
 enum class Level : uint8_t { Debug, Info, Warning, Error, Off };
@@ -44,5 +45,8 @@ void error(const Parts&... parts) {
 namespace lockstep::detail {
 
 void set_log_rank(int rank);
+
+/// Whether this rank is the first of the group in which it now works, and so prints that group's info lines.
+void set_leads_group(bool leads);
 
 }  // namespace lockstep::detail

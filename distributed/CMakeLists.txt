@@ -1,17 +1,18 @@
 lockstep_layer(distributed
-  call.cpp data_parallel.cpp dispatch.cpp executor.cpp group.cpp job.cpp options.cpp run.cpp scope.cpp
-  shared_tensor.cpp world.cpp world_tensors.cpp
+  call.cpp data_parallel.cpp differentiable.cpp dispatch.cpp executor.cpp group.cpp job.cpp options.cpp run.cpp
+  scope.cpp shared_tensor.cpp world.cpp world_tensors.cpp
   backends/collectives.cpp backends/gloo.cpp backends/network.cpp backends/reduce_kernel.cpp
   backends/shared_memory.cpp backends/shared_regions.cpp backends/through_host.cpp backends/two_level.cpp
   gpu/fault_handler.cpp gpu/nccl_collectives.cpp gpu/nccl_link.cpp gpu/placement.cpp
   operators/batch_norm.cpp operators/gradient_loan.cpp
   optim/adamw.cpp optim/fused_update.cpp optim/optimizer.cpp optim/sgd.cpp optim/sharded_optimizer.cpp
   optim/sharded_state.cpp optim/torch_optimizer.cpp optim/torch_state.cpp optim/update_kernels.cpp
-  parallel/bucket_traffic.cpp parallel/buckets.cpp parallel/figure.cpp parallel/gradient_norm.cpp
-  parallel/intake.cpp parallel/model_check.cpp parallel/reducer.cpp parallel/tally.cpp
-  startup/cores.cpp startup/launch_info.cpp startup/meeting.cpp startup/process_setup.cpp startup/rendezvous.cpp
-  startup/slurm_hosts.cpp startup/sockets.cpp
-  watchdog/channel.cpp watchdog/diagnosis.cpp watchdog/health.cpp watchdog/watchdog.cpp)
+  parallel/bucket_traffic.cpp parallel/buckets.cpp parallel/buffers.cpp parallel/figure.cpp parallel/gradient_norm.cpp
+  parallel/gradient_reads.cpp parallel/gradient_sum.cpp parallel/intake.cpp parallel/model_check.cpp parallel/reducer.cpp
+  parallel/replica_check.cpp parallel/stray_leaves.cpp parallel/tally.cpp
+  startup/cores.cpp startup/launch_info.cpp startup/meeting.cpp startup/process_setup.cpp startup/processes.cpp
+  startup/rendezvous.cpp startup/slurm_hosts.cpp startup/sockets.cpp
+  watchdog/channel.cpp watchdog/diagnosis.cpp watchdog/health.cpp watchdog/lifeline.cpp watchdog/watchdog.cpp)
 target_link_libraries(lockstep_distributed PUBLIC lockstep::core PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> OpenMP::OpenMP_CXX)
 
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")

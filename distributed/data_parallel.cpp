@@ -10,6 +10,8 @@
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/core/trace.h>
 #include <lockstep/core/weights.h>
+#include <lockstep/distributed/parallel/buffers.h>
+#include <lockstep/distributed/parallel/gradient_sum.h>
 #include <lockstep/distributed/parallel/model_check.h>
 #include <lockstep/distributed/parallel/reducer.h>
 
@@ -56,6 +58,18 @@ class OnThisThread {
   bool was_enabled_ = state().get_multithreading_enabled();
 };
 
+Figure loss_factor_of(const Reducer& reducer) {
+  const auto loss_scale = reducer.loss_scale.lock();
+  return loss_scale ? loss_scale->factor() : 1;
+}
+
+/// The gradient from which backward starts: what `mean_loss.backward()` takes, times `share` and a GradScaler's factor.
+at::Tensor seed_for(const Reducer& reducer, const at::Tensor& mean_loss, const Figure& share) {
+  return (loss_factor_of(reducer) * share)
+      .tensor(mean_loss.device(), mean_loss.scalar_type())
+      .expand(mean_loss.sizes());
+}
+
 detail::Tally tally_of(const Reducer& reducer, const at::Tensor& mean_loss, const Figure& weight,
                        const Figure& has_weight) {
   if (has_weight.is(0)) return {};
@@ -78,7 +92,9 @@ std::vector<Reducer*> reducers_for(Reducer& own, const BackwardOptions& options)
 }
 
 /// Combines the ranks' gradients, and decides whether they apply: an overflow in any model skips the step of all.
-void close_step(const std::vector<Reducer*>& reducers, detail::LossScale* loss_scale, const Figure& loss_factor) {
+void close_step(const std::vector<Reducer*>& reducers) {
+  const auto loss_scale = reducers.front()->loss_scale.lock();
+  const Figure loss_factor = loss_factor_of(*reducers.front());
   bool in_vain = true;
   for (Reducer* reducer : reducers) in_vain = !reducer->close_step(loss_factor) && in_vain;
   if (in_vain) {
@@ -101,6 +117,14 @@ void broadcast_each(const World& world, const std::vector<NamedTensor>& tensors,
 }
 
 }  // namespace
+
+void detail::add_ways_out(c10::Error& error, const World& world) {
+  if (!error.context().empty() || error.msg().find("more than 1 value per channel") == std::string::npos) return;
+  error.add_context(concat("Batch norm was given a single row: rank ", world.rank(), "'s share of a batch that ",
+                           world.size(), world.size() == 1 ? " rank has" : " ranks divide",
+                           ". Set the DataLoader's drop_last, choose a batch size that leaves each rank 2 rows or "
+                           "more, or use lockstep::SyncBatchNorm"));
+}
 
 Weight::Weight(at::Tensor count) : tensor_(std::move(count)) {
   if (!tensor_.defined() || tensor_.numel() != 1)
@@ -142,31 +166,31 @@ void DataParallelBase::add_micro_batch(const at::Tensor& mean_loss, const Weight
   const Figure weight = is_pending ? reducer_->figure_of(count.tensor_) : count.value();
   check_micro_batch(mean_loss, weight, world_.device());
   const std::vector<Reducer*> reducers = reducers_for(*reducer_, options);
-  bool has_collectives = false;
-  for (Reducer* reducer : reducers) {
-    reducer->check_ready_for_micro_batch();
-    has_collectives = has_collectives || reducer->options().holds_collectives;
-  }
+  const auto coupled =
+      std::ranges::find_if(reducers, [](const Reducer* reducer) { return reducer->options().holds_collectives; });
+  const bool has_collectives = coupled != reducers.end();
+  for (const Reducer* reducer : reducers) reducer->check_ready_for_micro_batch();
 
   try {
     const detail::Span span(detail::SpanKind::Compute, "backward");
-    const auto loss_scale = reducer_->loss_scale.lock();
-    const Figure loss_factor = loss_scale ? loss_scale->factor() : 1;
-    // With several models, or a model's own collectives, the order of the calls could differ between ranks.
-    const bool overlap = last && reducers.size() == 1 && !has_collectives;
     const Figure has_weight = weight.is_above(0);
-    // Through a model's collectives, rows without weight get gradients from the other ranks' losses.
-    const Figure counts = has_collectives ? 1 : has_weight;
+    // A model's collectives add up the ranks' gradients within backward, so those must already be in proportion there.
+    // Rows without weight then get gradients from the other ranks' losses.
+    const Figure unit = has_collectives ? detail::mean_over_ranks((*coupled)->world(), weight) : weight;
+    const Figure share = has_collectives ? (weight / unit).where(has_weight, 0) : 1;
+    const detail::Weighting weighting{unit / reducer_->options().nominal_weight, has_collectives ? 1 : has_weight};
+    // With several models, or a model's own collectives, the order of the calls could differ between ranks.
+    const bool overlaps = last && reducers.size() == 1 && !has_collectives;
     std::vector<at::Tensor> trained;
-    for (Reducer* reducer : reducers) reducer->begin_micro_batch(overlap, counts, trained);
-    if (!counts.is(0) && mean_loss.requires_grad() && !trained.empty()) {
+    for (Reducer* reducer : reducers) reducer->begin_micro_batch({weighting, last, overlaps}, trained);
+    if (!weighting.counts.is(0) && mean_loss.requires_grad() && !trained.empty()) {
+      if (world_.rank() == 0) reducer_->stray_leaves.look_at(mean_loss);
       const OnThisThread here;
-      const Figure seed = weight * loss_factor / reducer_->options().nominal_weight;
-      mean_loss.backward(seed.tensor(mean_loss.device(), mean_loss.scalar_type()).expand(mean_loss.sizes()),
-                         options.retain_graph, false, trained);
+      const detail::UnweightedBackward unweighted(has_collectives ? nullptr : &weight);
+      mean_loss.backward(seed_for(*reducer_, mean_loss, share), options.retain_graph, false, trained);
     }
     for (Reducer* reducer : reducers) reducer->end_micro_batch(tally_of(*reducer, mean_loss, weight, has_weight));
-    if (last) close_step(reducers, loss_scale.get(), loss_factor);
+    if (last) close_step(reducers);
   } catch (...) {
     for (Reducer* reducer : reducers) reducer->discard();
     throw;
@@ -174,7 +198,7 @@ void DataParallelBase::add_micro_batch(const at::Tensor& mean_loss, const Weight
 }
 
 void DataParallelBase::finish_gradients() {
-  reducer_->make_whole();
+  reducer_->make_whole("finish_gradients()");
 }
 
 at::Tensor DataParallelBase::clip_grad_norm(double max_norm) {
@@ -208,12 +232,12 @@ void DataParallelBase::eval() {
 }
 
 void DataParallelBase::sync_buffers() {
-  broadcast_each(world_, module_->buffers(), 0);
+  broadcast_each(world_, detail::common_buffers(world_, *module_), 0);
 }
 
 void DataParallelBase::broadcast_weights(int root) {
   broadcast_each(world_, module_->parameters(), root);
-  broadcast_each(world_, module_->buffers(), root);
+  broadcast_each(world_, detail::common_buffers(world_, *module_), root);
 }
 
 std::vector<at::Tensor> DataParallelBase::parameters() const {
@@ -231,7 +255,7 @@ StateDict DataParallelBase::state_dict() const {
 }
 
 void DataParallelBase::load_state_dict(const StateDict& state) {
-  detail::copy_by_name(weights_of(*this), state.contents().tensors, "the saved model");
+  detail::load_growing_buffers(*module_, weights_of(*this), state.contents().tensors);
   if (!state.contents().metadata.contains("modes")) return;  // Plain weights say nothing of the rest.
   if (const auto modes = state.get<std::string>("modes"); modes.size() == module_->modes().size())
     module_->set_modes(modes);

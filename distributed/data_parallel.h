@@ -73,6 +73,9 @@ namespace detail {
 
 class Reducer;
 
+/// Adds advice to an error of a forward pass that comes from dividing the batch.
+void add_ways_out(c10::Error& error, const World& world);
+
 }  // namespace detail
 
 /// The part of DataParallel that does not depend on the module's type. Copies refer to the same model.
@@ -83,7 +86,7 @@ class DataParallelBase {
  public:
   /// Adds a micro-batch to the step, without communication. Only this model's parameters get gradients. With a weight
   /// of 0 the loss is ignored, and may be NaN. It may be undefined too. But see
-  /// `DataParallelOptions::holds_collectives`.
+  /// `DataParallelOptions::holds_collectives`, with which it is a collective.
   void accumulate(const at::Tensor& mean_loss, const Weight& weight, const BackwardOptions& options = {});
 
   /// Adds the step's last micro-batch, and combines the gradients of all ranks. A collective: a rank with no samples
@@ -91,7 +94,7 @@ class DataParallelBase {
   ///
   /// Afterwards `.grad()` holds the step's gradient, or is undefined for a parameter that no rank used. But if
   /// Lockstep's optimizers hold all the parameters, they finish the reduction themselves, and `.grad()` is undefined
-  /// until `finish_gradients`.
+  /// until `finish_gradients`. Reading it under NoGradGuard before their step, as `torch::optim` does, calls that.
   void backward(const at::Tensor& mean_loss, const Weight& weight, const BackwardOptions& options = {});
 
   /// Puts the latest step's gradient in `.grad()` on every rank, whatever the optimizer. It works from `backward`
@@ -119,7 +122,8 @@ class DataParallelBase {
   /// Switches to evaluation and calls `sync_buffers`. A collective, unlike the module's own `eval`.
   void eval();
 
-  /// Gives all ranks rank 0's buffers, such as batch-norm statistics. A collective.
+  /// Gives all ranks rank 0's buffers, such as batch-norm statistics. One whose shape differs between ranks, as
+  /// a cache's may, is left alone. A collective.
   void sync_buffers();
 
   /// Gives all ranks the parameters and buffers of `root`, as after loading weights there. A collective.
@@ -167,7 +171,7 @@ class DataParallel : public DataParallelBase {
   auto* operator->() const { return &module(); }
 
   template <class... Arguments>
-  decltype(auto) operator()(Arguments&&... arguments) const {
+  decltype(auto) operator()(Arguments&&... arguments) const try {
     if constexpr (requires { module().find_method("forward"); }) {
       if constexpr (!requires { module().forward(std::forward<Arguments>(arguments)...); }) {
         return module().forward({std::forward<Arguments>(arguments)...});  // TorchScript takes them as one list.
@@ -177,6 +181,9 @@ class DataParallel : public DataParallelBase {
     } else {
       return module().forward(std::forward<Arguments>(arguments)...);
     }
+  } catch (c10::Error& error) {
+    detail::add_ways_out(error, world());
+    throw;
   }
 };
 

@@ -25,6 +25,24 @@ std::vector<int> pick(const std::vector<int>& values, const std::vector<int>& in
   return picked;
 }
 
+/// Whether `rank` prints the info lines of a group for which rank 0 cannot.
+bool speaks_for(const std::vector<int>& members, int rank) {
+  return members.front() == rank && std::ranges::find(members, 0) == members.end();
+}
+
+/// The optimizer's state and the results of collectives are allocated behind the gate.
+bool is_out_of_memory(const std::exception_ptr& exception) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const std::bad_alloc&) {
+    return true;
+  } catch (const c10::OutOfMemoryError&) {
+    return true;
+  } catch (...) {
+    return message_of().find("DefaultCPUAllocator") != std::string::npos;  // It throws a plain c10::Error.
+  }
+}
+
 }  // namespace
 
 Group::Group(std::shared_ptr<Fabric> fabric, std::vector<int> members, int tag)
@@ -74,6 +92,7 @@ bool Group::in_scope(Scope scope, int rank) const {
 
 void Group::enter(const Call& call, const Buffer& attachment) {
   fabric_->health->check();
+  if (fabric_->link) set_leads_group(speaks_for(*members_, fabric_->rank));
   Envelope& own = envelopes_[rank_];
   own.call = call;
   own.call.sequence = ++sequence_;
@@ -96,7 +115,8 @@ void Group::report_mismatch() const {
 }
 
 void Group::abandon() const {
-  throw JobError(fabric_->health->raise({Alarm::Kind::Transport, fabric_->rank, message_of()}).message);
+  const Alarm::Kind kind = is_out_of_memory(std::current_exception()) ? Alarm::Kind::Threw : Alarm::Kind::Transport;
+  throw JobError(fabric_->health->raise({kind, fabric_->rank, message_of()}).message);
 }
 
 void Group::await(c10::Device device) const {
@@ -174,7 +194,9 @@ std::shared_ptr<Group> Group::split(const Call& call, int color, int key) {
     }
     fabric_->next_tag = tag + 1;
     std::ranges::stable_sort(ranks, {}, [&](int rank) { return attached_value<Choice>(rank).key; });
-    if (color >= 0) group = std::make_shared<Group>(fabric_, pick(*members_, ranks), tag);
+    if (color < 0) return;
+    group = std::make_shared<Group>(fabric_, pick(*members_, ranks), tag);
+    if (fabric_->link) set_leads_group(speaks_for(group->members(), fabric_->rank));
   });
   return group;
 }

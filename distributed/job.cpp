@@ -15,6 +15,7 @@
 #include <lockstep/distributed/operators/operators.h>
 #include <lockstep/distributed/startup/process_setup.h>
 #include <lockstep/distributed/startup/sockets.h>
+#include <lockstep/distributed/watchdog/lifeline.h>
 
 namespace lockstep::detail {
 namespace {
@@ -53,11 +54,15 @@ Job::Job(const LaunchInfo& launch, Seconds timeout) : launch_(launch) {
   if (!(timeout > Seconds(0))) fail("the timeout must be more than 0 seconds, not ", timeout.count());
   options_.timeout = std::min(timeout, kLongestTimeout);
   set_log_rank(launch.rank);
+  end_with_launcher(launch);
+  wake_if_frozen(std::nullopt);
   allow_mpi_finalize(false);
   remove_openmp_marker();
   if (gpu_platform()) gpu_platform()->prepare();
   if (launch.size > 1) prepare_for_connections();
   meeting_.emplace(launch, options_.timeout);
+  // torchrun counts only the restarts that a node's own ranks caused.
+  launch_.attempt = std::ranges::max(meeting_->introductions(), {}, &Introduction::attempt).attempt;
   fabric_->rank = launch.rank;
   fabric_->node_of_rank = meeting_->layout().node_of_rank;
   if (launch.size > 1) {
@@ -90,12 +95,7 @@ void Job::connect(const WorldOptions& options) {
   check_options_agree();
   if (uses_nccl) check_gpus_differ(meeting_->all_gather(gpu_platform()->identity(device_.index())));
 
-  process_device = device_;
-  use_device(device_);
-  if (!device_.is_cpu()) print_warnings_once();
-  keep_freed_memory();
-  choose_operators();
-  fabric_->has_own_core = set_thread_count(launch_, *meeting_) > 0.999;
+  set_up_process(options);
   fabric_->shared_memory = options.shared_memory;
   if (host_backend == Backend::Mpi) {
     fabric_->link = make_mpi_link(fabric_->health, launch_.rank, launch_.size);
@@ -116,6 +116,22 @@ void Job::connect(const WorldOptions& options) {
   everyone_ = std::make_shared<Group>(fabric_, *members, fabric_->next_tag++);
   health().leave();
   if (uses_nccl) try_nccl();
+}
+
+void Job::set_up_process(const WorldOptions& options) {
+  process_device = device_;
+  std::vector<int> numa_nodes;
+  if (!device_.is_cpu()) {
+    for (const std::string& node : meeting_->all_gather(concat(gpu_platform()->numa_node(device_.index()))))
+      numa_nodes.push_back(static_cast<int>(parse_integer(node).value_or(-1)));
+  }
+  const CoresByRank cores = settle_cores(launch_, *meeting_, numa_nodes);
+  use_device(device_);
+  if (!device_.is_cpu()) print_warnings_once();
+  configure_cuda_libraries(options);
+  keep_freed_memory();
+  choose_operators();
+  fabric_->has_own_core = set_thread_count(launch_, *meeting_, cores, device_) > 0.999;
 }
 
 /// NCCL connects at its first collective, which should fail now rather than after the data has loaded.
@@ -144,7 +160,7 @@ void Job::set_seed(uint64_t seed) {
   if (meeting_) seed_generators(seed, launch_.rank, device_);
 }
 
-void Job::finish() {
+void Job::finish(const std::function<void()>& before_parting) {
   if (std::exchange(finished_, true)) return;
   executor_.run([&] {
     everyone_->pass({.operation = Operation::Finish}, {}, [&](Collectives& ranks) {
@@ -154,7 +170,10 @@ void Job::finish() {
       fabric_->nccl->shut_down();
     });
   });
-  if (watchdog_) watchdog_->finish();
+  if (watchdog_) {
+    before_parting();
+    watchdog_->finish();
+  }
   health().check();
   health().close();
   allow_mpi_finalize(true);

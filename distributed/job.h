@@ -1,6 +1,7 @@
 #pragma once
 
 #include <exception>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -33,8 +34,9 @@ class Job {
   /// Chooses the device, starts the back end, and sets up this process's threads and generators. A collective.
   void connect(const WorldOptions& options);
 
-  /// Waits for all ranks to get here. Throws if any is still calling collectives.
-  void finish();
+  /// Waits for all ranks to get here. Throws if any is still calling collectives. In a job of several ranks,
+  /// `before_parting` runs while the watchdog still does.
+  void finish(const std::function<void()>& before_parting = [] {});
 
   /// Tells all ranks that this one failed with `exception`, and returns the cause that they agree on.
   Failure fail_with(const std::exception_ptr& exception);
@@ -49,6 +51,7 @@ class Job {
 
  private:
   void check_options_agree();
+  void set_up_process(const WorldOptions& options);
   void try_nccl();
 
   LaunchInfo launch_;

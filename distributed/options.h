@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 #include <lockstep/core/text.h>
@@ -36,6 +37,13 @@ struct WorldOptions {
   uint64_t seed = 0;
 
   DeviceKind device = DeviceKind::Auto;
+
+  /// Whether float32 products and convolutions on a GPU may round their inputs to TF32's 10 bits, which is several
+  /// times faster. Unset, LibTorch's choice stands: by default, convolutions may and products may not.
+  std::optional<bool> cuda_tf32;
+
+  /// cuDNN's benchmark mode: it times its algorithms for each new shape, so the bits can differ from run to run.
+  bool cuda_autotune = false;
 };
 
 namespace detail {

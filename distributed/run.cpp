@@ -11,6 +11,7 @@
 #include <lockstep/distributed/dispatch.h>
 #include <lockstep/distributed/gpu/fault_handler.h>
 #include <lockstep/distributed/overrides.h>
+#include <lockstep/distributed/watchdog/lifeline.h>
 
 namespace lockstep {
 namespace detail {
@@ -54,14 +55,22 @@ int status_for(const Failure& failure, int rank) {
   return culprits.empty() || std::ranges::count(culprits, rank) > 0 ? kExitFailure : kExitBystander;
 }
 
+/// MPI's start-up does not say who is missing.
+std::string blame_frozen(const LaunchInfo& launch) {
+  const std::vector<int> frozen = frozen_neighbours(launch);
+  return frozen.empty() ? "" : concat(". The process of ", name_ranks(frozen), " is frozen");
+}
+
 std::shared_ptr<Job> meet(const LaunchInfo& launch, Seconds timeout) {
   Backstop backstop;  // MPI_Init has no timeout of its own.
   if (launch.size > 1 && timeout > Seconds(0)) {
     backstop.arm(
         std::min(timeout, Seconds(1e7)) + kUnwindTime, [] {},
-        [timeout] {
-          log::error("the job did not start within the timeout of ", timeout.count(),
-                     " s: a rank is missing or frozen");
+        [timeout, launch] {
+          const std::string blame = blame_frozen(launch);
+          if (blame.empty()) std::this_thread::sleep_for(Seconds(1));  // A rank on another node may know more.
+          log::error("the job did not start within the timeout of ", timeout.count(), " s",
+                     blame.empty() ? ": a rank is missing or frozen" : blame);
           return kExitFailure;
         });
   }
@@ -98,7 +107,7 @@ int supervise(Job& job, const std::function<void()>& body) {
       log::info(stop.what());
       status = kExitStopped;
     }
-    job.finish();
+    job.finish([&] { wake_if_frozen(job.options().timeout); });
     return status;
   } catch (...) {
     const std::string message = message_of();
@@ -122,7 +131,7 @@ int run_job(const WorldOptions& options, const Program& program, const std::opti
     launch = detect_launch();
     job = meet(*launch, usage_error ? Seconds(10) : options.timeout);
   } catch (...) {
-    log::error(usage_error.value_or(message_of()));
+    log::error(usage_error.value_or(message_of() + (launch ? blame_frozen(*launch) : "")));
     return usage_error || !launch ? kExitUsage : kExitFailure;
   }
   const int status = supervise(*job, [&] {
@@ -163,6 +172,8 @@ int run(int argc, const char* const* argv, Flags& flags, const Program& program)
   double timeout = WorldOptions().timeout.count();
   int64_t seed = 0;
   bool log_all_ranks = false;
+  std::string tf32 = "auto";
+  bool autotune = false;
   try {
     flags.add("--seed", seed, "Seed of the initial weights, the data order and dropout", 0);
     flags.add("--device", device, "What the ranks compute on. auto is cuda if a GPU is visible",
@@ -172,6 +183,13 @@ int run(int argc, const char* const* argv, Flags& flags, const Program& program)
     flags.add("--no-shared-memory", no_shared_memory, "Use the back end within a node too");
     flags.add("--timeout", timeout, "Seconds that a rank waits for the others before the job fails", 0.1);
     flags.add("--log-all-ranks", log_all_ranks, "Print info lines from every rank");
+    // A program may have these names already.
+    if (!flags.detail_has("--cuda-tf32")) {
+      flags.add("--cuda-tf32", tf32, "TF32 for float32 on GPUs. auto is for convolutions only", {"auto", "on", "off"});
+    }
+    if (!flags.detail_has("--cuda-autotune")) {
+      flags.add("--cuda-autotune", autotune, "Let cuDNN time its algorithms, and take the fastest");
+    }
     if (const auto help = flags.parse(argc, argv)) {
       if (detail::detect_launch().rank == 0) std::cout << *help << std::flush;
       return kExitSuccess;
@@ -181,7 +199,7 @@ int run(int argc, const char* const* argv, Flags& flags, const Program& program)
   }
   if (log_all_ranks) log::set_all_ranks(true);
   return run({detail::parse_backend(backend), !no_shared_memory, Seconds(timeout), static_cast<uint64_t>(seed),
-              detail::parse_device_kind(device)},
+              detail::parse_device_kind(device), tf32 == "auto" ? std::nullopt : std::optional(tf32 == "on"), autotune},
              program);
 }
 

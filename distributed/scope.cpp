@@ -1,6 +1,7 @@
 #include <lockstep/distributed/scope.h>
 
 #include <algorithm>
+#include <utility>
 
 #include <lockstep/core/error.h>
 #include <lockstep/distributed/group.h>
@@ -9,6 +10,7 @@ namespace lockstep::detail {
 namespace {
 
 thread_local const NarrowScope* innermost = nullptr;
+thread_local std::string_view without_collectives;
 
 }  // namespace
 
@@ -19,6 +21,10 @@ NarrowScope::NarrowScope(const Group& group, Scope scope, std::string_view descr
 
 NarrowScope::~NarrowScope() {
   innermost = outer_;
+}
+
+bool NarrowScope::is_active() {
+  return innermost != nullptr;
 }
 
 bool NarrowScope::allows(const Group& group) const {
@@ -38,6 +44,17 @@ void NarrowScope::check(const Group& group, const Call& call) {
          ", which the ranks do not all run together, so the others would never join it. Call it on every rank, or use "
          "World::alone()");
   }
+}
+
+NoCollectives::NoCollectives(std::string_view description) : outer_(std::exchange(without_collectives, description)) {}
+
+NoCollectives::~NoCollectives() {
+  without_collectives = outer_;
+}
+
+void NoCollectives::check(const Call& call) {
+  if (without_collectives.empty()) return;
+  fail(call.describe(), " was called inside ", without_collectives, ", which can hold no collective");
 }
 
 }  // namespace lockstep::detail

@@ -32,6 +32,8 @@ class NarrowScope {
   /// group even when that has one rank, so that the mistake shows before the program is scaled up.
   static void check(const Group& group, const Call& call);
 
+  [[nodiscard]] static bool is_active();
+
  private:
   [[nodiscard]] bool allows(const Group& group) const;
 
@@ -39,6 +41,20 @@ class NarrowScope {
   const Group& group_;
   Scope scope_;
   std::string_view description_;
+};
+
+/// While it lives, a collective on this thread is an error. `description` names the code, and must outlive the guard.
+class NoCollectives {
+ public:
+  explicit NoCollectives(std::string_view description);
+  NoCollectives(const NoCollectives&) = delete;
+  NoCollectives& operator=(const NoCollectives&) = delete;
+  ~NoCollectives();
+
+  static void check(const Call& call);
+
+ private:
+  std::string_view outer_;
 };
 
 }  // namespace detail

@@ -6,6 +6,7 @@
 
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/distributed/dispatch.h>
+#include <lockstep/distributed/parallel/gradient_sum.h>
 
 namespace lockstep {
 namespace detail {
@@ -62,7 +63,8 @@ std::vector<int64_t> shape_with_rows(const at::Tensor& tensor, int64_t rows) {
   return shape;
 }
 
-auto plan_all_reduce(const at::Tensor& tensor, ReduceOp op) {
+auto plan_all_reduce(const World& world, const at::Tensor& tensor, ReduceOp op) {
+  check_use_with_autograd(world, tensor, Operation::AllReduce);
   const Call checked = in_place_call_on(tensor, {.operation = Operation::AllReduce, .reduce_op = op});
   check_reduction(checked.type, op);
   const auto work = [tensor](Group& group, const Call& call) {
@@ -73,6 +75,7 @@ auto plan_all_reduce(const at::Tensor& tensor, ReduceOp op) {
 
 auto plan_reduce(const World& world, const at::Tensor& tensor, ReduceOp op, int root) {
   check_root(world, root);
+  check_use_with_autograd(world, tensor, Operation::Reduce);
   const Call checked = in_place_call_on(tensor, {.operation = Operation::Reduce, .reduce_op = op, .root = root});
   check_reduction(checked.type, op);
   const auto work = [tensor](Group& group, const Call& call) {
@@ -84,7 +87,8 @@ auto plan_reduce(const World& world, const at::Tensor& tensor, ReduceOp op, int 
   return Plan{checked, work, tensor.device()};
 }
 
-auto plan_reduce_scatter(const at::Tensor& tensor, ReduceOp op) {
+auto plan_reduce_scatter(const World& world, const at::Tensor& tensor, ReduceOp op) {
+  check_use_with_autograd(world, tensor, Operation::ReduceScatter);
   const Call checked = call_on(tensor, {.operation = Operation::ReduceScatter, .reduce_op = op});
   check_reduction(checked.type, op);
   if (tensor.dim() == 0) fail(checked.describe(), " needs a tensor with rows to divide among the ranks");
@@ -143,7 +147,8 @@ std::vector<at::Tensor> collect(Group& group, const Call& call, const at::Tensor
   return tensors;
 }
 
-auto plan_collect(const at::Tensor& tensor, const Call& unchecked) {
+auto plan_collect(const World& world, const at::Tensor& tensor, const Call& unchecked) {
+  check_use_with_autograd(world, tensor, unchecked.operation);
   const Call checked = call_on(tensor, unchecked, true);
   const auto work = [tensor, home = current_stream(tensor.device())](Group& group, const Call& call) {
     return collect(group, call, tensor, home);
@@ -151,13 +156,13 @@ auto plan_collect(const at::Tensor& tensor, const Call& unchecked) {
   return Plan{checked, work, tensor.device()};
 }
 
-auto plan_all_gather(const at::Tensor& tensor) {
-  return plan_collect(tensor, {.operation = Operation::AllGather});
+auto plan_all_gather(const World& world, const at::Tensor& tensor) {
+  return plan_collect(world, tensor, {.operation = Operation::AllGather});
 }
 
 auto plan_gather(const World& world, const at::Tensor& tensor, int root) {
   check_root(world, root);
-  return plan_collect(tensor, {.operation = Operation::Gather, .root = root});
+  return plan_collect(world, tensor, {.operation = Operation::Gather, .root = root});
 }
 
 auto plan_scatter(const World& world, const at::Tensor& output, const std::vector<at::Tensor>& inputs, int root) {
@@ -194,7 +199,7 @@ auto plan_scatter(const World& world, const at::Tensor& output, const std::vecto
 using detail::Dispatch;
 
 void World::all_reduce(const at::Tensor& tensor, ReduceOp op) const {
-  Dispatch::run(*this, detail::plan_all_reduce(tensor, op));
+  Dispatch::run(*this, detail::plan_all_reduce(*this, tensor, op));
 }
 
 void World::reduce(const at::Tensor& tensor, ReduceOp op, int root) const {
@@ -202,7 +207,7 @@ void World::reduce(const at::Tensor& tensor, ReduceOp op, int root) const {
 }
 
 at::Tensor World::reduce_scatter(const at::Tensor& tensor, ReduceOp op) const {
-  return Dispatch::run(*this, detail::plan_reduce_scatter(tensor, op));
+  return Dispatch::run(*this, detail::plan_reduce_scatter(*this, tensor, op));
 }
 
 void World::broadcast(const at::Tensor& tensor, int root) const {
@@ -210,7 +215,7 @@ void World::broadcast(const at::Tensor& tensor, int root) const {
 }
 
 std::vector<at::Tensor> World::all_gather(const at::Tensor& tensor) const {
-  return Dispatch::run(*this, detail::plan_all_gather(tensor));
+  return Dispatch::run(*this, detail::plan_all_gather(*this, tensor));
 }
 
 std::vector<at::Tensor> World::gather(const at::Tensor& tensor, int root) const {
@@ -222,7 +227,7 @@ void World::scatter(const at::Tensor& output, const std::vector<at::Tensor>& inp
 }
 
 std::future<void> World::all_reduce_async(const at::Tensor& tensor, ReduceOp op) const {
-  return Dispatch::submit(*this, detail::plan_all_reduce(tensor, op));
+  return Dispatch::submit(*this, detail::plan_all_reduce(*this, tensor, op));
 }
 
 std::future<void> World::reduce_async(const at::Tensor& tensor, ReduceOp op, int root) const {
@@ -230,7 +235,7 @@ std::future<void> World::reduce_async(const at::Tensor& tensor, ReduceOp op, int
 }
 
 std::future<at::Tensor> World::reduce_scatter_async(const at::Tensor& tensor, ReduceOp op) const {
-  return Dispatch::submit(*this, detail::plan_reduce_scatter(tensor, op));
+  return Dispatch::submit(*this, detail::plan_reduce_scatter(*this, tensor, op));
 }
 
 std::future<void> World::broadcast_async(const at::Tensor& tensor, int root) const {
@@ -238,7 +243,7 @@ std::future<void> World::broadcast_async(const at::Tensor& tensor, int root) con
 }
 
 std::future<std::vector<at::Tensor>> World::all_gather_async(const at::Tensor& tensor) const {
-  return Dispatch::submit(*this, detail::plan_all_gather(tensor));
+  return Dispatch::submit(*this, detail::plan_all_gather(*this, tensor));
 }
 
 std::future<std::vector<at::Tensor>> World::gather_async(const at::Tensor& tensor, int root) const {

@@ -3,9 +3,10 @@
 #include <lockstep/engine/engine_base.h>
 
 #include <algorithm>
+#include <cmath>
 #include <filesystem>
 
-#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
 #include <c10/util/Type.h>
 
 #include <lockstep/core/checkpoint_format.h>
@@ -25,13 +26,13 @@ std::string plain_name(const std::type_info& type) {
   return name.substr(name.rfind(':') + 1);
 }
 
+/// A row from before the optimizer gained a group ends in NaN.
 at::Tensor save_history(const std::vector<std::vector<double>>& history) {
-  const int64_t groups = history.empty() ? 0 : std::ssize(history.front());
-  const at::Tensor table = at::empty({std::ssize(history), groups}, at::kDouble);
-  for (int64_t row = 0; row < std::ssize(history); ++row) {
-    if (std::ssize(history[row]) != groups) fail("cannot save a parameter history whose entries differ in length");
+  int64_t groups = 0;
+  for (const std::vector<double>& row : history) groups = std::max(groups, std::ssize(row));
+  const at::Tensor table = at::full({std::ssize(history), groups}, NAN, at::kDouble);
+  for (int64_t row = 0; row < std::ssize(history); ++row)
     std::ranges::copy(history[row], table.data_ptr<double>() + row * groups);
-  }
   return table;
 }
 
@@ -40,7 +41,8 @@ std::vector<std::vector<double>> load_history(const at::Tensor& saved) {
   std::vector<std::vector<double>> history;
   for (int64_t row = 0; row < table.size(0); ++row) {
     const double* first = table.const_data_ptr<double>() + row * table.size(1);
-    history.emplace_back(first, first + table.size(1));
+    std::vector<double>& values = history.emplace_back(first, first + table.size(1));
+    while (values.size() > 1 && std::isnan(values.back())) values.pop_back();
   }
   return history;
 }

@@ -171,6 +171,7 @@ class EngineBase {
   void set_limits(const RunOptions& options);
   void settle_epoch_length(const RunOptions& options);
   [[nodiscard]] bool has_met_limits() const;
+  [[nodiscard]] bool has_room_to_go_on(const RunOptions& options) const;
   [[nodiscard]] bool is_past_limits() const;
   void run_loop(bool fire_started);
   Outcome run_epoch();

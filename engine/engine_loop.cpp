@@ -58,7 +58,7 @@ void EngineBase::prepare_run(std::unique_ptr<detail::Source> source, const void*
   // As in Ignite, an ended run goes on if its limits, or the new ones, leave room. Otherwise a new one starts.
   const bool has_limits = options.max_epochs || options.max_iterations;
   if (has_limits) set_limits(options);
-  if (history_ == History::None || (history_ == History::Ended && (repeats_runs_ || has_met_limits()))) {
+  if (history_ == History::None || (history_ == History::Ended && (repeats_runs_ || !has_room_to_go_on(options)))) {
     *state_ = State();
     handlers_.firings.clear();
     feed_.restart(repeats_runs_ || history_ == History::None);
@@ -73,6 +73,7 @@ void EngineBase::prepare_run(std::unique_ptr<detail::Source> source, const void*
     for (const auto& hook : hooks_.on_continue) hook();
   } else {
     for (const auto& hook : hooks_.before_run) hook(*this);
+    for (const auto& hook : hooks_.after_restoring) hook(*this);
   }
   state_->resumed = history_ != History::None;
 }
@@ -108,6 +109,14 @@ bool EngineBase::is_past_limits() const {
 bool EngineBase::has_met_limits() const {
   return (state_->max_iterations && state_->iteration >= *state_->max_iterations) ||
          (state_->max_epochs && state_->epoch >= *state_->max_epochs);
+}
+
+/// The last epoch counts as met from its start. Its rest is left to do only for a run on the same data.
+bool EngineBase::has_room_to_go_on(const RunOptions& options) const {
+  return !has_met_limits() ||
+         (phase_ != Phase::BetweenEpochs && state_->epoch == state_->max_epochs &&
+          state_->iteration < state_->max_iterations.value_or(INT64_MAX) && feed_.has_same_data() &&
+          (!options.epoch_length || options.epoch_length == state_->epoch_length));
 }
 
 void EngineBase::run_loop(bool fire_started) {

@@ -20,9 +20,6 @@ struct GradScalerOptions {
 /// Keeps float16 gradients from underflowing. While it lives, its model's `backward` scales the loss and unscales the
 /// gradient, so the loop needs no other change. A step that overflows on any rank is skipped on all, as one without
 /// weight is, and lowers the scale. Copies refer to the same scaler.
-///
-/// Gradients are sums in units of `DataParallelOptions::nominal_weight`. With that set to a step's total weight, the
-/// scale means what it does in Python.
 class GradScaler {
  public:
   explicit GradScaler(const DataParallelBase& model, const GradScalerOptions& options = {});

@@ -34,6 +34,9 @@ struct TrackedState {
 struct EngineHooks {
   /// Before Started, once the limits and the data are known.
   std::vector<std::function<void(EngineBase&)>> before_run;
+
+  /// After all of those, one of which may have loaded a checkpoint.
+  std::vector<std::function<void(EngineBase&)>> after_restoring;
   std::vector<std::function<void(EngineBase&, const Boundary&)>> at_boundary;
 
   /// When a run goes on in place after an interrupt, which passes neither of those.

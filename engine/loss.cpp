@@ -1,16 +1,66 @@
 #include <lockstep/engine/loss.h>
 
+#include <algorithm>
+
+#include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/mse_loss.h>
+#include <c10/core/InferenceMode.h>
 
 #include <lockstep/core/tensor_text.h>
+#include <lockstep/core/widen.h>
 #include <lockstep/distributed/operators/operators.h>
 
 namespace lockstep {
+namespace {
+
+int64_t position_count(const at::Tensor& logits) {
+  return logits.numel() / logits.size(logits.dim() > 1 ? 1 : 0);
+}
+
+}  // namespace
 
 WeightedLoss cross_entropy(const at::Tensor& logits, const at::Tensor& targets) {
   at::Tensor mean = detail::mean_cross_entropy(logits, targets, kIgnoredTarget);
-  if (targets.is_floating_point()) return {std::move(mean), logits.numel() / logits.size(logits.dim() > 1 ? 1 : 0)};
+  if (targets.is_floating_point()) return {std::move(mean), position_count(logits)};
   return {std::move(mean), targets.ne(kIgnoredTarget).sum()};
+}
+
+CrossEntropy::CrossEntropy(CrossEntropyOptions options) : options_(std::move(options)) {
+  const double smoothing = options_.label_smoothing;
+  if (!(smoothing >= 0 && smoothing <= 1)) detail::fail("label_smoothing must be from 0 to 1, not ", smoothing);
+  at::Tensor& weights = options_.class_weights;
+  if (!weights.defined()) return;
+  weights = weights.detach().cpu().to(at::kDouble, /*non_blocking=*/false, /*copy=*/true);
+  if (weights.dim() != 1 || !weights.isfinite().logical_and(weights.ge(0)).all().item<bool>()) {
+    detail::fail("class_weights needs one finite number of at least 0 for each class, in one dimension");
+  }
+  if (smoothing > 0 && weights.eq(0).any().item<bool>()) {
+    detail::fail(
+        "label_smoothing does not go with a class weight of 0, since a rank with only such targets would have a loss "
+        "and no weight. Make that class the ignored_target");
+  }
+}
+
+WeightedLoss CrossEntropy::operator()(const at::Tensor& logits, const at::Tensor& targets) const {
+  // A sum of class weights is too coarse in 16 bits.
+  const at::Tensor scores = detail::at_least_float32(logits);
+  at::Tensor& weights = weights_beside_logits_;
+  if (options_.class_weights.defined() &&
+      (!weights.defined() || weights.device() != scores.device() || weights.dtype() != scores.dtype())) {
+    const c10::InferenceMode also_for_training(false);
+    weights = options_.class_weights.to(scores.options());
+  }
+  const at::Tensor sum = at::cross_entropy_loss(scores, targets, weights, at::Reduction::Sum, options_.ignored_target,
+                                                options_.label_smoothing);
+  if (targets.is_floating_point()) return {sum / std::max<int64_t>(position_count(logits), 1), position_count(logits)};
+  const at::Tensor is_ignored = targets.eq(options_.ignored_target).flatten();
+  const at::Tensor total = weights.defined()
+                               ? weights.index_select(0, targets.to(at::kLong).flatten().masked_fill(is_ignored, 0))
+                                     .masked_fill(is_ignored, 0)
+                                     .sum(at::kDouble)
+                               : is_ignored.logical_not().sum();
+  // A model that holds collectives needs a finite gradient at a weight of 0 too.
+  return {sum / total.masked_fill(total.eq(0), 1).to(sum.scalar_type()), total};
 }
 
 WeightedLoss mean_squared_error(const at::Tensor& predictions, const at::Tensor& targets) {

@@ -25,6 +25,27 @@ inline constexpr int64_t kIgnoredTarget = -100;
 /// PyTorch's `cross_entropy`, with classes along dimension 1, weighted by the number of targets that are not ignored.
 WeightedLoss cross_entropy(const at::Tensor& logits, const at::Tensor& targets);
 
+struct CrossEntropyOptions {
+  /// How much each class counts, in one dimension. Undefined for 1 each.
+  at::Tensor class_weights;
+
+  double label_smoothing = 0;
+  int64_t ignored_target = kIgnoredTarget;
+};
+
+/// PyTorch's `CrossEntropyLoss`, as a LossFunction. With class weights its mean is over the targets' weights, so it
+/// counts by their sum, where the number of samples would give another gradient on each rank count.
+class CrossEntropy {
+ public:
+  explicit CrossEntropy(CrossEntropyOptions options = {});
+
+  WeightedLoss operator()(const at::Tensor& logits, const at::Tensor& targets) const;
+
+ private:
+  CrossEntropyOptions options_;
+  mutable at::Tensor weights_beside_logits_;
+};
+
 /// The mean squared error, weighted by the number of elements. The shapes must be equal.
 WeightedLoss mean_squared_error(const at::Tensor& predictions, const at::Tensor& targets);
 

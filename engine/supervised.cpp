@@ -18,29 +18,19 @@ bool runs_model(const DataParallelBase& model, const Batch& batch) {
   return true;
 }
 
-/// The model's forward pass on one batch, under autocast for as long as this lives.
-class ForwardPass {
- public:
-  ForwardPass(const DataParallelBase& model, const Forward& forward, Precision precision, const Batch& batch)
-      : local_(batch.to(model.world().device())) {
-    if (precision != Precision::Float32) autocast_.emplace(model.world().device(), precision);
-    predictions_ = forward(local_.inputs);
-  }
+/// Runs `work` under autocast. Float32 leaves the caller's own as it is.
+template <class Work>
+auto in_precision(const DataParallelBase& model, Precision precision, const Work& work) {
+  std::optional<Autocast> autocast;
+  if (precision != Precision::Float32) autocast.emplace(model.world().device(), precision);
+  return work();
+}
 
-  [[nodiscard]] WeightedLoss loss(const LossFunction& function) const { return function(predictions_, local_.targets); }
-
-  [[nodiscard]] SupervisedOutput output() const {
-    if (local_.sample_count() == 0) return {};
-    const bool widens = autocast_ && at::isReducedFloatingType(predictions_.scalar_type());
-    return {widens ? predictions_.detach().to(at::kFloat) : predictions_.detach(), local_.targets};
-  }
-
- private:
-  Span span_{SpanKind::Compute, "forward"};
-  Batch local_;
-  std::optional<Autocast> autocast_;
-  at::Tensor predictions_;
-};
+SupervisedOutput output_of(const Batch& batch, const at::Tensor& predictions, Precision precision) {
+  if (batch.sample_count() == 0) return {};
+  const bool widens = precision != Precision::Float32 && at::isReducedFloatingType(predictions.scalar_type());
+  return {widens ? predictions.detach().to(at::kFloat) : predictions.detach(), batch.targets};
+}
 
 class TrainingStep {
  public:
@@ -56,6 +46,12 @@ class TrainingStep {
     if (!(options_.max_grad_norm.value_or(1) > 0))
       fail("max_grad_norm must be more than 0, not ", options_.max_grad_norm.value_or(1));
     if (!loss_) fail("supervised_trainer needs a loss function");
+    if (auto* adapter = dynamic_cast<TorchOptimizer*>(&optimizer); adapter && adapter->evaluates_repeatedly()) {
+      if (options_.precision == Precision::Float16) {
+        fail("LBFGS does not go with Float16, whose GradScaler skips evaluations. Use BFloat16 or Float32");
+      }
+      line_searcher_ = adapter;
+    }
     if (options_.precision == Precision::Float16) scaler_.emplace(model_, options_.scaler);
   }
 
@@ -65,28 +61,18 @@ class TrainingStep {
   void start() {
     model_.zero_grad();
     latest_loss_.reset();
+    step_batches_.clear();
   }
 
   SupervisedOutput run(SupervisedEngine& engine, const Batch& batch) {
     // A model that is already training may have parts in evaluation mode on purpose.
     if (!model_.detail_module().is_training()) model_.train();
-    SupervisedOutput output;
-    WeightedLoss loss({}, 0);
-    if (runs_model(model_, batch)) {
-      const ForwardPass pass(model_, options_.forward, options_.precision, batch);
-      loss = pass.loss(loss_);
-      output = pass.output();
-    }
-
     const State& state = engine.state();
-    const Weight weight = loss.weight.value_or(batch.sample_count());
-    if (state.iteration_in_epoch % options_.accumulation_steps == 0 || state.iteration_in_epoch == state.epoch_length ||
-        state.iteration == state.max_iterations) {
-      model_.backward(loss.mean, weight);
-      apply_gradients(engine);
-    } else {
-      model_.accumulate(loss.mean, weight);
-    }
+    const bool last = state.iteration_in_epoch % options_.accumulation_steps == 0 ||
+                      state.iteration_in_epoch == state.epoch_length || state.iteration == state.max_iterations;
+    if (line_searcher_ != nullptr) step_batches_.push_back(batch);
+    SupervisedOutput output = add_batch(batch, last);
+    if (last) apply_gradients(engine);
     output.loss = latest_loss_;
     return output;
   }
@@ -99,10 +85,50 @@ class TrainingStep {
   }
 
  private:
-  void apply_gradients(SupervisedEngine& engine) {
+  struct Forwarded {
+    at::Tensor predictions;
+    at::Tensor mean_loss;
+    Weight weight = 0;
+  };
+
+  [[nodiscard]] Forwarded forward(const Batch& batch) const try {
+    return in_precision(model_, options_.precision, [&] {
+      const at::Tensor predictions = options_.forward(batch.inputs);
+      const WeightedLoss loss = loss_(predictions, batch.targets);
+      return Forwarded{predictions, loss.mean, loss.weight.value_or(batch.sample_count())};
+    });
+  } catch (c10::Error& error) {
+    add_ways_out(error, model_.world());
+    throw;
+  }
+
+  SupervisedOutput add_batch(const Batch& batch, bool last) {
+    SupervisedOutput output;
+    Forwarded pass;
+    if (runs_model(model_, batch)) {
+      const Span span(SpanKind::Compute, "forward");
+      const Batch local = batch.to(model_.world().device());
+      pass = forward(local);
+      output = output_of(local, std::exchange(pass.predictions, {}), options_.precision);
+    }
+    last ? model_.backward(pass.mean_loss, pass.weight) : model_.accumulate(pass.mean_loss, pass.weight);
+    return output;
+  }
+
+  void clip() {
     if (options_.max_grad_norm) model_.clip_grad_norm(*options_.max_grad_norm);
-    optimizer_.step();
+  }
+
+  void evaluate_again() {
+    for (const Batch& batch : step_batches_) add_batch(batch, /*last=*/&batch == &step_batches_.back());
+    clip();
+  }
+
+  void apply_gradients(SupervisedEngine& engine) {
+    clip();
     note_loss();
+    line_searcher_ != nullptr ? line_searcher_->step([this] { evaluate_again(); }) : optimizer_.step();
+    step_batches_.clear();
     engine.fire(kOptimizerStepped);
     model_.zero_grad();
   }
@@ -127,6 +153,8 @@ class TrainingStep {
   TrainerOptions options_;
   std::optional<GradScaler> scaler_;
   at::Tensor latest_loss_;
+  TorchOptimizer* line_searcher_ = nullptr;  ///< The optimizer, if it needs `step_batches_` evaluated again.
+  std::vector<Batch> step_batches_;
 };
 
 }  // namespace
@@ -154,7 +182,10 @@ SupervisedEngine make_evaluator(const DataParallelBase& model, EvaluatorOptions 
   SupervisedEngine evaluator(model.world(), [model, options = std::move(options)](const Batch& batch) {
     if (!runs_model(model, batch)) return SupervisedOutput();
     const c10::NoGradGuard no_grad;
-    return ForwardPass(model, options.forward, options.precision, batch).output();
+    const Span span(SpanKind::Compute, "forward");
+    const Batch local = batch.to(model.world().device());
+    return output_of(local, in_precision(model, options.precision, [&] { return options.forward(local.inputs); }),
+                     options.precision);
   });
   evaluator.set_uneven_data(UnevenData::EmptyBatches);
   evaluator.repeat_runs();

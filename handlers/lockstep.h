@@ -6,6 +6,7 @@
 #include <lockstep/core/log.h>
 #include <lockstep/core/version.h>
 #include <lockstep/core/weights.h>
+#include <lockstep/distributed/differentiable.h>
 #include <lockstep/distributed/optim/adamw.h>
 #include <lockstep/distributed/optim/sgd.h>
 #include <lockstep/distributed/run.h>

@@ -7,7 +7,8 @@ target_link_libraries(lockstep_tools PRIVATE lockstep::distributed CLI11::CLI11)
 add_executable(lockstep_cli
   launch.cpp main.cpp node_meeting.cpp options.cpp output.cpp process.cpp rank_count.cpp relay.cpp supervisor.cpp
   ../core/environment.cpp ../core/error.cpp ../core/file.cpp ../core/text.cpp ../core/version.cpp
-  ../distributed/startup/cores.cpp ../distributed/startup/sockets.cpp ../distributed/watchdog/channel.cpp)
+  ../distributed/startup/cores.cpp ../distributed/startup/processes.cpp ../distributed/startup/sockets.cpp
+  ../distributed/watchdog/channel.cpp)
 add_executable(lockstep::cli ALIAS lockstep_cli)
 set_target_properties(lockstep_cli PROPERTIES OUTPUT_NAME lockstep)
 lockstep_configure(lockstep_cli)

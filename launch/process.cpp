@@ -1,7 +1,6 @@
 #include <lockstep/launch/process.h>
 
 #include <fcntl.h>
-#include <sched.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -11,6 +10,9 @@
 #include <csignal>
 #include <cstdlib>
 #include <set>
+
+#include <lockstep/distributed/startup/cores.h>
+#include <lockstep/distributed/startup/processes.h>
 
 namespace lockstep::launch {
 
@@ -22,12 +24,6 @@ pid_t fork_or_fail() {
   const pid_t child = fork();
   if (child < 0) detail::fail_with_errno("cannot start a process");
   return child;
-}
-
-void bind_to(const std::vector<int>& cpus) {
-  std::array<cpu_set_t, 8> mask{};
-  for (const int cpu : cpus) CPU_SET_S(cpu, sizeof(mask), mask.data());
-  if (!cpus.empty()) sched_setaffinity(0, sizeof(mask), mask.data());
 }
 
 [[noreturn]] void become(const ProcessSetup& setup, pid_t launcher, const Descriptor& failures) {
@@ -44,7 +40,7 @@ void bind_to(const std::vector<int>& cpus) {
   if (!setup.reads_input || isatty(STDIN_FILENO) != 0) dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
   dup2(setup.output.get(), STDOUT_FILENO);
   dup2(setup.errors.get(), STDERR_FILENO);
-  bind_to(setup.cpus);
+  if (!setup.cpus.empty()) detail::bind_to(setup.cpus);
   for (const auto& [name, value] : setup.variables) setenv(name.c_str(), value.c_str(), 1);
 
   std::vector<std::string> words = setup.command;
@@ -114,15 +110,8 @@ void Guardian::send(pid_t message) const {
 
 std::vector<pid_t> own_children() {
   std::vector<pid_t> children;
-  std::error_code error;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc", error)) {
-    const auto process = detail::parse_integer(entry.path().filename().string());
-    if (!process) continue;
-    // The fields are "PID (NAME) STATE PARENT", and the name may hold anything.
-    const std::string status = detail::first_line_of(entry.path() / "stat");
-    const std::vector<std::string> fields = detail::split(status.substr(status.rfind(')') + 1), ' ');
-    if (fields.size() > 2 && detail::parse_integer(fields[2]) == getpid())
-      children.push_back(static_cast<pid_t>(*process));
+  for (const detail::ProcessStatus& process : detail::list_processes()) {
+    if (process.parent == getpid()) children.push_back(process.id);
   }
   return children;
 }

@@ -106,6 +106,7 @@ class Supervisor {
                                              {"GROUP_RANK", concat(placement_.node_rank)},
                                              {"MASTER_ADDR", options_.master_address},
                                              {"MASTER_PORT", concat(placement_.store_port)},
+                                             {"LOCKSTEP_BIND", cpus[local_rank].empty() ? "none" : "cores"},
                                              {"LOCKSTEP_JOB_ID", attempt.job_id},
                                              {"LOCKSTEP_RESTART_COUNT", concat(attempt.number)}},
                                .cpus = cpus[local_rank],

@@ -16,7 +16,7 @@ add_library(test_support OBJECT support/testing.cpp)
 add_executable(lockstep_tests
   core/safetensors_test.cpp core/weights_test.cpp
   distributed/collectives_test.cpp distributed/data_parallel_test.cpp distributed/optimizers_test.cpp
-  distributed/placement_test.cpp distributed/startup_test.cpp
+  distributed/placement_test.cpp distributed/startup_test.cpp distributed/torch_optimizers_test.cpp
   operators/gradient_loan_test.cpp operators/images_test.cpp operators/matmul_test.cpp operators/sequences_test.cpp
   engine/data_test.cpp engine/dataflow_test.cpp engine/engine_test.cpp engine/supervised_test.cpp
   handlers/checkpointer_test.cpp handlers/profilers_test.cpp
@@ -82,7 +82,8 @@ endforeach()
 
 # The route that GPUs take, through ATen's operators, on CPU tensors.
 foreach(count 1 3)
-  lockstep_test(ranks.aten.${count} ${CMAKE_COMMAND} -E env LOCKSTEP_UPDATE=aten ${launch} ${count} ${suites})
+  lockstep_test(ranks.aten.${count} ${CMAKE_COMMAND} -E env LOCKSTEP_UPDATE=aten ${launch} ${count} ${suites}
+    --expect-aten)
 endforeach()
 
 # Two levels, on nodes of unequal sizes, whose ranks are consecutive or not.

@@ -10,6 +10,7 @@
 
 #include <lockstep/core/environment.h>
 #include <lockstep/core/error.h>
+#include <lockstep/core/file.h>
 #include <lockstep/distributed/gpu/platform.h>
 #include <lockstep/distributed/startup/store.h>
 
@@ -38,6 +39,25 @@ class CudaPlatform final : public GpuPlatform {
 
   [[nodiscard]] c10::DeviceType device_type() const override { return c10::kCUDA; }
   [[nodiscard]] int device_count() const override { return c10::cuda::device_count(); }
+
+  /// A driver serves every runtime of its own major release.
+  [[nodiscard]] std::optional<std::string> driver_problem() const override {
+    int driver = 0;
+    if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0 || driver / 1000 >= CUDART_VERSION / 1000) {
+      return std::nullopt;
+    }
+    return concat("NVIDIA's driver is for CUDA ", driver / 1000, '.', driver % 1000 / 10,
+                  ", and this LibTorch needs one for CUDA ", CUDART_VERSION / 1000,
+                  ". Update the driver, or build against a LibTorch for the older CUDA");
+  }
+
+  [[nodiscard]] int numa_node(c10::DeviceIndex index) const override {
+    const cudaDeviceProp& gpu = *at::cuda::getDeviceProperties(index);
+    const std::string address = concat(std::hex, std::setfill('0'), std::setw(4), gpu.pciDomainID, ':', std::setw(2),
+                                       gpu.pciBusID, ':', std::setw(2), gpu.pciDeviceID, ".0");
+    return static_cast<int>(
+        parse_integer(first_line_of("/sys/bus/pci/devices/" + address + "/numa_node")).value_or(-1));
+  }
 
   [[nodiscard]] std::string identity(c10::DeviceIndex index) const override {
     const cudaDeviceProp& properties = *at::cuda::getDeviceProperties(index);

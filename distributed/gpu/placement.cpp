@@ -4,6 +4,7 @@
 #include <map>
 
 #include <lockstep/core/error.h>
+#include <lockstep/core/log.h>
 
 namespace lockstep::detail {
 
@@ -16,13 +17,18 @@ c10::Device choose_device(const WorldOptions& options, const GpuPlatform* platfo
   if (const int visible = platform != nullptr ? platform->device_count() : 0; visible > 0) {
     return {platform->device_type(), static_cast<c10::DeviceIndex>(local_rank % visible)};
   }
-  if (!wants_nccl && options.device == DeviceKind::Auto) return c10::kCPU;
+  const std::optional<std::string> problem = platform != nullptr ? platform->driver_problem() : std::nullopt;
+  if (!wants_nccl && options.device == DeviceKind::Auto) {
+    if (problem && local_rank == 0) log::warning("training on the CPU, since ", *problem);
+    return c10::kCPU;
+  }
 
   const char* const wanted = wants_nccl ? "the nccl back end" : "--device cuda";
   if (platform == nullptr) {
     fail(wanted, " is not available: this program was built without CUDA. ",
          "Build it with LOCKSTEP_WITH_CUDA on, against a LibTorch that has CUDA");
   }
+  if (problem) fail(wanted, " is not available: ", *problem);
   const char* const mask = std::getenv("CUDA_VISIBLE_DEVICES");
   fail(wanted, " is not available: this program was built with CUDA, but no GPU is visible. ",
        mask != nullptr ? concat("CUDA_VISIBLE_DEVICES is ", quote(mask)) : "Check that nvidia-smi lists one");

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include <c10/core/Device.h>
@@ -26,6 +27,12 @@ class GpuPlatform {
 
   /// The GPUs that this process sees, which is none without a driver.
   [[nodiscard]] virtual int device_count() const = 0;
+
+  /// What keeps an installed driver from working with this build, if anything does.
+  [[nodiscard]] virtual std::optional<std::string> driver_problem() const { return std::nullopt; }
+
+  /// That of the cores nearest to the GPU, or -1 if it is unknown.
+  [[nodiscard]] virtual int numa_node(c10::DeviceIndex index) const = 0;
 
   /// A name that is equal exactly for one physical GPU, whichever index a process sees it at.
   [[nodiscard]] virtual std::string identity(c10::DeviceIndex index) const = 0;

@@ -90,21 +90,22 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> attention_backward_kernel(
     const at::Tensor& output, const at::Tensor& log_sum, double dropout, bool is_causal,
     const std::optional<at::Tensor>& mask, std::optional<double> scale) {
   const Attention attention{query, key, value, is_causal, scale};
-  const auto fits = [&](const at::Tensor& tensor) {
-    return Attention::has_rows(tensor) && tensor.sizes() == query.sizes();
-  };
-  if (!attention.suits(dropout, mask) || !fits(gradient) || !fits(output) || !has_host_floats(log_sum) ||
+  // Whatever the gradient's strides: LibTorch rounds the scores differently, so it cannot go on from our `log_sum`.
+  if (!attention.suits(dropout, mask) || !has_host_floats(gradient) || gradient.sizes() != query.sizes() ||
+      !Attention::has_rows(output) || output.sizes() != query.sizes() || !has_host_floats(log_sum) ||
       log_sum.sizes() != query.sizes().slice(0, 3)) {
     return at::cpu::_scaled_dot_product_flash_attention_for_cpu_backward(gradient, query, key, value, output, log_sum,
                                                                          dropout, is_causal, mask, scale);
   }
+  const at::Tensor upstream =
+      Attention::has_rows(gradient) ? gradient : empty_by_position(query.sizes()).copy_(gradient);
   const at::Tensor for_query = empty_by_position(query.sizes());
   const at::Tensor for_key = empty_by_position(key.sizes());
   const at::Tensor for_value = empty_by_position(value.sizes());
   attention.for_each_head([&](int64_t head) {
     avx2::attend_backward(attention.head(head, output, log_sum),
                           {Attention::rows_of(for_query, head), Attention::rows_of(for_key, head),
-                           Attention::rows_of(for_value, head), Attention::rows_of(gradient, head)});
+                           Attention::rows_of(for_value, head), Attention::rows_of(upstream, head)});
   });
   return {for_query, for_key, for_value};
 }

@@ -10,6 +10,7 @@
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/core/widen.h>
 #include <lockstep/distributed/dispatch.h>
+#include <lockstep/distributed/parallel/gradient_sum.h>
 
 namespace lockstep::detail {
 namespace {
@@ -120,8 +121,9 @@ class Normalise : public autograd::Function<Normalise> {
 
     at::Tensor input_gradient;
     if (context->needs_input_grad(0)) {
-      const at::Tensor means = at::stack({bias_gradient, weight_gradient}).div_(std::max(statistics.count, 1.0));
-      statistics.world.labelled("SyncBatchNorm's backward").all_reduce(means);
+      const at::Tensor means =
+          sum_gradients(statistics.world.labelled("SyncBatchNorm's backward"),
+                        at::stack({bias_gradient, weight_gradient}).div_(std::max(statistics.count, 1.0)));
       input_gradient = normal.mul_(per_channel(means[1].neg(), input))
                            .add_(gradient)
                            .sub_(per_channel(means[0], input))

@@ -95,6 +95,7 @@ void ShardedOptimizer::step() {
   }
 
   reducer_->note_applied();
+  for (const Member& member : members_) reducer_->note_applied_in_shards(member.slot);
   uint64_t own_fingerprint = fingerprint();
   std::vector<int> dissenters;
   const auto work = [&](Group& group, const Call& call) {
@@ -111,8 +112,10 @@ void ShardedOptimizer::step() {
     reducer_->memory().generic ? group.carry(call, attachment, body) : group.pass(call, attachment, body);
   };
   const World& world = reducer_->world();
-  Dispatch::run(
-      world, Plan{Call{.operation = Operation::Update, .label = Label("the optimizer's step")}, work, world.device()});
+  reducer_->replicas().excuse([&] {
+    Dispatch::run(world, Plan{Call{.operation = Operation::Update, .label = Label("the optimizer's step")}, work,
+                              world.device()});
+  });
   if (!dissenters.empty()) {
     fail("the optimizer's options, groups or cleared gradients on ", name_ranks(dissenters),
          " differ from those on rank 0. Change them, the learning rate included, on every rank");
@@ -159,6 +162,7 @@ void ShardedOptimizer::update_on_host(const Member& member) {
       uses_moments(member.group) ? moments_of(slot.bucket) : std::vector<at::Tensor>();
   const UpdateStep rule = step_of(member.group, member.steps);
   const double scale = reducer_->scale().value();
+  const std::vector<double> factors = unreduced ? reducer_->factors() : std::vector{1.0};
 
   const auto update_range = [&](int64_t begin, int64_t end) {
     const int64_t offset = begin * bucket.parameters.element_size();
@@ -169,7 +173,7 @@ void ShardedOptimizer::update_on_host(const Member& member) {
       if (peer != rank) replicas.push_back(bucket.parameters_by_rank[peer] + offset);
     }
     if (!unreduced) gradients.push_back(buffer_of(bucket.gradients).data + offset);
-    UpdateRun run{buffer_of(bucket.parameters).slice(begin, end - begin), gradients, scale, replicas};
+    UpdateRun run{buffer_of(bucket.parameters).slice(begin, end - begin), {gradients, factors}, scale, replicas};
     for (size_t i = 0; i < moments.size(); ++i)
       run.moments.at(i) = buffer_of(moments[i]).slice(begin - bucket.parts.start(rank), 0).data;
     apply_update(run, rule);

@@ -14,9 +14,7 @@ namespace {
 /// On rank 0, a new tensor of the slot's elements of each rank's `own` part of a bucket. It is on the host, since a GPU
 /// may have no room for all the parts.
 at::Tensor gather_slot(Collectives& ranks, const Slot& slot, const Partition& of_bucket, const at::Tensor& own) {
-  const auto within_slot = [&](int64_t place) {
-    return std::clamp(place, slot.offset, slot.offset + slot.gradient.numel());
-  };
+  const auto within_slot = [&](int64_t place) { return std::clamp(place, slot.offset, slot.offset + slot.length); };
   std::vector<int64_t> lengths(ranks.size());
   for (int rank = 0; rank < ranks.size(); ++rank) {
     lengths[rank] = within_slot(of_bucket.start(rank + 1)) - within_slot(of_bucket.start(rank));
@@ -24,7 +22,8 @@ at::Tensor gather_slot(Collectives& ranks, const Slot& slot, const Partition& of
   const at::Tensor part =
       (slot.owned_length > 0 ? slot.owned_part_of(own, of_bucket.start(ranks.rank())) : own.narrow(0, 0, 0)).cpu();
   at::Tensor whole;
-  if (ranks.rank() == 0) whole = large_tensor(slot.gradient.sizes(), slot.gradient.strides(), own.scalar_type());
+  const at::Tensor like = as_real(slot.gradient);
+  if (ranks.rank() == 0) whole = large_tensor(like.sizes(), like.strides(), own.scalar_type());
   ranks.gather(buffer_of(part), buffer_of(whole.defined() ? whole : part), Partition::of_lengths(lengths), 0);
   return whole;
 }
@@ -72,9 +71,9 @@ void ShardedOptimizer::load_state_dict(const StateDict& state) {
     wanted.set(key(member, "group"), member.group);
     if (!state.contains(key(member, "step"))) continue;
     wanted.set(key(member, "step"), 0);
-    const at::Tensor& parameter = memory.slots[member.slot].parameter;
+    const at::Tensor like = as_real(memory.slots[member.slot].gradient);
     for (const std::string& name : moment_names_) {
-      wanted.set(key(member, name), at::empty({}, moment_type(parameter.scalar_type())).expand(parameter.sizes()));
+      wanted.set(key(member, name), at::empty({}, moment_type(like.scalar_type())).expand(like.sizes()));
     }
   }
   check_optimizer_state(wanted, state);
@@ -98,9 +97,9 @@ void ShardedOptimizer::load_state_dict(const StateDict& state) {
       const at::Tensor& own = moments_of(slot.bucket)[i];
       if (slot.owned_length == 0) continue;
       // The saved tensor is in the parameter's logical order, and the part is in that of its memory.
-      const at::Tensor flat = at::empty({slot.parameter.numel()}, own.scalar_type());
-      flat.as_strided(slot.gradient.sizes(), slot.gradient.strides())
-          .copy_(state.get<at::Tensor>(key(member, moment_names_[i])));
+      const at::Tensor flat = at::empty({slot.length}, own.scalar_type());
+      const at::Tensor like = as_real(slot.gradient);
+      flat.as_strided(like.sizes(), like.strides()).copy_(state.get<at::Tensor>(key(member, moment_names_[i])));
       slot.owned_part_of(own, part_start).copy_(slot.owned_part_of(flat, slot.offset));
     }
   }

@@ -3,7 +3,7 @@
 #include <iomanip>
 #include <unordered_set>
 
-#include <torch/optim/optimizer.h>
+#include <torch/optim/lbfgs.h>
 
 #include <lockstep/core/trace.h>
 #include <lockstep/distributed/agreement.h>
@@ -13,8 +13,12 @@ namespace lockstep {
 
 TorchOptimizer::TorchOptimizer(DataParallelBase model, torch::optim::Optimizer& optimizer)
     : model_(std::move(model)), optimizer_(&optimizer) {
+  check_parameters();
+}
+
+void TorchOptimizer::check_parameters() {
   std::unordered_set<const c10::TensorImpl*> held;
-  for (const auto& group : optimizer.param_groups()) {
+  for (const auto& group : optimizer_->param_groups()) {
     for (const at::Tensor& parameter : group.params()) {
       static_cast<void>(model_.detail_reducer()->slot_of(parameter));  // Any other tensor would get no gradient.
       if (!held.insert(parameter.unsafeGetTensorImpl()).second) {
@@ -24,6 +28,7 @@ TorchOptimizer::TorchOptimizer(DataParallelBase model, torch::optim::Optimizer& 
       }
     }
   }
+  checked_groups_ = group_count();
 }
 
 void TorchOptimizer::check_rates_agree() const {
@@ -36,13 +41,38 @@ void TorchOptimizer::check_rates_agree() const {
   }
 }
 
+bool TorchOptimizer::evaluates_repeatedly() const {
+  return dynamic_cast<torch::optim::LBFGS*>(optimizer_) != nullptr;
+}
+
 void TorchOptimizer::step() {
-  model_.detail_reducer()->prepare_to_read("the optimizer's step()");
-  model_.finish_gradients();  // They are still unreduced if one of Lockstep's optimizers holds these parameters too.
+  if (evaluates_repeatedly())
+    detail::fail("LBFGS evaluates the loss several times. Give step() a function that does so");
+  step({});
+}
+
+void TorchOptimizer::step(const std::function<void()>& evaluate_again) {
+  if (checked_groups_ != group_count()) check_parameters();
+  detail::Reducer& reducer = *model_.detail_reducer();
+  const auto take_gradients = [&] {
+    reducer.make_whole("the optimizer's step()");  // One of Lockstep's optimizers may hold these parameters too.
+    reducer.note_applied();
+  };
+  take_gradients();
   check_rates_agree();
-  model_.detail_reducer()->note_applied();
-  const detail::Span span(detail::SpanKind::Compute, "update");
-  optimizer_->step();
+  if (!evaluates_repeatedly()) {
+    const detail::Span span(detail::SpanKind::Compute, "update");
+    return reducer.replicas().excuse([&] { optimizer_->step(); });
+  }
+  bool is_first = true;
+  optimizer_->step([&] {
+    if (!std::exchange(is_first, false)) {
+      model_.zero_grad();
+      evaluate_again();
+      take_gradients();
+    }
+    return model_.loss();
+  });
 }
 
 void TorchOptimizer::zero_grad() {

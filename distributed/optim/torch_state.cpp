@@ -1,11 +1,16 @@
 // TorchOptimizer's options and saved state, for each type of torch::optim.
 
+#include <deque>
+#include <unordered_set>
+
 #include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
+#include <torch/optim/lbfgs.h>
 #include <torch/optim/rmsprop.h>
 #include <torch/optim/sgd.h>
 
+#include <lockstep/core/log.h>
 #include <lockstep/distributed/optim/torch_optimizer.h>
 #include <lockstep/distributed/parallel/reducer.h>
 
@@ -78,6 +83,30 @@ void list_fields(optim::AdagradParamState& state, const auto& field) {
   field("sum", state.sum());
 }
 
+void list_fields(optim::LBFGSOptions& options, const auto& field) {
+  field("lr", options.lr());
+  field("max_iter", options.max_iter());
+  field("tolerance_grad", options.tolerance_grad());
+  field("tolerance_change", options.tolerance_change());
+  field("history_size", options.history_size());
+}
+
+void list_fields(optim::LBFGSParamState& state, const auto& field) {
+  field("func_evals", state.func_evals());
+  field("n_iter", state.n_iter());
+  field("t", state.t());
+  field("prev_loss", state.prev_loss());
+  field("d", state.d());
+  field("H_diag", state.H_diag());
+  field("prev_flat_grad", state.prev_flat_grad());
+  field("old_dirs", state.old_dirs());
+  field("old_stps", state.old_stps());
+  field("ro", state.ro());
+}
+
+/// LBFGS's, which is saved as one tensor.
+using History = std::deque<at::Tensor>;
+
 void with_option(optim::OptimizerOptions& options, std::string_view name, const auto& action) {
   std::vector<std::string_view> known;
   const auto visit = [&](auto* typed) {
@@ -92,6 +121,7 @@ void with_option(optim::OptimizerOptions& options, std::string_view name, const 
   visit(dynamic_cast<optim::AdamWOptions*>(&options));
   visit(dynamic_cast<optim::RMSpropOptions*>(&options));
   visit(dynamic_cast<optim::AdagradOptions*>(&options));
+  visit(dynamic_cast<optim::LBFGSOptions*>(&options));
   if (known.empty()) known.emplace_back("lr");
   if (std::ranges::count(known, name) == 0) detail::fail_on_option(name, known);
 }
@@ -105,6 +135,7 @@ class Archive {
     for (const auto& [name, tensor] : model.named_parameters()) names.try_emplace(tensor.unsafeGetTensorImpl(), name);
     for (size_t group = 0; group < optimizer.param_groups().size(); ++group) {
       for (const at::Tensor& parameter : optimizer.param_groups()[group].params()) {
+        static_cast<void>(model.detail_reducer()->slot_of(parameter));  // It throws for any other tensor.
         members_.push_back({detail::state_key(names.at(parameter.unsafeGetTensorImpl()), ""), parameter, group});
       }
     }
@@ -116,10 +147,13 @@ class Archive {
       const auto state = optimizer_.state().find(member.parameter.unsafeGetTensorImpl());
       if (state == optimizer_.state().end()) continue;
       list_fields(static_cast<State&>(*state->second), [&]<class Value>(const char* name, const Value& value) {
-        if constexpr (std::same_as<Value, at::Tensor>) {
-          if (!value.defined()) return;
+        if constexpr (std::same_as<Value, History>) {
+          if (!value.empty()) saved.set(member.prefix + name, at::stack(std::vector(value.begin(), value.end())));
+        } else if constexpr (std::same_as<Value, at::Tensor>) {
+          if (value.defined()) saved.set(member.prefix + name, value);
+        } else {
+          saved.set(member.prefix + name, value);
         }
-        saved.set(member.prefix + name, value);
       });
     }
     return saved;
@@ -137,8 +171,14 @@ class Archive {
       list_fields(*state, [&]<class Value>(const char* name, Value& value) {
         if (!saved.contains(member.prefix + name)) return;
         found = true;
-        value = saved.get<Value>(member.prefix + name);
-        if constexpr (std::same_as<Value, at::Tensor>) value = at::empty_like(member.parameter.detach()).copy_(value);
+        if constexpr (std::same_as<Value, History>) {
+          for (const at::Tensor& row : saved.get<at::Tensor>(member.prefix + name).unbind())
+            value.push_back(restored(row, member));
+        } else if constexpr (std::same_as<Value, at::Tensor>) {
+          value = restored(saved.get<at::Tensor>(member.prefix + name), member);
+        } else {
+          value = saved.get<Value>(member.prefix + name);
+        }
       });
       if (found) optimizer_.state()[member.parameter.unsafeGetTensorImpl()] = std::move(state);
     }
@@ -150,6 +190,14 @@ class Archive {
     at::Tensor parameter;
     size_t group;
   };
+
+  /// LBFGS keeps the state of all its parameters under the first.
+  static constexpr bool kIsElementwise = !std::same_as<State, optim::LBFGSParamState>;
+
+  static at::Tensor restored(const at::Tensor& saved, const Member& member) {
+    if (kIsElementwise) return at::empty_like(member.parameter.detach()).copy_(saved);
+    return saved.to(member.parameter.device(), saved.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
+  }
 
   void list_options(const auto& field) const {
     for (size_t group = 0; group < optimizer_.param_groups().size(); ++group) {
@@ -172,10 +220,11 @@ class Archive {
     for (const Member& member : members_) {
       list_fields(blank, [&]<class Value>(const char* name, const Value& /*value*/) {
         if (!saved.contains(member.prefix + name)) return;
-        if constexpr (std::same_as<Value, at::Tensor>) {
-          wanted.set(member.prefix + name, member.parameter.detach());
-        } else {
+        if constexpr (std::is_arithmetic_v<Value>) {
           wanted.set(member.prefix + name, Value());
+        } else {
+          wanted.set(member.prefix + name,
+                     kIsElementwise ? member.parameter.detach() : saved.get<at::Tensor>(member.prefix + name));
         }
       });
     }
@@ -198,8 +247,28 @@ auto with_archive(const DataParallelBase& model, optim::Optimizer& optimizer, co
     return action(Archive<optim::RMSpropOptions, optim::RMSpropParamState>(model, optimizer));
   if (dynamic_cast<optim::Adagrad*>(&optimizer))
     return action(Archive<optim::AdagradOptions, optim::AdagradParamState>(model, optimizer));
+  if (dynamic_cast<optim::LBFGS*>(&optimizer))
+    return action(Archive<optim::LBFGSOptions, optim::LBFGSParamState>(model, optimizer));
   fail("cannot save the state of ", c10::demangle(typeid(optimizer).name()),
-       ". Use SGD, Adam, AdamW, RMSprop or Adagrad, or implement lockstep::Optimizer for it");
+       ". Use SGD, Adam, AdamW, RMSprop, Adagrad or LBFGS, or implement lockstep::Optimizer for it");
+}
+
+/// Adds the groups that `add_param_group` had given the saved optimizer, as long as they hold only other parameters.
+void add_saved_groups(const DataParallelBase& model, optim::Optimizer& optimizer, const StateDict& saved) {
+  std::unordered_set<const c10::TensorImpl*> held;
+  for (const auto& group : optimizer.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) held.insert(parameter.unsafeGetTensorImpl());
+  }
+  for (size_t group = optimizer.param_groups().size(); saved.contains(detail::group_key(group, "lr")); ++group) {
+    std::vector<at::Tensor> members;
+    for (const auto& [name, parameter] : model.named_parameters()) {
+      const std::string key = detail::state_key(name, "group");
+      if (!saved.contains(key) || saved.get<size_t>(key) != group) continue;
+      if (!held.insert(parameter.unsafeGetTensorImpl()).second) return;
+      members.push_back(parameter);
+    }
+    optimizer.add_param_group(optim::OptimizerParamGroup(members));
+  }
 }
 
 }  // namespace
@@ -228,7 +297,17 @@ StateDict TorchOptimizer::state_dict() const {
 }
 
 void TorchOptimizer::load_state_dict(const StateDict& state) {
-  with_archive(model_, *optimizer_, [&](const auto& archive) { archive.load(state); });
+  auto& groups = optimizer_->param_groups();
+  const size_t own_groups = groups.size();
+  try {
+    add_saved_groups(model_, *optimizer_, state);
+    with_archive(model_, *optimizer_, [&](const auto& archive) { archive.load(state); });
+  } catch (...) {
+    while (groups.size() > own_groups) groups.pop_back();
+    throw;
+  }
+  if (groups.size() > own_groups)
+    log::info("The optimizer has its saved ", groups.size(), " parameter groups again, where it had ", own_groups);
 }
 
 }  // namespace lockstep

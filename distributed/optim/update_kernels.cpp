@@ -4,6 +4,7 @@
 #include <emmintrin.h>
 #endif
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <numeric>
@@ -104,15 +105,41 @@ struct AdamWRule {
   }
 };
 
+template <class Element, class Real>
+LOCKSTEP_SIMD_INLINE void sum_block(const WeightedSum& sum, int64_t first, int64_t count, Real* __restrict result) {
+  const auto* source = reinterpret_cast<const Element*>(sum.terms[0]) + first;
+  auto factor = static_cast<Real>(sum.factors[0]);
+  for (int64_t i = 0; i < count; ++i) result[i] = factor * static_cast<Real>(source[i]);
+  for (size_t term = 1; term < sum.terms.size(); ++term) {
+    source = reinterpret_cast<const Element*>(sum.terms[term]) + first;
+    factor = static_cast<Real>(sum.factors[term]);
+    for (int64_t i = 0; i < count; ++i) result[i] += factor * static_cast<Real>(source[i]);
+  }
+}
+
+template <class Element, class Real>
+LOCKSTEP_SIMD_INLINE void sum_as(const Buffer& result, const WeightedSum& sum) {
+  constexpr int64_t kLength = 8 * kBlock;
+  alignas(64) std::array<Real, kLength> block;
+  for (int64_t first = 0; first < result.count; first += kLength) {
+    const int64_t count = std::min(kLength, result.count - first);
+    sum_block<Element>(sum, first, count, block.data());
+    auto* const elements = reinterpret_cast<Element*>(result.data) + first;
+    for (int64_t i = 0; i < count; ++i) elements[i] = static_cast<Element>(block[i]);
+  }
+}
+
+LOCKSTEP_SIMD_CLONES void weighted_sum(const Buffer& result, const WeightedSum& sum) {
+  if (result.type == ScalarType::Float) sum_as<float, float>(result, sum);
+  if (result.type == ScalarType::Double) sum_as<double, double>(result, sum);
+  if (result.type == ScalarType::Half) sum_as<c10::Half, float>(result, sum);
+  if (result.type == ScalarType::BFloat16) sum_as<c10::BFloat16, float>(result, sum);
+}
+
 template <class Element, class Real, class Rule>
 LOCKSTEP_SIMD_INLINE void update_block(const UpdateRun& run, const Rule& rule, int64_t first, int64_t count) {
   alignas(64) std::array<Real, kBlock> gradient;
-  const auto* source = reinterpret_cast<const Element*>(run.gradients[0]) + first;
-  for (int64_t i = 0; i < count; ++i) gradient[i] = static_cast<Real>(source[i]);
-  for (const std::byte* start : run.gradients.subspan(1)) {
-    source = reinterpret_cast<const Element*>(start) + first;
-    for (int64_t i = 0; i < count; ++i) gradient[i] += static_cast<Real>(source[i]);
-  }
+  sum_block<Element>(run.gradients, first, count, gradient.data());
   const auto scale = static_cast<Real>(run.gradient_scale);
   for (int64_t i = 0; i < count; ++i) gradient[i] *= scale;
 
@@ -131,7 +158,7 @@ LOCKSTEP_SIMD_INLINE void prefetch_block(const UpdateRun& run, int64_t first) {
   const auto fetch = [first](const std::byte* start, size_t width) {
     for (size_t byte = 0; byte < kBlock * width; byte += kCacheLine) __builtin_prefetch(start + first * width + byte);
   };
-  for (const std::byte* gradient : run.gradients) fetch(gradient, sizeof(Element));
+  for (const std::byte* gradient : run.gradients.terms) fetch(gradient, sizeof(Element));
   fetch(run.parameter.data, sizeof(Element));
   for (const std::byte* moment : run.moments) {
     if (moment != nullptr) fetch(moment, sizeof(Real));
@@ -192,6 +219,10 @@ void apply_update(const UpdateRun& run, const UpdateStep& step) {
   if (const auto* sgd = std::get_if<SgdStep>(&step)) update_sgd(run, *sgd);
   if (const auto* adamw = std::get_if<AdamWStep>(&step)) update_adamw(run, *adamw);
   finish_publishing();
+}
+
+void sum_into(const Buffer& result, const WeightedSum& sum) {
+  weighted_sum(result, sum);
 }
 
 double sum_of_squares(const Buffer& values) {

@@ -8,12 +8,18 @@
 
 namespace lockstep::detail {
 
+/// The sum of several arrays, in their order, each times its factor.
+struct WeightedSum {
+  std::span<const std::byte* const> terms;
+  std::span<const double> factors;
+};
+
 /// A run of one parameter's elements, for a pass that sums its gradients, updates it and publishes the result.
 struct UpdateRun {
   Buffer parameter;
 
-  /// The gradient is the sum of these, in their order, times `gradient_scale`.
-  std::span<const std::byte* const> gradients;
+  /// The gradient is this times `gradient_scale`.
+  WeightedSum gradients;
   double gradient_scale = 1;
 
   /// Other ranks' copies of the parameter, which receive the new values.
@@ -29,6 +35,9 @@ constexpr c10::ScalarType moment_type(c10::ScalarType type) {
 }
 
 void apply_update(const UpdateRun& run, const UpdateStep& step);
+
+/// `result` may be one of the terms.
+void sum_into(const Buffer& result, const WeightedSum& sum);
 
 double sum_of_squares(const Buffer& values);
 

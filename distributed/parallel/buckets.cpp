@@ -5,6 +5,7 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/view_as_real.h>
 #include <ATen/ops/zeros.h>
 
 #include <lockstep/distributed/backends/tensor_collectives.h>
@@ -34,9 +35,10 @@ std::vector<int64_t> strides_for(const at::Tensor& parameter, bool channels_last
 
 /// Part of `flat` that keeps it alive but is no view of it: it has its own version counter, and `torch::save` writes
 /// only its own elements.
-at::Tensor alias(const at::Tensor& flat, int64_t offset, at::IntArrayRef sizes, at::IntArrayRef strides) {
+at::Tensor alias(const at::Tensor& flat, const Slot& slot, at::IntArrayRef strides) {
   return at::from_blob(
-      buffer_of(flat).slice(offset, 0).data, sizes, strides, [flat](void* /*data*/) {}, flat.options(), flat.device());
+      buffer_of(flat).slice(slot.offset, 0).data, slot.parameter.sizes(), strides, [flat](void* /*data*/) {},
+      flat.options().dtype(slot.parameter.scalar_type()), flat.device());
 }
 
 /// Zeroed bytes on each rank.
@@ -73,20 +75,25 @@ std::vector<Extent> assign_slots(std::vector<Slot>& slots, int64_t bucket_bytes,
   std::map<at::ScalarType, size_t> filling;
   for (size_t index = slots.size(); index-- > 0;) {
     Slot& slot = slots[index];
-    const at::ScalarType type = slot.parameter.scalar_type();
+    const at::ScalarType type = c10::toRealValueType(slot.parameter.scalar_type());
     if (!filling.contains(type) || extents[filling[type]].bytes >= bucket_bytes) {
       filling[type] = extents.size();
       extents.push_back({type});
     }
     slot.bucket = filling[type];
     int64_t& bytes = extents[slot.bucket].bytes;
-    slot.offset = bytes / slot.parameter.element_size();
+    slot.offset = bytes / static_cast<int64_t>(c10::elementSize(type));
+    slot.length = static_cast<int64_t>(slot.parameter.nbytes() / c10::elementSize(type));
     bytes += round_up(std::max<int64_t>(1, static_cast<int64_t>(slot.parameter.nbytes())), alignment);
   }
   return extents;
 }
 
 }  // namespace
+
+at::Tensor as_real(const at::Tensor& tensor) {
+  return tensor.is_complex() ? at::view_as_real(tensor.resolve_conj()) : tensor;
+}
 
 Buckets::Buckets(const World& world, const std::vector<NamedTensor>& parameters, const DataParallelOptions& options)
     : generic(Overrides().updates_through_aten || !world.device().is_cpu()) {
@@ -120,14 +127,12 @@ Buckets::Buckets(const World& world, const std::vector<NamedTensor>& parameters,
     Bucket& bucket = buckets[slot.bucket];
     bucket.slots.push_back(index);
     const std::vector<int64_t> strides = strides_for(slot.parameter, options.channels_last);
-    slot.gradient = alias(bucket.gradients, slot.offset, slot.parameter.sizes(), strides);
-    slot.parameter.set_data(
-        alias(bucket.parameters, slot.offset, slot.parameter.sizes(), strides).copy_(slot.parameter.detach()));
+    slot.gradient = alias(bucket.gradients, slot, strides);
+    slot.parameter.set_data(alias(bucket.parameters, slot, strides).copy_(slot.parameter.detach()));
 
     const int64_t part_start = bucket.parts.start(world.rank());
     slot.owned_start = std::max(slot.offset, part_start);
-    const int64_t owned_end =
-        std::min(slot.offset + slot.parameter.numel(), part_start + bucket.parts.length(world.rank()));
+    const int64_t owned_end = std::min(slot.offset + slot.length, part_start + bucket.parts.length(world.rank()));
     slot.owned_length = std::max<int64_t>(0, owned_end - slot.owned_start);
   }
 }

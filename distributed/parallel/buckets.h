@@ -8,6 +8,9 @@
 
 namespace lockstep::detail {
 
+/// A complex tensor as pairs of real numbers, which is how buckets and optimizers take it. Any other as it is.
+at::Tensor as_real(const at::Tensor& tensor);
+
 /// Parameters of one type, side by side in flat memory, and their gradients at the same offsets.
 struct Bucket {
   at::Tensor parameters;
@@ -29,12 +32,16 @@ struct Slot {
   at::Tensor gradient;  ///< Lies in the bucket, with the parameter's strides.
   size_t bucket = 0;
   int64_t offset = 0;
+  int64_t length = 0;  ///< In the bucket's real numbers.
 
   /// The parameter's elements in this rank's part of the bucket, counted from the bucket's start. There may be none.
   int64_t owned_start = 0;
   int64_t owned_length = 0;
 
-  /// Those elements of `flat`, which is laid out as the bucket is from its element `flat_start` on.
+  /// Its elements of `flat`, which is laid out as the bucket is.
+  [[nodiscard]] at::Tensor part_of(const at::Tensor& flat) const { return flat.narrow(0, offset, length); }
+
+  /// The owned elements of `flat`, which is laid out as the bucket is from its element `flat_start` on.
   [[nodiscard]] at::Tensor owned_part_of(const at::Tensor& flat, int64_t flat_start = 0) const {
     return flat.narrow(0, owned_start - flat_start, owned_length);
   }

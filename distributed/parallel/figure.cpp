@@ -1,7 +1,9 @@
 #include <lockstep/distributed/parallel/figure.h>
 
 #include <cmath>
+#include <limits>
 
+#include <ATen/ops/_foreach_mul.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/where.h>
 
@@ -22,13 +24,22 @@ Figure Figure::of(at::Tensor tensor) {
 }
 
 at::Tensor Figure::tensor(at::Device device, at::ScalarType type) const {
-  // Through float64, since filling a narrower type refuses a number that overflows it.
-  return (is_known() ? at::scalar_tensor(number_, at::device(device).dtype(at::kDouble)) : tensor_).to(device, type);
+  if (!is_known()) return tensor_.to(device, type);
+  // Filling a narrower type than float64 refuses a number that overflows it.
+  const bool fits = std::abs(number_) <= std::numeric_limits<at::Half>::max();
+  return at::scalar_tensor(number_, at::device(device).dtype(fits ? type : at::kDouble)).to(type);
 }
 
 at::Tensor Figure::times(const at::Tensor& values) const {
   const at::Tensor wide = at_least_float32(values);
   return is_known() ? wide.mul(number_) : wide.mul(tensor_.to(wide.scalar_type()));
+}
+
+std::vector<at::Tensor> Figure::times(const std::vector<at::Tensor>& list) const {
+  std::vector<at::Tensor> wide;
+  wide.reserve(list.size());
+  for (const at::Tensor& values : list) wide.push_back(at_least_float32(values));
+  return is_known() ? at::_foreach_mul(wide, number_) : at::_foreach_mul(wide, tensor_.to(wide.front().scalar_type()));
 }
 
 void Figure::scale(const at::Tensor& values) const {

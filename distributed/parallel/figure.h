@@ -1,6 +1,7 @@
 #pragma once
 
 #include <utility>
+#include <vector>
 
 #include <ATen/core/Tensor.h>
 
@@ -26,6 +27,9 @@ class Figure {
 
   /// A new tensor of the products, in at least float32.
   [[nodiscard]] at::Tensor times(const at::Tensor& values) const;
+
+  /// The same for each of a list of one type, in one kernel where that is possible.
+  [[nodiscard]] std::vector<at::Tensor> times(const std::vector<at::Tensor>& list) const;
 
   /// Multiplies `values` in place.
   void scale(const at::Tensor& values) const;

@@ -1,6 +1,7 @@
 #include <lockstep/distributed/parallel/model_check.h>
 
 #include <algorithm>
+#include <array>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -78,11 +79,12 @@ void check_same_model(const World& world, const ModuleAccess& module, const Data
   for (const NamedTensor& buffer : module.buffers()) check_supported(buffer);
   for (const NamedTensor& parameter : module.parameters()) {
     check_supported(parameter);
+    constexpr std::array kTrainable{at::kFloat,    at::kDouble,       at::kHalf,
+                                    at::kBFloat16, at::kComplexFloat, at::kComplexDouble};
     const at::ScalarType type = parameter.tensor.scalar_type();
-    if (parameter.tensor.requires_grad() && type != at::kFloat && type != at::kDouble && type != at::kHalf &&
-        type != at::kBFloat16) {
+    if (parameter.tensor.requires_grad() && std::ranges::count(kTrainable, type) == 0) {
       fail(quote(parameter.name), " is ", type_name(type),
-           ", but DataParallel trains only float32, float64, float16 and bfloat16");
+           ", but DataParallel trains only float32, float64, float16, bfloat16, complex64 and complex128");
     }
     if (!parameter.tensor.is_leaf()) {
       fail(quote(parameter.name), " is the result of an operation, so it gets no gradient. Register a detached tensor");

@@ -7,9 +7,11 @@
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <lockstep/core/log.h>
 #include <lockstep/distributed/dispatch.h>
+#include <lockstep/distributed/optim/update_kernels.h>
 #include <lockstep/distributed/parallel/gradient_norm.h>
-#include <lockstep/distributed/parallel/intake.h>
+#include <lockstep/distributed/parallel/gradient_reads.h>
 #include <lockstep/distributed/parallel/model_check.h>
 
 namespace lockstep::detail {
@@ -30,10 +32,11 @@ std::vector<NamedTensor> trainable_parameters(const ModuleAccess& module) {
 
 }  // namespace
 
-class Reducer::Hook final : public autograd::PostAccumulateGradHook, public GradientLender {
+class Reducer::Hook final : public autograd::PostAccumulateGradHook, public GradientLender, public GradientSupplier {
  public:
   Hook(Reducer& reducer, size_t slot) : reducer_(reducer), slot_(slot) {}
   void operator()(const at::Tensor& /*parameter*/) override { reducer_.on_gradient(slot_); }
+  void on_missing_gradient() override { reducer_.on_missing_gradient(slot_); }
 
   at::Tensor lend_for(const at::Tensor& left, const at::Tensor& right) override {
     return reducer_.lend_for(slot_, left, right);
@@ -56,6 +59,7 @@ Reducer::Reducer(World world, std::shared_ptr<const ModuleAccess> module, const 
     std::optional<size_t> slot = is_first ? std::nullopt : bindings_[first->second].slot;
     if (is_first && tensor.requires_grad()) {
       slot = next_slot;
+      watch_gradient_reads(tensor);
       autograd::impl::set_post_acc_grad_hooks(tensor, std::make_unique<Hook>(*this, next_slot++));
     }
     bindings_.push_back({tensor, tensor.const_data_ptr(), slot});
@@ -135,7 +139,7 @@ void Reducer::check_ready_for_micro_batch() const {
 
 void Reducer::discard(size_t slot) {
   memory_.slots[slot].parameter.mutable_grad().reset();
-  states_[slot].has_gradient = false;
+  states_[slot].has_gradient = states_[slot].is_applied = false;
   awaits_use_ = false;
 }
 
@@ -159,25 +163,34 @@ void Reducer::forget_cleared_gradients() {
   if (had_gradients_ && std::ranges::none_of(states_, &SlotState::has_gradient)) discard();
 }
 
-void Reducer::begin_micro_batch(bool overlap, const Figure& counts, std::vector<at::Tensor>& trained) {
+/// A step of one micro-batch need not pass over its gradients for their weight. On a lone rank that cancels, and in
+/// shared memory it is left to the pass that sums the ranks' gradients.
+void Reducer::choose_weighting(const Weighting& weighting, bool is_whole_step) {
+  weight_cancels_ = is_whole_step && world_.size() == 1;
+  const bool defers = is_whole_step && !weight_cancels_ && destination_ == Stage::Local;
+  weighting_ = weight_cancels_ || defers ? Weighting() : weighting;
+  factors_.assign(memory_.shared ? world_.size() : 0, 0);
+  if (memory_.shared) factors_[world_.rank()] = defers ? weighting.factor.value() : 1;
+}
+
+void Reducer::begin_micro_batch(const Pass& pass, std::vector<at::Tensor>& trained) {
   if (stage_ == Stage::Accumulating) {
     forget_cleared_gradients();
   } else {
     discard();
   }
-  stage_ = Stage::Accumulating;
+  const bool is_first = std::exchange(stage_, Stage::Accumulating) == Stage::Empty;
   const bool all_claimed = std::ranges::all_of(memory_.slots, [&](const Slot& slot) {
     return !slot.parameter.requires_grad() || is_claimed(&slot - memory_.slots.data());
   });
   destination_ = !all_claimed ? Stage::Whole : memory_.shared ? Stage::Local : Stage::Sharded;
-  overlapping_ = overlap && options_.overlap && destination_ != Stage::Local;
+  overlapping_ = pass.overlaps && options_.overlap && destination_ != Stage::Local;
+  choose_weighting(pass.weighting, is_first && pass.is_last);
 
   stream_ = current_stream(world_.device());
-  is_void_ = counts.is_known() ? at::Tensor() : counts.tensor(world_.device(), at::kBool).logical_not();
   for (size_t slot = 0; slot < states_.size(); ++slot) {
     states_[slot].is_filled = false;
-    // Autograd would add to the bucket a kernel at a time, and even what has to be dropped.
-    if (memory_.generic) memory_.slots[slot].parameter.mutable_grad().reset();
+    memory_.slots[slot].parameter.mutable_grad().reset();  // Autograd would add to the bucket without the weight.
   }
   unfilled_slots_.assign(memory_.buckets.size(), 0);
   for (const Slot& slot : memory_.slots) {
@@ -213,18 +226,14 @@ at::Tensor Reducer::lend_for(size_t slot, const at::Tensor& left, const at::Tens
   return state.loan.lend(place.gradient, left.size(0));
 }
 
-/// A step's first gradient is computed in the bucket or copied there, which spares clearing it. Autograd adds later
-/// ones in place.
-void Reducer::take_gradient(size_t slot, at::Tensor& gradient) {
-  const Slot& place = memory_.slots[slot];
-  if (gradient.const_data_ptr() == place.gradient.const_data_ptr() && gradient.strides() == place.gradient.strides()) {
-    gradient = place.gradient;
-  } else {
-    states_[slot].loan.recall();
-    gradient = place.gradient.copy_(gradient);
-  }
-  states_[slot].has_gradient = true;
-  states_[slot].is_zero = false;
+/// A step's first gradient is computed in the bucket or copied there, which spares clearing it.
+void Reducer::take_gradient(size_t slot, const at::Tensor& gradient) {
+  const at::Tensor& place = memory_.slots[slot].gradient;
+  SlotState& state = states_[slot];
+  if (gradient.const_data_ptr() != place.const_data_ptr() || gradient.strides() != place.strides()) state.loan.recall();
+  store_arrival({as_real(gradient), as_real(place), state.has_gradient}, weighting_.factor);
+  state.has_gradient = true;
+  state.is_zero = false;
 }
 
 /// Nested backward passes can give a parameter several.
@@ -240,11 +249,12 @@ void Reducer::store_held_gradients(size_t bucket) {
     SlotState& state = states_[slot];
     is_fresh = is_fresh && !state.has_gradient;
     if (!state.arrived.defined()) continue;
-    arrivals.push_back({std::exchange(state.arrived, {}), memory_.slots[slot].gradient, state.has_gradient});
+    arrivals.push_back(
+        {as_real(std::exchange(state.arrived, {})), as_real(memory_.slots[slot].gradient), state.has_gradient});
     state.has_gradient = true;
     state.is_zero = false;
   }
-  if (!arrivals.empty()) store_arrivals(memory_.buckets[bucket], arrivals, is_void_, is_fresh);
+  if (!arrivals.empty()) store_arrivals(memory_.buckets[bucket], arrivals, weighting_, is_fresh);
 }
 
 void Reducer::on_gradient(size_t slot) {
@@ -272,7 +282,7 @@ void Reducer::on_gradient(size_t slot) {
     if (is_elsewhere) note_use(gradient, *stream_);
     hold_gradient(slot, std::exchange(gradient, {}));
   } else if (gradient.defined()) {
-    take_gradient(slot, gradient);
+    take_gradient(slot, std::exchange(gradient, {}));
   }
   if (!std::exchange(states_[slot].is_filled, true)) --unfilled_slots_[place.bucket];
   if (memory_.generic && unfilled_slots_[place.bucket] == 0) store_held_gradients(place.bucket);
@@ -281,13 +291,24 @@ void Reducer::on_gradient(size_t slot) {
   }
 }
 
-void Reducer::end_micro_batch(const Tally& tally) {
-  if (memory_.generic) {
-    for (size_t bucket = 0; bucket < memory_.buckets.size(); ++bucket) store_held_gradients(bucket);
-    attach_gradients();
+/// The gradients were left for Lockstep's optimizers to combine. An optimizer of LibTorch's, or a program's own update,
+/// reads them in their place, without grad mode and on every rank.
+void Reducer::on_missing_gradient(size_t slot) {
+  if ((stage_ != Stage::Local && stage_ != Stage::Sharded) || states_[slot].is_applied || !has_gradient(slot)) return;
+  if (!c10::GradMode::is_enabled() && !NarrowScope::is_active()) {
+    make_whole("a read of grad() under NoGradGuard");
+  } else if (!std::exchange(has_told_of_reads_, true) && world_.rank() == 0) {
+    log::warning("the grad() of ", quote(memory_.slots[slot].name),
+                 " was read, but is undefined, since Lockstep's optimizer combines the gradients in its step. Call "
+                 "finish_gradients() first, on every rank. To clip them, use the model's clip_grad_norm()");
   }
+}
+
+void Reducer::end_micro_batch(const Tally& tally) {
+  for (size_t bucket = 0; memory_.generic && bucket < memory_.buckets.size(); ++bucket) store_held_gradients(bucket);
+  attach_gradients();
   leave_backward();
-  is_void_.reset();
+  weighting_ = {};
   tally_.add(tally);
   had_gradients_ = std::ranges::any_of(states_, &SlotState::has_gradient);
   note_versions();
@@ -311,28 +332,32 @@ void Reducer::launch_next_bucket() {
   }
 }
 
-/// Combines weights, losses and which parameters were used.
-Tally Reducer::agree_on_step() {
+/// Combines weights, losses, factors and which parameters were used, and says whether any rank has edited one.
+std::pair<Tally, bool> Reducer::agree_on_step() {
   std::vector<double> users;
   users.reserve(states_.size());
   for (const SlotState& state : states_) users.push_back(state.has_gradient ? 1 : 0);
-  Tally total = tally_.combine(world_, users, memory_.generic);
+  users.insert(users.end(), factors_.begin(), factors_.end());
+  users.push_back(replicas_.take_edits() ? 1 : 0);
+  const Tally total = tally_.combine(world_, users, memory_.generic);
+  factors_.assign(users.begin() + std::ssize(states_), users.end() - 1);
   for (size_t slot = 0; slot < states_.size(); ++slot) {
     states_[slot].has_gradient = users[slot] > 0;
     if (states_[slot].has_gradient) states_[slot].is_zero = false;
   }
-  return total;
+  return {total, users.back() > 0};
 }
 
 bool Reducer::close_step(const Figure& loss_factor) {
   const c10::NoGradGuard no_grad;
   while (launched_buckets_ < memory_.buckets.size()) launch_next_bucket();
-  const Tally total = agree_on_step();
+  const auto [total, has_edits] = agree_on_step();
   traffic_.join();
+  replicas_.compare_if_due(world_, has_edits);
 
   mean_loss_ = total.mean_loss();
   applies_ = has_weight_ = total.weight.is_above(0);
-  divisor_ = total.weight * loss_factor / options_.nominal_weight;
+  divisor_ = weight_cancels_ ? loss_factor : total.weight * loss_factor / options_.nominal_weight;
   stage_ = destination_;
   for (const Slot& slot : memory_.slots) slot.parameter.mutable_grad().reset();
   return std::ranges::any_of(states_, &SlotState::has_gradient) || applies_.value() == 0;
@@ -384,7 +409,7 @@ void Reducer::prepare_to_read(const char* reader) {
   }
 }
 
-void Reducer::make_sharded() {
+void Reducer::make_sharded(const char* reader) {
   if (stage_ != Stage::Local) return;
   const auto reduce_own_parts = [&](Collectives& ranks) {
     for (const Bucket& bucket : memory_.buckets) {
@@ -393,32 +418,33 @@ void Reducer::make_sharded() {
       sources.reserve(bucket.gradients_by_rank.size());
       for (const std::byte* start : bucket.gradients_by_rank)
         sources.push_back(start + (own.data - buffer_of(bucket.gradients).data));
-      if (ranks.size() > 1) reduce_into(own, sources, {});
+      if (ranks.size() > 1) sum_into(own, {sources, factors_});
     }
     ranks.barrier();  // No rank may go on to change its gradients while another still reads them.
   };
-  Dispatch::pass(world_, {.operation = Operation::ReduceScatter, .label = Label("gradients")}, reduce_own_parts);
+  Dispatch::pass(world_, {.operation = Operation::ReduceScatter, .label = Label(reader)}, reduce_own_parts);
   stage_ = Stage::Sharded;
 }
 
-void Reducer::make_whole() {
-  prepare_to_read("finish_gradients()");
-  make_sharded();
+void Reducer::make_whole(const char* reader) {
+  prepare_to_read(reader);
+  make_sharded(reader);
   if (stage_ != Stage::Sharded) return;
   const auto gather_parts = [&](Group& group, const Call& call) {
     group.carry(call, {}, [&](TensorCollectives& ranks) {
       for (const Bucket& bucket : memory_.buckets) ranks.all_gather(bucket.gradients, bucket.parts);
     });
   };
-  Dispatch::run(world_, Plan{Call{.operation = Operation::AllGather, .label = Label("finish_gradients")}, gather_parts,
-                             world_.device()});
+  Dispatch::run(world_,
+                Plan{Call{.operation = Operation::AllGather, .label = Label(reader)}, gather_parts, world_.device()});
   stage_ = Stage::Whole;
   publish();
 }
 
 Figure Reducer::sum_of_squares() {
-  make_sharded();
-  return sum_squared_gradients(world_, memory_, [&](size_t slot) { return states_[slot].has_gradient; });
+  make_sharded("the gradient's norm");
+  const Figure squares = sum_squared_gradients(world_, memory_, [&](size_t slot) { return has_gradient(slot); });
+  return weight_cancels_ ? squares.where(has_weight_, 0) : squares;  // Those of a void step were not dropped.
 }
 
 Figure Reducer::clip(double max_norm) {

@@ -1,5 +1,6 @@
 #include <lockstep/distributed/parallel/tally.h>
 
+#include <cmath>
 #include <limits>
 
 #include <ATen/ops/stack.h>
@@ -37,6 +38,16 @@ Tally Tally::combine(const World& world, std::vector<double>& counts, bool may_b
   if (any_weight_is_pending) total.weight = Figure::pending(sums[0]);
   total.weighted_loss = Figure::pending(sums[1]);
   return total;
+}
+
+Figure mean_over_ranks(const World& world, const Figure& weight) {
+  if (world.size() == 1) return weight;
+  const World ranks = world.labelled("a micro-batch's weight");
+  const double mean = ranks.all_reduce(weight.is_known() ? weight.value() : NAN, ReduceOp::Mean);
+  if (!std::isnan(mean)) return mean;
+  const at::Tensor on_device = weight.tensor(world.device()).clone();
+  ranks.all_reduce(on_device, ReduceOp::Mean);
+  return Figure::pending(on_device);
 }
 
 }  // namespace lockstep::detail

@@ -22,4 +22,7 @@ struct Tally {
   [[nodiscard]] Tally combine(const World& world, std::vector<double>& counts, bool may_be_pending) const;
 };
 
+/// The mean of the ranks' weights, which is pending if any is. A collective.
+[[nodiscard]] Figure mean_over_ranks(const World& world, const Figure& weight);
+
 }  // namespace lockstep::detail

@@ -45,6 +45,35 @@ std::vector<int> usable_cores(pid_t process) {
   return cores;
 }
 
+void bind_to(const std::vector<int>& cpus) {
+  std::array<cpu_set_t, 8> mask{};
+  for (const int cpu : cpus) CPU_SET_S(cpu, sizeof(mask), mask.data());
+  sched_setaffinity(0, sizeof(mask), mask.data());
+  std::error_code error;
+  for (const auto& thread : fs::directory_iterator("/proc/self/task", error)) {
+    const auto id = static_cast<pid_t>(parse_integer(thread.path().filename().string()).value_or(0));
+    sched_setaffinity(id, sizeof(mask), mask.data());
+  }
+}
+
+std::vector<std::vector<int>> cores_near_gpus(const std::map<int, int>& numa_node_of_core,
+                                              const std::vector<int>& numa_node_of_gpu) {
+  std::vector<std::vector<int>> shares;
+  std::map<int, ptrdiff_t> served;
+  for (const int node : numa_node_of_gpu) {
+    std::vector<int> near;
+    for (const auto& [core, its_node] : numa_node_of_core) {
+      if (its_node == node) near.push_back(core);
+    }
+    const ptrdiff_t ranks = std::ranges::count(numa_node_of_gpu, node);
+    if (std::ssize(near) < ranks) return {};
+    const ptrdiff_t place = served[node]++;
+    shares.emplace_back(near.begin() + place * std::ssize(near) / ranks,
+                        near.begin() + (place + 1) * std::ssize(near) / ranks);
+  }
+  return shares;
+}
+
 std::optional<double> cpu_quota(const fs::path& root) {
   std::optional<double> least;
   std::ifstream groups(root / "proc/self/cgroup");
@@ -63,15 +92,14 @@ std::optional<double> cpu_quota(const fs::path& root) {
   return least;
 }
 
-double core_share(const std::vector<std::vector<int>>& cores_by_local_rank, int local_rank,
-                  std::optional<double> quota) {
+double core_share(const std::vector<std::vector<int>>& cores_by_rank, int index, std::optional<double> quota) {
   std::map<int, int> users;
-  for (const auto& cores : cores_by_local_rank) {
+  for (const auto& cores : cores_by_rank) {
     for (const int core : cores) ++users[core];
   }
   double share = 0;
-  for (const int core : cores_by_local_rank.at(local_rank)) share += 1.0 / users[core];
-  return quota ? std::min(share, *quota / static_cast<double>(cores_by_local_rank.size())) : share;
+  for (const int core : cores_by_rank.at(index)) share += 1.0 / users[core];
+  return std::min(share, quota.value_or(share));
 }
 
 int threads_for(double share) {

@@ -15,13 +15,19 @@ std::map<int, std::vector<int>> cpus_by_core(pid_t process = 0);
 
 std::vector<int> usable_cores(pid_t process = 0);
 
+/// Keeps all threads of this process on these logical CPUs, if it may.
+void bind_to(const std::vector<int>& cpus);
+
+/// An even share of the cores of its GPU's NUMA node for each rank of a node. Empty if a rank would get none.
+std::vector<std::vector<int>> cores_near_gpus(const std::map<int, int>& numa_node_of_core,
+                                              const std::vector<int>& numa_node_of_gpu);
+
 /// How many cores' worth of time this process's control group allows, if it is limited. `root` stands for "/".
 std::optional<double> cpu_quota(const std::filesystem::path& root = "/");
 
-/// The cores that fall to `local_rank`, given those that each rank of its node may use. A core that several may use
-/// is divided among them, as is the quota.
-double core_share(const std::vector<std::vector<int>>& cores_by_local_rank, int local_rank,
-                  std::optional<double> quota);
+/// The cores that fall to the rank at `index`, given those that each rank on its machine may use. A core that several
+/// may use is divided among them. `quota` is the rank's own part of its control group's.
+double core_share(const std::vector<std::vector<int>>& cores_by_rank, int index, std::optional<double> quota);
 
 /// The compute threads for a share of cores: its whole part, and at least 1.
 int threads_for(double share);

@@ -19,7 +19,7 @@ namespace lockstep::detail {
 
 using nlohmann::json;
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Introduction, node, cores, version)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Introduction, node, machine, cpus, version, attempt)
 
 /// Where rank 0 listens. The token tells this job's ranks from whatever else connects to, or listens on, that port.
 struct Meeting::Invitation {
@@ -34,13 +34,16 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
+std::string machine_identity() {
+  const std::string boot = first_line_of("/proc/sys/kernel/random/boot_id");
+  return boot.empty() ? first_line_of("/proc/sys/kernel/hostname") : boot;
+}
+
 /// Containers on one machine can share a host name, and test hosts share /dev/shm too, so neither identifies a node.
 std::string node_identity() {
   struct stat network{};
   stat("/proc/self/ns/net", &network);
-  std::string machine = first_line_of("/proc/sys/kernel/random/boot_id");
-  if (machine.empty()) machine = first_line_of("/proc/sys/kernel/hostname");
-  return concat(machine, ' ', network.st_ino, ' ', process_variable("LOCKSTEP_NODE").value_or(""));
+  return concat(machine_identity(), ' ', network.st_ino, ' ', process_variable("LOCKSTEP_NODE").value_or(""));
 }
 
 }  // namespace
@@ -48,13 +51,16 @@ std::string node_identity() {
 Meeting::Meeting(LaunchInfo launch, Seconds timeout)
     : launch_(std::move(launch)), timeout_(timeout), rank_zero_address_(kLoopback), own_address_(kLoopback) {
   if (launch_.size > 1) open_rendezvous();
-  for (const std::string& text :
-       all_gather(json_text(Introduction{node_identity(), usable_cores(), std::string(version())}))) {
-    introductions_.push_back(json::parse(text));
-    if (introductions_.back().version != introductions_.front().version) {
-      fail("rank ", introductions_.size() - 1, " runs Lockstep ", introductions_.back().version, ", but rank 0 runs ",
-           introductions_.front().version, ". Start the same build everywhere");
+  const Introduction own{node_identity(), machine_identity(), cpus_by_core(), std::string(version()), launch_.attempt};
+  const std::vector<std::string> texts = all_gather(json_text(own));
+  const std::string first_version = json::parse(texts.front()).at("version");
+  for (const std::string& text : texts) {
+    const json introduction = json::parse(text);
+    if (const std::string its_version = introduction.at("version"); its_version != first_version) {
+      fail("rank ", introductions_.size(), " runs Lockstep ", its_version, ", but rank 0 runs ", first_version,
+           ". Start the same build everywhere");
     }
+    introductions_.push_back(introduction);
   }
   if (launch_.size > 1) connect_ranks();
 }
@@ -87,12 +93,11 @@ void Meeting::open_rendezvous() {
     if (launch_.rank == 0 && !launch_.launcher_serves_store) {
       listener = listen_on(launch_.master_port, is_loopback(launch_.master_address), launch_.master_address);
     }
-    return open_store(launch_.master_address, launch_.master_port, std::move(listener), timeout_);
+    const auto store = open_store(launch_.master_address, launch_.master_port, std::move(listener), timeout_);
+    return launch_.launcher_serves_store ? with_fresh_prefix(*store, launch_.rank, launch_.size, timeout_) : store;
   }());
   static int jobs_started = 0;
-  // Only a launcher's store outlasts an attempt. Elsewhere the count must not matter: a replaced node starts from 0.
-  const int attempt = launch_.launcher_serves_store ? launch_.attempt : 0;
-  store_ = with_prefix(**process_store, concat("lockstep/", attempt, '/', jobs_started++));
+  store_ = with_prefix(**process_store, concat("lockstep/", jobs_started++));
   rendezvous_ = make_store_rendezvous(store_, launch_.rank, launch_.size);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -13,9 +14,11 @@ namespace lockstep::detail {
 
 /// What each rank says of itself when the job starts.
 struct Introduction {
-  std::string node;  ///< Equal exactly for ranks that can share memory and loopback.
-  std::vector<int> cores;
+  std::string node;                      ///< Equal exactly for ranks that can share memory and loopback.
+  std::string machine;                   ///< Equal for nodes that share cores too, as containers do.
+  std::map<int, std::vector<int>> cpus;  ///< By core.
   std::string version;
+  int attempt = 0;
 };
 
 /// The first contact between the ranks of a job: who is where, and how to reach rank 0. Making one is a collective.

@@ -4,13 +4,24 @@
 
 #include <c10/core/Device.h>
 
+#include <lockstep/distributed/options.h>
 #include <lockstep/distributed/startup/meeting.h>
 
 namespace lockstep::detail {
 
+/// The cores that each rank of the job may use.
+using CoresByRank = std::vector<std::vector<int>>;
+
+/// If `lockstep launch` has bound the ranks, divides its cores again, so that each rank runs beside its GPU.
+/// `numa_nodes` has that of each rank's GPU, and is empty on CPUs.
+CoresByRank settle_cores(const LaunchInfo& launch, const Meeting& meeting, const std::vector<int>& numa_nodes);
+
 /// Gives LibTorch as many compute threads as this rank has cores, unless OMP_NUM_THREADS is set, and warns if
-/// `mpirun` has bound the ranks so that cores stand idle. Returns the rank's share of cores.
-double set_thread_count(const LaunchInfo& launch, const Meeting& meeting);
+/// the launcher leaves cores idle. Returns the rank's share of cores.
+double set_thread_count(const LaunchInfo& launch, const Meeting& meeting, const CoresByRank& cores, c10::Device device);
+
+/// Applies the options for CUDA's libraries.
+void configure_cuda_libraries(const WorldOptions& options);
 
 /// Makes glibc keep freed memory, so that each step does not map and fault in its activations again. Its own MALLOC_
 /// variables win.

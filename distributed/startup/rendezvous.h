@@ -27,6 +27,10 @@ std::shared_ptr<Store> open_store(const std::string& host, int port, Descriptor 
 /// A view of `store` whose keys cannot meet those of views with other prefixes.
 std::shared_ptr<Store> with_prefix(const Store& store, const std::string& prefix);
 
+/// The same with a prefix that no earlier attempt has used, for a launcher's store, which outlasts them. Nodes count
+/// their restarts differently, so no count will do. A collective.
+std::shared_ptr<Store> with_fresh_prefix(const Store& store, int rank, int size, Seconds timeout);
+
 std::unique_ptr<Rendezvous> make_store_rendezvous(std::shared_ptr<Store> store, int rank, int size);
 
 }  // namespace lockstep::detail

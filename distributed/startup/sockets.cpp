@@ -196,10 +196,7 @@ void prepare_for_connections() {
     limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 65536));
     setrlimit(RLIMIT_NOFILE, &limit);
   }
-  // Gloo writes to its sockets without MSG_NOSIGNAL.
-  if (struct sigaction action{}; sigaction(SIGPIPE, nullptr, &action) == 0 && action.sa_handler == SIG_DFL) {
-    static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
-  }
+  ignore_unless_handled(SIGPIPE);  // Gloo writes to its sockets without MSG_NOSIGNAL.
 }
 
 }  // namespace lockstep::detail

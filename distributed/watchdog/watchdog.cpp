@@ -31,6 +31,7 @@ struct Peer {
   int rank;
   Channel channel;
   Seconds silence{0};
+  uint64_t collectives = 0;  ///< As of its last heartbeat. Rank 0 tells of those of all ranks.
   bool said_goodbye = false;
   bool died_first = false;
   std::optional<RankStatus> status;
@@ -151,11 +152,12 @@ class Watchdog::Loop {
     const bool beat = now_ >= next_heartbeat_;
     if (beat) next_heartbeat_ = now_ + kHeartbeatPeriod;
     const bool all_were_alive = std::ranges::none_of(peers_, &Peer::died_first);
+    const uint64_t collectives = rank_ == 0 ? collectives_of_all() : health_->activity().serial;
     for (Peer& peer : peers_) {
       peer.silence += elapsed;
       while (const auto line = peer.channel.receive()) handle(peer, json::parse(*line));
       if (all_were_alive && !peer.channel.open()) peer.died_first = true;
-      if (beat) peer.send(Message::Heartbeat);
+      if (beat) peer.send(Message::Heartbeat, collectives);
     }
     // With many ranks, heartbeats would otherwise wake rank 0 thousands of times a second.
     if (constexpr size_t kManyPeers = 16; peers_.size() > kManyPeers) std::this_thread::sleep_for(kSettleTime / 2);
@@ -166,6 +168,7 @@ class Watchdog::Loop {
     const json& body = message.at(1);
     switch (message.at(0).get<Message>()) {
       case Message::Heartbeat:
+        peer.collectives = body;
         break;
       case Message::Alarm:
         if (!alarm_) alarm_ = body.get<Alarm>();
@@ -185,11 +188,19 @@ class Watchdog::Loop {
     }
   }
 
+  /// A count that grows whenever any rank begins a collective.
+  [[nodiscard]] uint64_t collectives_of_all() const {
+    uint64_t count = health_->activity().serial;
+    for (const Peer& peer : peers_) count += peer.collectives;
+    return count;
+  }
+
   std::optional<Alarm> own_alarm() {
     if (auto raised = health_->alarm()) return raised;
     const Activity activity = health_->activity();
-    if (!activity.waiting || activity.serial != timed_serial_) waiting_since_ = now_;
-    timed_serial_ = activity.serial;
+    // A rank whose program has ended waits for as long as a group of the others is at work.
+    const uint64_t progress = activity.call.operation == Operation::Finish ? collectives_of_all() : activity.serial;
+    if (std::exchange(timed_progress_, progress) != progress || !activity.waiting) waiting_since_ = now_;
     if (now_ - waiting_since_ <= timeout_) return std::nullopt;
     return Alarm{.kind = Alarm::Kind::Overdue, .rank = rank_, .members = *activity.members};
   }
@@ -239,7 +250,7 @@ class Watchdog::Loop {
   Seconds now_{0};
   Seconds next_heartbeat_{0};
   Seconds waiting_since_{0};
-  uint64_t timed_serial_ = 0;
+  uint64_t timed_progress_ = 0;
   std::optional<Alarm> alarm_;
 };
 

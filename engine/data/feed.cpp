@@ -40,7 +40,7 @@ void Feed::warn_of_dropped_batches() {
 }
 
 bool Feed::check_same_data() {
-  if (position_identity_.empty() || position_identity_ == identity_) return false;
+  if (has_same_data()) return false;
   if (index_ > 0 && !pass_ended_) {
     fail("the run stopped at batch ", index_, " of ", position_identity_, ", but the data is now ", identity_,
          ", so samples would be skipped or repeated. Go on with the same data, batch size and seed");

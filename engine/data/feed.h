@@ -52,6 +52,8 @@ class Feed {
   /// For a new run, which starts with the first pass or with the next one.
   void restart(bool from_first_pass);
 
+  [[nodiscard]] bool has_same_data() const { return position_identity_.empty() || position_identity_ == identity_; }
+
   /// Throws if the position means something else in the connected data than in the data that it was saved with.
   /// Between passes, where any data can go on, it returns whether the data has changed.
   bool check_same_data();

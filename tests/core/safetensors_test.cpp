@@ -183,5 +183,14 @@ TEST(StateDict, KeepsNumbersExactlyAndNamesWhatIsWrong) {
   EXPECT_TRUE(throws([&] { std::ignore = loaded.get<int>("other"); }, {"'other' is missing"}));
 }
 
+TEST(Safetensors, ReadsEveryEightBitFloat) {
+  for (const auto& [code, type] : {std::pair("F8_E8M0", at::kFloat8_e8m0fnu),
+                                   {"F8_E4M3FNUZ", at::kFloat8_e4m3fnuz},
+                                   {"F8_E5M2FNUZ", at::kFloat8_e5m2fnuz}}) {
+    const std::string header = detail::concat(R"({"w":{"dtype":")", code, R"(","shape":[2],"data_offsets":[0,2]}})");
+    EXPECT_EQ(detail::decode_safetensors(file_of(header, 2)).tensors.at("w").scalar_type(), type);
+  }
+}
+
 }  // namespace
 }  // namespace lockstep::testing

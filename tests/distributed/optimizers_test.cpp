@@ -1,7 +1,6 @@
 #include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
-#include <torch/optim/lbfgs.h>
 #include <torch/optim/rmsprop.h>
 #include <torch/optim/sgd.h>
 
@@ -10,6 +9,7 @@
 #include <lockstep/distributed/optim/torch_optimizer.h>
 
 #include "support/models.h"
+#include "support/operator_calls.h"
 
 namespace lockstep::testing {
 namespace {
@@ -98,8 +98,8 @@ TEST(RanksAdamW, MatchesLibTorchWithGroups) {
 }
 
 TEST(RanksAdamW, UpdatesLargeAndSixteenBitParameters) {
-  // The gradient is exact in every type, so only the parameter's own rounding differs from float32.
-  const at::Tensor slope = seeded({70001}, 2).mul(8).round();
+  // The gradient is exact in every type, so only the parameter's own rounding differs from float32. It changes at each
+  // step, since under a constant one any moments give the same update.
   for (const auto& [type, tolerance] :
        {std::pair(at::kFloat, 1e-6), std::pair(at::kHalf, 2e-3), std::pair(at::kBFloat16, 2e-2)}) {
     const at::Tensor start = seeded({70001}, 1, type);
@@ -108,13 +108,25 @@ TEST(RanksAdamW, UpdatesLargeAndSixteenBitParameters) {
     DataParallel model(world(), module_of({{"w", start}}));
     AdamW optimizer(model, {.lr = 0.1});
     for (int step = 0; step < 3; ++step) {
+      const at::Tensor slope = seeded({70001}, 2 + step).mul(8).round();
       expected.mutable_grad() = slope;
       plain.step();
       model.backward(model.parameters()[0].mul(slope.to(type)).sum(), 1);
       optimizer.step();
     }
     EXPECT_TRUE(close(model.parameters()[0].to(at::kFloat), expected, tolerance)) << type;
+    const StateDict saved = saved_state(optimizer);
+    const auto& moments = static_cast<optim::AdamWParamState&>(*plain.state().at(expected.unsafeGetTensorImpl()));
+    EXPECT_TRUE(close(saved.get<at::Tensor>("state.w.exp_avg"), moments.exp_avg(), 1e-6)) << type;
+    EXPECT_TRUE(close(saved.get<at::Tensor>("state.w.exp_avg_sq"), moments.exp_avg_sq(), 1e-6)) << type;
   }
+}
+
+TEST(RanksSharded, TheUpdateTakesTheRouteThatWasAskedFor) {
+  DataParallel model(world(), Net());
+  AdamW optimizer(model);
+  const bool is_fused = operators_called([&] { train(model, optimizer, 0, 1); }).contains("aten::_fused_adamw_");
+  EXPECT_EQ(world().all_reduce(is_fused, ReduceOp::Max), expects_aten);
 }
 
 TEST(RanksSharded, GradientsCanBeClippedReadAndEdited) {
@@ -282,8 +294,12 @@ TEST(RanksTorchOptimizer, LoadingRestoresRatesMomentsAndStepCounts) {
 
 TEST(RanksTorchOptimizer, RefusesStateThatItCannotKeepOrThatDoesNotFit) {
   const DataParallel model(world(), Net());
-  optim::LBFGS lbfgs(model.parameters());
-  EXPECT_TRUE(throws([&] { std::ignore = TorchOptimizer(model, lbfgs).state_dict(); }, {"LBFGS"}));
+  struct Unknown : optim::Optimizer {
+    using optim::Optimizer::Optimizer;
+    at::Tensor step(LossClosure /*closure*/) override { return {}; }
+  };
+  Unknown unknown(model.parameters(), std::make_unique<optim::SGDOptions>(1));
+  EXPECT_TRUE(throws([&] { std::ignore = TorchOptimizer(model, unknown).state_dict(); }, {"cannot save", "Unknown"}));
   optim::Adam one({optim::OptimizerParamGroup({model->first}), optim::OptimizerParamGroup({model->bias})});
   optim::Adam swapped({optim::OptimizerParamGroup({model->bias}), optim::OptimizerParamGroup({model->first})});
   EXPECT_TRUE(throws([&] { TorchOptimizer(model, swapped).load_state_dict(TorchOptimizer(model, one).state_dict()); },

@@ -132,7 +132,15 @@ TEST(Threads, FollowTheCoresThatARankReallyHas) {
   EXPECT_EQ(threads({cores(0, 1), cores(1, 1)}), 1);
   EXPECT_EQ(threads({cores(0, 8), cores(0, 8), cores(8, 8)}, 1), 4);
   EXPECT_EQ(threads({cores(0, 8), cores(0, 8), cores(8, 8)}, 2), 8);
-  EXPECT_EQ(threads(std::vector(2, cores(0, 64)), 0, 6.5), 3);
+  EXPECT_EQ(threads(std::vector(2, cores(0, 64)), 0, 3.25), 3);
+}
+
+TEST(Threads, RanksShareTheCoresBesideTheirGpus) {
+  const std::map<int, int> numa_node_of_core{{0, 0}, {1, 0}, {2, 0}, {3, 1}, {4, 1}, {5, 1}};
+  using Shares = std::vector<std::vector<int>>;
+  EXPECT_EQ(detail::cores_near_gpus(numa_node_of_core, {1, 0, 1}), (Shares{{3}, {0, 1, 2}, {4, 5}}));
+  EXPECT_EQ(detail::cores_near_gpus(numa_node_of_core, {0, -1}), Shares());
+  EXPECT_EQ(detail::cores_near_gpus(numa_node_of_core, {0, 0, 0, 0}), Shares());
 }
 
 TEST(Threads, TheQuotaIsTheTightestOfTheControlGroups) {

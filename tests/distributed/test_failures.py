@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from jobs import TRANSPORTS, Job, free_port, launch, name_of, on, run, succeed
+from jobs import MPIRUN, TRANSPORTS, Job, assert_one_error, free_port, launch, name_of, on, run, succeed, torchrun
 
 every_transport = pytest.mark.parametrize("transport", TRANSPORTS)
 any_culprit = pytest.mark.parametrize("culprit", [0, 1])
@@ -213,3 +213,48 @@ def test_a_frozen_rank_that_wakes_blames_no_other(culprit):
         ranks[culprit].process.send_signal(signal.SIGCONT)
         assert ranks[culprit].finish(10).status == 1
         assert not ranks[culprit].errors
+
+
+@every_transport
+def test_a_subgroup_may_work_on_and_log_after_the_others_have_returned(transport):
+    output = succeed(on(transport, 4, "scenario", "--case", "subgroup", "--timeout", 3)).output
+    assert output == "[rank 2] the pair has finished\n"
+
+
+@any_culprit
+def test_a_rank_that_is_stuck_after_the_others_have_returned_is_named(culprit):
+    job = run([*launch(2), "scenario", "--case", "others-return", "--culprit", culprit, "--timeout", 3], timeout=20)
+    assert_one_error(job, f"rank {culprit} did not reach")
+
+
+def test_running_out_of_memory_in_the_optimizer_is_no_failure_of_communication():
+    job = run([*launch(2), "scenario", "--case", "out-of-memory"], {"OMP_NUM_THREADS": 1})
+    assert_one_error(job, "can't allocate memory")
+    assert "[rank 1] error" in job.output
+    assert "communication" not in job.output
+
+
+@pytest.mark.parametrize("wrapper", [[], ["sh", "-c", '"$@"; true', "sh"]], ids=["direct", "through-a-script"])
+@pytest.mark.parametrize("launcher", ["mpirun", "torchrun"])
+def test_ranks_end_with_their_launcher(launcher, wrapper):
+    start = [*MPIRUN, "-np", 2] if launcher == "mpirun" else torchrun(2)
+    with Job([*start, *wrapper, "scenario", "--case", "loop"]) as job:
+        job.wait_for("looping")
+        job.process.kill()
+        job.finish()
+
+
+@pytest.mark.parametrize("transport", ["mpi", "shared-memory"])
+@any_culprit
+def test_a_rank_that_freezes_after_its_job_is_woken(transport, culprit):
+    flags = ["--case", "freeze-after-run", "--culprit", culprit, "--timeout", 3]
+    output = succeed(on(transport, 2, "scenario", *flags), timeout=20).output
+    assert f"[rank {culprit}] warning: this rank was frozen" in output
+
+
+@any_culprit
+def test_a_rank_that_freezes_before_mpi_starts_is_named(culprit):
+    script = f'[ "$OMPI_COMM_WORLD_RANK" != {culprit} ] || kill -STOP $$; exec scenario --case loop --timeout 1'
+    job = run([*MPIRUN, "-np", 2, "sh", "-c", script], timeout=30)
+    assert job.status != 0
+    assert f"The process of rank {culprit} is frozen" in job.errors[0]

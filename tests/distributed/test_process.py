@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from jobs import CORES, MPIRUN, Job, free_port, launch, listening_addresses, run, succeed
+from jobs import CORES, MPIRUN, Job, free_port, launch, listening_addresses, run, succeed, torchrun
 
 
 @pytest.fixture(autouse=True)
@@ -104,3 +104,31 @@ def test_slurm_variables_start_a_job():
         assert [job.finish().status for job in ranks] == [0, 0]
     assert "srun" in ranks[0].output
     assert "2 ranks, over gloo" in ranks[0].output
+
+
+def test_torchruns_one_thread_is_told_of():
+    (alone,) = threads(succeed(["scenario", "--case", "threads"]))
+    job = succeed([*torchrun(1), "scenario", "--case", "threads"], {"OMP_NUM_THREADS": 1})
+    assert job.output.count(f"Start torchrun with OMP_NUM_THREADS={alone}") == (alone > 1)
+
+
+def test_nodes_on_one_machine_share_its_cores():
+    as_nodes = ["sh", "-c", "LOCKSTEP_NODE=$RANK exec scenario --case threads"]
+    job = succeed([*launch(2, "--bind", "none"), *as_nodes])
+    assert "on 2 nodes" in job.output
+    assert sum(threads(job)) <= max(2, CORES)
+
+
+def test_collectives_that_lose_a_gradient_or_its_weight_are_told_of_once():
+    first, second = succeed([*launch(2), "scenario", "--case", "lose-gradients"]).output.splitlines()
+    assert "all_gather() was given a tensor that requires a gradient" in first
+    assert "differentiable_all_gather" in first
+    assert "all_reduce(sum) was called within backward()" in second
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings"),
+    [([], "010"), (["--cuda-tf32", "on", "--cuda-autotune"], "111"), (["--cuda-tf32=off"], "000")],
+)
+def test_flags_set_tf32_and_cudnns_benchmark_mode(flags, settings):
+    assert succeed(["scenario", "--case", "cuda-settings", *flags]).output == settings + "\n"

@@ -250,6 +250,16 @@ TEST(Stops, ARunGoesOnWithTheNextUnseenBatch) {
   EXPECT_EQ(first.batches, (Counts{0, 1, 2, 0, 1, 2, 0, 1, 2}));
 }
 
+TEST(Stops, ARunThatWasEndedInItsLastEpochGoesOnUnlessItsDataIsOther) {
+  for (const int length : {10, 4}) {
+    Recorder run;
+    run.engine.on(Event::IterationCompleted.once(15), [](auto& engine) { engine.terminate(); });
+    run.engine.run(iota(0, 10), {.max_epochs = 2});
+    EXPECT_EQ(run.engine.run(iota(0, length), {.max_epochs = 2}).resumed, length == 10);
+    EXPECT_EQ(run.batches.size(), length == 10 ? 20U : 15U + 8U);
+  }
+}
+
 TEST(Stops, AFinishedRunStartsAgainUnlessItsLimitIsRaised) {
   Recorder run;
   run.engine.run(iota(0, 2));

@@ -26,11 +26,12 @@ def test_the_scaler_takes_pythons_decisions(ranks, route):
         if step % 11 == 10:
             rows[-1] *= 1e4
         optimizer.zero_grad()
-        # A rank's share of a gradient is rounded to float16, and so overflows, before the shares are added.
+        # A rank's share of a gradient is rounded to float16, and so overflows, before the shares are averaged.
         for share in rows.tensor_split(ranks):
             with torch.autocast("cpu", torch.float16):
                 loss = torch.nn.functional.mse_loss(share @ weight, share[:, :2] * 3)
-            scaler.scale(loss / ranks).backward()
+            scaler.scale(loss).backward()
+        weight.grad /= ranks
         scaler.step(optimizer)
         scaler.update()
         expected.append([scaler.get_scale(), weight.square().sum().item()])

@@ -26,6 +26,13 @@ expect 1 'built with CUDA, but no GPU is visible' train_images --backend nccl
 expect 2 'is gpu, but there is none' lockstep launch -n gpu true
 expect 77 'skipped: there is no GPU' gpu_tests
 
+# A driver for CUDA 12.4, which says only that.
+echo 'extern "C" int cuDriverGetVersion(int* version) { *version = 12040; return 0; }' |
+  "${CXX:-c++}" -shared -fPIC -x c++ - -o "$scratch/libcuda.so.1"
+expect 1 'driver is for CUDA 12\.4' env LD_LIBRARY_PATH="$scratch" train_images --device cuda
+expect 0 'training on the CPU, since .* CUDA 12\.4' env LD_LIBRARY_PATH="$scratch" \
+  train_images --model mlp --max-iters 1 --out "$scratch/old-driver"
+
 # From a pack, as on a machine that has only PyTorch.
 "$root/scripts/gpu_pack.sh" "$(dirname "$(command -v train_images)")" "$scratch/pack"
 expect 0 '^12 skipped$' python "$scratch/pack/scripts/gpu_check.py"

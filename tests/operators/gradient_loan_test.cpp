@@ -1,7 +1,8 @@
 #include <lockstep/distributed/operators/gradient_loan.h>
 
 #include <ATen/ops/linear.h>
-#include <torch/csrc/autograd/autograd.h>
+#include <ATen/ops/ones.h>
+#include <ATen/record_function.h>
 
 #include <lockstep/distributed/data_parallel.h>
 
@@ -73,29 +74,32 @@ TEST(RanksGradientLoan, AProductInAHookIsNotLentTheBucket) {
   EXPECT_NE(address, weight.grad().const_data_ptr());
 }
 
-TEST(GradientLoan, AProductIsComputedInTheBucket) {
+TEST(RanksGradientLoan, AProductIsComputedInTheBucket) {
 #ifndef __x86_64__
   GTEST_SKIP() << "products are replaced only on x86-64";
 #endif
-  struct Lender : torch::autograd::PostAccumulateGradHook, detail::GradientLender {
-    at::Tensor place = at::zeros({kSide, kSide});
-    detail::Loan loan;
-    void operator()(const at::Tensor& /*parameter*/) override {}
-    at::Tensor lend_for(const at::Tensor& /*left*/, const at::Tensor& /*right*/) override {
-      return loan.lend(place, kSide);
-    }
-  };
   const at::Tensor weight = seeded({kSide, kSide}, 1).requires_grad_();
   const at::Tensor inputs = seeded({kSide, kSide}, 2);
-  auto owned = std::make_unique<Lender>();
-  Lender& lender = *owned;
-  torch::autograd::impl::set_post_acc_grad_hooks(weight, std::move(owned));
-  at::linear(inputs, weight, inputs[0]).sum().backward();
-  EXPECT_EQ(weight.grad().const_data_ptr(), lender.place.const_data_ptr());
-
-  lender.loan.recall();
-  lender.place.zero_();
+  DataParallel model(world(), module_of({{"weight", weight}}));
+  static thread_local const void* product = nullptr;
+  const auto note = [](const at::RecordFunction& call, at::ObserverContext* /*context*/) {
+    if (call.name() == std::string_view("aten::mm")) product = call.outputs().at(0).toTensor().const_data_ptr();
+  };
+  const auto handle = at::addThreadLocalCallback(at::RecordFunctionCallback(nullptr, note).needsOutputs(true));
+  model.backward(at::linear(inputs, weight, inputs[0]).sum(), 3);
+  at::removeCallback(handle);
+  EXPECT_EQ(product == weight.grad().const_data_ptr(), !expects_aten);
   EXPECT_TRUE(close(weight.grad(), inputs.sum(0).expand({kSide, kSide}), 1e-5));
+}
+
+TEST(GradientLoan, ARecallMovesTheBorrowerToACopy) {
+  const at::Tensor place = at::ones({kSide, kSide});
+  detail::Loan loan;
+  const at::Tensor borrowed = loan.lend(place, kSide);
+  EXPECT_EQ(borrowed.const_data_ptr(), place.const_data_ptr());
+  loan.recall();
+  place.zero_();
+  EXPECT_TRUE(close(borrowed, at::ones({kSide, kSide})));
 }
 
 }  // namespace

@@ -66,6 +66,18 @@ TEST(OperatorsAttention, KeepsMasksLargeScoresAndNan) {
   EXPECT_EQ(spoilt.sum().item<int>(), 8);
 }
 
+TEST(OperatorsAttention, IsAsExactWhateverTheStridesOfItsGradient) {
+  for (const double size : {1e4, 1e9}) {
+    const auto value_gradient = [&](at::ScalarType type) {
+      const at::Tensor value = seeded({2, 2, 20, 8}, 3, type).requires_grad_();
+      const auto rounded = [&](uint64_t seed) { return seeded({2, 2, 20, 8}, seed).to(type); };
+      at::scaled_dot_product_attention(rounded(1).mul(size), rounded(2), value).sum().backward();
+      return value.grad();
+    };
+    EXPECT_TRUE(close(wide(value_gradient(at::kFloat)), value_gradient(at::kDouble), 1e-5)) << size;
+  }
+}
+
 TEST(OperatorsEmbedding, MatchesLibTorchWithRepeatsAndPadding) {
   const at::Tensor indices = at::tensor({0L, 7L, 7L, 65999L, 12L, 7L}).view({2, 3}).t();
   const auto look_up = [&](const Tensors& in) { return at::embedding(in[0], indices, 12); };

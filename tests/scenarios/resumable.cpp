@@ -103,6 +103,7 @@ void train(const lockstep::World& world, const Settings& settings) {
   if (world.rank() != 0) return;
   lockstep::save_weights(model, settings.out / "model.safetensors");
   lockstep::write_file(settings.out / "accuracy.txt", concat(double(trainer.state().metrics.at("accuracy"))));
+  std::cout << "rank 0 has finished\n";
 }
 
 }  // namespace

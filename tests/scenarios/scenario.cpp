@@ -1,5 +1,6 @@
 // A rank that behaves, or misbehaves, as a test of whole jobs asks it to.
 
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -9,9 +10,11 @@
 #include <ranges>
 #include <thread>
 
+#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/ones.h>
+#include <torch/nn/module.h>
 
 #include <lockstep/lockstep.h>
 
@@ -24,6 +27,7 @@ using lockstep::detail::concat;
 using lockstep::detail::fail;
 
 int64_t culprit = 1;
+bool freezes_after_run = false;
 
 /// Runs iterations of all-reduces until the job fails, with `misbehave` in the culprit's fifth.
 void loop_with(const World& world, const std::function<void()>& misbehave) {
@@ -86,7 +90,57 @@ void stress(const World& world) {
   lockstep::log::info(rounds, " collectives, samples adding up to ", world.all_reduce(total));
 }
 
+/// The last two ranks work on by themselves, for twice the timeout.
+void work_in_subgroup(const World& world) {
+  const std::optional<World> pair = world.subgroup({world.size() - 2, world.size() - 1});
+  if (!pair) return;
+  for (Seconds spent(0); spent < 2 * world.timeout(); spent += Seconds(0.1)) {
+    std::this_thread::sleep_for(Seconds(0.1));
+    pair->barrier();
+  }
+  lockstep::log::info("the pair has finished");
+}
+
+/// The moments of AdamW need more than the address space has left.
+void run_out_of_memory(const World& world) {
+  const auto module = std::make_shared<torch::nn::Module>();
+  const at::Tensor weight = module->register_parameter("weight", at::ones({40'000'000}));
+  lockstep::DataParallel model(world, module);
+  lockstep::AdamW optimizer(model);
+  model.backward(weight.sum(), 1);
+  const auto pages = std::stoull(lockstep::detail::first_line_of("/proc/self/statm"));
+  const rlimit limit{pages * getpagesize() + (rlim_t{64} << 20U), RLIM_INFINITY};
+  if (world.rank() == culprit) setrlimit(RLIMIT_AS, &limit);
+  optimizer.step();
+}
+
+void lose_gradients(const World& world) {
+  const auto module = std::make_shared<torch::nn::Module>();
+  const at::Tensor weight = module->register_parameter("weight", at::ones({2}));
+  lockstep::DataParallel model(world, module);
+  for (int step = 0; step < 2; ++step) {
+    std::ignore = world.all_gather(weight * 2);
+    const at::Tensor hidden = weight * 3;
+    hidden.register_hook([&](const at::Tensor& gradient) { world.all_reduce(gradient.clone()); });
+    model.backward(hidden.sum(), 1);
+    model.zero_grad();
+  }
+}
+
 const std::map<std::string, std::function<void(const World&)>> kScenarios{
+    {"subgroup", work_in_subgroup},
+    {"out-of-memory", run_out_of_memory},
+    {"lose-gradients", lose_gradients},
+    {"freeze-after-run", [](const World& world) { freezes_after_run = world.rank() == culprit; }},
+    {"others-return",
+     [](const World& world) {
+       if (world.rank() == culprit) sleep_forever();
+     }},
+    {"cuda-settings",
+     [](const World& /*world*/) {
+       const at::Context& context = at::globalContext();
+       std::cout << concat(context.allowTF32CuBLAS(), context.allowTF32CuDNN(), context.benchmarkCuDNN(), '\n');
+     }},
     {"loop", [](const World& world) { loop_with(world, [] {}); }},
     {"throw", [](const World& world) { loop_with(world, [] { throw std::runtime_error("out of cheese"); }); }},
     {"exit", [](const World& world) { loop_with(world, [] { std::exit(7); }); }},
@@ -174,5 +228,7 @@ int main(int argc, char** argv) {
   lockstep::Flags flags;
   flags.add("--case", name, "What to do");
   flags.add("--culprit", culprit, "The rank that misbehaves");
-  return lockstep::run(argc, argv, flags, [&](const World& world) { kScenarios.at(name)(world); });
+  const int status = lockstep::run(argc, argv, flags, [&](const World& world) { kScenarios.at(name)(world); });
+  if (freezes_after_run) kill(getpid(), SIGSTOP);
+  return status;
 }

@@ -9,6 +9,8 @@
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/unfold_native.h>
+#include <ATen/ops/view_as_complex_native.h>
+#include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
 #include <ATen/record_function.h>
 #include <c10/core/DeviceGuard.h>
@@ -166,6 +168,10 @@ void register_operators() {
   own->impl("_copy_from", copy_from);
   own->impl("as_strided", at::native::as_strided_tensorimpl);
   own->impl("view", at::native::view);
+  own->impl("view_as_real", at::native::view_as_real);
+  own->impl("view_as_complex", at::native::view_as_complex);
+  // A lazy conjugate is resolved by a copy, which would otherwise ask for the same again.
+  library("aten", c10::DispatchKey::Conjugate)->impl("_copy_from", torch::CppFunction::makeFallthrough());
   // As CUDA's may, its tensors replace the CPU's in place, which is how a module is moved.
   own->impl("_has_compatible_shallow_copy_type",
             [](const at::Tensor& /*to*/, const at::Tensor& /*from*/) { return true; });

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cstdlib>
 #include <fstream>
 #include <sstream>
@@ -44,6 +45,28 @@ AssertionResult throws(const std::function<void()>& action, const std::vector<st
   return AssertionFailure() << "nothing was thrown";
 }
 
+std::string warnings_of(const std::function<void()>& action) {
+  std::exception_ptr error;
+  ::testing::internal::CaptureStderr();
+  log::set_level(log::Level::Warning);
+  try {
+    action();
+  } catch (...) {
+    error = std::current_exception();
+  }
+  log::set_level(log::Level::Error);  // As for all other tests.
+  std::string printed = ::testing::internal::GetCapturedStderr();
+  if (error) std::rethrow_exception(error);
+  return printed;
+}
+
+AssertionResult warns_once(const std::function<void()>& action, const std::vector<std::string>& fragments) {
+  const std::string printed = warnings_of(action);
+  if (std::ranges::count(printed, '\n') != (world().rank() == 0 ? 1 : 0))
+    return AssertionFailure() << "got: " << printed;
+  return world().rank() == 0 ? holds(printed, fragments) : AssertionSuccess();
+}
+
 AssertionResult close(const at::Tensor& actual, const at::Tensor& expected, double tolerance) {
   if (detail::describe(actual) != detail::describe(expected)) {
     return AssertionFailure() << "got " << detail::describe(actual) << " instead of " << detail::describe(expected);
@@ -51,6 +74,7 @@ AssertionResult close(const at::Tensor& actual, const at::Tensor& expected, doub
   if (actual.defined() && !(actual.is_cpu() && expected.is_cpu()))
     return close(actual.cpu(), expected.cpu(), tolerance);
   if (!actual.defined() || actual.equal(expected)) return AssertionSuccess();
+  if (actual.is_complex() && actual.allclose(expected, 0, tolerance)) return AssertionSuccess();
   if (actual.is_floating_point() && actual.to(at::kDouble).allclose(expected.to(at::kDouble), 0, tolerance, true)) {
     return AssertionSuccess();
   }
@@ -95,6 +119,7 @@ int main(int argc, char** argv) {
   std::string expected_world;
   lockstep::Flags flags;
   flags.add("--expect", expected_world, "The world that must start, so that no fallback to another can pass");
+  flags.add("--expect-aten", lockstep::testing::expects_aten, "The update must take the route of GPUs");
   bool is_skipped = false;
   const int status = lockstep::run(argc, argv, flags, [&](const lockstep::World& world) {
     is_skipped = lockstep::testing::needs_gpu && world.device().is_cpu() && expected_world.empty();

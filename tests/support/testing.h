@@ -17,6 +17,9 @@ namespace lockstep::testing {
 /// Set by a program that is to be skipped on the CPU.
 inline bool needs_gpu = false;
 
+/// Set by --expect-aten: the update must go through ATen's operators although the rank computes on the CPU.
+inline bool expects_aten = false;
+
 /// The job that this test program is a rank of.
 const World& world();
 
@@ -26,6 +29,12 @@ inline int last_rank() {
 
 /// Whether `action` throws an exception whose message holds all of `fragments`.
 ::testing::AssertionResult throws(const std::function<void()>& action, const std::vector<std::string>& fragments);
+
+/// The warnings that `action` makes this rank print.
+std::string warnings_of(const std::function<void()>& action);
+
+/// On rank 0, whether `action` prints one warning, which holds all of `fragments`. Elsewhere, whether it prints none.
+::testing::AssertionResult warns_once(const std::function<void()>& action, const std::vector<std::string>& fragments);
 
 ::testing::AssertionResult holds(const std::string& text, const std::vector<std::string>& fragments);
 

@@ -1,0 +1,57 @@
+#include <lockstep/distributed/parallel/gradient_sum.h>
+
+#include <atomic>
+
+#include <ATen/ops/_assert_async.h>
+#include <ATen/ops/view_as_real.h>
+#include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/function.h>
+
+#include <lockstep/core/log.h>
+
+namespace lockstep::detail {
+namespace {
+
+thread_local const Figure* missing_weight = nullptr;
+
+}  // namespace
+
+UnweightedBackward::UnweightedBackward(const Figure* weight) : outer_(std::exchange(missing_weight, weight)) {}
+
+UnweightedBackward::~UnweightedBackward() {
+  missing_weight = outer_;
+}
+
+at::Tensor sum_gradients(const World& world, const at::Tensor& gradient) {
+  const Figure weight = missing_weight != nullptr ? *missing_weight : 1;
+  const UnweightedBackward is_weighted(nullptr);
+  at::Tensor sum = weight.times(gradient.detach()).contiguous();
+  // On the CPU such a rank skips backward, which the others then report.
+  if (!weight.is_known()) {
+    at::_assert_async(weight.tensor(sum.device()).gt(0),
+                      "a rank without weight takes part in a collective within backward(). Set holds_collectives");
+  }
+  world.all_reduce(sum.is_complex() ? at::view_as_real(sum) : sum);
+  (Figure(1) / weight).scale(sum);
+  return sum;
+}
+
+void check_use_with_autograd(const World& world, const at::Tensor& tensor, Operation operation) {
+  static std::atomic<bool> has_told_of_gradient = false;
+  static std::atomic<bool> has_told_of_weight = false;
+  if (world.rank() != 0 || !tensor.defined()) return;
+  const bool is_in_place = operation == Operation::AllReduce || operation == Operation::Reduce;
+  if (tensor.requires_grad() && c10::GradMode::is_enabled() && !(is_in_place && tensor.is_leaf()) &&
+      !has_told_of_gradient.exchange(true)) {
+    log::warning(Call{.operation = operation}.describe(),
+                 " was given a tensor that requires a gradient, and none will flow back through it. Use "
+                 "lockstep::differentiable_all_gather, or detach() the tensor");
+  }
+  if (missing_weight != nullptr && torch::autograd::get_current_node() && !has_told_of_weight.exchange(true)) {
+    log::warning(Call{.operation = operation}.describe(),
+                 " was called within backward(). If it combines gradients, set DataParallel's holds_collectives, or "
+                 "the ranks will count alike whatever their weights");
+  }
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <vector>
+
+#include <lockstep/distributed/parallel/buckets.h>
+
+namespace lockstep::detail {
+
+/// Notices edits of a model's trainable parameters, as `Embedding` makes with `max_norm`, and refuses those that leave
+/// the ranks with different values.
+class ReplicaCheck {
+ public:
+  explicit ReplicaCheck(const Buckets& memory) : memory_(memory), versions_(memory.slots.size()) {}
+
+  /// Runs an optimizer's `update`, whose edits are known to be alike on all ranks.
+  template <class Update>
+  void excuse(const Update& update) {
+    is_edited_ = take_edits();
+    update();
+    note_versions();
+  }
+
+  /// Whether this rank has had an edit since the last call.
+  [[nodiscard]] bool take_edits();
+
+  /// A collective, for each step. Comparing sends all parameters, so of many steps in a row with edits only some do.
+  void compare_if_due(const World& world, bool any_rank_has_edits);
+
+ private:
+  void note_versions();
+
+  const Buckets& memory_;
+  std::vector<int64_t> versions_;
+  bool is_edited_ = true;  ///< An edit through `data()` shows in no version, so the first step always compares.
+  uint64_t steps_with_edits_ = 0;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,129 @@
+#include <lockstep/distributed/watchdog/lifeline.h>
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <csignal>
+#include <ctime>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include <lockstep/core/error.h>
+#include <lockstep/core/exit_status.h>
+#include <lockstep/core/log.h>
+#include <lockstep/distributed/startup/processes.h>
+
+namespace lockstep::detail {
+namespace {
+
+constexpr Seconds kLookPeriod{0.2};
+
+/// A variable that `mpirun` has given this process, and that holds a rank.
+std::optional<std::string> mark_of_mpirun() {
+  for (const char* name : {"OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK", "PMI_RANK"}) {
+    if (process_variable(name)) return name;
+  }
+  return std::nullopt;
+}
+
+/// The nearest ancestor that lacks the mark, since scripts may lie between.
+std::optional<ProcessStatus> launcher_of(pid_t process, const std::string& mark) {
+  std::optional<ProcessStatus> status = status_of(process);
+  while (status && variable_of(status->id, mark)) status = status_of(status->parent);
+  return status && status->id != process ? status : std::nullopt;
+}
+
+/// A timer that sends SIGCONT, and that a thread keeps putting off. Never destroyed, since it serves during exit.
+class Waker {
+ public:
+  Waker() {
+    sigevent event{};
+    event.sigev_notify = SIGEV_SIGNAL;
+    event.sigev_signo = SIGCONT;
+    if (timer_create(CLOCK_MONOTONIC, &event, &timer_) != 0) return;
+    has_timer_ = true;
+    std::thread([this] {
+      while (true) {
+        std::this_thread::sleep_for(kLookPeriod);
+        const std::scoped_lock lock(mutex_);
+        put_off();
+      }
+    }).detach();
+  }
+
+  /// 0 is never.
+  void set_patience(time_t seconds) {
+    const std::scoped_lock lock(mutex_);
+    patience_ = seconds;
+    if (has_timer_) put_off();
+  }
+
+ private:
+  void put_off() {
+    itimerspec next{};
+    next.it_value.tv_sec = patience_;
+    itimerspec left{};
+    timer_settime(timer_, 0, &next, &left);
+    if (std::exchange(is_armed_, patience_ > 0) && left.it_value.tv_sec == 0 && left.it_value.tv_nsec == 0) {
+      log::warning("this rank was frozen for the timeout after its job had ended, and has been woken to finish");
+    }
+  }
+
+  std::mutex mutex_;
+  timer_t timer_{};
+  bool has_timer_ = false;
+  bool is_armed_ = false;
+  time_t patience_ = 0;
+};
+
+void end_with(const char* name, const std::optional<std::string>& mark) {
+  const std::optional<ProcessStatus> launcher = mark ? launcher_of(getpid(), *mark) : std::nullopt;
+  if (!launcher) return;
+  std::thread([watched = *launcher, name] {
+    while (!has_ended(watched)) std::this_thread::sleep_for(kLookPeriod);
+    log::error("the ", name, " that started this rank has ended, so it ends too");
+    std::_Exit(kExitFailure);
+  }).detach();
+}
+
+}  // namespace
+
+void end_with_launcher(const LaunchInfo& launch) {
+  if (launch.launcher == Launcher::None) return;
+  static std::once_flag once;
+  // One may have started the other, or `lockstep launch`, on each node.
+  std::call_once(once, [] {
+    end_with("mpirun", mark_of_mpirun());
+    end_with("torchrun", "TORCHELASTIC_RUN_ID");
+  });
+}
+
+void wake_if_frozen(std::optional<Seconds> patience) {
+  static std::atomic<bool> has_begun = false;
+  if (!patience && !has_begun) return;
+  has_begun = true;
+  static auto* const waker = new Waker;
+  constexpr double kLeastSeconds = 2;  // A busy machine can keep a thread waiting for a moment.
+  waker->set_patience(patience ? static_cast<time_t>(std::ceil(std::max(patience->count(), kLeastSeconds))) : 0);
+}
+
+std::vector<int> frozen_neighbours(const LaunchInfo& launch) {
+  const std::optional<std::string> mark = launch.launcher == Launcher::Mpirun ? mark_of_mpirun() : std::nullopt;
+  const std::optional<ProcessStatus> own_launcher = mark ? launcher_of(getpid(), *mark) : std::nullopt;
+  if (!mark || !own_launcher) return {};
+  std::vector<int> ranks;
+  for (const ProcessStatus& process : list_processes()) {
+    if (process.state != 'T') continue;
+    const auto rank = parse_integer(variable_of(process.id, *mark).value_or(""));
+    const std::optional<ProcessStatus> launcher = launcher_of(process.id, *mark);
+    if (rank && launcher && launcher->id == own_launcher->id) ranks.push_back(static_cast<int>(*rank));
+  }
+  std::ranges::sort(ranks);
+  ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
+  return ranks;
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,199 @@
+// Models that do what most do not: they train as in one process, or are told of.
+
+#include <torch/nn/modules/batchnorm.h>
+#include <torch/nn/modules/embedding.h>
+#include <torch/optim/adamw.h>
+#include <torch/optim/sgd.h>
+
+#include <lockstep/lockstep.h>
+
+#include "support/models.h"
+
+namespace lockstep::testing {
+namespace {
+
+TEST(RanksModels, ATrainableTensorOutsideTheModelIsToldOfOnce) {
+  DataParallel model(world(), Net());
+  const DataParallel critic(world(), module_of({{"w", seeded({Net::kOutputs}, 2)}}));
+  const auto train_with = [&](const at::Tensor& factor) {
+    for (int step = 0; step < 6; ++step) {
+      model.backward(mean_square(model(on_device(seeded({4, Net::kInputs}, 1))) * factor), 4);
+      model.zero_grad();
+    }
+  };
+  EXPECT_EQ(warnings_of([&] { train_with(critic.parameters()[0]); }), "");
+  EXPECT_TRUE(warns_once([&] { train_with(on_device(at::ones({1})).requires_grad_()); }, {"outside", "float32[1]"}));
+}
+
+TEST(RanksModels, AForwardPassThatEditsAParameterIsRefusedOnSeveralRanks) {
+  for (const bool is_sharded : {true, false}) {
+    for (const int first_edit : {0, 3}) {
+      DataParallel model(world(), module_of({{"other", seeded({3}, 1)}, {"table", seeded({8, 3}, 2).add(2)}}));
+      const at::Tensor table = model.parameters()[1];
+      torch::optim::SGD plain(model.parameters(), 0.01);
+      std::optional<SGD> sharded;
+      if (is_sharded) sharded.emplace(model, SGDOptions{.lr = 0.01});
+      const auto train = [&] {
+        for (int step = 0; step < 4; ++step) {
+          const auto options = torch::nn::functional::EmbeddingFuncOptions().max_norm(
+              step >= first_edit ? std::optional(1.0) : std::nullopt);
+          const at::Tensor row = on_device(at::full({1}, world().rank(), at::kLong));
+          model.backward(torch::nn::functional::embedding(row, table, options).sum(), 1);
+          sharded ? sharded->step() : static_cast<void>(plain.step());
+          model.zero_grad();
+        }
+      };
+      if (world().size() > 1) {
+        EXPECT_TRUE(throws(train, {"'table' has been edited", "max_norm"}));
+      } else {
+        train();
+        // The row is cut to a norm of 1 once, and each step takes the rate from it.
+        const at::Tensor uncut = seeded({8, 3}, 2)[0].add(2 - 0.01 * first_edit);
+        EXPECT_TRUE(close(table[0], uncut.div(uncut.norm()).sub(0.01 * (4 - first_edit)), 1e-5));
+      }
+    }
+  }
+}
+
+TEST(RanksModels, AnEditAlikeOnAllRanksIsAccepted) {
+  const at::Tensor all = seeded({10, Net::kInputs}, 1);
+  const Net reference;
+  torch::optim::SGD plain(reference.parameters(), 0.5);
+  DataParallel model(world(), Net());
+  SGD optimizer(model, {.lr = 0.5});
+  for (int step = 0; step < 3; ++step) {
+    plain.zero_grad();
+    mean_square(reference.forward(all)).backward();
+    plain.step();
+    model.backward(mean_square(model(on_device(own_rows(all)))), own_rows(all).size(0));
+    optimizer.step();
+    for (const at::Tensor& weight : {reference.first, model->first}) weight.detach().clamp_(-0.1, 0.1);
+  }
+  expect_same_weights(model, reference, 1e-6);
+}
+
+/// Python's optimizers take a complex number for two real ones, so the reference holds it so.
+TEST(RanksModels, ComplexParametersTrainAndResume) {
+  const at::Tensor all = at::view_as_complex(seeded({10, 5, 2}, 1));
+  const auto loss_of = [](const at::Tensor& rows, const at::Tensor& modes, const at::Tensor& gain) {
+    return mean_square(rows.mm(modes.conj()).mul(gain).abs());
+  };
+  const at::Tensor pairs = seeded({5, 23, 2}, 2).requires_grad_();
+  const at::Tensor gain = seeded({23}, 3).requires_grad_();
+  const auto make = [&] {
+    return module_of({{"modes", at::view_as_complex(pairs.detach()).clone()}, {"gain", gain.detach().clone()}});
+  };
+  torch::optim::AdamW plain({pairs, gain}, 0.05);
+  StateDict weights;
+  StateDict moments;
+  for (int step = 0; step < 3; ++step) {
+    DataParallel model(world(), make());
+    AdamW optimizer(model, {.lr = 0.05});
+    if (step > 0) {
+      model.load_state_dict(weights);
+      optimizer.load_state_dict(moments);
+    }
+    plain.zero_grad();
+    loss_of(all, at::view_as_complex(pairs), gain).backward();
+    const double norm = pairs.grad().square().sum().add(gain.grad().square().sum()).sqrt().item<double>();
+    plain.step();
+
+    const std::vector<at::Tensor> own = model.parameters();
+    for (const at::Tensor& rows : own_rows(all).tensor_split(step == 1 ? 2 : 1))
+      model.accumulate(loss_of(on_device(rows), own[0], own[1]), rows.size(0));
+    model.backward({}, 0);
+    if (step == 2) {
+      EXPECT_NEAR(model.clip_grad_norm(1e6).item<double>(), norm, 1e-5);
+      model.finish_gradients();
+      EXPECT_TRUE(close(own[0].grad(), at::view_as_complex(pairs.grad()), 1e-6));
+    }
+    optimizer.step();
+    EXPECT_TRUE(close(own[0], at::view_as_complex(pairs), 1e-5));
+    EXPECT_TRUE(close(own[1], gain, 1e-5));
+    weights = model.state_dict();
+    moments = StateDict(detail::decode_safetensors(
+        world().broadcast(detail::EncodedSafetensors(optimizer.state_dict().contents()).bytes())));
+  }
+}
+
+TEST(RanksModels, Complex128IsRefusedByACheckpointerBeforeTheFirstStep) {
+  const TemporaryFolder folder;
+  DataParallel model(world(), module_of({{"modes", at::ones({2}, at::kComplexDouble)}}));
+  Engine<int> engine(world(), [](int /*batch*/) { ADD_FAILURE() << "a step ran"; });
+  engine.track("model", model);
+  engine.attach(Checkpointer({.folder = folder / "run"}));
+  EXPECT_TRUE(throws([&] { engine.run(std::vector{1}); }, {"cannot save 'modes'", "complex64"}));
+}
+
+struct WithPositions : torch::nn::Module {
+  at::Tensor weight = register_parameter("weight", at::ones({1}));
+  at::Tensor positions = register_buffer("positions", at::arange(2.0));
+  at::Tensor calls = register_buffer("calls", at::zeros({}));
+
+  at::Tensor forward(const at::Tensor& rows) const {
+    if (rows.size(1) > positions.size(0)) positions.set_data(at::arange(rows.size(1), rows.options()));
+    calls.add_(world().rank() + 1);
+    return rows.mul(weight).add(positions.slice(0, 0, rows.size(1)));
+  }
+};
+
+TEST(RanksModels, ACacheThatGrowsOnOneRankEvaluatesAndResumes) {
+  const TemporaryFolder folder;
+  for (const int grower : {last_rank(), 0}) {
+    const at::Tensor rows = at::ones({1, world().rank() == grower ? 5 : 2});
+    const std::vector<Batch> data{{rows, rows}};
+    for (const int64_t epochs : {1, 2}) {
+      DataParallel model(world(), WithPositions());
+      SGD optimizer(model);
+      auto trainer = supervised_trainer(model, optimizer, mean_squared_error);
+      trainer.attach(
+          Checkpointer({.folder = folder / (grower == 0 && world().size() > 1 ? "first" : "last"), .resume = true}));
+      EXPECT_EQ(trainer.run(data, {.max_epochs = epochs}).resumed, epochs == 2);
+      model.eval();
+      EXPECT_EQ(model->calls.item<int64_t>(), epochs);
+      const at::Tensor predictions = supervised_evaluator(model).run(data).output->predictions;
+      EXPECT_TRUE(close(predictions[0], at::arange(rows.size(1), at::kFloat).add(model->weight.cpu()), 1e-6));
+    }
+    if (world().size() == 1) return;
+  }
+}
+
+TEST(RanksModels, ACacheThatHasGrownSinceItWasSavedStays) {
+  DataParallel model(world(), WithPositions());
+  const StateDict saved(detail::decode_safetensors(detail::EncodedSafetensors(model.state_dict().contents()).bytes()));
+  model(on_device(at::ones({1, 5})));
+  model.load_state_dict(saved);
+  EXPECT_EQ(model->calls.item<int64_t>(), 0);
+  EXPECT_TRUE(close(model->positions, at::arange(5.0), 0));
+  model->positions.add_(1);
+  EXPECT_TRUE(throws([&] { model.load_state_dict(saved); }, {"'positions'"}));
+}
+
+TEST(RanksModels, AnAverageOfBuffersFollowsACacheThatGrows) {
+  DataParallel model(world(), WithPositions());
+  WeightAverage average(model, {.buffers = true});
+  WeightAverage resumed(model, {.buffers = true});
+  model(on_device(at::ones({1, 5})));
+  average.update();
+  resumed.load_state_dict(average.state_dict());
+  {
+    const auto swapped = resumed.swap_in();
+    EXPECT_TRUE(close(model->positions, at::arange(5.0), 0));
+    model(on_device(at::ones({1, 7})));
+  }
+  EXPECT_TRUE(close(model->positions, at::arange(7.0), 0));
+}
+
+TEST(RanksModels, ABatchNormGivenOneRowNamesTheWaysOut) {
+  const DataParallel model(world(), torch::nn::BatchNorm1d(3));
+  const at::Tensor row = on_device(at::ones({1, 3}));
+  const std::vector<std::string> advice{"more than 1 value", "drop_last", "SyncBatchNorm"};
+  EXPECT_TRUE(throws([&] { model(row); }, advice));
+  SGD optimizer(model);
+  auto trainer = supervised_trainer(model, optimizer, mean_squared_error,
+                                    {.forward = [&](const at::Tensor& rows) { return model->forward(rows); }});
+  EXPECT_TRUE(throws([&] { trainer.run(std::vector<Batch>{{row, row}}); }, advice));
+}
+
+}  // namespace
+}  // namespace lockstep::testing
