@@ -146,7 +146,12 @@ class Checkpointer::Keeper {
                               .epoch = engine.state().epoch,
                               .world_size = world_.size()};
     if (std::exchange(wants_score_, false) && options_.keep_best) {
-      if (const double score = options_.keep_best->score(); std::isfinite(score)) manifest.score = score;
+      if (const double score = options_.keep_best->score(); std::isfinite(score)) {
+        manifest.score = score;
+      } else if (world_.rank() == 0) {
+        log::warning("keep_best's score is ", std::isnan(score) ? "NaN" : "infinite", " after iteration ",
+                     manifest.iteration, ", so this checkpoint cannot be among the best");
+      }
     }
     if (writer_) writer_->wait();  // So that no two snapshots are in memory at once.
     auto parts = detail::snapshot_run(engine, world_);

@@ -95,7 +95,13 @@ void check_run_can_be_saved(EngineBase& engine, const World& world) {
     fail("rank ", other->rank, " tracks [", other->text, "] for checkpoints, but rank 0 tracks [",
          other->text_of_rank_zero, "]. Attach and track objects with state on every rank");
   }
-  for (const auto& [name, part] : tracked) part.save();
+  for (const auto& [name, part] : tracked) {
+    const StateDict state = part.save();
+    for (const auto& [key, tensor] : state.contents().tensors) {
+      if (tensor.defined() && tensor.is_complex() && tensor.scalar_type() != at::kComplexFloat)
+        fail("cannot save ", quote(key), " of ", quote(name), ": safetensors has complex64, and no other complex type");
+    }
+  }
 }
 
 std::map<std::string, StateDict> snapshot_run(EngineBase& engine, const World& world) {
@@ -108,13 +114,18 @@ std::map<std::string, StateDict> snapshot_run(EngineBase& engine, const World& w
   return snapshot;
 }
 
-void restore_snapshot(EngineBase& engine, const World& world, const std::map<std::string, StateDict>& snapshot) {
+std::function<void()> remember_run(EngineBase& engine, const World& world) {
+  const std::map<std::string, StateDict> snapshot = snapshot_run(engine, world);
   const auto receive = [&](const std::string& name) {
     const std::string bytes = world.rank() == 0 ? EncodedSafetensors(snapshot.at(name).contents()).bytes() : "";
     return StateDict(decode_safetensors(world.broadcast(bytes)));
   };
-  for (const auto& [name, part] : engine.detail_hooks().tracked) part.load(receive(name));
-  restore_generators(receive(kGeneratorsPart), world, 0);
+  std::vector<std::pair<TrackedState, StateDict>> parts;
+  for (const auto& [name, part] : engine.detail_hooks().tracked) parts.emplace_back(part, receive(name));
+  return [parts = std::move(parts), generators = receive(kGeneratorsPart), world] {
+    for (const auto& [part, state] : parts) part.load(state);
+    restore_generators(generators, world, 0);
+  };
 }
 
 StateDict restore_run(EngineBase& engine, const World& world, const std::filesystem::path& path, bool strict) {

@@ -19,8 +19,9 @@ void check_run_can_be_saved(EngineBase& engine, const World& world);
 /// A copy of every part on rank 0, which later steps do not change. It is empty on the other ranks.
 std::map<std::string, StateDict> snapshot_run(EngineBase& engine, const World& world);
 
-/// Puts back what the engine tracks, and the generators, but not the engine's own state.
-void restore_snapshot(EngineBase& engine, const World& world, const std::map<std::string, StateDict>& snapshot);
+/// What puts back all that the engine tracks, and the generators, but not the engine's own state. Each rank keeps a
+/// copy, so that calls no collective unless a tracked object does.
+std::function<void()> remember_run(EngineBase& engine, const World& world);
 
 /// Loads the checkpoint at `path`, which only rank 0 reads, and throws a list of all that does not fit. Unless
 /// `strict`, a part that only one side has is a warning. Returns the generators' part, for `restore_generators`.

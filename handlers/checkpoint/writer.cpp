@@ -1,22 +1,9 @@
 #include <lockstep/handlers/checkpoint/writer.h>
 
-#include <csignal>
-
 #include <lockstep/core/abandoned_threads.h>
 #include <lockstep/core/log.h>
 
 namespace lockstep::detail {
-namespace {
-
-/// Past `ulimit -f`, a write on this thread then fails like any other, and does not end the process.
-void block_file_size_signal() {
-  sigset_t blocked;
-  sigemptyset(&blocked);
-  sigaddset(&blocked, SIGXFSZ);
-  pthread_sigmask(SIG_BLOCK, &blocked, nullptr);
-}
-
-}  // namespace
 
 CheckpointWriter::CheckpointWriter(const std::filesystem::path& folder, Options options)
     : folder_(std::make_shared<CheckpointFolder>(folder)), options_(options) {}
@@ -39,7 +26,6 @@ void CheckpointWriter::start(const Manifest& manifest, std::map<std::string, Sta
   wait();
   std::packaged_task<std::string()> write(
       [folder = folder_, options = options_, manifest, snapshot = std::move(parts)]() mutable {
-        block_file_size_signal();
         // The task lives as long as its result, and must hold neither the snapshot nor the folder's lock for so long.
         const auto destination = std::exchange(folder, nullptr);
         try {

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <ranges>
 
+#include <lockstep/core/log.h>
+
 namespace lockstep {
 namespace {
 
@@ -45,7 +47,11 @@ Progress::Progress(std::string owner, Objective objective, const Rule& rule)
 
 double Progress::read_score(const EngineBase& engine) const {
   const double own = objective_.score();
-  return engine.world() ? engine.world()->labelled(owner_ + "'s score").broadcast(own) : own;
+  const double score = engine.world() ? engine.world()->labelled(owner_ + "'s score").broadcast(own) : own;
+  if (std::isnan(score) && (!engine.world() || engine.world()->rank() == 0)) {
+    log::warning(owner_, "'s score is NaN after iteration ", engine.state().iteration, ", which is no improvement");
+  }
+  return score;
 }
 
 void Progress::note(double score) {

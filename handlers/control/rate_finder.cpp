@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include <lockstep/core/log.h>
 #include <lockstep/handlers/checkpoint/run_state.h>
 #include <lockstep/handlers/schedulers/scheduler.h>
 
@@ -49,7 +50,7 @@ double read_loss(const EngineBase& trainer, const World& world) {
 RateSweep detail::sweep_rates(EngineBase& trainer, const RateFinderOptions& options, const std::function<void()>& run) {
   check(options, trainer);
   const World world = trainer.world().value_or(World::alone()).labelled("find_learning_rate");
-  const auto snapshot = snapshot_run(trainer, world);
+  const std::function<void()> put_back = remember_run(trainer, world);
 
   Scheduler scheduler = Scheduler::per_group(schedules_for(*trainer.optimizer(), options));
   scheduler.attach_to(trainer);
@@ -67,9 +68,18 @@ RateSweep detail::sweep_rates(EngineBase& trainer, const RateFinderOptions& opti
     sweep.diverged = !std::isfinite(loss) || sweep.losses.back() - lowest > (options.divergence - 1) * std::abs(lowest);
     if (sweep.diverged || scheduler.steps() >= options.steps) trainer.terminate();
   });
-  run();
-
-  detail::restore_snapshot(trainer, world, snapshot);
+  try {
+    run();
+  } catch (...) {
+    try {
+      const NoCollectives alone("a sweep that has failed");  // The other ranks may not have thrown.
+      put_back();
+    } catch (...) {
+      log::warning("find_learning_rate could not put everything back: ", message_of());
+    }
+    throw;
+  }
+  put_back();
   return sweep;
 }
 

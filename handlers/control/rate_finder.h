@@ -44,7 +44,7 @@ RateSweep sweep_rates(EngineBase& trainer, const RateFinderOptions& options, con
 }  // namespace detail
 
 /// Trains at rising learning rates, and then puts back the random generators and all that `trainer` tracks: a
-/// supervised trainer's model and optimizer. A collective. If a step throws, nothing is put back.
+/// supervised trainer's model and optimizer. A collective. They are put back if a step throws too.
 ///
 /// It uses up the engine, so make one for it, without handlers. An engine of one's own needs `set_optimizer`, must
 /// track what its step changes, and must have the loss as its output or under the name "loss".

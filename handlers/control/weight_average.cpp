@@ -11,6 +11,19 @@ namespace lockstep {
 
 using detail::fail;
 
+namespace {
+
+at::Tensor first_average(const at::Tensor& weight) {
+  return weight.to(c10::promoteTypes(weight.scalar_type(), at::kFloat), /*non_blocking=*/false, /*copy=*/true);
+}
+
+/// A buffer that has changed its shape, as a cache does, keeps its values.
+void copy_if_alike(const at::Tensor& weight, const at::Tensor& source) {
+  if (weight.sizes() == source.sizes()) weight.copy_(source);
+}
+
+}  // namespace
+
 WeightAverage::WeightAverage(DataParallelBase model, WeightAverageOptions options)
     : model_(std::move(model)), options_(std::move(options)) {
   static_cast<void>(decay());
@@ -19,8 +32,8 @@ WeightAverage::WeightAverage(DataParallelBase model, WeightAverageOptions option
 
 void WeightAverage::attach_to(EngineBase& trainer) & {
   // Before Started, whose handlers may already evaluate.
-  trainer.detail_hooks().before_run.emplace_back([this](EngineBase& running) {
-    if (running.state().iteration == 0) restart();
+  trainer.detail_hooks().after_restoring.emplace_back([this](EngineBase& running) {
+    if (running.state().iteration == 0 || !has_history_) restart();
   });
   const Trigger when = options_.update ? *options_.update : detail::step_event(trainer, "WeightAverage", "update");
   trainer.on(when, "WeightAverage", [this] { update(); });
@@ -45,7 +58,7 @@ TensorMap WeightAverage::averaged_weights() const {
   for (const auto& list :
        {model_.named_parameters(), options_.buffers ? model_.named_buffers() : std::vector<NamedTensor>()}) {
     for (const auto& [name, tensor] : list) {
-      if (tensor.is_floating_point() && seen.insert(tensor.unsafeGetTensorImpl()).second)
+      if ((tensor.is_floating_point() || tensor.is_complex()) && seen.insert(tensor.unsafeGetTensorImpl()).second)
         weights[name] = detail::distinct_elements(tensor, tensor);
     }
   }
@@ -63,8 +76,7 @@ void WeightAverage::restart() {
   check_not_installed("start a run");
   updates_ = 0;
   weights_ = averaged_weights();
-  for (const auto& [name, weight] : weights_)
-    averages_[name] = weight.to(c10::promoteTypes(weight.scalar_type(), at::kFloat), false, /*copy=*/true);
+  for (const auto& [name, weight] : weights_) averages_[name] = first_average(weight);
   if (averages_.empty()) fail("WeightAverage needs a model with floating-point weights");
 }
 
@@ -73,12 +85,14 @@ void WeightAverage::update() {
   if (options_.buffers) weights_ = averaged_weights();  // A module may replace its buffers.
   std::vector<at::Tensor> averages;
   std::vector<at::Tensor> weights;
-  for (const auto& [name, average] : averages_) {
+  for (auto& [name, average] : averages_) {
+    if (average.sizes() != weights_.at(name).sizes()) average = first_average(weights_.at(name));
     averages.push_back(average);
     weights.push_back(weights_.at(name).to(average.scalar_type()));
   }
   at::_foreach_lerp_(averages, weights, 1 - decay());
   ++updates_;
+  has_history_ = true;
 }
 
 void WeightAverage::install() {
@@ -86,7 +100,7 @@ void WeightAverage::install() {
   TensorMap own;
   for (const auto& [name, weight] : averaged_weights()) {
     own[name] = weight.clone();
-    weight.copy_(averages_.at(name));
+    copy_if_alike(weight, averages_.at(name));
   }
   displaced_ = std::move(own);
   if (options_.buffers) model_.sync_buffers();
@@ -94,7 +108,7 @@ void WeightAverage::install() {
 
 void WeightAverage::restore() {
   if (const auto own = std::exchange(displaced_, std::nullopt)) {
-    for (const auto& [name, weight] : averaged_weights()) weight.copy_(own->at(name));
+    for (const auto& [name, weight] : averaged_weights()) copy_if_alike(weight, own->at(name));
   }
 }
 
@@ -111,8 +125,16 @@ StateDict WeightAverage::state_dict() const {
 }
 
 void WeightAverage::load_state_dict(const StateDict& state) {
-  detail::copy_by_name(averages_, state.get<StateDict>("average").contents().tensors, "the saved average");
+  const TensorMap saved = state.get<StateDict>("average").contents().tensors;
+  TensorMap averages = averages_;
+  for (const auto& [name, buffer] : model_.named_buffers()) {
+    if (averages.contains(name) && saved.contains(name))
+      averages[name] = averages[name].new_empty(saved.at(name).sizes());
+  }
+  detail::copy_by_name(averages, saved, "the saved average");
+  averages_ = std::move(averages);
   updates_ = state.get<int64_t>("updates");
+  has_history_ = true;
 }
 
 }  // namespace lockstep

@@ -21,7 +21,8 @@ struct WeightAverageOptions {
 };
 
 /// An exponential moving average of a model's weights, kept beside them in at least float32. It starts as a copy of
-/// them, and again with each run that is not resumed. Use it in the same way on every rank.
+/// them, and again with each run that is not resumed, or whose checkpoint lacks it. Use it in the same way on every
+/// rank.
 class WeightAverage {
  public:
   /// While it lives, the model has the averaged weights. Afterwards it has its own again, to the bit.
@@ -67,6 +68,7 @@ class WeightAverage {
   DataParallelBase model_;
   WeightAverageOptions options_;
   int64_t updates_ = 0;
+  bool has_history_ = false;  ///< Whether it has been updated or loaded.
   TensorMap averages_;
   TensorMap weights_;                   ///< Views of the model's, so that an update need not walk its modules.
   std::optional<TensorMap> displaced_;  ///< The model's own weights, while the averages are in it.

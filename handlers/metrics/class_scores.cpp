@@ -88,6 +88,9 @@ MetricValue ClassScore::finish(const TensorMap& totals) const {
   const at::Tensor& counts = totals.at("counts");
   if (average == Averaging::Micro) return formula_(counts.sum(1));
   if (average == Averaging::Weighted) return weighted_mean(formula_(counts), counts[kActual]);
+  if (average == Averaging::Macro && options_.skip_absent_classes && counts.dim() == 2) {
+    return weighted_mean(formula_(counts), counts[kActual].add(counts[kPredicted]).gt(0).to(at::kDouble));
+  }
   return average == Averaging::Macro ? formula_(counts).mean() : formula_(counts);
 }
 

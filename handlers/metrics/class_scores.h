@@ -21,6 +21,9 @@ struct ClassScoreOptions {
   bool multilabel = false;
   std::optional<double> threshold;
   int64_t ignored_target = kIgnoredTarget;
+
+  /// Leaves a class that was neither a target nor predicted out of a macro mean, where it would count as 0.
+  bool skip_absent_classes = false;
 };
 
 namespace detail {

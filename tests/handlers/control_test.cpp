@@ -11,8 +11,8 @@
 #include <lockstep/distributed/optim/sgd.h>
 #include <lockstep/handlers/metrics/metrics.h>
 
-#include "handlers/device_waits.h"
 #include "handlers/training.h"
+#include "support/operator_calls.h"
 
 namespace lockstep::testing {
 namespace {
@@ -193,6 +193,46 @@ TEST(RanksControl, AWeightAverageIsWideAndGivesAllRanksRankZerosBuffers) {
   EXPECT_EQ(weight[0].item<double>(), 2);
   EXPECT_EQ(mean.item<double>(), world().rank() + 1);
   EXPECT_TRUE(throws([&] { WeightAverage(model, {.decay = 2}); }, {"from 0 to 1"}));
+}
+
+TEST(RanksControl, AWeightAverageThatIsNewAtAResumeStartsFromTheLoadedWeights) {
+  const TemporaryFolder folder;
+  {
+    SmallTraining first;
+    first.keep_checkpoints(folder);
+    first.run(1);
+  }
+  SmallTraining second;
+  WeightAverage& average = second.trainer.attach(WeightAverage(second.model, {.decay = 1}));
+  second.trainer.attach(Checkpointer({.folder = folder.path(), .resume = true, .strict = false}));
+  at::Tensor loaded;
+  second.trainer.on(Event::Started, [&] { loaded = second.model->first.detach().clone(); });
+  second.run(2);
+  const auto swap = average.swap_in();
+  EXPECT_TRUE(close(second.model->first, loaded));
+  EXPECT_FALSE(close(loaded, Net().first, 1e-3));
+}
+
+TEST(RanksControl, AScoreOfNanIsToldOf) {
+  const auto nan = [] { return NAN; };
+  SmallTraining stopping;
+  stopping.trainer.attach(EarlyStopping(minimize(nan), {.patience = 5}));
+  EXPECT_TRUE(warns_once([&] { stopping.run(1); }, {"EarlyStopping's score is NaN after iteration 5"}));
+  const TemporaryFolder folder;
+  SmallTraining keeping;
+  keeping.trainer.attach(Checkpointer({.folder = folder.path(), .keep_best = KeepBest{1, nan}}));
+  EXPECT_TRUE(warns_once([&] { keeping.run(1); }, {"keep_best's score is NaN after iteration 5"}));
+}
+
+TEST(RanksControl, TheRateFinderLeavesNoTraceIfAStepThrows) {
+  SmallTraining plain;
+  plain.run(1);
+  SmallTraining training;
+  SupervisedEngine sweeper = training.make_trainer();
+  sweeper.on(Event::IterationStarted.once(4), [] { throw std::runtime_error("out of memory"); });
+  EXPECT_TRUE(throws([&] { find_learning_rate(std::move(sweeper), training.loader); }, {"out of memory"}));
+  training.run(1);
+  expect_same_weights(training.model, plain.model, 0);
 }
 
 TEST(RanksControl, TheRateFinderLeavesNoTrace) {

@@ -11,8 +11,8 @@
 #include <lockstep/engine/data/data_loader.h>
 #include <lockstep/engine/supervised.h>
 
-#include "handlers/device_waits.h"
 #include "simulated_gpu/simulated_gpu.h"
+#include "support/operator_calls.h"
 #include "support/testing.h"
 
 namespace lockstep::testing {
@@ -32,6 +32,18 @@ TEST(RanksMetrics, NoSampleIsPaddedOrRepeated) {
                       {.global_batch_size = batch_size});
     EXPECT_EQ(engine.run(loader, {.max_epochs = 2}).metrics.at("accuracy"), 1.0 / 5);
   }
+}
+
+TEST(RanksMetrics, AMacroMeanCanLeaveOutAbsentClasses) {
+  // Of 4 classes, 0 has an IoU of 1/2, 1 of 1, 2 is only predicted, and 3 is absent.
+  const at::Tensor scores = at::tensor({1.0F, 0.0F, 0.0F, 0.0F, 0.0F, 0.0F, 1.0F, 0.0F, 0.0F, 1.0F, 0.0F, 0.0F});
+  SupervisedEngine engine = scorer();
+  engine.attach("all", IoU({.average = Averaging::Macro}));
+  engine.attach("present", IoU({.average = Averaging::Macro, .skip_absent_classes = true}));
+  engine.run(
+      DataLoader(world(), TensorDataset(scores.view({3, 4}), at::tensor({0L, 0L, 1L})), {.global_batch_size = 3}));
+  EXPECT_EQ(engine.state().metrics.at("all"), 1.5 / 4);
+  EXPECT_EQ(engine.state().metrics.at("present"), 1.5 / 3);
 }
 
 TEST(RanksMetrics, EqualTheValueOfOneProcessHoweverOftenTheyAreRead) {

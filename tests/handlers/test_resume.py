@@ -9,13 +9,14 @@ import signal
 import time
 import zlib
 from collections import defaultdict
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from jobs import MPIRUN, Job, launch, run, succeed, torchrun, wait_until
+from jobs import MPIRUN, Job, free_port, launch, run, succeed, torchrun, wait_until
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -94,6 +95,24 @@ def test_torchrun_restarts_resume_their_own_run_and_no_other(tmp_path):
     again = run([*torchrun(2, "--max-restarts", 1), *program])
     assert again.status != 0
     assert "from iteration" not in again.output
+
+
+@pytest.mark.parametrize("counts", [(0, 1), (1, 0)])
+def test_nodes_whose_torchruns_count_restarts_differently_meet_and_resume(tmp_path, counts):
+    store = torch.distributed.TCPStore("127.0.0.1", free_port(), is_master=True, wait_for_workers=False)
+    agent = {"TORCHELASTIC_RUN_ID": "job", "TORCHELASTIC_USE_AGENT_STORE": True, "WORLD_SIZE": 2}
+    agent |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port}
+
+    def attempt(restarts, *flags):
+        with ExitStack() as stack:
+            program = ["resumable", "--out", tmp_path, "--timeout", 20, *flags]
+            places = [{"RANK": rank, "TORCHELASTIC_RESTART_COUNT": count} for rank, count in enumerate(restarts)]
+            ranks = [stack.enter_context(Job(program, agent | place)) for place in places]
+            assert [rank.finish().status for rank in ranks] == [0, 0], ranks[0].output + ranks[1].output
+        return ranks[0].output
+
+    attempt((0, 0), "--max-iters", 8)
+    assert "from iteration 8" in attempt(counts)
 
 
 @pytest.mark.parametrize("optimizer", ["sharded", "torch"])
