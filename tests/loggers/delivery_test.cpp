@@ -5,7 +5,6 @@
 
 #include <lockstep/core/csv.h>
 #include <lockstep/core/error.h>
-#include <lockstep/core/log.h>
 #include <lockstep/handlers/loggers/delivery/backlog.h>
 #include <lockstep/handlers/loggers/formats/append_file.h>
 #include <lockstep/handlers/loggers/formats/escape.h>
@@ -180,11 +179,7 @@ TEST(Delivery, ResumingAfterAFlushHasStartedANewRunIsAWarning) {
   const Recorded run;
   log_all(run.logger, counting(1, 2));
   EXPECT_EQ(run.series().at("x"), counting(1, 2));
-  ::testing::internal::CaptureStderr();
-  log::set_level(log::Level::Warning);
-  run.logger.start(true);
-  log::set_level(log::Level::Error);  // As for all other tests.
-  EXPECT_TRUE(holds(::testing::internal::GetCapturedStderr(), {"warning", "have started a new run"}));
+  EXPECT_TRUE(warns_once([&] { run.logger.start(true); }, {"have started a new run"}));
 }
 
 TEST(Delivery, ALoopThatFailsWithoutHavingStartedKeepsItsPoints) {
@@ -227,6 +222,7 @@ TEST(Delivery, MistakesAreErrors) {
   };
   EXPECT_TRUE(throws([&] { make("csv,tensorbord"); }, {"no tracker 'tensorbord'", "tensorboard"}));
   EXPECT_TRUE(throws([&] { make("wandb", {{"WANDB_MODE", "of"}}); }, {"WANDB_MODE", "offline"}));
+  EXPECT_TRUE(throws([&] { make("wandb", {{"WANDB_MODE", "shared"}}); }, {"overwrite their rows"}));
   EXPECT_TRUE(throws([&] { Logger(world(), {.trackers = "csv"}); }, {"needs a folder"}));
   EXPECT_TRUE(throws([&] { static_cast<void>(make("csv").only("cvs")); }, {"no tracker 'cvs'"}));
   EXPECT_TRUE(throws([&] { make("csv").log_scalar("", 1, 1); }, {"without a name"}));
@@ -319,6 +315,27 @@ TEST(Backlog, ABatchMayMoveToTheFileWhileItIsUnderWay) {
   backlog.pop(batch.count);
   EXPECT_EQ(std::get<ScalarPoint>(backlog.front(10).records.at(0)).step, 3);
   EXPECT_EQ(backlog.close([](const auto&) { return true; }).kept, 2U);
+}
+
+TEST(Backlog, IsRecoveredInPlaceIfItCannotBeRewritten) {
+  const TemporaryFolder folder;
+  Backlog earlier(folder / "kept.jsonl");
+  for (int step = 1; step <= 3; ++step) earlier.push(ScalarPoint{"x", step});
+  earlier.save();
+  write_file(folder / detail::concat(detail::kPartialPrefix, "kept.jsonl") / "in the way", "");
+
+  Backlog backlog(folder / "kept.jsonl");
+  int noted = 0;
+  backlog.recover([](const detail::Record& record) { return std::get<ScalarPoint>(record).step != 2; },
+                  [&](const detail::Record& /*record*/) { ++noted; });
+  backlog.push(ScalarPoint{"x", 2});
+  backlog.save();
+  std::vector<int64_t> steps;
+  const Backlog::Batch batch = backlog.front(10);
+  steps.reserve(batch.records.size());
+  for (const detail::Record& record : batch.records) steps.push_back(std::get<ScalarPoint>(record).step);
+  EXPECT_EQ(steps, (std::vector<int64_t>{1, 3, 2}));
+  EXPECT_EQ(noted, 3);
 }
 
 TEST(Backlog, WithoutADiskItStaysBoundedAndCountsTheLoss) {

@@ -28,6 +28,7 @@ struct Settings {
   bool flush_before_kill = false;
   bool resume = false;
   bool odd = false;
+  bool no_checkpoints = false;
 };
 
 /// Names and values that trackers treat specially.
@@ -60,8 +61,12 @@ void train(const lockstep::World& world, Settings settings) {
     return static_cast<double>(engine.state().iteration) / 8 + 1000 * world.rank();
   });
   logger.attach_to(trainer);
-  trainer.attach(lockstep::Checkpointer(
-      {.folder = settings.logger.folder / "checkpoints", .resume = settings.resume, .every_iterations = 10}));
+  if (settings.no_checkpoints) {
+    logger.start(settings.resume);
+  } else {
+    trainer.attach(lockstep::Checkpointer(
+        {.folder = settings.logger.folder / "checkpoints", .resume = settings.resume, .every_iterations = 10}));
+  }
   trainer.on(Event::IterationCompleted, lockstep::log_output(logger, {.tag = "train"}));
   trainer.on(Event::IterationCompleted.every(10), [&] {
     const int64_t iteration = trainer.state().iteration;
@@ -105,6 +110,7 @@ int main(int argc, char** argv) {
   flags.add("--stop-at", settings.stop_at, "Iteration after which rank 0 gets SIGTERM");
   flags.add("--throw-at", settings.throw_at, "Iteration after which the last rank throws");
   flags.add("--resume", settings.resume, "Go on from the newest checkpoint");
+  flags.add("--no-checkpoints", settings.no_checkpoints, "With --resume, log the same run again from its start");
   flags.add("--odd", settings.odd, "Log awkward names and values too");
   return lockstep::run(argc, argv, flags, [&](const lockstep::World& world) { train(world, settings); });
 }

@@ -2,6 +2,7 @@
 
 import json
 import re
+import resource
 import shutil
 import ssl
 import subprocess
@@ -324,3 +325,51 @@ def test_the_example_logs_its_loss_rate_and_accuracy(tmp_path):
     assert set(last) == {"training/loss", "lr/group_0", "validation/loss", "validation/accuracy"}
     assert last["validation/accuracy"] == (3, json.loads((tmp_path / "summary.json").read_text())["test_accuracy"])
     assert records[-1]["status"] == "finished"
+
+
+@needs_curl
+def test_wandb_joins_its_sweep_and_keeps_to_a_rate(tmp_path):
+    class Timed(stand_ins.Wandb):
+        def respond(self, *request):
+            times.append(time.monotonic())
+            return super().respond(*request)
+
+    times = []
+    with Timed() as server:
+        variables = {"WANDB_BASE_URL": server.address, "WANDB_API_KEY": SECRET, "WANDB_SWEEP_ID": "abc"}
+        succeed(logged_run(tmp_path, "wandb", "--iterations", 12_000, "--no-checkpoints"), variables)
+    assert [run["sweep"] for run in server.runs.values()] == ["abc"]
+    assert server.read(tmp_path.name)["series"]["train/output"] == outputs(12_000)
+    assert 25 < len(times) <= 21 + 2.5 * (times[-1] - times[0])
+
+
+@needs_curl
+def test_an_mlflow_that_wants_a_path_for_a_name_is_explained(tmp_path):
+    refusal = {"error_code": "INVALID_PARAMETER_VALUE", "message": "An experiment name must be an absolute path"}
+    with Mlflow(lambda path, _: "experiments/" in path and (400, refusal)) as server:
+        output = succeed(logged_run(tmp_path, "mlflow", "--project", "plain"), server.variables).output
+    assert "named by a path, and not 'plain'" in output
+
+
+def test_a_limit_on_the_size_of_files_is_an_ordinary_error(tmp_path):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    job = succeed(logged_run(tmp_path, "csv", "--iterations", 6000, "--no-checkpoints"), preexec_fn=limit_files)
+    assert "File too large" in job.output
+    job = run(["train_images", "--out", tmp_path, "--model", "mlp", "--max-iters", 1], preexec_fn=limit_files)
+    assert job.status == 1
+    assert re.search("cannot write .*model.safetensors.*File too large", job.errors[0])
+
+
+def test_after_a_full_disk_a_run_starts_again_and_repeats_no_row(tmp_path):
+    if run(["unshare", "--mount", "mount", "-t", "tmpfs", "tmpfs", tmp_path]).status != 0:
+        pytest.skip("a small file system cannot be mounted here")
+    script = """size=$1; shift
+        mount -t tmpfs -o size=$size tmpfs "$0" && "$@" && "$@" && mount -o remount,size=9m "$0" && "$@" &&
+        cat "$0"/csv/*/scalars.csv"""
+    program = logged_run(tmp_path, "csv", "--iterations", 3000, "--no-checkpoints", "--resume")
+    for kibibytes in range(64, 200, 8):
+        output = succeed(["unshare", "--mount", "sh", "-c", script, tmp_path, f"{kibibytes}k", *program]).output
+        steps = [int(step) for step in re.findall(r"^train/output,(\d+)", output, re.MULTILINE)]
+        assert sorted(steps) == list(range(1, 3001)), kibibytes

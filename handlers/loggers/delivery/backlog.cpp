@@ -4,6 +4,8 @@
 #include <fstream>
 #include <limits>
 
+#include <c10/util/ScopeExit.h>
+
 #include <lockstep/core/error.h>
 #include <lockstep/handlers/loggers/formats/append_file.h>
 
@@ -36,9 +38,19 @@ bool Backlog::has_files() const {
   return fs::exists(path_, ignored) || fs::exists(aside_path(), ignored);
 }
 
-void Backlog::recover(const Filter& keep) {
+void Backlog::recover(const Filter& keep, const std::function<void(const Record&)>& note) {
   const std::scoped_lock lock(mutex_);
-  gather(keep);
+  try {
+    gather(keep);
+  } catch (...) {
+    keep_ = keep;  // The file serves as it is. What was refused waits for the next time.
+  }
+  std::ifstream file(path_, std::ios::binary);
+  in_file_ = 0;
+  for (std::string line; std::getline(file, line) && !file.eof(); ++in_file_) {
+    if (const auto record = parse_record(line)) note(*record);
+  }
+  unfiltered_ = keep_ ? in_file_ : 0;
 }
 
 size_t Backlog::push(const Record& record) {
@@ -66,15 +78,19 @@ Backlog::Batch Backlog::front(size_t most) {
   }
   std::ifstream file(path_, std::ios::binary);
   file.seekg(offset_);
+  const size_t unfiltered = unfiltered_;
   lock.unlock();  // These lines are written, and only this thread removes them.
 
   std::string line;
+  size_t whole = 0;
   for (size_t i = 0; i < batch.count && std::getline(file, line); ++i) {
-    if (auto record = parse_record(line)) batch.records.push_back(std::move(*record));
+    std::optional<Record> record = parse_record(line);
+    whole += record ? 1 : 0;
+    if (record && (i >= unfiltered || keep_(*record))) batch.records.push_back(std::move(*record));
   }
-  if (batch.records.size() < batch.count) {
+  if (whole < batch.count) {
     lock.lock();
-    lost_ += batch.count - batch.records.size();
+    lost_ += batch.count - whole;
     why_lost_ = concat(quote(path_.string()), " was damaged or removed");
   }
   return batch;
@@ -89,6 +105,7 @@ void Backlog::pop(size_t count) {
     return;
   }
   in_file_ -= count;
+  unfiltered_ -= std::min(unfiltered_, count);
   if (in_file_ == 0) {
     remove_if_present(path_);
     offset_ = 0;
@@ -146,6 +163,7 @@ bool Backlog::move_to_file() {
 void Backlog::gather(const Filter& keep) {
   if (!has_files()) return;
   const fs::path partial = path_.parent_path() / concat(kPartialPrefix, path_.filename().string());
+  const auto free_its_room = c10::make_scope_exit([&] { remove_if_present(partial); });
   AppendFile gathered(partial);
   gathered.cut_to(0);
   size_t count = 0;

@@ -13,8 +13,7 @@
 namespace lockstep::detail {
 
 /// The records that a tracker has yet to take, in order. The newest are in memory, and any older ones in a file of JSON
-/// lines, which exists only while it is needed. Any threads may push, and one reads. On a full disk only `recover`
-/// throws, and leaves the files as they were.
+/// lines, which exists only while it is needed. Any threads may push, and one reads. A full disk makes nothing throw.
 class Backlog {
  public:
   static constexpr size_t kMostInMemory = 4096;
@@ -38,8 +37,8 @@ class Backlog {
   /// Whether there may be something to `recover`.
   [[nodiscard]] bool has_files() const;
 
-  /// Takes over what an earlier process left, as far as it passes `keep`.
-  void recover(const Filter& keep);
+  /// Takes over what an earlier process left, as far as it passes `keep`, and shows each record to `note`.
+  void recover(const Filter& keep, const std::function<void(const Record&)>& note);
 
   /// Returns how many records are now in memory.
   size_t push(const Record& record);
@@ -69,6 +68,8 @@ class Backlog {
   std::deque<Record> memory_;
   size_t in_file_ = 0;  ///< The lines from `offset_` on.
   std::streamoff offset_ = 0;
+  size_t unfiltered_ = 0;  ///< The first of those, if `recover` had no room to sort out what fails `keep_`.
+  Filter keep_;
   size_t set_aside_ = 0;
   size_t turned_away_ = 0;  ///< In a row.
   size_t lost_ = 0;

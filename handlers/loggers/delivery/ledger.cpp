@@ -36,6 +36,15 @@ uint64_t fingerprint(const Record& record) {
   return 0;
 }
 
+void Ledger::reserve(size_t count) const noexcept {
+  constexpr size_t kSpare = 2000;  // For the points that still fit once a reservation has failed.
+  try {
+    AppendFile(path_).reserve((count + kSpare) * sizeof(uint64_t));
+  } catch (...) {
+    log::debug(message_of());
+  }
+}
+
 void Ledger::add(std::span<const uint64_t> fingerprints) const noexcept {
   try {
     std::string bytes;

@@ -19,6 +19,9 @@ class Ledger {
  public:
   explicit Ledger(std::filesystem::path path) : path_(std::move(path)) {}
 
+  /// Call it before a tracker gets `count` points, which may take the last room on the disk.
+  void reserve(size_t count) const noexcept;
+
   /// A failure is ignored, since at worst a resumed run then repeats some points.
   void add(std::span<const uint64_t> fingerprints) const noexcept;
 

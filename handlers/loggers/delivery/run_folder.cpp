@@ -59,15 +59,22 @@ RunFolder::RunFolder(const fs::path& folder, bool resume, const JobAttempt& atte
     if (resume) log::info("There is no logged run in ", quote(folder.string()), " to continue, so a new one starts");
     current_.start_time = wall_time();
     current_.id = format_time(current_.start_time, "%Y%m%d-%H%M%S-") + random_hex(6);
-    write_file(
-        path_ / kRunFile,
-        json_text(
-            {{"format", kFormat}, {"id", current_.id}, {"start_time", current_.start_time}, {"job", attempt.job_id}}));
   } else {
     current_.id = saved_id;
     current_.start_time = saved.at("start_time");
   }
-  prepare_folder(path_ / current_.id);
+  try {
+    if (is_new_) {
+      forget_run(folder);
+      write_file(path_ / kRunFile, json_text({{"format", kFormat},
+                                              {"id", current_.id},
+                                              {"start_time", current_.start_time},
+                                              {"job", attempt.job_id}}));
+    }
+    prepare_folder(path_ / current_.id);
+  } catch (const Error& error) {
+    log::warning("a resumed job may start a new logged run: ", error.what());
+  }
   find_earlier_runs();
 }
 

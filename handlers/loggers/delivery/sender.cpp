@@ -44,7 +44,7 @@ std::vector<std::vector<Record>> parts_of(const std::vector<Record>& records, bo
   return parts;
 }
 
-/// A peer that hangs up, or a limit on the size of files, must not end the process.
+/// A peer that hangs up must not end the process.
 void block_signals() {
   sigset_t signals;
   sigfillset(&signals);
@@ -68,12 +68,11 @@ Sender::Sender(std::shared_ptr<Tracker> tracker, const SavedRun& run)
   folder = run.folder / tracker_name_;
   notes = saved_notes_;
 
-  const std::vector<uint64_t> delivered = ledger_.read();
-  std::vector<uint64_t> logged = delivered;
-  backlog_.recover([&](const Record& record) {
-    logged.push_back(fingerprint(record));
-    return !std::ranges::binary_search(delivered, logged.back());
-  });
+  std::vector<uint64_t> logged = ledger_.read();
+  const auto is_undelivered = [delivered = logged](const Record& record) {
+    return !std::ranges::binary_search(delivered, fingerprint(record));
+  };
+  backlog_.recover(is_undelivered, [&](const Record& record) { logged.push_back(fingerprint(record)); });
   repeats_ = RepeatFilter(std::move(logged));
 }
 
@@ -222,6 +221,7 @@ void Sender::deliver() {
 void Sender::write(const std::vector<Record>& records) {
   std::vector<Record> refused;
   for (const std::vector<Record>& part : parts_of(records, tracker_->takes_one_series_at_a_time())) {
+    ledger_.reserve(part.size());
     if (attempt([&] { write_kind(part); })) {
       std::vector<uint64_t> fingerprints(part.size());
       std::ranges::transform(part, fingerprints.begin(), fingerprint);

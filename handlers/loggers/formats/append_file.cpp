@@ -33,6 +33,10 @@ void AppendFile::append(std::string_view bytes) {
   fail_with_errno("cannot write ", quote(path_.string()));
 }
 
+void AppendFile::reserve(uint64_t bytes) const {
+  fallocate(file_.get(), FALLOC_FL_KEEP_SIZE, static_cast<off_t>(size()), static_cast<off_t>(bytes));
+}
+
 void AppendFile::cut_to(uint64_t size) {
   if (ftruncate(file_.get(), static_cast<off_t>(size)) != 0) fail_with_errno("cannot shorten ", quote(path_.string()));
 }

@@ -20,6 +20,9 @@ class AppendFile {
   /// If this throws, as on a full disk, the file is as it was.
   void append(std::string_view bytes);
 
+  /// Sets room aside on the disk for so many more bytes, if it can.
+  void reserve(uint64_t bytes) const;
+
   void cut_to(uint64_t size);
   [[nodiscard]] uint64_t size() const;
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }

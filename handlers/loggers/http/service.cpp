@@ -1,6 +1,7 @@
 #include <lockstep/handlers/loggers/http/service.h>
 
 #include <algorithm>
+#include <thread>
 
 #include <lockstep/core/error.h>
 #include <lockstep/handlers/loggers/formats/escape.h>
@@ -77,6 +78,13 @@ void Service::hide(const std::string& secret) {
   }
 }
 
+void Service::keep_to_rate() {
+  constexpr int kBurst = 20;
+  const Seconds now = std::chrono::steady_clock::now().time_since_epoch();
+  booked_until_ = std::max(booked_until_, now) + options_.request_interval;
+  std::this_thread::sleep_for(booked_until_ - kBurst * options_.request_interval - now);
+}
+
 HttpReply Service::send(const std::string& method, const std::string& path, const std::string& body,
                         const std::string& content_type) {
   HttpRequest request{method, options_.address + path, headers_, body};
@@ -84,6 +92,7 @@ HttpReply Service::send(const std::string& method, const std::string& path, cons
   if (method != "GET") request.headers.push_back("Content-Type: " + content_type);
   latest_request_ = concat(method, ' ', printable(address() + path));
   for (;;) {
+    keep_to_rate();
     HttpReply reply = connection_->exchange(request, [&] { return run_->is_out_of_time(); });
     if (reply.is_hopeless) refuse(reply);
     if (reply.status != 0 && !options_.retries(reply.status)) return reply;

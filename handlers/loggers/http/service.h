@@ -23,6 +23,9 @@ struct ServiceOptions {
   std::function<bool(int status)> retries;
 
   TlsOptions tls;
+
+  /// For a service that limits the rate of requests: the least mean time between them, after a first burst.
+  Seconds request_interval{0};
 };
 
 /// A tracker's server. It tries again while the server is away or busy, and keeps credentials out of its errors.
@@ -60,7 +63,11 @@ class Service {
   /// For messages: without anything that may be a user name or password.
   [[nodiscard]] const std::string& address() const { return shown_address_; }
 
+  /// For a run's last requests, which have little time.
+  void lift_rate_limit() { options_.request_interval = booked_until_ = Seconds(0); }
+
  private:
+  void keep_to_rate();
   void check_header_value(const std::string& value) const;
   [[nodiscard]] std::string describe(const HttpReply& reply) const;
 
@@ -72,6 +79,7 @@ class Service {
   std::vector<std::string> headers_;
   std::vector<std::string> secrets_;
   std::string latest_request_;
+  Seconds booked_until_{0};  ///< On the steady clock, by the requests so far.
 };
 
 }  // namespace lockstep::detail

@@ -128,13 +128,21 @@ class Mlflow final : public Tracker {
     return server_.send("POST", kApi + action, json_text(body));
   }
 
+  static void explain_refused_name(const HttpReply& reply, const std::string& title) {
+    if (reply.status != 400 || title.starts_with('/') || reply.body.find("absolute path") == std::string::npos) return;
+    fail("the server, as Databricks does, needs an experiment named by a path, and not ", quote(title),
+         ". Set the Logger's project, or else MLFLOW_EXPERIMENT_NAME, to one such as /Users/NAME/EXPERIMENT");
+  }
+
   std::string find_experiment() {
     if (std::string id = variables_.get("MLFLOW_EXPERIMENT_ID"); !id.empty() && run_->project.empty()) return id;
     const std::string title = first_given({run_->project, variables_.get("MLFLOW_EXPERIMENT_NAME"), kDefaultProject});
     const std::string lookup = kApi + "experiments/get-by-name?experiment_name=" + url_encoded(title);
     HttpReply found = server_.send("GET", lookup);
+    explain_refused_name(found, title);
     if (found.status == 404) {
       const HttpReply created = post("experiments/create", {{"name", title}});
+      explain_refused_name(created, title);
       if (text_at(json_object(created.body), "/error_code") != "RESOURCE_ALREADY_EXISTS")
         return server_.text_in(created, "/experiment_id");
       found = server_.send("GET", lookup);  // Another job was quicker.

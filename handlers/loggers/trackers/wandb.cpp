@@ -83,6 +83,11 @@ std::shared_ptr<Tracker> make_wandb(const Variables& variables) {
   const Variables settings = with_wandb_settings(variables);
   const std::string mode = first_given({settings.get("WANDB_MODE"), "online"});
   if (mode == "disabled") return nullptr;
+  if (mode == "shared") {
+    fail(
+        "W&B's mode is shared, in which several processes write one run, and Lockstep would overwrite their rows. "
+        "Rank 0 logs for the whole job, so set WANDB_MODE=online");
+  }
   if (mode != "online" && mode != "run" && mode != "offline" && mode != "dryrun")
     fail("WANDB_MODE, or the mode in W&B's settings file, is ", quote(mode),
          ", but must be online, offline or disabled");

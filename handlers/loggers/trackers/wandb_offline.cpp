@@ -62,7 +62,8 @@ class OfflineWandb final : public Wandb {
   [[nodiscard]] Message description() const {
     Message record;
     record.text(1, id).text(2, valid_utf8(entity)).text(3, project).text(8, valid_utf8(title));
-    for (const auto& [field, variable] : {std::pair(6, "WANDB_RUN_GROUP"), {7, "WANDB_JOB_TYPE"}, {9, "WANDB_NOTES"}})
+    for (const auto& [field, variable] :
+         {std::pair(6, "WANDB_RUN_GROUP"), {7, "WANDB_JOB_TYPE"}, {9, "WANDB_NOTES"}, {12, "WANDB_SWEEP_ID"}})
       record.text(field, valid_utf8(variables.get(variable)));
     for (const std::string& tag : tags) record.text(10, tag);
     return record.message(17, Message().integer(1, static_cast<int64_t>(run->start_time)));

@@ -19,9 +19,11 @@ bool is_worth_retrying(int status) {
 
 constexpr const char* kUpsert =
     "mutation UpsertBucket($name: String, $project: String, $entity: String, $displayName: String, $groupName: String, "
-    "$jobType: String, $notes: String, $tags: [String!], $config: JSONString) { upsertBucket(input: {name: $name, "
+    "$jobType: String, $notes: String, $tags: [String!], $config: JSONString, $sweep: String) { upsertBucket(input: "
+    "{name: $name, "
     "modelName: $project, entityName: $entity, displayName: $displayName, groupName: $groupName, jobType: $jobType, "
-    "notes: $notes, tags: $tags, config: $config}) { bucket { name project { name entity { name } } } } }";
+    "notes: $notes, tags: $tags, config: $config, sweep: $sweep}) { bucket { name project { name entity { name } } } } "
+    "}";
 
 constexpr const char* kResumeStatus =
     "query RunResumeStatus($project: String, $entity: String, $name: String!) { model(name: $project, entityName: "
@@ -36,7 +38,8 @@ class OnlineWandb final : public Wandb {
                  .address_variable = "WANDB_BASE_URL",
                  .credential_variables = "WANDB_API_KEY",
                  .retries = is_worth_retrying,
-                 .tls = {.verify = !settings.flag("WANDB_INSECURE_DISABLE_SSL")}},
+                 .tls = {.verify = !settings.flag("WANDB_INSECURE_DISABLE_SSL")},
+                 .request_interval = Seconds(0.4)},
                 settings) {
     server_.use_password("api", api_key);
   }
@@ -66,6 +69,7 @@ class OnlineWandb final : public Wandb {
   void keep_alive() override { stream(Json::object()); }
 
   void close(RunStatus status) override {
+    server_.lift_rate_limit();
     summary_["_lockstep_status"] = json_string(to_string(status));
     stream({{"files", {{"wandb-summary.json", summary_file()}}}});
     stream({{"complete", true}, {"exitcode", exit_code(status)}});
@@ -120,8 +124,10 @@ class OnlineWandb final : public Wandb {
   HttpReply upsert() {
     Json arguments{{"displayName", title}, {"config", json_text(config_)}};
     if (!tags.empty()) arguments["tags"] = tags;
-    for (const auto& [key, variable] :
-         {std::pair("groupName", "WANDB_RUN_GROUP"), {"jobType", "WANDB_JOB_TYPE"}, {"notes", "WANDB_NOTES"}}) {
+    for (const auto& [key, variable] : {std::pair("groupName", "WANDB_RUN_GROUP"),
+                                        {"jobType", "WANDB_JOB_TYPE"},
+                                        {"notes", "WANDB_NOTES"},
+                                        {"sweep", "WANDB_SWEEP_ID"}}) {
       if (!variables.get(variable).empty()) arguments[key] = variables.get(variable);
     }
     return query(kUpsert, arguments);
