@@ -39,11 +39,6 @@ struct RunSettings {
 
   [[nodiscard]] lockstep::Precision precision() const { return lockstep::parse_precision(precision_name); }
 
-  /// Under float16, gradients of a mean rather than of a sum suit the scaler's first guess.
-  [[nodiscard]] double nominal_weight(int64_t step_weight) const {
-    return precision() == lockstep::Precision::Float16 ? static_cast<double>(step_weight) : 1;
-  }
-
   [[nodiscard]] lockstep::RunOptions limits() const {
     return {.max_epochs = max_iterations ? epochs : epochs.value_or(usual_epochs), .max_iterations = max_iterations};
   }

@@ -90,8 +90,8 @@ void train(const lockstep::World& world, const Settings& settings) {
   const RunSettings& run = settings.run;
   const gpt::Shape shape = choose_shape(settings);
   const int64_t context = settings.context.value_or(std::min<int64_t>(shape.context, 128));
-  const at::Tensor tokens =
-      settings.fine_tunes() ? gpt::read_tokens(settings.tokens, shape.vocabulary) : gpt::read_text(settings.text);
+  const at::Tensor tokens = settings.fine_tunes() ? gpt::read_tokens(settings.tokens, shape.vocabulary)
+                                                  : gpt::read_text(settings.text, /*warns=*/world.rank() == 0);
   const gpt::Corpus corpus = gpt::split(tokens, context);
   const lockstep::DataLoader train_set(world, corpus.train,
                                        {.global_batch_size = run.batch_size, .shuffle = !settings.in_order});
@@ -99,7 +99,7 @@ void train(const lockstep::World& world, const Settings& settings) {
 
   const auto network = std::make_shared<gpt::Model>(shape, settings.dropout);
   if (settings.fine_tunes() && world.rank() == 0) gpt::load_pretrained(*network, settings.pretrained);
-  lockstep::DataParallel model(world, network, {.nominal_weight = run.nominal_weight(run.batch_size * context)});
+  lockstep::DataParallel model(world, network);
 
   const double rate = settings.lr.value_or(settings.fine_tunes() ? 5e-5 : 1e-3);
   lockstep::AdamW optimizer(model,

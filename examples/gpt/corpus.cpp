@@ -1,9 +1,11 @@
 #include <algorithm>
 
 #include <ATen/ops/from_blob.h>
+#include <nlohmann/json.hpp>
 
 #include <lockstep/core/error.h>
 #include <lockstep/core/file.h>
+#include <lockstep/core/log.h>
 #include <lockstep/core/safetensors.h>
 
 #include "gpt/corpus.h"
@@ -13,8 +15,28 @@ namespace gpt {
 using lockstep::Error;
 using lockstep::quote;
 
-at::Tensor read_text(const std::filesystem::path& path) {
+namespace {
+
+/// Judges by the lines in the first megabyte. UTF-16 of English is valid UTF-8, but for its zeroes.
+bool is_utf8_text(const std::string& bytes) {
+  const std::string start = bytes.substr(0, bytes.find('\n', size_t{1} << 20U));
+  try {
+    static_cast<void>(nlohmann::json(start).dump());
+  } catch (const nlohmann::json::type_error&) {
+    return false;
+  }
+  return start.find('\0') == std::string::npos;
+}
+
+}  // namespace
+
+at::Tensor read_text(const std::filesystem::path& path, bool warns) {
   const auto bytes = std::make_shared<std::string>(lockstep::read_file(path, uint64_t{4} << 30U));
+  if (warns && !is_utf8_text(*bytes)) {
+    lockstep::log::warning(quote(path.string()),
+                           " is not UTF-8 text, and the model will learn its raw bytes. If it is compressed or in "
+                           "another encoding, such as UTF-16, convert it first");
+  }
   return at::from_blob(bytes->data(), {std::ssize(*bytes)}, [bytes](void* /*data*/) {}, at::kByte);
 }
 

@@ -6,8 +6,8 @@
 
 namespace gpt {
 
-/// A file's bytes as tokens, so any encoding works. Up to 4 GiB.
-at::Tensor read_text(const std::filesystem::path& path);
+/// A file's bytes as tokens, so any encoding works. Up to 4 GiB. With `warns`, it says if they are not UTF-8.
+at::Tensor read_text(const std::filesystem::path& path, bool warns = false);
 
 /// The tensor "tokens" of a safetensors file, as tokenize_text.py writes it. Throws if one is not in the vocabulary.
 at::Tensor read_tokens(const std::filesystem::path& path, int64_t vocabulary);

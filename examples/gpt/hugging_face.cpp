@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <map>
 
 #include <nlohmann/json.hpp>
@@ -85,12 +86,17 @@ Shape read_shape(const std::filesystem::path& folder) {
 }
 
 void load_pretrained(const Model& model, const std::filesystem::path& folder) {
-  const auto rename = [](const std::string& name) -> std::optional<std::string> {
+  const std::filesystem::path path = folder / "model.safetensors";
+  // The embedding and the head are tied, so a file may hold either name.
+  const bool has_embedding = std::ranges::any_of(lockstep::load_safetensors(path).tensors,
+                                                 [](const auto& entry) { return entry.first.ends_with("wte.weight"); });
+  const auto rename = [&](const std::string& name) -> std::optional<std::string> {
     const bool is_mask = name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
+    if (name == "lm_head.weight" && !has_embedding) return "transformer.wte.weight";
     if (is_mask || name == "lm_head.weight") return std::nullopt;
     return name.starts_with("transformer.") ? name : "transformer." + name;
   };
-  lockstep::load_weights(model, folder / "model.safetensors", {.rename = rename, .convert_types = true});
+  lockstep::load_weights(model, path, {.rename = rename, .convert_types = true});
 }
 
 void save_pretrained(const Model& model, const std::filesystem::path& folder, const std::filesystem::path& pretrained) {

@@ -1,5 +1,6 @@
 """train_gpt against Hugging Face's transformers."""
 
+import gzip
 import json
 import math
 import os
@@ -154,6 +155,30 @@ def test_loads_other_layouts_and_types(tiny, tmp_path):
     model = load(tmp_path / "out")
     assert model.dtype == torch.float32
     torch.testing.assert_close(logits, model(torch.arange(8)[None]).logits, rtol=0, atol=1e-5)
+
+
+def test_the_head_can_stand_for_the_tied_embedding(tiny, tmp_path):
+    expected = logits_of(tiny, torch.arange(8), tmp_path)
+    weights = {name: tensor.clone() for name, tensor in load_file(tiny / "model.safetensors").items()}
+    weights["lm_head.weight"] = weights.pop("wte.weight")
+    save_file(weights, tiny / "model.safetensors")
+    assert torch.equal(logits_of(tiny, torch.arange(8), tmp_path), expected)
+
+
+@pytest.mark.parametrize(
+    ("contents", "warnings"),
+    [
+        (TEXT.encode("utf-8-sig"), 0),
+        (gzip.compress(TEXT.encode()), 1),
+        (TEXT.encode("utf-16"), 1),
+        (TEXT.replace("é", "e").encode("utf-16-le"), 1),
+    ],
+    ids=["utf-8", "gzip", "utf-16", "utf-16-without-mark"],
+)
+def test_text_that_is_not_utf8_is_told_of(tmp_path, contents, warnings):
+    (tmp_path / "text").write_bytes(contents)
+    _, output = train(2, tmp_path / "out", "--text", tmp_path / "text", *TINY, "--max-iters", 1)
+    assert output.count("is not UTF-8 text") == warnings
 
 
 def edit_config(**changes):
