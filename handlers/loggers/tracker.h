@@ -84,6 +84,10 @@ class Tracker {
   /// For a tracker that could take some series of a batch and then fail, and so would get those again.
   [[nodiscard]] virtual bool takes_one_series_at_a_time() const { return false; }
 
+  /// Whether a series keeps its later points when it gets one of an earlier step. If not, a resumed run sends those
+  /// again.
+  [[nodiscard]] virtual bool keeps_later_points() const { return false; }
+
   /// How long points are collected before they are written.
   [[nodiscard]] virtual Seconds batch_period() const { return Seconds(1); }
 

@@ -205,6 +205,18 @@ TEST(Delivery, AResumedRunSkipsExactRepeatsButNotNewValues) {
   EXPECT_EQ(fresh.recorder->series.at("x"), counting(1, 6));
 }
 
+TEST(Delivery, AResumedRunFillsAGapAndRepeatsNoRowAfterIt) {
+  const TemporaryFolder folder;
+  for (const int64_t first : {6, 1}) {
+    const Logger logger(world(), {.folder = folder.path(), .trackers = "csv"});
+    logger.start(/*resume=*/first == 1);
+    log_all(logger, counting(first, 9));
+    logger.finish();
+  }
+  const std::string rows = read_text(fs::directory_iterator(folder / "csv")->path() / "scalars.csv");
+  EXPECT_EQ(std::ranges::count(rows, '\n'), 1 + 9) << rows;
+}
+
 TEST(Delivery, ARunThatLoggedNowhereDoesNotContinueAnOlderOne) {
   const TemporaryFolder folder;
   const Sitting older(folder, false);

@@ -65,7 +65,8 @@ std::vector<uint64_t> Ledger::read() const {
   return fingerprints;
 }
 
-RepeatFilter::RepeatFilter(std::vector<uint64_t> fingerprints) : fingerprints_(std::move(fingerprints)) {
+RepeatFilter::RepeatFilter(std::vector<uint64_t> fingerprints, bool keeps_later_points)
+    : fingerprints_(std::move(fingerprints)), keeps_later_points_(keeps_later_points) {
   std::ranges::sort(fingerprints_);
 }
 
@@ -74,7 +75,7 @@ bool RepeatFilter::is_repeat(const Record& record) {
   const std::string series(series_of(record));
   if (moved_on_.contains(series)) return false;
   if (std::ranges::binary_search(fingerprints_, fingerprint(record))) return true;
-  moved_on_.insert(series);
+  if (!keeps_later_points_) moved_on_.insert(series);
   return false;
 }
 

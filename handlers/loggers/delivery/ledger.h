@@ -36,13 +36,14 @@ class Ledger {
 class RepeatFilter {
  public:
   RepeatFilter() = default;
-  explicit RepeatFilter(std::vector<uint64_t> fingerprints);
+  RepeatFilter(std::vector<uint64_t> fingerprints, bool keeps_later_points);
 
-  /// Once a series has a new point, none of its later ones is a repeat: some trackers drop all that followed it.
+  /// Unless the tracker keeps later points, none of a series' is a repeat once it has had a new one.
   bool is_repeat(const Record& record);
 
  private:
   std::vector<uint64_t> fingerprints_;
+  bool keeps_later_points_ = false;
   std::unordered_set<std::string> moved_on_;
 };
 

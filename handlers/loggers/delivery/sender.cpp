@@ -73,7 +73,7 @@ Sender::Sender(std::shared_ptr<Tracker> tracker, const SavedRun& run)
     return !std::ranges::binary_search(delivered, fingerprint(record));
   };
   backlog_.recover(is_undelivered, [&](const Record& record) { logged.push_back(fingerprint(record)); });
-  repeats_ = RepeatFilter(std::move(logged));
+  repeats_ = RepeatFilter(std::move(logged), tracker_->keeps_later_points());
 }
 
 std::shared_ptr<Sender> Sender::start(std::shared_ptr<Tracker> tracker, const SavedRun& run) {

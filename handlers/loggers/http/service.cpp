@@ -79,7 +79,7 @@ void Service::hide(const std::string& secret) {
 }
 
 void Service::keep_to_rate() {
-  constexpr int kBurst = 20;
+  constexpr int kBurst = 18;  // With a run's last two requests, which do not wait, that makes 20.
   const Seconds now = std::chrono::steady_clock::now().time_since_epoch();
   booked_until_ = std::max(booked_until_, now) + options_.request_interval;
   std::this_thread::sleep_for(booked_until_ - kBurst * options_.request_interval - now);

@@ -72,6 +72,7 @@ class Mlflow final : public Tracker {
   }
 
   [[nodiscard]] std::string name() const override { return "mlflow"; }
+  [[nodiscard]] bool keeps_later_points() const override { return true; }
 
   std::string open(TrackerRun& run) override {
     run_ = &run;

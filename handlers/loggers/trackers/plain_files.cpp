@@ -12,6 +12,7 @@ namespace {
 class JsonLines final : public Tracker {
  public:
   [[nodiscard]] std::string name() const override { return "jsonl"; }
+  [[nodiscard]] bool keeps_later_points() const override { return true; }
   [[nodiscard]] bool has_histograms() const override { return true; }
 
   std::string open(TrackerRun& run) override {
@@ -44,6 +45,7 @@ class JsonLines final : public Tracker {
 class Csv final : public Tracker {
  public:
   [[nodiscard]] std::string name() const override { return "csv"; }
+  [[nodiscard]] bool keeps_later_points() const override { return true; }
 
   std::string open(TrackerRun& run) override {
     run_ = &run;

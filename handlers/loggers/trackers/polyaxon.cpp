@@ -73,6 +73,7 @@ class Polyaxon final : public Tracker {
   }
 
   [[nodiscard]] std::string name() const override { return "polyaxon"; }
+  [[nodiscard]] bool keeps_later_points() const override { return true; }
   [[nodiscard]] bool has_histograms() const override { return true; }
 
   std::string open(TrackerRun& run) override {

@@ -27,6 +27,7 @@ class Visdom final : public Tracker {
       : variables_(variables), server_(visdom_server_in(variables), variables) {}
 
   [[nodiscard]] std::string name() const override { return "visdom"; }
+  [[nodiscard]] bool keeps_later_points() const override { return true; }
   [[nodiscard]] bool has_histograms() const override { return true; }
 
   /// Each series is a request, and an append that is repeated shows twice.

@@ -20,6 +20,7 @@ class Wandb : public Tracker {
   explicit Wandb(Variables settings) : variables(std::move(settings)) {}
 
   [[nodiscard]] std::string name() const final { return "wandb"; }
+  [[nodiscard]] bool keeps_later_points() const override { return true; }
   [[nodiscard]] bool has_histograms() const final { return true; }
 
   void write_scalars(std::span<const ScalarPoint> points) final;
