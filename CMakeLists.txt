@@ -4,6 +4,9 @@ project(Lockstep VERSION 0.1.0 DESCRIPTION "Distributed data-parallel training o
 option(LOCKSTEP_WITH_MPI "Build the MPI back end" ON)
 option(LOCKSTEP_WITH_CUDA "Build for GPUs, if LibTorch has CUDA" ON)
 option(LOCKSTEP_WITH_CURL "Build the clients of experiment trackers' servers" ON)
+include(CMakeDependentOption)
+cmake_dependent_option(LOCKSTEP_WITH_KERNELS "Build the CPU kernels that replace some of LibTorch's" ON
+  "CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64" OFF)
 option(LOCKSTEP_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_BUILD_EXAMPLES "Build the examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_INSTALL "Add the rules that install Lockstep" ${PROJECT_IS_TOP_LEVEL})
@@ -25,6 +28,7 @@ include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 
 add_subdirectory(core)
+add_subdirectory(kernels)
 add_subdirectory(distributed)
 add_subdirectory(engine)
 add_subdirectory(handlers)

@@ -89,7 +89,7 @@ class Stopwatch {
   void start_step() {
     if (done_ < settings_.warm_up || (done_ - settings_.warm_up) % settings_.steps != 0) return;
     const double between_steps = milliseconds_since(step_ended_);
-    lockstep::detail::Marker(world_.device()).wait();
+    lockstep::detail::StreamEvent(world_.device()).wait();
     const double step = milliseconds_since(turn_started_) / static_cast<double>(settings_.steps);
     if (done_ > settings_.warm_up) {
       figures_ = {{"ms_per_step", world_.all_reduce(step, lockstep::ReduceOp::Mean)},

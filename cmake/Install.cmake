@@ -4,11 +4,17 @@ include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 set(package_folder "${CMAKE_INSTALL_LIBDIR}/cmake/Lockstep")
 
-foreach(layer core distributed engine handlers)
+foreach(layer core kernels distributed engine handlers)
   set_target_properties(lockstep_${layer} PROPERTIES EXPORT_NAME ${layer})
   install(TARGETS lockstep_${layer} EXPORT LockstepTargets INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
-  install(DIRECTORY ${layer} DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/lockstep"
-    FILES_MATCHING PATTERN "*.h" PATTERN lockstep.h EXCLUDE)
+endforeach()
+
+include("${CMAKE_CURRENT_LIST_DIR}/PublicHeaders.cmake")
+lockstep_public_headers(headers)
+list(REMOVE_ITEM headers handlers/lockstep.h)
+foreach(header IN LISTS headers)
+  cmake_path(GET header PARENT_PATH folder)
+  install(FILES ${header} DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/lockstep/${folder}")
 endforeach()
 install(FILES handlers/lockstep.h DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/lockstep")
 

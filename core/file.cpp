@@ -49,6 +49,7 @@ void Descriptor::close() {
 }
 
 void ignore_unless_handled(int signal) {
+  if (!may_ignore_signals) return;
   if (struct sigaction action{}; sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_DFL) {
     static_cast<void>(std::signal(signal, SIG_IGN));
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <filesystem>
 #include <span>
@@ -47,6 +48,9 @@ class Descriptor {
 
 /// Ignores a signal whose default is to end the process, unless the program has chosen otherwise.
 void ignore_unless_handled(int signal);
+
+/// Cleared for a program that keeps its signals to itself, after which that function does nothing.
+inline std::atomic<bool> may_ignore_signals = true;
 
 /// Writes all of `bytes`. On failure it returns false and leaves the reason in `errno`.
 bool write_all(int descriptor, std::string_view bytes);

@@ -39,40 +39,40 @@ c10::Stream side_stream(c10::Device device, SideStream which) {
   return streams.at(key);
 }
 
-Marker::Marker(c10::Device device, Timing timing) {
+StreamEvent::StreamEvent(c10::Device device, Timing timing) {
   if (device.is_cpu()) return;
   event_ = std::make_shared<c10::Event>(
       device.type(), timing == Timing::On ? c10::EventFlag::BACKEND_DEFAULT : c10::EventFlag::PYTORCH_DEFAULT);
   event_->record(current_stream(device));
 }
 
-bool Marker::is_reached() const {
+bool StreamEvent::is_reached() const {
   return !event_ || event_->query();
 }
 
-void Marker::wait() const {
+void StreamEvent::wait() const {
   if (!is_reached()) event_->synchronize();
 }
 
-void Marker::hold_current_stream() const {
+void StreamEvent::hold_current_stream() const {
   if (event_) event_->block(current_stream({event_->device_type(), event_->device_index()}));
 }
 
-Seconds Marker::since(const Marker& earlier) const {
+Seconds StreamEvent::since(const StreamEvent& earlier) const {
   return std::chrono::duration<double, std::milli>(earlier.event_->elapsedTime(*event_));
 }
 
-Detour::Detour(c10::Device device, SideStream which) : device_(device) {
+OnSideStream::OnSideStream(c10::Device device, SideStream which) : device_(device) {
   if (device.is_cpu()) return;
-  const Marker ready(device);
+  const StreamEvent ready(device);
   away_.emplace(side_stream(device, which));
   ready.hold_current_stream();
 }
 
-Detour::~Detour() {
+OnSideStream::~OnSideStream() {
   if (!away_) return;
   try {
-    const Marker done(device_);
+    const StreamEvent done(device_);
     away_.reset();
     done.hold_current_stream();
   } catch (...) {

@@ -43,15 +43,15 @@ class OnStream {
 };
 
 /// A point in a stream's queue. Copies refer to the same one, and any thread may use them.
-class Marker {
+class StreamEvent {
  public:
   enum class Timing : uint8_t { Off, On };
 
   /// One that has been reached.
-  Marker() = default;
+  StreamEvent() = default;
 
   /// After all the work that is now on the current stream of `device`.
-  explicit Marker(c10::Device device, Timing timing = Timing::Off);
+  explicit StreamEvent(c10::Device device, Timing timing = Timing::Off);
 
   [[nodiscard]] bool is_reached() const;
 
@@ -62,7 +62,7 @@ class Marker {
   void hold_current_stream() const;
 
   /// Both must have timing on, and have been reached.
-  [[nodiscard]] Seconds since(const Marker& earlier) const;
+  [[nodiscard]] Seconds since(const StreamEvent& earlier) const;
 
  private:
   std::shared_ptr<c10::Event> event_;
@@ -70,12 +70,12 @@ class Marker {
 
 /// Moves this thread's work to a side stream and back, in order: the side stream first waits for the current one, which
 /// then waits for the side stream. The host waits for neither.
-class Detour {
+class OnSideStream {
  public:
-  Detour(c10::Device device, SideStream which);
-  Detour(const Detour&) = delete;
-  Detour& operator=(const Detour&) = delete;
-  ~Detour();
+  OnSideStream(c10::Device device, SideStream which);
+  OnSideStream(const OnSideStream&) = delete;
+  OnSideStream& operator=(const OnSideStream&) = delete;
+  ~OnSideStream();
 
  private:
   c10::Device device_;

@@ -12,7 +12,7 @@ Seconds detail::Moment::since(const Moment& earlier) const {
 }
 
 detail::Moment detail::Timepiece::now() const {
-  if (is_on_device()) return {.on_device = Marker(device, Marker::Timing::On)};
+  if (is_on_device()) return {.on_device = StreamEvent(device, StreamEvent::Timing::On)};
   return {.on_host = clock ? clock() : Seconds(std::chrono::steady_clock::now().time_since_epoch())};
 }
 

@@ -18,7 +18,7 @@ namespace detail {
 /// A reading of a Timepiece, which a device may not have reached yet.
 struct Moment {
   std::optional<Seconds> on_host;
-  Marker on_device;
+  StreamEvent on_device;
 
   /// Waits for both.
   [[nodiscard]] Seconds since(const Moment& earlier) const;

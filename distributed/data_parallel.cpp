@@ -13,12 +13,12 @@
 #include <lockstep/distributed/parallel/buffers.h>
 #include <lockstep/distributed/parallel/gradient_sum.h>
 #include <lockstep/distributed/parallel/model_check.h>
-#include <lockstep/distributed/parallel/reducer.h>
+#include <lockstep/distributed/step/reducer.h>
 
 namespace lockstep {
 
+using detail::DeviceScalar;
 using detail::fail;
-using detail::Figure;
 using detail::Reducer;
 
 namespace {
@@ -30,7 +30,7 @@ void check_options(const DataParallelOptions& options) {
   }
 }
 
-void check_micro_batch(const at::Tensor& mean_loss, const Figure& weight, at::Device device) {
+void check_micro_batch(const at::Tensor& mean_loss, const DeviceScalar& weight, at::Device device) {
   if (weight.is_known() && !(std::isfinite(weight.value()) && weight.value() >= 0)) {
     fail("a loss's weight counts samples or tokens, so it cannot be ", weight.value());
   }
@@ -58,22 +58,22 @@ class OnThisThread {
   bool was_enabled_ = state().get_multithreading_enabled();
 };
 
-Figure loss_factor_of(const Reducer& reducer) {
+DeviceScalar loss_factor_of(const Reducer& reducer) {
   const auto loss_scale = reducer.loss_scale.lock();
   return loss_scale ? loss_scale->factor() : 1;
 }
 
 /// The gradient from which backward starts: what `mean_loss.backward()` takes, times `share` and a GradScaler's factor.
-at::Tensor seed_for(const Reducer& reducer, const at::Tensor& mean_loss, const Figure& share) {
+at::Tensor seed_for(const Reducer& reducer, const at::Tensor& mean_loss, const DeviceScalar& share) {
   return (loss_factor_of(reducer) * share)
       .tensor(mean_loss.device(), mean_loss.scalar_type())
       .expand(mean_loss.sizes());
 }
 
-detail::Tally tally_of(const Reducer& reducer, const at::Tensor& mean_loss, const Figure& weight,
-                       const Figure& has_weight) {
+detail::StepTotals totals_of(const Reducer& reducer, const at::Tensor& mean_loss, const DeviceScalar& weight,
+                             const DeviceScalar& has_weight) {
   if (has_weight.is(0)) return {};
-  return {weight, (reducer.figure_of(mean_loss) * weight).where(has_weight, 0)};
+  return {weight, (reducer.math().scalar_of(mean_loss) * weight).where(has_weight, 0)};
 }
 
 std::vector<Reducer*> reducers_for(Reducer& own, const BackwardOptions& options) {
@@ -94,20 +94,20 @@ std::vector<Reducer*> reducers_for(Reducer& own, const BackwardOptions& options)
 /// Combines the ranks' gradients, and decides whether they apply: an overflow in any model skips the step of all.
 void close_step(const std::vector<Reducer*>& reducers) {
   const auto loss_scale = reducers.front()->loss_scale.lock();
-  const Figure loss_factor = loss_factor_of(*reducers.front());
+  const DeviceScalar loss_factor = loss_factor_of(*reducers.front());
   bool in_vain = true;
-  for (Reducer* reducer : reducers) in_vain = !reducer->close_step(loss_factor) && in_vain;
+  for (Reducer* reducer : reducers) in_vain = !reducer->reduce_step(loss_factor) && in_vain;
   if (in_vain) {
     fail(
         "on no rank does the loss depend on a trainable parameter of this model. Look for a NoGradGuard, a detach() "
         "or the wrong model");
   }
-  Figure is_finite = 1;
+  DeviceScalar is_finite = 1;
   if (loss_scale != nullptr) {
     for (Reducer* reducer : reducers) is_finite = is_finite * reducer->sum_of_squares().is_finite();
     loss_scale->update(is_finite);
   }
-  for (Reducer* reducer : reducers) reducer->settle(is_finite);
+  for (Reducer* reducer : reducers) reducer->finish_step(is_finite);
 }
 
 void broadcast_each(const World& world, const std::vector<NamedTensor>& tensors, int root) {
@@ -144,11 +144,11 @@ DataParallelBase::DataParallelBase(World world, std::shared_ptr<detail::ModuleAc
                                    const DataParallelOptions& options)
     : world_(std::move(world)), module_(std::move(module)) {
   check_options(options);
-  DataParallelOptions settled = options;
-  settled.holds_collectives = options.holds_collectives || module_->holds_collectives();
-  detail::check_same_model(world_, *module_, settled);
+  DataParallelOptions effective = options;
+  effective.holds_collectives = options.holds_collectives || module_->holds_collectives();
+  detail::check_same_model(world_, *module_, effective);
   detail::move_model(*module_, world_.device());
-  reducer_ = std::make_shared<Reducer>(world_, module_, settled);
+  reducer_ = std::make_shared<Reducer>(world_, module_, effective);
   broadcast_weights();
 }
 
@@ -163,33 +163,36 @@ void DataParallelBase::backward(const at::Tensor& mean_loss, const Weight& weigh
 void DataParallelBase::add_micro_batch(const at::Tensor& mean_loss, const Weight& count, const BackwardOptions& options,
                                        bool last) {
   const bool is_pending = count.tensor_.defined() && mean_loss.defined();
-  const Figure weight = is_pending ? reducer_->figure_of(count.tensor_) : count.value();
+  const DeviceScalar weight = is_pending ? reducer_->math().scalar_of(count.tensor_) : count.value();
   check_micro_batch(mean_loss, weight, world_.device());
   const std::vector<Reducer*> reducers = reducers_for(*reducer_, options);
   const auto coupled =
       std::ranges::find_if(reducers, [](const Reducer* reducer) { return reducer->options().holds_collectives; });
   const bool has_collectives = coupled != reducers.end();
-  for (const Reducer* reducer : reducers) reducer->check_ready_for_micro_batch();
+  const detail::LossGraph graph(mean_loss);
+  const at::Tensor stray_leaf = detail::find_stray_leaf(graph);
+  for (Reducer* reducer : reducers) reducer->check_ready_for_micro_batch(stray_leaf.defined());
 
   try {
     const detail::Span span(detail::SpanKind::Compute, "backward");
-    const Figure has_weight = weight.is_above(0);
+    const DeviceScalar has_weight = weight.is_above(0);
     // A model's collectives add up the ranks' gradients within backward, so those must already be in proportion there.
     // Rows without weight then get gradients from the other ranks' losses.
-    const Figure unit = has_collectives ? detail::mean_over_ranks((*coupled)->world(), weight) : weight;
-    const Figure share = has_collectives ? (weight / unit).where(has_weight, 0) : 1;
+    const DeviceScalar unit = has_collectives ? detail::mean_over_ranks((*coupled)->world(), weight) : weight;
+    const DeviceScalar share = has_collectives ? (weight / unit).where(has_weight, 0) : 1;
     const detail::Weighting weighting{unit / reducer_->options().nominal_weight, has_collectives ? 1 : has_weight};
     // With several models, or a model's own collectives, the order of the calls could differ between ranks.
     const bool overlaps = last && reducers.size() == 1 && !has_collectives;
     std::vector<at::Tensor> trained;
     for (Reducer* reducer : reducers) reducer->begin_micro_batch({weighting, last, overlaps}, trained);
     if (!weighting.counts.is(0) && mean_loss.requires_grad() && !trained.empty()) {
-      if (world_.rank() == 0) reducer_->stray_leaves.look_at(mean_loss);
+      if (stray_leaf.defined()) reducer_->warn_of_stray_leaf(stray_leaf);
+      for (Reducer* reducer : reducers) reducer->expect(graph);
       const OnThisThread here;
       const detail::UnweightedBackward unweighted(has_collectives ? nullptr : &weight);
       mean_loss.backward(seed_for(*reducer_, mean_loss, share), options.retain_graph, false, trained);
     }
-    for (Reducer* reducer : reducers) reducer->end_micro_batch(tally_of(*reducer, mean_loss, weight, has_weight));
+    for (Reducer* reducer : reducers) reducer->end_micro_batch(totals_of(*reducer, mean_loss, weight, has_weight));
     if (last) close_step(reducers);
   } catch (...) {
     for (Reducer* reducer : reducers) reducer->discard();
@@ -211,7 +214,7 @@ void DataParallelBase::zero_grad() {
 }
 
 at::Tensor DataParallelBase::loss() const {
-  return reducer_->mean_loss().tensor(world_.device());
+  return reducer_->scale().mean_loss().tensor(world_.device());
 }
 
 bool DataParallelBase::holds_collectives() const {

@@ -23,6 +23,39 @@ enum class ReduceOp : uint8_t { Sum, Mean, Min, Max, Product };
 
 std::string_view to_string(ReduceOp op);
 
+/// What joining a job does to the whole process. A program that manages some of this itself, such as a simulation or a
+/// server, can decline it.
+struct ProcessSetup {
+  /// Replaces some of LibTorch's CPU kernels with faster ones. That lasts as long as the process.
+  bool replace_kernels = true;
+
+  /// Makes glibc keep freed memory, so that each step does not map and fault in its activations again.
+  bool tune_allocator = true;
+
+  /// Seeds LibTorch's generators, differently on each rank. Without it, see to it that the ranks' dropout differs.
+  bool seed_generators = true;
+
+  /// Gives LibTorch a thread for each core that the rank has to itself, and moves a bound rank near its GPU.
+  bool set_threads = true;
+
+  /// Ignores SIGPIPE and SIGXFSZ, unless they have handlers. Without it, a write to a rank that has died, or one past
+  /// `ulimit -f`, can end the process before it has said why.
+  bool ignore_signals = true;
+
+  /// Raises the soft limit on open files, since a rank has a connection to each of the others.
+  bool raise_file_limit = true;
+
+  /// Sets the variables that keep Open MPI from listening within one node, and LibTorch from ending the process for an
+  /// error of NCCL's before the ranks have agreed on its cause.
+  bool set_variables = true;
+
+  /// On a GPU, prints each of LibTorch's warnings only once, as Python does.
+  bool filter_warnings = true;
+
+  /// All of it declined, also whatever later releases add.
+  static constexpr ProcessSetup none() { return {false, false, false, false, false, false, false, false}; }
+};
+
 struct WorldOptions {
   Backend backend = Backend::Auto;
 
@@ -44,6 +77,8 @@ struct WorldOptions {
 
   /// cuDNN's benchmark mode: it times its algorithms for each new shape, so the bits can differ from run to run.
   bool cuda_autotune = false;
+
+  ProcessSetup process{};
 };
 
 namespace detail {

@@ -8,9 +8,9 @@
 #include <lockstep/core/abandoned_threads.h>
 #include <lockstep/core/console.h>
 #include <lockstep/core/log.h>
-#include <lockstep/distributed/dispatch.h>
+#include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/distributed/gpu/fault_handler.h>
-#include <lockstep/distributed/overrides.h>
+#include <lockstep/distributed/startup/overrides.h>
 #include <lockstep/distributed/watchdog/lifeline.h>
 
 namespace lockstep {
@@ -61,7 +61,8 @@ std::string blame_frozen(const LaunchInfo& launch) {
   return frozen.empty() ? "" : concat(". The process of ", name_ranks(frozen), " is frozen");
 }
 
-std::shared_ptr<Job> meet(const LaunchInfo& launch, Seconds timeout) {
+std::shared_ptr<Job> meet(const LaunchInfo& launch, const WorldOptions& options) {
+  const Seconds timeout = options.timeout;
   Backstop backstop;  // MPI_Init has no timeout of its own.
   if (launch.size > 1 && timeout > Seconds(0)) {
     backstop.arm(
@@ -74,7 +75,7 @@ std::shared_ptr<Job> meet(const LaunchInfo& launch, Seconds timeout) {
           return kExitFailure;
         });
   }
-  return std::make_shared<Job>(launch, timeout);
+  return std::make_shared<Job>(launch, options);
 }
 
 /// Runs `body` in a job that has met, and sees to it that a failure is told once and ends this rank.
@@ -129,7 +130,7 @@ int run_job(const WorldOptions& options, const Program& program, const std::opti
   std::shared_ptr<Job> job;
   try {
     launch = detect_launch();
-    job = meet(*launch, usage_error ? Seconds(10) : options.timeout);
+    job = meet(*launch, usage_error ? WorldOptions{.timeout = Seconds(10), .process = options.process} : options);
   } catch (...) {
     log::error(usage_error.value_or(message_of() + (launch ? blame_frozen(*launch) : "")));
     return usage_error || !launch ? kExitUsage : kExitFailure;
@@ -166,6 +167,10 @@ int run(int argc, const char* const* argv, const Program& program) {
 }
 
 int run(int argc, const char* const* argv, Flags& flags, const Program& program) {
+  return run(argc, argv, flags, ProcessSetup(), program);
+}
+
+int run(int argc, const char* const* argv, Flags& flags, const ProcessSetup& process, const Program& program) {
   std::string backend = "auto";
   std::string device = "auto";
   bool no_shared_memory = false;
@@ -195,11 +200,12 @@ int run(int argc, const char* const* argv, Flags& flags, const Program& program)
       return kExitSuccess;
     }
   } catch (const Error& error) {
-    return detail::run_job({}, program, error.what());
+    return detail::run_job({.process = process}, program, error.what());
   }
   if (log_all_ranks) log::set_all_ranks(true);
   return run({detail::parse_backend(backend), !no_shared_memory, Seconds(timeout), static_cast<uint64_t>(seed),
-              detail::parse_device_kind(device), tf32 == "auto" ? std::nullopt : std::optional(tf32 == "on"), autotune},
+              detail::parse_device_kind(device), tf32 == "auto" ? std::nullopt : std::optional(tf32 == "on"), autotune,
+              process},
              program);
 }
 

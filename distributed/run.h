@@ -24,4 +24,7 @@ int run(int argc, const char* const* argv, const Program& program);
 /// unknown flags.
 int run(int argc, const char* const* argv, Flags& flags, const Program& program);
 
+/// The same, for a program that declines some of what joining a job does to its process.
+int run(int argc, const char* const* argv, Flags& flags, const ProcessSetup& process, const Program& program);
+
 }  // namespace lockstep

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include <lockstep/core/error.h>
-#include <lockstep/distributed/group.h>
+#include <lockstep/distributed/collectives/group.h>
 
 namespace lockstep::detail {
 namespace {

@@ -8,7 +8,7 @@
 #include <torch/nn/modules/batchnorm.h>
 
 #include <lockstep/distributed/data_parallel.h>
-#include <lockstep/distributed/operators/batch_norm.h>
+#include <lockstep/distributed/parallel/batch_norm.h>
 
 namespace lockstep {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include <lockstep/distributed/dispatch.h>
+#include <lockstep/distributed/collectives/dispatch.h>
 
 namespace lockstep {
 
@@ -18,7 +18,7 @@ using detail::Plan;
 namespace {
 
 std::shared_ptr<detail::Job> start_job(const WorldOptions& options) {
-  auto job = std::make_shared<detail::Job>(detail::detect_launch(), options.timeout);
+  auto job = std::make_shared<detail::Job>(detail::detect_launch(), options);
   try {
     job->connect(options);
   } catch (...) {
@@ -140,7 +140,7 @@ std::vector<T> World::gather_numbers(T value) const {
   const Buffer buffer = buffer_of_number(value);
   std::vector<T> values(size());
   const auto work = [&](Group& group, const Call& call) {
-    group.pass(call, buffer, [&](Collectives& /*ranks*/) {
+    group.checked_call(call, buffer, [&](Collectives& /*ranks*/) {
       for (int member = 0; member < group.size(); ++member) values[member] = group.attached_value<T>(member);
     });
   };

@@ -13,7 +13,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <lockstep/distributed/call.h>
+#include <lockstep/distributed/collectives/call.h>
 #include <lockstep/distributed/job_error.h>
 #include <lockstep/distributed/options.h>
 #include <lockstep/distributed/scope.h>
@@ -42,8 +42,8 @@ using Wide = std::conditional_t<std::is_floating_point_v<T>, double, int64_t>;
 /// stream, and may return before they are done.
 class World {
  public:
-  /// Joins the job that the launcher describes, or makes a job of one rank if there is no launcher. It also sets this
-  /// process's thread count and seeds its generators. The job ends, with a barrier, when the last copy is destroyed.
+  /// Joins the job that the launcher describes, or makes a job of one rank if there is no launcher. It also sets up the
+  /// process, as `ProcessSetup` says. The job ends, with a barrier, when the last copy is destroyed.
   /// Most programs get their World from `lockstep::run` instead.
   explicit World(const WorldOptions& options = {});
 

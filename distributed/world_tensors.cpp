@@ -5,7 +5,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include <lockstep/core/tensor_text.h>
-#include <lockstep/distributed/dispatch.h>
+#include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/distributed/parallel/gradient_sum.h>
 
 namespace lockstep {
@@ -80,8 +80,8 @@ auto plan_reduce(const World& world, const at::Tensor& tensor, ReduceOp op, int 
   check_reduction(checked.type, op);
   const auto work = [tensor](Group& group, const Call& call) {
     modify(group.rank() == call.root ? tensor : plain_copy(tensor), [&](const at::Tensor& plain) {
-      group.carry(call, {},
-                  [&](TensorCollectives& ranks) { ranks.reduce(plain, {call.reduce_op, group.size()}, call.root); });
+      group.checked_tensor_call(
+          call, {}, [&](TensorCollectives& ranks) { ranks.reduce(plain, {call.reduce_op, group.size()}, call.root); });
     });
   };
   return Plan{checked, work, tensor.device()};
@@ -96,8 +96,9 @@ auto plan_reduce_scatter(const World& world, const at::Tensor& tensor, ReduceOp 
     const Partition rows = Partition::even(tensor.size(0), group.size());
     const Partition parts = Partition::even(tensor.numel(), group.size(), std::max<int64_t>(row_length(tensor), 1));
     const at::Tensor whole = plain_copy(tensor);
-    group.carry(call, {},
-                [&](TensorCollectives& ranks) { ranks.reduce_scatter(whole, parts, {call.reduce_op, group.size()}); });
+    group.checked_tensor_call(call, {}, [&](TensorCollectives& ranks) {
+      ranks.reduce_scatter(whole, parts, {call.reduce_op, group.size()});
+    });
     at::Tensor own = whole.narrow(0, rows.start(group.rank()), rows.length(group.rank())).clone();
     note_use(own, home);
     return own;
@@ -111,7 +112,7 @@ auto plan_broadcast(const World& world, const at::Tensor& tensor, int root) {
   const auto work = [tensor](Group& group, const Call& call) {
     const auto transfer = [&](const at::Tensor& plain) {
       if (plain.is_cpu()) return group.broadcast(call, buffer_of(plain));
-      group.carry(call, {}, [&](TensorCollectives& ranks) { ranks.broadcast(plain, call.root); });
+      group.checked_tensor_call(call, {}, [&](TensorCollectives& ranks) { ranks.broadcast(plain, call.root); });
     };
     if (group.rank() == call.root) {
       transfer(as_plain(tensor));
@@ -128,7 +129,7 @@ std::vector<at::Tensor> collect(Group& group, const Call& call, const at::Tensor
   const bool receives = to_all || group.rank() == call.root;
   int64_t own_rows = own.dim() == 0 ? 1 : own.size(0);
   std::vector<at::Tensor> tensors;
-  group.carry(call, Buffer::of_bytes(&own_rows, sizeof(own_rows)), [&](TensorCollectives& ranks) {
+  group.checked_tensor_call(call, Buffer::of_bytes(&own_rows, sizeof(own_rows)), [&](TensorCollectives& ranks) {
     std::vector<int64_t> rows(group.size());
     for (int rank = 0; rank < group.size(); ++rank) rows[rank] = group.attached_value<int64_t>(rank);
     const Partition parts = Partition::of_lengths(rows, row_length(own));
@@ -187,7 +188,8 @@ auto plan_scatter(const World& world, const at::Tensor& output, const std::vecto
       part_of(whole, parts, rank).view(output.sizes()).copy_(inputs[rank].detach());
     }
     modify(output, [&](const at::Tensor& own) {
-      group.carry(call, {}, [&](TensorCollectives& ranks) { ranks.scatter(own, whole, parts, call.root); });
+      group.checked_tensor_call(call, {},
+                                [&](TensorCollectives& ranks) { ranks.scatter(own, whole, parts, call.root); });
     });
   };
   return Plan{checked, work, output.device()};

@@ -5,4 +5,5 @@ lockstep_layer(engine
   data/sample_random.cpp data/sampler.cpp data/upload.cpp
   dataflow/meter.cpp dataflow/report.cpp)
 target_link_libraries(lockstep_engine
-  PUBLIC lockstep::distributed PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> OpenMP::OpenMP_CXX ZLIB::ZLIB)
+  PUBLIC lockstep::distributed
+  PRIVATE lockstep::kernels $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> OpenMP::OpenMP_CXX ZLIB::ZLIB)

@@ -10,7 +10,7 @@
 #include <c10/util/Type.h>
 
 #include <lockstep/core/checkpoint_format.h>
-#include <lockstep/distributed/dispatch.h>
+#include <lockstep/distributed/collectives/dispatch.h>
 
 namespace lockstep {
 
@@ -72,13 +72,13 @@ detail::Timepiece EngineBase::detail_timepiece() const {
   return {world_ ? world_->device() : at::kCPU, clock_};
 }
 
-void EngineBase::add_tracked(const std::string& name, detail::TrackedState tracked) {
+void EngineBase::add_tracked(const std::string& name, TrackedState tracked) {
   if (!detail::is_part_name(name)) {
     fail("cannot track ", quote(name),
          ": the name becomes a file's, so it takes 1 to 100 letters, digits, '_', '-' and '.', and no leading '.'");
   }
   if (name == detail::kEnginePart || name == detail::kGeneratorsPart ||
-      !hooks_.tracked.emplace(name, std::move(tracked)).second) {
+      !tracked_.emplace(name, std::move(tracked)).second) {
     fail("cannot track ", quote(name), ": the engine's checkpoints already hold something of that name");
   }
 }
@@ -88,7 +88,7 @@ std::string EngineBase::unused_name(const std::string& wanted, const std::type_i
   std::string stem = concat(plain_name(type), wanted.empty() ? "" : ".", wanted).substr(0, kLongestStem);
   std::ranges::replace_if(stem, [](char character) { return !detail::is_part_name(std::string{'_', character}); }, '_');
   std::string name = stem;
-  for (int number = 2; hooks_.tracked.contains(name); ++number) name = concat(stem, '.', number);
+  for (int number = 2; tracked_.contains(name); ++number) name = concat(stem, '.', number);
   return name;
 }
 

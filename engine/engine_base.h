@@ -19,6 +19,12 @@
 #include <lockstep/engine/state.h>
 
 namespace lockstep {
+namespace detail {
+
+/// What any rank can ask of all of them. They are exchanged after IterationCompleted and each epoch-level event.
+enum Request : uint8_t { kTerminate = 1, kTerminateEpoch = 2, kInterrupt = 4, kSave = 8, kSaveAndExit = 16 };
+
+}  // namespace detail
 
 /// A run ends at whichever limit it meets first. With neither, it is one epoch, unless it goes on from an earlier call,
 /// whose limits it keeps.
@@ -57,17 +63,22 @@ class EngineBase {
   // from an epoch-level event, before the next fetch.
 
   /// Ends the run with Terminate and Completed.
-  void terminate() { hooks_.requests |= detail::kTerminate; }
+  void terminate() { requests_ |= detail::kTerminate; }
 
   /// Ends the epoch with TerminateSingleEpoch and EpochCompleted. The next one starts the data again.
-  void terminate_epoch() { hooks_.requests |= detail::kTerminateEpoch; }
+  void terminate_epoch() { requests_ |= detail::kTerminateEpoch; }
 
   /// Fires Interrupt and returns from `run`. The next `run` goes on in place; keep the data alive until then.
-  void interrupt() { hooks_.requests |= detail::kInterrupt; }
+  void interrupt() { requests_ |= detail::kInterrupt; }
+
+  // Any rank may ask these of the Checkpointer, or of whatever else saves the run at a boundary.
+
+  void request_save() { requests_ |= detail::kSave; }
+  void request_save_and_exit() { requests_ |= detail::kSaveAndExit; }
 
   /// The handlers of that type that `attach` has taken over, in that order.
   template <class Handler>
-  [[nodiscard]] std::vector<Handler*> detail_attached() const {
+  [[nodiscard]] std::vector<Handler*> attached_handlers() const {
     std::vector<Handler*> found;
     for (const auto& [type, object] : attachments_) {
       if (*type == typeid(Handler)) found.push_back(static_cast<Handler*>(object.get()));
@@ -110,12 +121,21 @@ class EngineBase {
                        [&object](const StateDict& saved) { object.load_state_dict(saved); }});
   }
 
+  struct TrackedState {
+    std::function<StateDict()> save;
+    std::function<void(const StateDict&)> load;
+  };
+
+  /// All that `track` and `attach` have made part of this engine's checkpoints, by name.
+  [[nodiscard]] const std::map<std::string, TrackedState>& tracked_states() const { return tracked_; }
+
   /// The engine's own counters, position in the data and metrics. The next `run` after loading goes on from there, or
   /// returns at once if its limits lie before that.
   [[nodiscard]] StateDict state_dict() const;
   void load_state_dict(const StateDict& saved);
 
-  detail::EngineHooks& detail_hooks() { return hooks_; }
+  EngineHooks& hooks() { return hooks_; }
+
   detail::HandlerTable& detail_handlers() { return handlers_; }
 
   /// The clock of this engine's work: its world's device's, unless `set_clock` has replaced it.
@@ -164,12 +184,12 @@ class EngineBase {
   enum class Outcome : uint8_t { Going, Terminated, Interrupted };
   enum class History : uint8_t { None, Ended, Interrupted, Loaded };
 
-  void add_tracked(const std::string& name, detail::TrackedState tracked);
+  void add_tracked(const std::string& name, TrackedState tracked);
   [[nodiscard]] std::string unused_name(const std::string& wanted, const std::type_info& type) const;
 
   void prepare_run(std::unique_ptr<detail::Source> source, const void* data, const RunOptions& options);
   void set_limits(const RunOptions& options);
-  void settle_epoch_length(const RunOptions& options);
+  void agree_on_epoch_length(const RunOptions& options);
   [[nodiscard]] bool has_met_limits() const;
   [[nodiscard]] bool has_room_to_go_on(const RunOptions& options) const;
   [[nodiscard]] bool is_past_limits() const;
@@ -181,7 +201,7 @@ class EngineBase {
   bool fetch();
   unsigned agree();
   unsigned agree_within_epoch();
-  void pass_boundary(detail::Boundary::After after, unsigned requests);
+  void pass_boundary(EngineHooks::Boundary::After after, unsigned requests);
   static Outcome outcome_of(unsigned requests);
   void report_exception();
 
@@ -189,7 +209,9 @@ class EngineBase {
   std::unique_ptr<State> state_;
   std::vector<std::pair<const std::type_info*, std::shared_ptr<void>>> attachments_;
   detail::HandlerTable handlers_;
-  detail::EngineHooks hooks_;
+  EngineHooks hooks_;
+  std::map<std::string, TrackedState> tracked_;
+  unsigned requests_ = 0;
   detail::Feed feed_;
   HostClock clock_;
   DeferredTimer fetch_timer_{at::kCPU};

@@ -3,12 +3,12 @@
 #include <c10/util/ScopeExit.h>
 
 #include <lockstep/core/log.h>
-#include <lockstep/distributed/dispatch.h>
+#include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/engine/engine_base.h>
 
 namespace lockstep {
 
-using After = detail::Boundary::After;
+using After = EngineHooks::Boundary::After;
 using detail::fail;
 
 void EngineBase::run_source(std::unique_ptr<detail::Source> source, const void* data, const RunOptions& options) {
@@ -30,7 +30,7 @@ void EngineBase::run_source(std::unique_ptr<detail::Source> source, const void* 
       feed_.disconnect();  // An earlier stage of the program, which the saved run had behind it.
       return;
     }
-    settle_epoch_length(options);
+    agree_on_epoch_length(options);
     if (history_ == History::Loaded) feed_.open();  // Skipping may draw random numbers, so it precedes their restoring.
     run_loop(!in_place);
   } catch (const Stopped&) {
@@ -51,7 +51,7 @@ void EngineBase::prepare_run(std::unique_ptr<detail::Source> source, const void*
   const bool in_place = history_ == History::Interrupted;
   if (!in_place || data == nullptr || data != interrupted_data_) feed_.connect(std::move(source), world_);
   interrupted_data_ = data;
-  hooks_.requests = 0;
+  requests_ = 0;
   const auto [device, clock] = detail_timepiece();
   fetch_timer_ = step_timer_ = DeferredTimer(device, clock);
 
@@ -83,7 +83,7 @@ void EngineBase::set_limits(const RunOptions& options) {
   state_->max_iterations = options.max_iterations;
 }
 
-void EngineBase::settle_epoch_length(const RunOptions& options) {
+void EngineBase::agree_on_epoch_length(const RunOptions& options) {
   const bool data_changed = feed_.check_same_data();
   const bool between_epochs = phase_ == Phase::BetweenEpochs;
   std::optional<int64_t>& length = state_->epoch_length;
@@ -125,7 +125,7 @@ void EngineBase::run_loop(bool fire_started) {
   if (fire_started) {
     fire(Event::Started);
     const unsigned requests = agree();
-    hooks_.requests = requests & detail::kTerminateEpoch;  // It is for the first epoch.
+    requests_ = requests & detail::kTerminateEpoch;  // It is for the first epoch.
     pass_boundary(After::Start, requests);
     outcome = outcome_of(requests);
   }
@@ -155,7 +155,7 @@ EngineBase::Outcome EngineBase::run_epoch() {
     phase_ = Phase::InEpoch;
     fire(Event::EpochStarted);
     const unsigned requests = agree_within_epoch();
-    hooks_.requests = requests & detail::kSave;  // It waits for the next boundary.
+    requests_ = requests & detail::kSave;  // It waits for the next boundary.
     if (const Outcome outcome = outcome_of(requests); outcome != Outcome::Going) return outcome;
   }
   const Outcome outcome_of_iterations = run_iterations();
@@ -252,11 +252,11 @@ unsigned EngineBase::agree() {
     int64_t samples;
     uint64_t requests;
   };
-  Report own{std::exchange(unreported_samples_, 0), std::exchange(hooks_.requests, 0)};
+  Report own{std::exchange(unreported_samples_, 0), std::exchange(requests_, 0)};
   Report total = own;
   if (world_ && world_->size() > 1) {
     const auto work = [&](detail::Group& group, const detail::Call& call) {
-      group.pass(call, detail::Buffer::of_bytes(&own, sizeof(own)), [&](detail::Collectives& /*ranks*/) {
+      group.checked_call(call, detail::Buffer::of_bytes(&own, sizeof(own)), [&](detail::Collectives& /*ranks*/) {
         total = {};
         for (int rank = 0; rank < group.size(); ++rank) {
           total.samples += group.attached_value<Report>(rank).samples;
@@ -278,7 +278,8 @@ unsigned EngineBase::agree_within_epoch() {
 }
 
 void EngineBase::pass_boundary(After after, unsigned requests) {
-  for (const auto& hook : hooks_.at_boundary) hook(*this, {after, requests});
+  const EngineHooks::Boundary boundary{after, (requests & detail::kSave) != 0, (requests & detail::kSaveAndExit) != 0};
+  for (const auto& hook : hooks_.at_boundary) hook(*this, boundary);
 }
 
 EngineBase::Outcome EngineBase::outcome_of(unsigned requests) {

@@ -4,12 +4,12 @@
 
 #include <ATen/ops/_amp_update_scale.h>
 
-#include <lockstep/distributed/parallel/reducer.h>
+#include <lockstep/distributed/step/reducer.h>
 
 namespace lockstep {
 
+using detail::DeviceScalar;
 using detail::fail;
-using detail::Figure;
 
 /// Its numbers live on the rank's device, so that a step needs no wait for the overflow's verdict.
 class GradScaler::Scale final : public detail::LossScale {
@@ -28,16 +28,16 @@ class GradScaler::Scale final : public detail::LossScale {
   }
 
   void set(double factor, int64_t good_steps, int64_t skipped_steps) {
-    scale = Figure(factor).tensor(device_, at::kFloat);
-    good_run = Figure(static_cast<double>(good_steps)).tensor(device_, at::kInt);
-    skipped = Figure(static_cast<double>(skipped_steps)).tensor(device_);
+    scale = DeviceScalar(factor).tensor(device_, at::kFloat);
+    good_run = DeviceScalar(static_cast<double>(good_steps)).tensor(device_, at::kInt);
+    skipped = DeviceScalar(static_cast<double>(skipped_steps)).tensor(device_);
   }
 
-  [[nodiscard]] Figure factor() const override {
-    return device_.is_cpu() ? scale.item<double>() : Figure::pending(scale);
+  [[nodiscard]] DeviceScalar factor() const override {
+    return device_.is_cpu() ? scale.item<double>() : DeviceScalar::pending(scale);
   }
 
-  void update(const Figure& was_finite) override {
+  void update(const DeviceScalar& was_finite) override {
     const at::Tensor overflowed = was_finite.tensor(device_).eq(0).to(at::kFloat);
     at::_amp_update_scale_(scale, good_run, overflowed, options_.growth_factor, options_.backoff_factor,
                            options_.growth_interval);

@@ -8,7 +8,7 @@
 
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/core/widen.h>
-#include <lockstep/distributed/operators/operators.h>
+#include <lockstep/kernels/kernels.h>
 
 namespace lockstep {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <c10/core/GradMode.h>
 
-#include <lockstep/distributed/parallel/reducer.h>
+#include <lockstep/distributed/step/reducer.h>
 #include <lockstep/engine/autocast.h>
 
 namespace lockstep::detail {
@@ -104,14 +104,15 @@ class TrainingStep {
 
   SupervisedOutput add_batch(const Batch& batch, bool last) {
     SupervisedOutput output;
-    Forwarded pass;
+    Forwarded forwarded;
     if (runs_model(model_, batch)) {
       const Span span(SpanKind::Compute, "forward");
       const Batch local = batch.to(model_.world().device());
-      pass = forward(local);
-      output = output_of(local, std::exchange(pass.predictions, {}), options_.precision);
+      forwarded = forward(local);
+      output = output_of(local, std::exchange(forwarded.predictions, {}), options_.precision);
     }
-    last ? model_.backward(pass.mean_loss, pass.weight) : model_.accumulate(pass.mean_loss, pass.weight);
+    last ? model_.backward(forwarded.mean_loss, forwarded.weight)
+         : model_.accumulate(forwarded.mean_loss, forwarded.weight);
     return output;
   }
 
@@ -135,7 +136,7 @@ class TrainingStep {
 
   /// A step without weight has no loss, so it keeps the one before.
   void note_loss() {
-    const Figure& has_weight = model_.detail_reducer()->has_weight();
+    const DeviceScalar& has_weight = model_.detail_reducer()->scale().has_weight();
     if (has_weight.is(0)) return;
     const at::Tensor loss = model_.loss();
     if (has_weight.is_known()) {
@@ -170,7 +171,7 @@ SupervisedEngine make_trainer(const DataParallelBase& model, Optimizer& optimize
   trainer.track("model", step->model());
   trainer.track("optimizer", optimizer);
   if (auto& scaler = step->scaler()) trainer.track("scaler", *scaler);
-  trainer.detail_hooks().is_mid_step = [step] { return step->model().is_accumulating(); };
+  trainer.hooks().is_mid_step = [step] { return step->model().is_accumulating(); };
 
   trainer.on(Event::Started, "supervised_trainer", [step] { step->start(); });
   trainer.on(Event::EpochCompleted | Event::Terminate, "supervised_trainer",

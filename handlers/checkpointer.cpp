@@ -5,7 +5,7 @@
 
 #include <lockstep/core/log.h>
 #include <lockstep/core/version.h>
-#include <lockstep/distributed/dispatch.h>
+#include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/handlers/checkpoint/run_state.h>
 #include <lockstep/handlers/checkpoint/saving_event.h>
 #include <lockstep/handlers/checkpoint/stop_signals.h>
@@ -13,7 +13,7 @@
 
 namespace lockstep {
 
-using After = detail::Boundary::After;
+using After = EngineHooks::Boundary::After;
 using detail::concat;
 using detail::fail;
 
@@ -47,8 +47,8 @@ class Checkpointer::Keeper {
     engine.on(Event::Interrupt | Event::ExceptionRaised, "Checkpointer", [this] { signals_.reset(); });
     engine.on(Event::ExceptionRaised, "Checkpointer", [this] { has_run_ = false; });  // A retry is a new start.
     engine.on(kSnapshot, "Checkpointer", [this](EngineBase& running) { take_snapshot(running); });
-    engine.detail_hooks().before_run.emplace_back(std::bind_front(&Keeper::before_run, this));
-    engine.detail_hooks().at_boundary.emplace_back(std::bind_front(&Keeper::at_boundary, this));
+    engine.hooks().before_run.emplace_back(std::bind_front(&Keeper::before_run, this));
+    engine.hooks().at_boundary.emplace_back(std::bind_front(&Keeper::at_boundary, this));
   }
 
  private:
@@ -96,7 +96,7 @@ class Checkpointer::Keeper {
   /// Signals and clocks differ between ranks, so they go through the engine's exchange.
   void watch(EngineBase& engine) {
     catch_signals();  // Again, for a run that goes on after an interrupt.
-    if (has_signal()) engine.detail_hooks().requests |= detail::kSaveAndExit;
+    if (has_signal()) engine.request_save_and_exit();
     if (options_.every && world_.rank() == 0 && engine.now() - last_saved_ >= *options_.every) request(engine);
   }
 
@@ -106,7 +106,7 @@ class Checkpointer::Keeper {
 
   [[nodiscard]] bool has_signal() const { return signals_ && detail::StopSignals::received(); }
 
-  void at_boundary(EngineBase& engine, const detail::Boundary& boundary) {
+  void at_boundary(EngineBase& engine, const EngineHooks::Boundary& boundary) {
     if (boundary.after == After::Start) {
       // Only now, since the run that was saved had its Started handlers behind it.
       if (const auto saved = std::exchange(generators_, std::nullopt))
@@ -114,16 +114,16 @@ class Checkpointer::Keeper {
       catch_signals();
     }
     const bool is_end = boundary.after == After::Run;
-    stopping_ = stopping_ || (boundary.requests & detail::kSaveAndExit) != 0;
-    wanted_ = wanted_ || stopping_ || (boundary.requests & detail::kSave) != 0 || (is_end && options_.at_end);
+    stopping_ = stopping_ || boundary.wants_exit;
+    wanted_ = wanted_ || stopping_ || boundary.wants_save || (is_end && options_.at_end);
 
-    if (!engine.detail_hooks().is_between_steps()) return;
+    if (!engine.hooks().is_between_steps()) return;
     const bool is_saved = wanted_ && save(engine);
     if (is_end || stopping_) finish(engine, is_saved);
   }
 
   bool is_fit_to_save(EngineBase& engine) const {
-    const auto& checks = engine.detail_hooks().is_fit_to_save;
+    const auto& checks = engine.hooks().is_fit_to_save;
     if (checks.empty()) return true;
     const bool is_fit = std::ranges::all_of(checks, [](const auto& check) { return check(); });
     return world_.labelled("the Checkpointer's check for NaN").all_reduce(is_fit, ReduceOp::Min);

@@ -59,7 +59,7 @@ class Checkpointer {
   void attach_to(EngineBase& engine) &;
 
   /// Asks for a checkpoint after the present iteration or epoch event. Any one rank may.
-  static void request(EngineBase& engine) { engine.detail_hooks().requests |= detail::kSave; }
+  static void request(EngineBase& engine) { engine.request_save(); }
 
  private:
   class Keeper;

@@ -34,11 +34,11 @@ struct DefaultHandlers {
 template <class Batch, class Output>
 DefaultHandlers attach_defaults(Engine<Batch, Output>& trainer, const DefaultOptions& options = {}) {
   const auto provide = [&]<class Handler>(Handler handler) -> Handler& {
-    const std::vector<Handler*> own = trainer.template detail_attached<Handler>();
+    const std::vector<Handler*> own = trainer.template attached_handlers<Handler>();
     return own.empty() ? trainer.attach(std::move(handler)) : *own.front();
   };
   const auto sets_rate = [](const Scheduler* scheduler) { return scheduler->detail_options().option == "lr"; };
-  if (options.schedule && std::ranges::none_of(trainer.template detail_attached<Scheduler>(), sets_rate)) {
+  if (options.schedule && std::ranges::none_of(trainer.template attached_handlers<Scheduler>(), sets_rate)) {
     trainer.attach(Scheduler(*options.schedule));
   }
   const StopOnNan& stop_on_nan = provide(StopOnNan());

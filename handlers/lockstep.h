@@ -7,7 +7,10 @@
 #include <lockstep/core/version.h>
 #include <lockstep/core/weights.h>
 #include <lockstep/distributed/differentiable.h>
+#include <lockstep/distributed/optim/adam.h>
 #include <lockstep/distributed/optim/adamw.h>
+#include <lockstep/distributed/optim/lion.h>
+#include <lockstep/distributed/optim/muon.h>
 #include <lockstep/distributed/optim/sgd.h>
 #include <lockstep/distributed/run.h>
 #include <lockstep/engine/autocast.h>

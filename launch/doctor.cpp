@@ -10,7 +10,7 @@
 
 #include <lockstep/core/table.h>
 #include <lockstep/core/version.h>
-#include <lockstep/distributed/dispatch.h>
+#include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/distributed/gpu/platform.h>
 #include <lockstep/distributed/run.h>
 #include <lockstep/distributed/startup/cores.h>
@@ -81,7 +81,7 @@ std::string try_all_reduce(const World& world) {
     world.barrier();
     const auto start = std::chrono::steady_clock::now();
     world.all_reduce(values);
-    detail::Marker(world.device()).wait();
+    detail::StreamEvent(world.device()).wait();
     fastest = std::min<Seconds>(fastest, std::chrono::steady_clock::now() - start);
     if (!values.eq(expected).all().item<bool>()) detail::fail("the all-reduce gave a wrong sum on rank ", world.rank());
   }

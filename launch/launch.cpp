@@ -35,7 +35,8 @@ int launch(int argc, const char* const* argv) {
   if (!options) return kExitSuccess;
 
   end_on_signals_if_first_process();
-  detail::prepare_for_connections();
+  detail::raise_file_limit();
+  detail::ignore_unless_handled(SIGPIPE);
   std::random_device random;
   std::optional<int> node_rank;
   try {

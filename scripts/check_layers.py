@@ -1,5 +1,5 @@
-"""Fails if a layer includes one above it, if the public interface reaches a header of a private dependency, or if an
-example uses what is not public.
+"""Fails if a layer includes one above it, if a public name is in a header that is not installed, if the public
+interface reaches a header of a private dependency, or if an example uses what is not public.
 """
 
 import re
@@ -11,18 +11,22 @@ from tidy import ROOT, project_files
 # What each layer may include, beside itself.
 BELOW = {
     "core": [],
-    "distributed": ["core"],
-    "engine": ["core", "distributed"],
+    "kernels": ["core"],
+    "distributed": ["core", "kernels"],
+    "engine": ["core", "kernels", "distributed"],
     "handlers": ["core", "distributed", "engine"],
     "launch": ["core", "distributed"],
 }
 INCLUDE = re.compile(r'\s*#\s*include\s*([<"])([^>"]+)')
+PUBLIC_NAMESPACE = re.compile(r"^namespace lockstep(::(?!detail)\w+)* \{", re.MULTILINE)
 PRIVATE = re.compile(r"(CLI|c10/cuda|ATen/cuda|cuda|curl|gloo|mpi|nccl|nlohmann|omp|openssl|spdlog|zlib)\b")
 
 
 def problems_in(file: Path, is_public: bool) -> list[str]:
     layer = file.relative_to(ROOT).parts[0]
     problems = []
+    if file.suffix == ".h" and layer != "launch" and not is_public and PUBLIC_NAMESPACE.search(file.read_text()):
+        problems.append(f"{file.relative_to(ROOT)}: it is not installed, so its names belong in lockstep::detail")
     for number, line in enumerate(file.read_text().splitlines(), 1):
         if not (include := INCLUDE.match(line)):
             continue
@@ -38,7 +42,7 @@ def problems_in(file: Path, is_public: bool) -> list[str]:
 
 
 def main() -> None:
-    public = project_files(ROOT / "handlers/lockstep.h")
+    public = project_files(ROOT / "handlers/lockstep.h") | project_files(ROOT / "distributed/sync_batch_norm.h")
     files = [file for layer in BELOW for pattern in ("*.h", "*.cpp") for file in sorted((ROOT / layer).rglob(pattern))]
     problems = [problem for file in files for problem in problems_in(file, file in public)]
     for file in sorted((ROOT / "examples").rglob("*")):

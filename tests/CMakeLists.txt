@@ -6,7 +6,7 @@ function(lockstep_test_code)
   foreach(target IN LISTS ARGN)
     lockstep_configure(${target})
     target_compile_options(${target} PRIVATE -O0)
-    target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/tests")
+    target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/tests" "${PROJECT_SOURCE_DIR}/examples")
     target_link_libraries(${target} PRIVATE lockstep::lockstep GTest::gtest)
   endforeach()
 endfunction()
@@ -17,14 +17,16 @@ add_executable(lockstep_tests
   core/safetensors_test.cpp core/weights_test.cpp
   distributed/collectives_test.cpp distributed/data_parallel_test.cpp distributed/optimizers_test.cpp
   distributed/placement_test.cpp distributed/startup_test.cpp distributed/torch_optimizers_test.cpp
-  operators/gradient_loan_test.cpp operators/images_test.cpp operators/matmul_test.cpp operators/sequences_test.cpp
+  kernels/gradient_loan_test.cpp kernels/images_test.cpp kernels/matmul_test.cpp kernels/sequences_test.cpp
   engine/data_test.cpp engine/dataflow_test.cpp engine/engine_test.cpp engine/supervised_test.cpp
   handlers/checkpointer_test.cpp handlers/profilers_test.cpp
   handlers/progress_test.cpp)
 add_executable(scenario scenarios/scenario.cpp)
 add_executable(resumable scenarios/resumable.cpp)
 add_executable(gpt_logits scenarios/gpt_logits.cpp)
-lockstep_test_code(test_support lockstep_tests scenario resumable gpt_logits)
+add_executable(guest scenarios/guest.cpp)
+lockstep_test_code(test_support lockstep_tests scenario resumable gpt_logits guest)
+target_compile_definitions(lockstep_tests PRIVATE LOCKSTEP_WITH_KERNELS=$<BOOL:${LOCKSTEP_WITH_KERNELS}>)
 target_link_libraries(gpt_logits PRIVATE gpt)
 target_link_libraries(lockstep_tests PRIVATE test_support nlohmann_json::nlohmann_json)
 
@@ -50,7 +52,7 @@ set(launch $<TARGET_FILE:lockstep_cli> launch -n)
 set(mpirun ${MPIEXEC_EXECUTABLE} --allow-run-as-root --oversubscribe --bind-to none -np)
 
 lockstep_test(unit ${gtest} --gtest_filter=-Ranks*:Operators*)
-if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+if(LOCKSTEP_WITH_KERNELS)
   function(operators_test choice threads)
     lockstep_test(operators.${choice}.${threads} ${CMAKE_COMMAND} -E env LOCKSTEP_OPERATORS=${choice}
       OMP_NUM_THREADS=${threads} MKL_DYNAMIC=false ${gtest} --gtest_filter=Operators*)

@@ -32,6 +32,9 @@ std::shared_ptr<Link> make_gloo_link(const std::shared_ptr<Health>& health, cons
 /// The MPI library's name and version, or nothing in a build without MPI.
 std::optional<std::string> mpi_version();
 
+/// Sets the environment in which MPI is to start, unless it has.
+void set_mpi_variables();
+
 /// Both start MPI if need be, and throw unless it agrees that this is `rank` of `size`.
 std::unique_ptr<Rendezvous> make_mpi_rendezvous(int rank, int size);
 std::shared_ptr<Link> make_mpi_link(const std::shared_ptr<Health>& health, int rank, int size);

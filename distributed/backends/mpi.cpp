@@ -44,11 +44,6 @@ MPI_Comm start_mpi() {
   int level = 0;
   MPI_Initialized(&started);
   if (started == 0) {
-    // Within one node, Open MPI's TCP transport carries nothing, yet it listens on every interface and may warn.
-    if (process_variable("OMPI_COMM_WORLD_LOCAL_SIZE") == process_variable("OMPI_COMM_WORLD_SIZE") &&
-        !process_variable("SLURM_STEP_NUM_TASKS")) {
-      setenv("OMPI_MCA_btl", "^tcp", 0);
-    }
     check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &level), "MPI_Init_thread");
     if (std::atexit(finalize_at_exit) != 0) fail("cannot register MPI_Finalize to run at exit");
   }
@@ -164,6 +159,16 @@ std::optional<std::string> mpi_version() {
   MPI_Get_library_version(text.data(), &length);
   const std::string version = text.data();
   return version.substr(0, version.find_first_of(",\n"));
+}
+
+/// Within one node, Open MPI's TCP transport carries nothing, yet it listens on every interface and may warn.
+void set_mpi_variables() {
+  int started = 0;
+  MPI_Initialized(&started);
+  if (started == 0 && process_variable("OMPI_COMM_WORLD_LOCAL_SIZE") == process_variable("OMPI_COMM_WORLD_SIZE") &&
+      !process_variable("SLURM_STEP_NUM_TASKS")) {
+    setenv("OMPI_MCA_btl", "^tcp", 0);
+  }
 }
 
 std::unique_ptr<Rendezvous> make_mpi_rendezvous(int rank, int size) {

@@ -14,6 +14,8 @@ std::optional<std::string> mpi_version() {
   return std::nullopt;
 }
 
+void set_mpi_variables() {}
+
 std::unique_ptr<Rendezvous> make_mpi_rendezvous(int /*rank*/, int /*size*/) {
   refuse();
 }

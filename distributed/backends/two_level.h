@@ -3,7 +3,7 @@
 #include <memory>
 
 #include <lockstep/distributed/backends/collectives.h>
-#include <lockstep/distributed/layout.h>
+#include <lockstep/distributed/collectives/layout.h>
 
 namespace lockstep::detail {
 

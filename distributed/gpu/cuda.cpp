@@ -72,7 +72,7 @@ class CudaPlatform final : public GpuPlatform {
 
   /// On an error, LibTorch's own threads would pause for a minute, and then abort the process without the ranks' having
   /// agreed on the cause. torchrun sets the first of these to 1, so they are overwritten.
-  void prepare() const override {
+  void set_variables() const override {
     for (const char* name :
          {"TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_ENABLE_MONITORING", "TORCH_NCCL_RETHROW_CUDA_ERRORS",
           "TORCH_NCCL_DUMP_ON_TIMEOUT", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "TORCH_NCCL_DESYNC_DEBUG",

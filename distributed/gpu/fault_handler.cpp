@@ -30,7 +30,7 @@ void GpuFaultHandler::handle() {
   const GpuFaultHandler* const handler = installed_handler;
   if (handler == nullptr) std::abort();
   try {
-    static_cast<void>(Marker(handler->device_()).is_reached());
+    static_cast<void>(StreamEvent(handler->device_()).is_reached());
   } catch (...) {
     const int status = handler->report_(message_of());
     static_cast<void>(std::fflush(nullptr));

@@ -88,7 +88,7 @@ class NcclLink::Watch {
   struct Queued {
     Work work;  ///< Null for a lone rank, whose collective is over at its start.
     Call call;
-    Marker start;  ///< Reached when this GPU has done all that comes before.
+    StreamEvent start;  ///< Reached when this GPU has done all that comes before.
     uint64_t serial;
   };
 
@@ -96,7 +96,7 @@ class NcclLink::Watch {
   void add(const Work& work) {
     oldest_unfinished();
     const Call call = health_->activity().call;
-    const Marker start(setup_.device);
+    const StreamEvent start(setup_.device);
     const std::scoped_lock lock(mutex_);
     queued_.push_back({work, call, start, ++serial_});
   }

@@ -32,8 +32,8 @@ class NcclLink {
   NcclLink& operator=(const NcclLink&) = delete;
   ~NcclLink();
 
-  /// The collectives among those ranks of the job. Call it behind their gate: the first use connects them. Groups of
-  /// the same members share a communicator, which lasts as long as the job.
+  /// The collectives among those ranks of the job. Call it within a checked call: the first use connects them. Groups
+  /// of the same members share a communicator, which lasts as long as the job.
   TensorCollectives& among(const std::vector<int>& members);
 
   /// Waits for all that is queued. Throws if the job fails.

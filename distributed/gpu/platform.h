@@ -37,8 +37,8 @@ class GpuPlatform {
   /// A name that is equal exactly for one physical GPU, whichever index a process sees it at.
   [[nodiscard]] virtual std::string identity(c10::DeviceIndex index) const = 0;
 
-  /// Called once, before the job starts any thread.
-  virtual void prepare() const = 0;
+  /// Sets the environment that `communicator` needs. It is called before the job starts any thread.
+  virtual void set_variables() const = 0;
 
   /// A communicator, which connects at its first collective. It must leave timeouts and errors to its caller.
   [[nodiscard]] virtual c10::intrusive_ptr<c10d::Backend> communicator(const Store& store, int rank,

@@ -8,7 +8,7 @@
 
 namespace lockstep {
 
-/// What trainers, handlers and checkpoints need of an optimizer. See sgd.h, adamw.h and torch_optimizer.h.
+/// What trainers, handlers and checkpoints need of an optimizer. See ShardedOptimizer and TorchOptimizer.
 class Optimizer {
  public:
   virtual ~Optimizer() = default;

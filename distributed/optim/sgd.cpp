@@ -2,34 +2,36 @@
 
 namespace lockstep {
 
-SGD::SGD(const DataParallelBase& model, const SGDOptions& options)
-    : SGD(model, std::vector{ParameterGroup<SGDOptions>{model.parameters(), options}}) {}
-
-SGD::SGD(const std::vector<ParameterGroup<SGDOptions>>& groups, const DataParallelBase& model)
-    : ShardedOptimizerWith(model, groups, {"momentum_buffer"}) {
-  for (size_t group = 0; group < groups.size(); ++group) check_options(group);
+std::vector<RuleOption> SGDOptions::options() {
+  return {{"lr", &lr},
+          {"momentum", &momentum},
+          {"dampening", &dampening},
+          {"weight_decay", &weight_decay},
+          {"nesterov", &nesterov}};
 }
 
-std::vector<detail::OptionRef> SGD::options_of(size_t group) const {
-  SGDOptions& chosen = editable_options(group);
-  return {{"lr", &chosen.lr},
-          {"momentum", &chosen.momentum},
-          {"dampening", &chosen.dampening},
-          {"weight_decay", &chosen.weight_decay},
-          {.name = "nesterov", .flag = &chosen.nesterov}};
-}
-
-void SGD::check_options(size_t group) const {
-  for (const detail::OptionRef& option : options_of(group)) detail::check_option("SGD", option.name, option.get());
-  if (options(group).nesterov && (options(group).momentum == 0 || options(group).dampening != 0)) {
+void SGDOptions::check() const {
+  check_rule_option("SGD", "lr", lr);
+  check_rule_option("SGD", "momentum", momentum);
+  check_rule_option("SGD", "dampening", dampening);
+  check_rule_option("SGD", "weight_decay", weight_decay);
+  if (nesterov && (momentum == 0 || dampening != 0)) {
     detail::fail("SGD's nesterov needs a momentum above 0 and no dampening");
   }
 }
 
-detail::UpdateStep SGD::step_of(size_t group, int64_t number) const {
-  const SGDOptions& chosen = options(group);
-  return detail::SgdStep{chosen.lr,           chosen.momentum, chosen.dampening,
-                         chosen.weight_decay, chosen.nesterov, number == 1};
+void SGDOptions::update(const ParameterSlice& slice) const {
+  if (weight_decay != 0) slice.gradient.add_(slice.parameter, weight_decay);
+  if (momentum != 0) {
+    const at::Tensor& velocity = slice.state[0].mul_(momentum).add_(slice.gradient, slice.step > 1 ? 1 - dampening : 1);
+    nesterov ? slice.gradient.add_(velocity, momentum) : slice.gradient.copy_(velocity);
+  }
+  slice.parameter.sub_(slice.gradient, lr);
+}
+
+template <>
+std::optional<detail::FusedStep> detail::fused_step_of(const SGDOptions& rule, int64_t number) {
+  return SgdStep{rule.lr, rule.momentum, rule.dampening, rule.weight_decay, rule.nesterov, number == 1};
 }
 
 }  // namespace lockstep

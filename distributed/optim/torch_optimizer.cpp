@@ -6,8 +6,8 @@
 #include <torch/optim/lbfgs.h>
 
 #include <lockstep/core/trace.h>
-#include <lockstep/distributed/agreement.h>
-#include <lockstep/distributed/parallel/reducer.h>
+#include <lockstep/distributed/collectives/agreement.h>
+#include <lockstep/distributed/step/reducer.h>
 
 namespace lockstep {
 
@@ -20,7 +20,8 @@ void TorchOptimizer::check_parameters() {
   std::unordered_set<const c10::TensorImpl*> held;
   for (const auto& group : optimizer_->param_groups()) {
     for (const at::Tensor& parameter : group.params()) {
-      static_cast<void>(model_.detail_reducer()->slot_of(parameter));  // Any other tensor would get no gradient.
+      static_cast<void>(
+          model_.detail_reducer()->bindings().slot_of(parameter));  // Any other tensor would get no gradient.
       if (!held.insert(parameter.unsafeGetTensorImpl()).second) {
         detail::fail(
             "the optimizer holds a tied parameter twice, and would update it twice. Build it from the DataParallel's "

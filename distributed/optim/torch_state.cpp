@@ -12,7 +12,7 @@
 
 #include <lockstep/core/log.h>
 #include <lockstep/distributed/optim/torch_optimizer.h>
-#include <lockstep/distributed/parallel/reducer.h>
+#include <lockstep/distributed/step/reducer.h>
 
 namespace lockstep {
 namespace {
@@ -135,7 +135,7 @@ class Archive {
     for (const auto& [name, tensor] : model.named_parameters()) names.try_emplace(tensor.unsafeGetTensorImpl(), name);
     for (size_t group = 0; group < optimizer.param_groups().size(); ++group) {
       for (const at::Tensor& parameter : optimizer.param_groups()[group].params()) {
-        static_cast<void>(model.detail_reducer()->slot_of(parameter));  // It throws for any other tensor.
+        static_cast<void>(model.detail_reducer()->bindings().slot_of(parameter));  // It throws for any other tensor.
         members_.push_back({detail::state_key(names.at(parameter.unsafeGetTensorImpl()), ""), parameter, group});
       }
     }

@@ -12,18 +12,18 @@
 namespace lockstep::detail {
 namespace {
 
-thread_local const Figure* missing_weight = nullptr;
+thread_local const DeviceScalar* missing_weight = nullptr;
 
 }  // namespace
 
-UnweightedBackward::UnweightedBackward(const Figure* weight) : outer_(std::exchange(missing_weight, weight)) {}
+UnweightedBackward::UnweightedBackward(const DeviceScalar* weight) : outer_(std::exchange(missing_weight, weight)) {}
 
 UnweightedBackward::~UnweightedBackward() {
   missing_weight = outer_;
 }
 
 at::Tensor sum_gradients(const World& world, const at::Tensor& gradient) {
-  const Figure weight = missing_weight != nullptr ? *missing_weight : 1;
+  const DeviceScalar weight = missing_weight != nullptr ? *missing_weight : 1;
   const UnweightedBackward is_weighted(nullptr);
   at::Tensor sum = weight.times(gradient.detach()).contiguous();
   // On the CPU such a rank skips backward, which the others then report.
@@ -32,7 +32,7 @@ at::Tensor sum_gradients(const World& world, const at::Tensor& gradient) {
                       "a rank without weight takes part in a collective within backward(). Set holds_collectives");
   }
   world.all_reduce(sum.is_complex() ? at::view_as_real(sum) : sum);
-  (Figure(1) / weight).scale(sum);
+  (DeviceScalar(1) / weight).scale(sum);
   return sum;
 }
 

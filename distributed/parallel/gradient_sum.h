@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/distributed/parallel/figure.h>
+#include <lockstep/distributed/step/device_scalar.h>
 #include <lockstep/distributed/world.h>
 
 // Collectives within autograd. The backward pass of a model that holds collectives keeps the ranks' gradients in
@@ -11,13 +11,13 @@ namespace lockstep::detail {
 /// While it lives, this thread's gradients still lack `weight`, which must outlive it.
 class UnweightedBackward {
  public:
-  explicit UnweightedBackward(const Figure* weight);
+  explicit UnweightedBackward(const DeviceScalar* weight);
   UnweightedBackward(const UnweightedBackward&) = delete;
   UnweightedBackward& operator=(const UnweightedBackward&) = delete;
   ~UnweightedBackward();
 
  private:
-  const Figure* outer_;
+  const DeviceScalar* outer_;
 };
 
 /// The sum of the ranks' gradients, each as much as its rank's loss counts, in at least float32. A collective.

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include <lockstep/distributed/parallel/buckets.h>
+#include <lockstep/distributed/step/buckets.h>
 
 namespace lockstep::detail {
 

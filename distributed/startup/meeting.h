@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include <lockstep/distributed/layout.h>
+#include <lockstep/distributed/collectives/layout.h>
 #include <lockstep/distributed/startup/launch_info.h>
 #include <lockstep/distributed/startup/rendezvous.h>
 #include <lockstep/distributed/watchdog/channel.h>

@@ -4,88 +4,26 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <ranges>
+#include <csignal>
 #include <set>
 
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 
+#include <lockstep/core/environment.h>
+#include <lockstep/core/file.h>
 #include <lockstep/core/generators.h>
 #include <lockstep/core/log.h>
 #include <lockstep/core/random.h>
-#include <lockstep/distributed/startup/cores.h>
+#include <lockstep/core/stream.h>
+#include <lockstep/distributed/backends/link.h>
+#include <lockstep/distributed/gpu/platform.h>
+#include <lockstep/distributed/startup/sockets.h>
+#include <lockstep/distributed/startup/threads.h>
+#include <lockstep/kernels/kernels.h>
 
 namespace lockstep::detail {
-
-CoresByRank settle_cores(const LaunchInfo& launch, const Meeting& meeting, const std::vector<int>& numa_nodes) {
-  CoresByRank cores;
-  for (const Introduction& introduction : meeting.introductions()) {
-    const auto own = std::views::keys(introduction.cpus);
-    cores.emplace_back(own.begin(), own.end());
-  }
-  if (numa_nodes.empty() || launch.launcher != Launcher::Lockstep || process_variable("LOCKSTEP_BIND") != "cores") {
-    return cores;
-  }
-  const std::vector<int> neighbours = meeting.layout().neighbours_of(launch.rank);
-  std::map<int, std::vector<int>> cpus_of_core;
-  std::vector<int> gpu_nodes;
-  for (const int rank : neighbours) {
-    cpus_of_core.merge(std::map(meeting.introductions()[rank].cpus));
-    gpu_nodes.push_back(numa_nodes[rank]);
-  }
-  std::map<int, int> node_of_core;
-  for (const int node : std::set(gpu_nodes.begin(), gpu_nodes.end())) {
-    for (const auto& [core, cpus] : cpus_of_core) {
-      std::error_code unknown;
-      if (std::filesystem::exists(concat("/sys/devices/system/cpu/cpu", core, "/node", node), unknown))
-        node_of_core[core] = node;
-    }
-  }
-  const CoresByRank shares = cores_near_gpus(node_of_core, gpu_nodes);
-  if (shares.empty()) return cores;
-  // Where the GPUs crowd on few nodes, the cores that would stay idle are worth more than being near.
-  for (size_t local_rank = 0; local_rank < shares.size(); ++local_rank) {
-    if (4 * shares[local_rank].size() < 3 * cores[neighbours[local_rank]].size()) return cores;
-  }
-  for (size_t local_rank = 0; local_rank < shares.size(); ++local_rank)
-    cores[neighbours[local_rank]] = shares[local_rank];
-  std::vector<int> cpus;
-  for (const int core : cores[launch.rank]) std::ranges::copy(cpus_of_core.at(core), std::back_inserter(cpus));
-  bind_to(cpus);
-  return cores;
-}
-
-double set_thread_count(const LaunchInfo& launch, const Meeting& meeting, const CoresByRank& cores,
-                        c10::Device device) {
-  const std::vector<Introduction>& introductions = meeting.introductions();
-  CoresByRank on_machine{cores[launch.rank]};
-  for (int rank = 0; rank < launch.size; ++rank) {
-    if (rank != launch.rank && introductions[rank].machine == introductions[launch.rank].machine)
-      on_machine.push_back(cores[rank]);
-  }
-  std::optional<double> quota = cpu_quota();
-  if (quota) *quota /= static_cast<double>(meeting.layout().neighbours_of(launch.rank).size());
-  const double share = core_share(on_machine, 0, quota);
-  const int threads = threads_for(share);
-
-  if (const auto chosen = process_variable("OMP_NUM_THREADS")) {
-    if (launch.launcher == Launcher::Torchrun && chosen == "1" && threads > 1 && device.is_cpu() && launch.rank == 0) {
-      log::warning("OMP_NUM_THREADS is 1, as torchrun sets it, so this rank uses 1 of its ", threads,
-                   " cores. Start torchrun with OMP_NUM_THREADS=", threads);
-    }
-    return share;
-  }
-  at::set_num_threads(threads);
-  if (launch.launcher == Launcher::Mpirun && launch.rank == 0) {
-    // mpirun itself is not bound, so its cores are those that the job could have.
-    const int unbound = threads_for(core_share(std::vector(on_machine.size(), usable_cores(getppid())), 0, quota));
-    if (unbound > threads) {
-      log::warning("mpirun has bound this rank to ", threads, threads == 1 ? " core" : " cores", " of the ", unbound,
-                   " that it could use. Add '--map-by slot:PE=", unbound, "' or '--bind-to none' to mpirun's flags");
-    }
-  }
-  return share;
-}
+namespace {
 
 void configure_cuda_libraries(const WorldOptions& options) {
   if (options.cuda_tf32) {
@@ -95,6 +33,7 @@ void configure_cuda_libraries(const WorldOptions& options) {
   if (options.cuda_autotune) at::globalContext().setBenchmarkCuDNN(true);
 }
 
+/// Its own MALLOC_ variables win.
 void keep_freed_memory() {
 #ifdef __GLIBC__
   if (!process_variable("MALLOC_MMAP_THRESHOLD_")) mallopt(M_MMAP_THRESHOLD, 32 << 20);  // glibc's largest
@@ -102,6 +41,7 @@ void keep_freed_memory() {
 #endif
 }
 
+/// cuDNN's recurrent layers give one at every forward pass of a wrapped model.
 void print_warnings_once() {
   class OnceOnly final : public c10::WarningHandler {
     void process(const c10::Warning& warning) override {
@@ -119,14 +59,55 @@ void print_warnings_once() {
   c10::WarningUtils::set_warning_handler(handler);
 }
 
-void remove_openmp_marker() {
+/// LLVM's OpenMP looks for a second copy of itself with a file in /dev/shm, which a kill would leave.
+void remove_openmp_file() {
   at::get_num_threads();  // OpenMP makes the file when it starts.
   shm_unlink(concat("/__KMP_REGISTERED_LIB_", getpid(), '_', getuid()).c_str());
 }
 
-void seed_generators(uint64_t seed, int rank, c10::Device device) {
-  for (const c10::Device drawn : random_devices(device))
-    seed_generator(drawn, rank == 0 ? seed : derive_seed(seed, rank));
+/// That of each rank's GPU, or none on CPUs. A collective.
+std::vector<int> numa_nodes_of(Meeting& meeting, c10::Device device) {
+  std::vector<int> nodes;
+  if (device.is_cpu()) return nodes;
+  for (const std::string& node : meeting.all_gather(concat(gpu_platform()->numa_node(device.index())))) {
+    nodes.push_back(static_cast<int>(parse_integer(node).value_or(-1)));
+  }
+  return nodes;
+}
+
+}  // namespace
+
+void prepare_process(const LaunchInfo& launch, const WorldOptions& options) {
+  const ProcessSetup& wanted = options.process;
+  may_ignore_signals = wanted.ignore_signals;
+  if (wanted.set_threads) remove_openmp_file();
+  if (wanted.set_variables && gpu_platform()) gpu_platform()->set_variables();
+  if (wanted.set_variables && (launch.launcher == Launcher::Mpirun || options.backend == Backend::Mpi)) {
+    set_mpi_variables();
+  }
+  if (launch.size == 1) return;
+  if (wanted.raise_file_limit) raise_file_limit();
+  ignore_unless_handled(SIGPIPE);  // Gloo writes to its sockets without MSG_NOSIGNAL.
+}
+
+double set_up_process(const LaunchInfo& launch, Meeting& meeting, c10::Device device, const WorldOptions& options) {
+  const ProcessSetup& wanted = options.process;
+  const std::vector<int> numa_nodes = numa_nodes_of(meeting, device);
+  const CoresByRank cores = wanted.set_threads ? bind_near_gpus(launch, meeting, numa_nodes) : cores_at_start(meeting);
+  use_device(device);
+  configure_cuda_libraries(options);
+  if (wanted.filter_warnings && !device.is_cpu()) print_warnings_once();
+  if (wanted.tune_allocator) keep_freed_memory();
+  if (wanted.replace_kernels) replace_kernels();
+  if (wanted.set_threads) set_thread_count(launch, meeting, cores, device);
+  return own_core_share(launch, meeting, cores);
+}
+
+void seed_generators(const WorldOptions& options, int rank, c10::Device device) {
+  if (!options.process.seed_generators) return;
+  for (const c10::Device drawn : random_devices(device)) {
+    seed_generator(drawn, rank == 0 ? options.seed : derive_seed(options.seed, rank));
+  }
 }
 
 }  // namespace lockstep::detail

@@ -11,7 +11,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <csignal>
 #include <memory>
 #include <thread>
 
@@ -191,12 +190,11 @@ std::vector<std::string> rank_addresses(const std::vector<std::string>& addresse
   return ranked;
 }
 
-void prepare_for_connections() {
+void raise_file_limit() {
   if (rlimit limit{}; getrlimit(RLIMIT_NOFILE, &limit) == 0) {
     limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 65536));
     setrlimit(RLIMIT_NOFILE, &limit);
   }
-  ignore_unless_handled(SIGPIPE);  // Gloo writes to its sockets without MSG_NOSIGNAL.
 }
 
 }  // namespace lockstep::detail

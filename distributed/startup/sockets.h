@@ -51,7 +51,7 @@ std::vector<Interface> network_interfaces();
 /// shared subnet first, and none that both machines have (as they do Docker's bridge).
 std::vector<std::string> rank_addresses(const std::vector<std::string>& addresses, const std::vector<Interface>& own);
 
-/// Lets a rank hold a connection to each of hundreds of others, and survive writing to one that has died.
-void prepare_for_connections();
+/// Lets a rank hold a connection to each of hundreds of others.
+void raise_file_limit();
 
 }  // namespace lockstep::detail

@@ -27,7 +27,7 @@ Failure Health::raise(const Alarm& alarm) {
   std::unique_lock lock(mutex_);
   if (!alarm_) alarm_ = alarm;
   wake();
-  settled_.wait(lock, [&] { return failed() || !watched_; });
+  verdict_reached_.wait(lock, [&] { return failed() || !watched_; });
   const int thrower = alarm.kind == Alarm::Kind::Threw ? alarm.rank : -1;
   conclude_locked({.verdict = {.cause = alarm.text, .thrower = thrower}, .message = alarm.text, .announces = true});
   return failure_;
@@ -55,7 +55,7 @@ std::optional<Failure> Health::failure() const {
 void Health::set_watched(bool watched) {
   const std::scoped_lock lock(mutex_);
   watched_ = watched;
-  settled_.notify_all();
+  verdict_reached_.notify_all();
 }
 
 Activity Health::activity() const {
@@ -78,7 +78,7 @@ void Health::conclude_locked(Failure failure) {
   failure_ = std::move(failure);  // It never changes again, so readers need only see the flag.
   failed_.store(true, std::memory_order_release);
   for (const auto& action : std::exchange(actions_, {})) action();
-  settled_.notify_all();
+  verdict_reached_.notify_all();
 }
 
 void Health::wake() const {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include <lockstep/core/file.h>
-#include <lockstep/distributed/call.h>
+#include <lockstep/distributed/collectives/call.h>
 #include <lockstep/distributed/watchdog/diagnosis.h>
 
 namespace lockstep::detail {
@@ -73,7 +73,7 @@ class Health {
   void conclude_locked(Failure failure);
 
   mutable std::mutex mutex_;
-  std::condition_variable settled_;
+  std::condition_variable verdict_reached_;
   std::atomic<bool> failed_ = false;
   bool watched_ = false;
   Activity activity_;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <span>
 
-#include <lockstep/distributed/agreement.h>
+#include <lockstep/distributed/collectives/agreement.h>
 
 namespace lockstep::detail {
 

@@ -6,7 +6,7 @@ namespace {
 /// A batch for a GPU, as its loading thread leaves it.
 struct Loaded {
   std::shared_ptr<void> batch;
-  Marker made;  ///< Of the tensors that the dataset made on the GPU, on that thread's stream.
+  StreamEvent made;  ///< Of the tensors that the dataset made on the GPU, on that thread's stream.
 };
 
 Prefetcher::Make with_pinning(Prefetcher::Make load, const Delivery::Route& route) {
@@ -19,7 +19,7 @@ Prefetcher::Make with_pinning(Prefetcher::Make load, const Delivery::Route& rout
       is_on_gpu = is_on_gpu || !tensor.is_cpu();
       tensor = pinned_copy(tensor);
     });
-    return std::make_shared<Loaded>(Loaded{std::move(batch), is_on_gpu ? Marker(route.device) : Marker()});
+    return std::make_shared<Loaded>(Loaded{std::move(batch), is_on_gpu ? StreamEvent(route.device) : StreamEvent()});
   };
 }
 
@@ -39,7 +39,7 @@ Delivery::Upload Delivery::start_upload() {
     route_.for_each_tensor(started.batch.get(), [&](at::Tensor& tensor) {
       if (tensor.is_cpu()) tensor = tensor.to(route_.device, tensor.scalar_type(), /*non_blocking=*/true);
     });
-    started.arrived = Marker(route_.device);
+    started.arrived = StreamEvent(route_.device);
   } catch (...) {
     started.error = std::current_exception();
   }

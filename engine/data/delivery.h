@@ -31,7 +31,7 @@ class Delivery {
  private:
   struct Upload {
     std::shared_ptr<void> batch;
-    Marker arrived;
+    StreamEvent arrived;
     std::exception_ptr error;
   };
 

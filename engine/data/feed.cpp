@@ -9,7 +9,7 @@ namespace lockstep::detail {
 void Feed::connect(std::unique_ptr<Source> source, const std::optional<World>& world) {
   constexpr int64_t kUnknown = -1;
   own_length_ = source->length().value_or(kUnknown);
-  // Even a lone rank passes the gate here, so that a run inside a rank-0 handler is refused at any rank count.
+  // Even a lone rank makes a checked call here, so that a run inside a rank-0 handler is refused at any rank count.
   const std::vector<int64_t> lengths =
       world ? world->labelled("the start of an engine's run").all_gather(own_length_) : std::vector{own_length_};
   const auto [shortest, longest] = std::ranges::minmax(lengths);

@@ -11,8 +11,8 @@
 #include <lockstep/core/large_tensor.h>
 #include <lockstep/core/log.h>
 #include <lockstep/core/random.h>
-#include <lockstep/distributed/agreement.h>
-#include <lockstep/distributed/dispatch.h>
+#include <lockstep/distributed/collectives/agreement.h>
+#include <lockstep/distributed/collectives/dispatch.h>
 
 namespace lockstep::detail {
 namespace {
@@ -30,8 +30,8 @@ StateDict save_generators(const World& world) {
   return state;
 }
 
-std::map<std::string, TrackedState> parts_of(EngineBase& engine) {
-  std::map<std::string, TrackedState> parts = engine.detail_hooks().tracked;
+std::map<std::string, EngineBase::TrackedState> parts_of(EngineBase& engine) {
+  std::map<std::string, EngineBase::TrackedState> parts = engine.tracked_states();
   parts[kEnginePart] = {[&] { return engine.state_dict(); },
                         [&](const StateDict& saved) { engine.load_state_dict(saved); }};
   return parts;
@@ -90,7 +90,7 @@ std::string on_rank_zero_for_all(const World& world, const std::function<std::st
 }
 
 void check_run_can_be_saved(EngineBase& engine, const World& world) {
-  const auto& tracked = engine.detail_hooks().tracked;
+  const auto& tracked = engine.tracked_states();
   if (const auto other = find_dissent(world.labelled("the Checkpointer's check"), join(std::views::keys(tracked)))) {
     fail("rank ", other->rank, " tracks [", other->text, "] for checkpoints, but rank 0 tracks [",
          other->text_of_rank_zero, "]. Attach and track objects with state on every rank");
@@ -120,8 +120,8 @@ std::function<void()> remember_run(EngineBase& engine, const World& world) {
     const std::string bytes = world.rank() == 0 ? EncodedSafetensors(snapshot.at(name).contents()).bytes() : "";
     return StateDict(decode_safetensors(world.broadcast(bytes)));
   };
-  std::vector<std::pair<TrackedState, StateDict>> parts;
-  for (const auto& [name, part] : engine.detail_hooks().tracked) parts.emplace_back(part, receive(name));
+  std::vector<std::pair<EngineBase::TrackedState, StateDict>> parts;
+  for (const auto& [name, part] : engine.tracked_states()) parts.emplace_back(part, receive(name));
   return [parts = std::move(parts), generators = receive(kGeneratorsPart), world] {
     for (const auto& [part, state] : parts) part.load(state);
     restore_generators(generators, world, 0);
@@ -132,7 +132,7 @@ StateDict restore_run(EngineBase& engine, const World& world, const std::filesys
   const Manifest manifest =
       decode_manifest(on_rank_zero_for_all(world, [&] { return encode_manifest(read_manifest(path)); }));
   StateDict generators;
-  std::map<std::string, TrackedState> parts = parts_of(engine);
+  std::map<std::string, EngineBase::TrackedState> parts = parts_of(engine);
   parts[kGeneratorsPart].load = [&](const StateDict& saved) { generators = saved; };
 
   std::vector<std::string> problems;

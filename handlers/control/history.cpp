@@ -8,19 +8,20 @@ using detail::fail;
 
 void History::attach_to(EngineBase& engine) & {
   state_ = &engine.state();
-  detail::EngineHooks& hooks = engine.detail_hooks();
+  EngineHooks& hooks = engine.hooks();
   // Before Started, whose handlers may run a watched evaluator.
   hooks.before_run.emplace_back([this](EngineBase& running) {
     if (running.state().iteration == 0) series_.clear();
   });
   // Once for the handlers that follow, and again after all of them but before a checkpoint.
   engine.on(Event::EpochCompleted, "History", [this] { record(*state_, ""); });
-  hooks.at_boundary.emplace(hooks.at_boundary.begin(), [this](EngineBase& running, const detail::Boundary& boundary) {
-    using After = detail::Boundary::After;
-    // A run that ends before an epoch's first iteration still holds the metrics of the epoch before.
-    const bool ends_within_epoch = boundary.after == After::Run && running.state().iteration_in_epoch > 0;
-    if (boundary.after == After::Epoch || ends_within_epoch) record(running.state(), "");
-  });
+  hooks.at_boundary.emplace(
+      hooks.at_boundary.begin(), [this](EngineBase& running, const EngineHooks::Boundary& boundary) {
+        using After = EngineHooks::Boundary::After;
+        // A run that ends before an epoch's first iteration still holds the metrics of the epoch before.
+        const bool ends_within_epoch = boundary.after == After::Run && running.state().iteration_in_epoch > 0;
+        if (boundary.after == After::Epoch || ends_within_epoch) record(running.state(), "");
+      });
 }
 
 void History::watch(EngineBase& evaluator, const std::string& prefix) & {

@@ -19,7 +19,7 @@ void check(const RateFinderOptions& options, EngineBase& trainer) {
   if (!(options.smoothing >= 0 && options.smoothing < 1))
     fail("find_learning_rate's smoothing must be from 0 to below 1, not ", options.smoothing);
   if (!(options.divergence > 1)) fail("find_learning_rate's divergence must be more than 1, not ", options.divergence);
-  if (trainer.optimizer() == nullptr || trainer.detail_hooks().tracked.empty()) {
+  if (trainer.optimizer() == nullptr || trainer.tracked_states().empty()) {
     fail(
         "find_learning_rate needs an engine that has had set_optimizer, and that tracks the model and the optimizer so "
         "that they can be put back");

@@ -15,7 +15,7 @@ constexpr int64_t kNever = INT64_MAX;
 }  // namespace
 
 void StopOnNan::attach_run_handlers(EngineBase& engine) {
-  const auto settle = [this] {
+  const auto is_finite_so_far = [this] {
     read_pending(std::exchange(pending_, std::nullopt));
     return first_own_ == kNever;
   };
@@ -24,11 +24,11 @@ void StopOnNan::attach_run_handlers(EngineBase& engine) {
     first_own_ = kNever;
     diverged_at_.reset();
   });
-  engine.on(Event::Completed, "StopOnNan", [this, settle](const EngineBase& running) {
-    settle();
+  engine.on(Event::Completed, "StopOnNan", [this, is_finite_so_far](const EngineBase& running) {
+    is_finite_so_far();
     report(running);
   });
-  engine.detail_hooks().is_fit_to_save.emplace_back(settle);
+  engine.hooks().is_fit_to_save.emplace_back(is_finite_so_far);
 }
 
 void StopOnNan::inspect(EngineBase& engine, const Values& values) {
@@ -49,7 +49,7 @@ void StopOnNan::inspect(EngineBase& engine, const Values& values) {
   if (on_gpu.defined()) {
     const at::Tensor pinned = at::empty({}, at::dtype(at::kBool).pinned_memory(true));
     pinned.copy_(on_gpu, /*non_blocking=*/true);
-    latest = Pending{iteration, pinned, detail::Marker(on_gpu.device())};
+    latest = Pending{iteration, pinned, detail::StreamEvent(on_gpu.device())};
   }
   read_pending(std::exchange(pending_, std::move(latest)));
   if (!is_finite) first_own_ = std::min(first_own_, iteration);

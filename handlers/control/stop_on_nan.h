@@ -59,7 +59,7 @@ class StopOnNan {
   struct Pending {
     int64_t iteration;
     at::Tensor is_finite;
-    detail::Marker arrived;
+    detail::StreamEvent arrived;
   };
 
   void attach_run_handlers(EngineBase& engine);

@@ -39,7 +39,7 @@ void TimeLimit::count_time(const EngineBase& engine) {
 
 void TimeLimit::stop_if_due(EngineBase& engine) const {
   // Stopping within a step would cut it short, and a resumed run would differ from an uninterrupted one.
-  if (used_ < limit_ || !engine.detail_hooks().is_between_steps()) return;
+  if (used_ < limit_ || !engine.hooks().is_between_steps()) return;
   log::info("Stopping after iteration ", engine.state().iteration, ": the time limit of ", limit_.count(), " s is up");
   engine.terminate();
 }

@@ -32,7 +32,7 @@ WeightAverage::WeightAverage(DataParallelBase model, WeightAverageOptions option
 
 void WeightAverage::attach_to(EngineBase& trainer) & {
   // Before Started, whose handlers may already evaluate.
-  trainer.detail_hooks().after_restoring.emplace_back([this](EngineBase& running) {
+  trainer.hooks().after_restoring.emplace_back([this](EngineBase& running) {
     if (running.state().iteration == 0 || !has_history_) restart();
   });
   const Trigger when = options_.update ? *options_.update : detail::step_event(trainer, "WeightAverage", "update");

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include <lockstep/distributed/dispatch.h>
+#include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/engine/engine_base.h>
 #include <lockstep/handlers/checkpoint/saving_event.h>
 #include <lockstep/handlers/loggers/delivery/session.h>
@@ -25,7 +25,7 @@ void Logger::attach_to(EngineBase& trainer) const {
   if (!session_) return;
   using Stage = detail::LogSession::TrainerStage;
   session_->set_trainer_stage(Stage::Attached);
-  trainer.detail_hooks().before_run.emplace_back(
+  trainer.hooks().before_run.emplace_back(
       [session = session_](EngineBase& /*engine*/) { session->set_trainer_stage(Stage::Run); });
   trainer.on(Event::Started, "Logger",
              [session = session_](const EngineBase& engine) { session->start(engine.state().resumed); });

@@ -21,18 +21,18 @@ RunningAverage::RunningAverage(double alpha, std::unique_ptr<Metric> source)
 }
 
 void RunningAverage::reset() {
-  settled_.reset();
+  combined_.reset();
   pending_.clear();
 }
 
-void RunningAverage::detail_take(const at::Tensor& predictions, const at::Tensor& targets) {
+void RunningAverage::take_batch(const at::Tensor& predictions, const at::Tensor& targets) {
   source_->update(predictions, targets);
   pending_.push_back(std::exchange(source_->totals_, {}));
 }
 
-void RunningAverage::detail_bind(EngineBase& engine, const std::string& name) {
-  MetricBase::detail_bind(engine, name);
-  detail_bind_part(*source_, engine, name);
+void RunningAverage::bind_to_engine(EngineBase& engine, const std::string& name) {
+  MetricBase::bind_to_engine(engine, name);
+  bind_part_to_engine(*source_, engine, name);
 }
 
 at::Tensor RunningAverage::advance(const std::optional<World>& world) const {
@@ -50,7 +50,7 @@ at::Tensor RunningAverage::advance(const std::optional<World>& world) const {
     }
   }
 
-  at::Tensor average = settled_;
+  at::Tensor average = combined_;
   for (size_t batch = 0; batch < pending_.size(); ++batch) {
     std::vector<TensorMap> totals;
     totals.reserve(ranks.size());
@@ -62,8 +62,8 @@ at::Tensor RunningAverage::advance(const std::optional<World>& world) const {
       continue;
     }
   }
-  if (world && world->size() == detail_engine_world().value_or(*world).size()) {
-    settled_ = average;
+  if (world && world->size() == engine_world().value_or(*world).size()) {
+    combined_ = average;
     pending_.clear();
   }
   return average;
@@ -84,13 +84,13 @@ MetricValue RunningAverage::compute_local() const {
 
 StateDict RunningAverage::state_dict() const {
   StateDict state;
-  if (const at::Tensor average = advance(detail_engine_world()); average.defined()) state.set("average", average);
+  if (const at::Tensor average = advance(engine_world()); average.defined()) state.set("average", average);
   return state;
 }
 
 void RunningAverage::load_state_dict(const StateDict& state) {
   reset();
-  if (state.contains("average")) settled_ = state.get<at::Tensor>("average").clone();
+  if (state.contains("average")) combined_ = state.get<at::Tensor>("average").clone();
 }
 
 }  // namespace lockstep

@@ -45,9 +45,9 @@ class RunningAverage final : public MetricBase {
  private:
   RunningAverage(double alpha, std::unique_ptr<Metric> source);
 
-  void detail_take(const at::Tensor& predictions, const at::Tensor& targets) override;
-  void detail_bind(EngineBase& engine, const std::string& name) override;
-  [[nodiscard]] MetricUsage detail_default_usage() const override { return MetricUsage::running(); }
+  void take_batch(const at::Tensor& predictions, const at::Tensor& targets) override;
+  void bind_to_engine(EngineBase& engine, const std::string& name) override;
+  [[nodiscard]] MetricUsage default_metric_usage() const override { return MetricUsage::running(); }
 
   /// The average after the pending batches of `world`, or of this rank. Undefined if there has been no sample.
   [[nodiscard]] at::Tensor advance(const std::optional<World>& world) const;
@@ -57,7 +57,7 @@ class RunningAverage final : public MetricBase {
   std::unique_ptr<Metric> source_;
 
   // Reading moves batches from the second into the first, which does not change the value.
-  mutable at::Tensor settled_;
+  mutable at::Tensor combined_;
   mutable std::vector<detail::Totals> pending_;
 };
 

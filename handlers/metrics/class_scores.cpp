@@ -40,12 +40,13 @@ at::Tensor ClassCounts::Formula::operator()(const at::Tensor& counts) const {
 }
 
 at::Tensor ClassCounts::count(const Decisions& decisions, int64_t axis) {
-  const auto tally = [&](const at::Tensor& labels, const at::Tensor& holds) {
+  const auto count_by_class = [&](const at::Tensor& labels, const at::Tensor& holds) {
     return decisions.task == Task::Multilabel ? labels.mul(holds).sum(axis)
                                               : count_by_index(labels, holds, decisions.classes);
   };
-  return at::stack({tally(decisions.targets, decisions.counted), tally(decisions.guesses, decisions.decided),
-                    tally(decisions.targets, decisions.right())});
+  return at::stack({count_by_class(decisions.targets, decisions.counted),
+                    count_by_class(decisions.guesses, decisions.decided),
+                    count_by_class(decisions.targets, decisions.right())});
 }
 
 ClassScore::ClassScore(const std::string& kind, Formula formula, const ClassScoreOptions& options,

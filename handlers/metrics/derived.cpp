@@ -6,13 +6,13 @@ void DerivedMetric::reset() {
   for (const auto& part : parts_) part->reset();
 }
 
-void DerivedMetric::detail_take(const at::Tensor& predictions, const at::Tensor& targets) {
+void DerivedMetric::take_batch(const at::Tensor& predictions, const at::Tensor& targets) {
   for (const auto& part : parts_) part->update(predictions, targets);
 }
 
-void DerivedMetric::detail_bind(EngineBase& engine, const std::string& name) {
-  MetricBase::detail_bind(engine, name);
-  for (const auto& part : parts_) detail_bind_part(*part, engine, name);
+void DerivedMetric::bind_to_engine(EngineBase& engine, const std::string& name) {
+  MetricBase::bind_to_engine(engine, name);
+  for (const auto& part : parts_) bind_part_to_engine(*part, engine, name);
 }
 
 MetricValue DerivedMetric::apply(const std::function<MetricValue(const MetricBase&)>& read) const {

@@ -38,8 +38,8 @@ class DerivedMetric final : public MetricBase {
     };
   }
 
-  void detail_take(const at::Tensor& predictions, const at::Tensor& targets) override;
-  void detail_bind(EngineBase& engine, const std::string& name) override;
+  void take_batch(const at::Tensor& predictions, const at::Tensor& targets) override;
+  void bind_to_engine(EngineBase& engine, const std::string& name) override;
   [[nodiscard]] MetricValue apply(const std::function<MetricValue(const MetricBase&)>& read) const;
 
   OfValues function_;

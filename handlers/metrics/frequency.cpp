@@ -4,8 +4,8 @@
 
 namespace lockstep {
 
-void Frequency::detail_bind(EngineBase& engine, const std::string& name) {
-  Metric::detail_bind(engine, name);
+void Frequency::bind_to_engine(EngineBase& engine, const std::string& name) {
+  Metric::bind_to_engine(engine, name);
   engine.on(Event::Started | Event::EpochStarted | Event::Interrupt, name, [this] { lap_start_.reset(); });
   engine.on(Event::GetBatchStarted, name, [this](EngineBase& running) {
     if (!lap_start_) lap_start_ = running.now();
@@ -16,11 +16,11 @@ void Frequency::detail_bind(EngineBase& engine, const std::string& name) {
   });
 }
 
-void Frequency::detail_take(const at::Tensor& count, const at::Tensor& targets) {
-  if (!detail_engine_world()) detail::fail("Frequency needs an engine's clock, so attach it to one");
-  Metric::detail_take(count, targets);
+void Frequency::take_batch(const at::Tensor& count, const at::Tensor& targets) {
+  if (!engine_world()) detail::fail("Frequency needs an engine's clock, so attach it to one");
+  Metric::take_batch(count, targets);
   // Time passes for a rank with no samples too. The ranks' shares add up to their mean.
-  add("seconds", lap_.count() / detail_engine_world()->size());
+  add("seconds", lap_.count() / engine_world()->size());
   add("count", 0);
 }
 

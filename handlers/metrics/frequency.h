@@ -14,11 +14,11 @@ class Frequency final : public Metric {
   Frequency() : Metric("Frequency") {}
 
  private:
-  void detail_take(const at::Tensor& count, const at::Tensor& targets) override;
+  void take_batch(const at::Tensor& count, const at::Tensor& targets) override;
   void accumulate(const at::Tensor& count, const at::Tensor& targets) override;
   [[nodiscard]] MetricValue finish(const TensorMap& totals) const override;
-  void detail_bind(EngineBase& engine, const std::string& name) override;
-  [[nodiscard]] MetricUsage detail_default_usage() const override { return {.publish = Event::IterationCompleted}; }
+  void bind_to_engine(EngineBase& engine, const std::string& name) override;
+  [[nodiscard]] MetricUsage default_metric_usage() const override { return {.publish = Event::IterationCompleted}; }
 
   std::optional<Seconds> lap_start_;  ///< Empty while the engine does anything but iterate.
   Seconds lap_{0};                    ///< The latest iteration, from the end of the one before.

@@ -38,7 +38,7 @@ bool detail::are_alike(const at::Tensor& predictions, const at::Tensor& targets)
                                has_extra_one(targets, predictions));
 }
 
-void Metric::detail_take(const at::Tensor& predictions, const at::Tensor& targets) {
+void Metric::take_batch(const at::Tensor& predictions, const at::Tensor& targets) {
   if (predictions.defined() && predictions.numel() > 0) {
     accumulate(predictions, targets);
   } else if (targets.defined() && targets.dim() > 0 && targets.numel() > 0) {
@@ -127,14 +127,14 @@ MetricValue Metric::compute_local() const {
 }
 
 StateDict Metric::state_dict() const {
-  if (!detail_engine_world()) return StateDict({.tensors = totals_.saved()});
+  if (!engine_world()) return StateDict({.tensors = totals_.saved()});
   return StateDict(
-      {.tensors = merge(detail::gather_tensors(detail_engine_world()->labelled(name()), totals_.saved())).saved()});
+      {.tensors = merge(detail::gather_tensors(engine_world()->labelled(name()), totals_.saved())).saved()});
 }
 
 void Metric::load_state_dict(const StateDict& state) {
   reset();
-  if (!detail_engine_world() || detail_engine_world()->rank() == 0) totals_.absorb(state.contents().tensors);
+  if (!engine_world() || engine_world()->rank() == 0) totals_.absorb(state.contents().tensors);
 }
 
 }  // namespace lockstep

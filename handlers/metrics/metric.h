@@ -65,7 +65,7 @@ class Metric : public MetricBase {
   [[noreturn]] void fail_on_shapes(const std::string& wanted, const at::Tensor& predictions,
                                    const at::Tensor& targets) const;
 
-  void detail_take(const at::Tensor& predictions, const at::Tensor& targets) override;
+  void take_batch(const at::Tensor& predictions, const at::Tensor& targets) override;
 
  private:
   friend class RunningAverage;

@@ -16,17 +16,17 @@ MetricUsage MetricUsage::running(const Triggers& publish) {
 
 void MetricBase::update(const at::Tensor& predictions, const at::Tensor& targets) {
   const c10::NoGradGuard no_grad;
-  detail_take(predictions, targets);
+  take_batch(predictions, targets);
 }
 
-void MetricBase::detail_bind(EngineBase& engine, const std::string& name) {
+void MetricBase::bind_to_engine(EngineBase& engine, const std::string& name) {
   if (world_) detail::fail(name_, " is already attached. Attach a new one as ", quote(name));
   name_ = "the metric " + quote(name);
   world_ = engine.world() ? *engine.world() : World::alone();
 }
 
 void MetricBase::attach_handlers(EngineBase& engine, const std::string& name, const MetricUsage& usage, Reader read) {
-  detail_bind(engine, name);
+  bind_to_engine(engine, name);
   engine.on(Event::Started, name, [this](EngineBase& running) {
     if (!running.state().resumed) reset();
   });

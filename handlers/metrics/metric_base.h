@@ -63,7 +63,7 @@ class MetricBase {
   void attach_to(Engine<Batch, Output>& engine, const std::string& name, Select select,
                  const std::optional<MetricUsage>& usage = {}) & {
     attach_handlers(
-        engine, name, usage.value_or(detail_default_usage()), [select = std::move(select)](EngineBase& running) {
+        engine, name, usage.value_or(default_metric_usage()), [select = std::move(select)](EngineBase& running) {
           return detail::predictions_and_targets(select(static_cast<Engine<Batch, Output>&>(running).output()));
         });
   }
@@ -81,18 +81,18 @@ class MetricBase {
   [[nodiscard]] const std::string& name() const { return name_; }
 
   /// The ranks of its engine. Empty until it is attached.
-  [[nodiscard]] const std::optional<World>& detail_engine_world() const { return world_; }
+  [[nodiscard]] const std::optional<World>& engine_world() const { return world_; }
 
   /// Called without gradients, for every batch, also one with no samples.
-  virtual void detail_take(const at::Tensor& predictions, const at::Tensor& targets) = 0;
+  virtual void take_batch(const at::Tensor& predictions, const at::Tensor& targets) = 0;
 
   /// Called on attaching, before the handlers that update it are added.
-  virtual void detail_bind(EngineBase& engine, const std::string& name);
-  static void detail_bind_part(MetricBase& part, EngineBase& engine, const std::string& name) {
-    part.detail_bind(engine, name);
+  virtual void bind_to_engine(EngineBase& engine, const std::string& name);
+  static void bind_part_to_engine(MetricBase& part, EngineBase& engine, const std::string& name) {
+    part.bind_to_engine(engine, name);
   }
 
-  [[nodiscard]] virtual MetricUsage detail_default_usage() const { return {}; }
+  [[nodiscard]] virtual MetricUsage default_metric_usage() const { return {}; }
 
  private:
   using Reader = std::function<std::pair<at::Tensor, at::Tensor>(EngineBase&)>;

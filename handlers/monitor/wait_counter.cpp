@@ -8,7 +8,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-struct Tally {
+struct Waits {
   std::atomic<int64_t> count = 0;
   std::atomic<Clock::rep> ticks = 0;
   std::atomic<int64_t> active = 0;
@@ -16,31 +16,31 @@ struct Tally {
 
 class Backend final : public c10::monitor::detail::WaitCounterBackendIf {
  public:
-  explicit Backend(Tally& tally) : tally_(tally) {}
+  explicit Backend(Waits& waits) : waits_(waits) {}
 
   intptr_t start(Clock::time_point now) noexcept override {
-    ++tally_.active;
+    ++waits_.active;
     return now.time_since_epoch().count();
   }
 
   void stop(Clock::time_point now, intptr_t started) noexcept override {
-    tally_.ticks += now.time_since_epoch().count() - started;
-    ++tally_.count;
-    --tally_.active;
+    waits_.ticks += now.time_since_epoch().count() - started;
+    ++waits_.count;
+    --waits_.active;
   }
 
  private:
-  Tally& tally_;
+  Waits& waits_;
 };
 
 /// LibTorch keeps no totals. It reports each wait to the back ends that were registered when the counter was made.
-class Tallies final : public c10::monitor::detail::WaitCounterBackendFactoryIf {
+class WaitRegistry final : public c10::monitor::detail::WaitCounterBackendFactoryIf {
  public:
   /// LibTorch owns it, and never frees it.
-  static Tallies& registered() {
-    static Tallies* const instance = [] {
-      auto owned = std::make_unique<Tallies>();
-      Tallies* const address = owned.get();
+  static WaitRegistry& registered() {
+    static WaitRegistry* const instance = [] {
+      auto owned = std::make_unique<WaitRegistry>();
+      WaitRegistry* const address = owned.get();
       c10::monitor::detail::registerWaitCounterBackend(std::move(owned));
       return address;
     }();
@@ -49,23 +49,24 @@ class Tallies final : public c10::monitor::detail::WaitCounterBackendFactoryIf {
 
   std::unique_ptr<c10::monitor::detail::WaitCounterBackendIf> create(std::string_view name) noexcept override {
     const std::scoped_lock lock(mutex_);
-    return std::make_unique<Backend>(tallies_[std::string(name)]);
+    return std::make_unique<Backend>(waits_by_name_[std::string(name)]);
   }
 
   std::map<std::string, WaitTotals> read() {
     const std::scoped_lock lock(mutex_);
     std::map<std::string, WaitTotals> totals;
-    for (const auto& [name, tally] : tallies_) totals[name] = {tally.count, Clock::duration(tally.ticks), tally.active};
+    for (const auto& [name, waits] : waits_by_name_)
+      totals[name] = {waits.count, Clock::duration(waits.ticks), waits.active};
     return totals;
   }
 
  private:
   std::mutex mutex_;
-  std::map<std::string, Tally> tallies_;
+  std::map<std::string, Waits> waits_by_name_;
 };
 
 c10::monitor::WaitCounterHandle counted_handle(std::string_view name) {
-  Tallies::registered();
+  WaitRegistry::registered();
   return c10::monitor::WaitCounterHandle(name);
 }
 
@@ -78,7 +79,7 @@ WaitTotals WaitCounter::totals() const {
 }
 
 std::map<std::string, WaitTotals> wait_totals() {
-  return Tallies::registered().read();
+  return WaitRegistry::registered().read();
 }
 
 }  // namespace lockstep::monitor

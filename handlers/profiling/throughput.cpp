@@ -5,7 +5,7 @@
 
 namespace lockstep {
 
-using After = detail::Boundary::After;
+using After = EngineHooks::Boundary::After;
 using detail::fixed;
 
 Throughput::Throughput(ThroughputOptions options) : options_(options) {
@@ -17,8 +17,9 @@ Throughput::Throughput(ThroughputOptions options) : options_(options) {
 
 void Throughput::attach_to(EngineBase& engine) & {
   engine.time_iterations();
-  engine.detail_hooks().at_boundary.emplace_back(
-      [this](const EngineBase& running, const detail::Boundary& boundary) { read(running.state(), boundary.after); });
+  engine.hooks().at_boundary.emplace_back([this](const EngineBase& running, const EngineHooks::Boundary& boundary) {
+    read(running.state(), boundary.after);
+  });
 }
 
 void Throughput::read(const State& state, After after) {

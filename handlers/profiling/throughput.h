@@ -50,7 +50,7 @@ class Throughput {
     [[nodiscard]] std::string describe() const;
   };
 
-  void read(const State& state, detail::Boundary::After after);
+  void read(const State& state, EngineHooks::Boundary::After after);
   [[nodiscard]] Stretch whole() const { return {latest_.iteration > warm_.iteration ? warm_ : first_, latest_}; }
 
   ThroughputOptions options_;

@@ -43,11 +43,11 @@ class TimeProfiler::Recorder final : public Observer {
   void attach_to(EngineBase& engine) {
     state_ = &engine.state();
     engine.detail_handlers().observers.push_back(this);
-    EngineHooks& hooks = engine.detail_hooks();
+    EngineHooks& hooks = engine.hooks();
     hooks.before_run.emplace_back([this](EngineBase& running) { start(running); });
-    hooks.at_boundary.emplace_back([this](EngineBase& running, const Boundary& boundary) {
-      if (boundary.after == Boundary::After::Start) open_csv(running);
-      boundary.after == Boundary::After::Run ? finish() : harvest(/*wait=*/false);
+    hooks.at_boundary.emplace_back([this](EngineBase& running, const EngineHooks::Boundary& boundary) {
+      if (boundary.after == EngineHooks::Boundary::After::Start) open_csv(running);
+      boundary.after == EngineHooks::Boundary::After::Run ? finish() : harvest(/*wait=*/false);
     });
     hooks.on_stop.emplace_back([this] { finish(); });
     hooks.after_run.emplace_back([this] {

@@ -10,7 +10,7 @@
 
 namespace lockstep {
 
-using After = detail::Boundary::After;
+using After = EngineHooks::Boundary::After;
 using detail::SpanKind;
 using detail::Spent;
 using detail::Tracer;
@@ -30,10 +30,10 @@ class Timeline::Recorder final : public Tracer, public std::enable_shared_from_t
   }
 
   void attach_to(EngineBase& engine) {
-    detail::EngineHooks& hooks = engine.detail_hooks();
+    EngineHooks& hooks = engine.hooks();
     // A span can keep this alive on the communication thread, where a World must not die, so the hooks hold that.
     const World world = engine.world() ? *engine.world() : World::alone();
-    hooks.at_boundary.emplace_back([this, world](EngineBase& running, const detail::Boundary& boundary) {
+    hooks.at_boundary.emplace_back([this, world](EngineBase& running, const EngineHooks::Boundary& boundary) {
       if (boundary.after == After::Start) start(running, world);
       if (boundary.after == After::Iteration && is_started_) close_iteration(world);
       if (boundary.after == After::Run && is_started_) finish(world);
@@ -89,7 +89,7 @@ class Timeline::Recorder final : public Tracer, public std::enable_shared_from_t
 
     // The ranks leave the barrier together, with idle devices, so this is the same moment on all their clocks.
     const detail::Timepiece timepiece = engine.detail_timepiece();
-    detail::Marker(timepiece.device).wait();
+    detail::StreamEvent(timepiece.device).wait();
     world.labelled("the start of the timeline").barrier();
     origin_ = timepiece.now();
     {

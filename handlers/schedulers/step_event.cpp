@@ -5,7 +5,7 @@
 namespace lockstep::detail {
 
 Trigger step_event(EngineBase& engine, const std::string& handler, const std::string& option) {
-  if (engine.detail_hooks().is_mid_step) return kOptimizerStepped;
+  if (engine.hooks().is_mid_step) return kOptimizerStepped;
   const auto lags = [](const State& state, int64_t optimizer_steps) { return optimizer_steps < state.iteration; };
   engine.on(kOptimizerStepped.when(lags), handler, [handler, option] {
     fail("this engine's optimizer does not step in every iteration, so set the ", handler, "'s ", quote(option),

@@ -11,7 +11,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include <lockstep/core/file.h>
-#include <lockstep/distributed/group.h>
+#include <lockstep/distributed/collectives/group.h>
 
 #include "support/testing.h"
 

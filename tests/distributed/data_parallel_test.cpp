@@ -2,11 +2,13 @@
 
 #include <cmath>
 
+#include <ATen/record_function.h>
+#include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/jit/api/module.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/sgd.h>
 
-#include <lockstep/distributed/dispatch.h>
+#include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/distributed/optim/adamw.h>
 #include <lockstep/engine/supervised.h>
 
@@ -64,11 +66,88 @@ TEST(RanksDataParallel, GradientsAreThoseOfOneProcess) {
   }
 }
 
-TEST(RanksDataParallel, BucketsTravelWhileBackwardRuns) {
-  const auto collectives_so_far = [] {
-    detail::Job& job = detail::Dispatch::job(world());
-    return job.executor().run([&] { return job.health().activity().serial; });
+uint64_t collectives_so_far() {
+  detail::Job& job = detail::Dispatch::job(world());
+  return job.executor().run([&] { return job.health().activity().serial; });
+}
+
+/// Passes a tensor on, and calls `action` in its backward pass.
+struct Tap : torch::autograd::Function<Tap> {
+  static inline std::function<void()> action;
+
+  static at::Tensor forward(torch::autograd::AutogradContext* /*context*/, const at::Tensor& input) {
+    return input.clone();
+  }
+
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* /*context*/,
+                                                 torch::autograd::variable_list gradients) {
+    action();
+    return gradients;
+  }
+};
+
+/// Counts the collectives that have started when the gradient of a `tanh` is computed. Unlike a hook, it is no part of
+/// the graph.
+uint64_t collectives_before_tanh_backward(const std::function<void()>& backward) {
+  static thread_local uint64_t during = 0;
+  const auto note = [](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
+    if (call.name() == std::string_view("aten::tanh_backward")) during = collectives_so_far();
+    return nullptr;
   };
+  const uint64_t before = collectives_so_far();
+  const at::CallbackHandle handle = at::addThreadLocalCallback(at::RecordFunctionCallback(note));
+  backward();
+  at::removeCallback(handle);
+  return during - before;
+}
+
+TEST(RanksDataParallel, AnUnusedParameterHoldsBackNoBucket) {
+  Tap::action = [] {};
+  for (const bool has_custom_loss : {false, true}) {
+    DataParallel model(world(),
+                       module_of({{"early", at::zeros({9})}, {"late", at::ones({9})}, {"spare", at::ones({9})}}),
+                       {.bucket_bytes = 1});
+    const std::vector<at::Tensor> p = model.parameters();
+    at::Tensor loss = p[0].view({3, 3}).t().tanh().mul(p[1].view({3, 3})).sum();
+    if (world().rank() == 1) loss = loss + p[2].sum();
+    if (has_custom_loss) loss = Tap::apply(loss);
+    EXPECT_EQ(collectives_before_tanh_backward([&] { model.backward(loss, 1); }), 2U);
+    EXPECT_TRUE(close(p[0].grad(), at::ones({9}), 1e-6));
+    EXPECT_TRUE(close(p[2].grad(), world().size() > 1 ? at::ones({9}) / world().size() : at::Tensor(), 1e-6));
+  }
+}
+
+TEST(RanksDataParallel, AParameterThatOnlyANestedPassReachesIsNotTakenForUnused) {
+  for (const bool in_hook : {false, true}) {
+    DataParallel model(world(), module_of({{"early", at::ones({1})}, {"late", at::ones({1})}}), {.bucket_bytes = 1});
+    const at::Tensor nested = (model.parameters()[1] * 5).sum();
+    Tap::action = [&] { nested.backward(); };
+    const at::Tensor hidden = in_hook ? model.parameters()[0] * 1 : Tap::apply(model.parameters()[0]);
+    if (in_hook) hidden.register_hook([&](const at::Tensor& /*gradient*/) { nested.backward(); });
+    model.backward(hidden.sum(), 1);
+    EXPECT_NEAR(model.parameters()[1].grad().item<double>(), 5, 1e-6);
+  }
+}
+
+TEST(RanksDataParallel, SeldomListsTheParametersUnlessTheLossHasANewOne) {
+  struct Counted : Net {
+    [[nodiscard]] auto named_parameters() const { return ++listings, Net::named_parameters(); }
+    mutable int listings = 0;
+  };
+  DataParallel model(world(), std::make_shared<Counted>());
+  const int listings = model->listings;
+  for (int micro_batch = 1; micro_batch < 20; ++micro_batch) model.accumulate(mean_square(model(inputs())), 1);
+  model.backward(mean_square(model(inputs())), 1);
+  EXPECT_EQ(model->listings - listings, 5);  // For micro-batches 1, 2, 4, 8 and 16.
+
+  model.zero_grad();
+  const at::Tensor late = model->register_parameter("late", at::ones({1}));
+  EXPECT_TRUE(throws([&] { model.backward(mean_square(model(inputs()) * late), 1); }, {"now has 7"}));
+  model->bias.set_data(model->bias.detach().clone());
+  EXPECT_TRUE(throws([&] { backward_on_own_rows(model); }, {"'bias' was moved"}));
+}
+
+TEST(RanksDataParallel, BucketsTravelWhileBackwardRuns) {
   for (const bool overlap : {true, false}) {
     DataParallel model(world(), module_of({{"early", seeded({500}, 1)}, {"late", seeded({500}, 2)}}),
                        {.bucket_bytes = 512, .overlap = overlap});

@@ -1,6 +1,7 @@
 """What a rank does to its own process: logs, threads, sockets and shared memory."""
 
 import os
+import platform
 import pty
 import resource
 from contextlib import ExitStack, suppress
@@ -80,6 +81,19 @@ def test_mpirun_binding_is_followed_with_one_warning():
     free = succeed([*MPIRUN, "--bind-to", "none", "-np", 1, "scenario", "--case", "threads"])
     assert threads(free)[0] > 1
     assert "warning" not in free.output
+
+
+def test_a_program_can_decline_each_change_to_its_process_under_mpirun(tmp_path):
+    def changed(*flags):
+        output = succeed([*MPIRUN, "--bind-to", "none", "-np", 2, "guest", *flags], cwd=tmp_path).output
+        return set(output.split("changed:")[1].split())
+
+    parts = changed()
+    kernels = {"kernels"} if platform.machine() == "x86_64" else set()
+    assert parts == {"allocator", "files", "generators", "signals", "threads", "variables"} | kernels
+    for part in parts:
+        assert changed("--decline", part) == parts - {part}
+    assert changed("--decline", "all") == set()
 
 
 def test_shared_memory_steps_aside_with_one_line_when_there_is_no_room():

@@ -27,10 +27,10 @@ void multiply(int64_t times) {
 double milliseconds_per_product() {
   constexpr int64_t kProducts = 100;
   multiply(kProducts);
-  detail::Marker(world().device()).wait();
+  detail::StreamEvent(world().device()).wait();
   const auto start = std::chrono::steady_clock::now();
   multiply(kProducts);
-  detail::Marker(world().device()).wait();
+  detail::StreamEvent(world().device()).wait();
   return Seconds(std::chrono::steady_clock::now() - start).count() * 1000 / kProducts;
 }
 

@@ -12,8 +12,8 @@
 namespace lockstep::testing {
 namespace {
 
-using detail::Marker;
 using detail::OnStream;
+using detail::StreamEvent;
 
 c10::Stream other_stream() {
   return detail::side_stream(world().device(), detail::SideStream::Upload);
@@ -27,7 +27,7 @@ TEST(Simulation, SeesAMissingWait) {
   SKIP_UNLESS_SIMULATED();
   for (const bool waits : {true, false}) {
     const at::Tensor values = at::ones({4}, world().device());
-    const Marker written(world().device());
+    const StreamEvent written(world().device());
     const OnStream aside(other_stream());
     if (waits) written.hold_current_stream();
     EXPECT_EQ(values.sum().item<float>(), 4);
@@ -39,7 +39,7 @@ TEST(Simulation, SeesAMissingRecordStream) {
   SKIP_UNLESS_SIMULATED();
   for (const bool records : {true, false}) {
     at::Tensor values = at::ones({4}, world().device());
-    const Marker written(world().device());
+    const StreamEvent written(world().device());
     const OnStream aside(other_stream());
     written.hold_current_stream();
     static_cast<void>(values.sum());
@@ -55,14 +55,14 @@ TEST(Simulation, DeliversADownloadOnlyAfterAWait) {
   host.copy_(at::ones({}, world().device()), /*non_blocking=*/true);
   EXPECT_TRUE(host.isnan().item<bool>());
   const int64_t waits = simulated::host_waits();
-  Marker(world().device()).wait();
+  StreamEvent(world().device()).wait();
   EXPECT_EQ(host.item<float>(), 1);
   EXPECT_EQ(simulated::host_waits(), waits + 1);
 }
 
 TEST(Simulation, SeesAThreadOnTheWrongGpu) {
   SKIP_UNLESS_SIMULATED();
-  std::thread([] { static_cast<void>(Marker(world().device())); }).join();
+  std::thread([] { static_cast<void>(StreamEvent(world().device())); }).join();
   EXPECT_EQ(holds(faults(), {"touched GPU 0"}), world().device().index() != 0);
 }
 

@@ -55,7 +55,7 @@ TEST(GpuStep, BucketsWaitForGradientsFromEveryStream) {
   for (const int64_t bucket_bytes : {512, 1 << 20}) {
     DataParallel model(world(), make(), {.bucket_bytes = bucket_bytes});
     const at::Tensor rows = on_device(inputs);
-    std::optional<detail::Detour> early_layers(std::in_place, world().device(), detail::SideStream::Upload);
+    std::optional<detail::OnSideStream> early_layers(std::in_place, world().device(), detail::SideStream::Upload);
     const at::Tensor loss = loss_of(model.parameters(), rows, [&] { early_layers.reset(); });
     keep_gpu_busy(10);
     model.backward(loss, 1);

@@ -135,7 +135,7 @@ TEST(GpuUploads, TheNextBatchIsCopiedWhileThisOneComputes) {
   SKIP_UNLESS_SIMULATED();
   DataLoader loader(world(), Rows(), {.global_batch_size = world().size(), .workers = 1});
   DeviceTimer timer(world().device());
-  detail::Marker(world().device()).wait();
+  detail::StreamEvent(world().device()).wait();
   timer.start();
   for (const Batch& batch : loader) {
     keep_gpu_busy(1);

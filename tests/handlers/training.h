@@ -76,9 +76,9 @@ inline void expect_exact_resume(const std::function<void(SmallTraining&)>& equip
   equip(second);
   EXPECT_TRUE(second.run(3).resumed);
   expect_same_state(second.trainer.state_dict(), whole.trainer.state_dict());
-  for (const auto& [name, part] : whole.trainer.detail_hooks().tracked) {
+  for (const auto& [name, part] : whole.trainer.tracked_states()) {
     SCOPED_TRACE(name);
-    expect_same_state(second.trainer.detail_hooks().tracked.at(name).save(), part.save());
+    expect_same_state(second.trainer.tracked_states().at(name).save(), part.save());
   }
 }
 

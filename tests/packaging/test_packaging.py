@@ -57,7 +57,10 @@ def installed(tmp_path_factory):
 def test_the_starter_builds_against_the_archive(installed, tmp_path):
     for file in installed.rglob("*.cmake"):
         assert not names_the_checkout(file), file
-    build = build_starter(tmp_path, "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON", prefix=installed)
+    released = shutil.copytree(ROOT / "tests/compatibility", tmp_path / "released") / "released_program.cpp"
+    more = f'add_executable(released "{released}")\ntarget_link_libraries(released PRIVATE lockstep::lockstep)\n'
+    build = build_starter(tmp_path, "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON", prefix=installed, more_cmake=more)
+    assert not (installed / "include/lockstep/distributed/backends").exists()
     assert not names_the_checkout(build / "compile_commands.json")
     assert_trains_on_two_ranks(installed / "bin/lockstep", build)
     assert "all-reduce" in succeed([installed / "bin/lockstep", "doctor"]).output.lower()
@@ -71,7 +74,8 @@ def test_the_starter_builds_lockstep_from_git_with_the_optional_parts_off(tmp_pa
     git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init", "--initial-branch", "main"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
         succeed([*git, *command])
-    settings = [f"-DLOCKSTEP_GIT_URL={repository.as_uri()}", "-DLOCKSTEP_WITH_MPI=OFF", "-DLOCKSTEP_WITH_CURL=OFF"]
+    settings = [f"-DLOCKSTEP_WITH_{part}=OFF" for part in ("MPI", "CURL", "KERNELS")]
+    settings.append(f"-DLOCKSTEP_GIT_URL={repository.as_uri()}")
     probe = 'file(GENERATE OUTPUT launcher CONTENT "$<TARGET_FILE:lockstep::cli>")\n'
     build = build_starter(tmp_path, *settings, "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON", more_cmake=probe)
 
@@ -79,6 +83,7 @@ def test_the_starter_builds_lockstep_from_git_with_the_optional_parts_off(tmp_pa
     assert_trains_on_two_ranks(launcher, build)
     assert {program.name for program in launcher.parent.iterdir()} == {"lockstep", "lockstep-tools"}
     assert "LOCKSTEP_WITH_MPI" in run([build / "starter", "--backend", "mpi"]).output
+    assert "LOCKSTEP_WITH_KERNELS" in succeed([build / "starter"], {"LOCKSTEP_OPERATORS": "avx2"}).output
     assert "CMAKE_BUILD_TYPE:STRING=\n" in (build / "CMakeCache.txt").read_text()
     (command,) = re.findall(r'"command": (.*starter\.dir/main\.cpp.*)', (build / "compile_commands.json").read_text())
     assert not re.findall(r" -(?:W|O|f|m)\S*", re.sub(r" -f(?:module|deps)\S*", "", command))

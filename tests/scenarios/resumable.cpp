@@ -13,6 +13,8 @@
 
 #include <lockstep/lockstep.h>
 
+#include "rms_prop.h"
+
 namespace {
 
 using lockstep::Event;
@@ -68,6 +70,11 @@ void train(const lockstep::World& world, const Settings& settings) {
   std::unique_ptr<lockstep::Optimizer> optimizer = std::make_unique<lockstep::TorchOptimizer>(model, adam);
   if (settings.optimizer == "sharded")
     optimizer = std::make_unique<lockstep::AdamW>(model, lockstep::AdamWOptions{.lr = 0.01});
+  if (settings.optimizer == "rms_prop") optimizer = std::make_unique<lockstep::ShardedOptimizer<RmsProp>>(model);
+  if (settings.optimizer == "muon") {
+    optimizer = std::make_unique<lockstep::Muon>(model, std::vector{model->hidden}, lockstep::MuonOptions{.lr = 0.02},
+                                                 lockstep::AdamWOptions{.lr = 0.01});
+  }
 
   lockstep::prepare_folder(settings.out);
   std::ofstream seen(settings.out / concat("samples-", world.rank(), ".txt"), std::ios::app);
@@ -112,7 +119,7 @@ int main(int argc, char** argv) {
   Settings settings;
   lockstep::Flags flags;
   flags.add("--out", settings.out, "");
-  flags.add("--optimizer", settings.optimizer, "", {"sharded", "torch"});
+  flags.add("--optimizer", settings.optimizer, "", {"sharded", "torch", "rms_prop", "muon"});
   flags.add("--dropout", settings.dropout, "");
   flags.add("--epochs", settings.epochs, "");
   flags.add("--checkpoint-every", settings.checkpoint_every, "");

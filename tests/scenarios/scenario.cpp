@@ -12,8 +12,10 @@
 
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/ones.h>
+#include <ATen/ops/zeros.h>
 #include <torch/nn/module.h>
 
 #include <lockstep/lockstep.h>
@@ -127,7 +129,25 @@ void lose_gradients(const World& world) {
   }
 }
 
+/// Prints a wide matrix and a tall one after three steps, a line each.
+void step_with_muon(const World& world) {
+  const auto module = std::make_shared<torch::nn::Module>();
+  const at::Tensor wide = module->register_parameter("wide", at::zeros({12, 20}));
+  const at::Tensor tall = module->register_parameter("tall", at::zeros({20, 12}));
+  lockstep::DataParallel model(world, module);
+  lockstep::Muon optimizer(model, model.parameters(), {.lr = 0.1, .bfloat16 = true});
+  for (int step = 1; step <= 3; ++step) {
+    const at::Tensor slope = at::arange(240).square().mul(step).remainder(241).div(120).sub(1);
+    model.backward(slope.dot(wide.flatten() + tall.flatten()), 1);
+    optimizer.step();
+  }
+  for (const at::Tensor& weights : model.parameters()) {
+    lockstep::log::info(lockstep::detail::join(std::span(weights.const_data_ptr<float>(), 240), " "));
+  }
+}
+
 const std::map<std::string, std::function<void(const World&)>> kScenarios{
+    {"muon", step_with_muon},
     {"subgroup", work_in_subgroup},
     {"out-of-memory", run_out_of_memory},
     {"lose-gradients", lose_gradients},

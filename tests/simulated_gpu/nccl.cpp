@@ -179,7 +179,7 @@ class Platform final : public detail::GpuPlatform {
   [[nodiscard]] c10::DeviceType device_type() const override { return c10::kPrivateUse1; }
   [[nodiscard]] int device_count() const override { return gpus_; }
   [[nodiscard]] int numa_node(c10::DeviceIndex /*index*/) const override { return 0; }
-  void prepare() const override {}
+  void set_variables() const override {}
 
   [[nodiscard]] std::string identity(c10::DeviceIndex index) const override {
     return concat("simulated ", detail::process_variable("LOCKSTEP_NODE").value_or(""), int{index});

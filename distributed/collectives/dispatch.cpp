@@ -1,0 +1,39 @@
+#include <lockstep/distributed/collectives/dispatch.h>
+
+#include <lockstep/core/tensor_text.h>
+#include <lockstep/distributed/collectives/shared_tensor.h>
+
+namespace lockstep::detail {
+
+void Dispatch::admit(const World& world, Call& call, c10::Device device) {
+  if (call.label.text().empty()) call.label = world.label_;
+  call.on_gpu = !device.is_cpu();
+  NarrowScope::check(*world.group_, call);
+  NoCollectives::check(call);
+  if (call.on_gpu && world.backend() == Backend::Nccl && device != world.device()) {
+    fail(call.describe(), " was given a tensor on ", device, ", but NCCL connects this rank's ", world.device(),
+         ". Move the tensor there, or to the CPU");
+  }
+}
+
+void check_root(const World& world, int root) {
+  if (root < 0 || root >= world.size()) fail("there is no rank ", root, " in a world of ", world.size(), " ranks");
+}
+
+void check_reduction(c10::ScalarType type, ReduceOp op) {
+  if (!can_reduce(type, op)) {
+    fail("cannot take the ", to_string(op), " of ", type_name(type),
+         " values across ranks. Convert them to floating point");
+  }
+}
+
+void all_reduce_tensor(Group& group, const Call& call, const at::Tensor& tensor) {
+  if (tensor.is_cpu()) {
+    all_reduce_on_host(group, call, tensor);
+  } else {
+    group.checked_tensor_call(
+        call, {}, [&](TensorCollectives& ranks) { ranks.all_reduce(tensor, {call.reduce_op, group.size()}); });
+  }
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,56 @@
+#include <lockstep/distributed/route/bucket_traffic.h>
+
+#include <lockstep/distributed/collectives/dispatch.h>
+
+namespace lockstep::detail {
+namespace {
+
+auto plan_for(const World& world, const BucketTraffic::Shipment& shipment) {
+  const at::Tensor& gradients = shipment.bucket.gradients;
+  const bool compresses = gradients.scalar_type() == at::kFloat && world.size() > 1;
+  const Call call =
+      Call{.operation = shipment.operation, .label = Label("gradient bucket " + std::to_string(shipment.index))}.on(
+          compresses ? scalar_type(shipment.compression) : gradients.scalar_type(), std::array{gradients.numel()});
+
+  const auto work = [gradients, parts = shipment.bucket.shards](Group& group, const Call& checked) {
+    const at::Tensor sent = gradients.to(checked.type);
+    if (checked.operation == Operation::AllReduce) {
+      all_reduce_tensor(group, checked, sent);
+      if (!sent.is_same(gradients)) gradients.copy_(sent);
+    } else {
+      group.checked_tensor_call(checked, {}, [&](TensorCollectives& ranks) { ranks.reduce_scatter(sent, parts, {}); });
+      if (!sent.is_same(gradients)) part_of(gradients, parts, group.rank()).copy_(part_of(sent, parts, group.rank()));
+    }
+    return StreamEvent(gradients.device());
+  };
+  return Plan{call, work, gradients.device()};
+}
+
+}  // namespace
+
+void BucketTraffic::send_in_background(const World& world, const Shipment& shipment) {
+  in_flight_.push_back(Dispatch::launch(world, plan_for(world, shipment)));
+}
+
+void BucketTraffic::send_now(const World& world, const Shipment& shipment) {
+  Dispatch::run(world, plan_for(world, shipment));
+}
+
+void BucketTraffic::join() {
+  while (!in_flight_.empty()) {
+    std::future<StreamEvent> last = std::move(in_flight_.back());
+    in_flight_.pop_back();
+    last.get().hold_current_stream();
+  }
+}
+
+void BucketTraffic::abandon() noexcept {
+  while (!in_flight_.empty()) {
+    try {
+      join();
+    } catch (...) {  // NOLINT(bugprone-empty-catch): it has failed the job, so the next collective throws it too
+    }
+  }
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,64 @@
+#include <ATen/ops/mul.h>
+
+#include <lockstep/distributed/route/gradient_writer.h>
+#include <lockstep/kernels/gradient_loan.h>
+
+namespace lockstep::detail {
+namespace {
+
+class DirectWriter final : public GradientWriter {
+ public:
+  DirectWriter(const Buckets& memory, GradientStore& gradients)
+      : memory_(memory), gradients_(gradients), loans_(memory.slots.size()) {}
+
+  /// Of the two products in a layer's backward pass, the one without the weight is the weight's gradient. A wrong guess
+  /// costs only a copy, when the loan is recalled.
+  at::Tensor lend_for(size_t slot, const at::Tensor& left, const at::Tensor& right) override {
+    const Slot& place = memory_.slots[slot];
+    if (gradients_.has_gradient(slot) || loans_[slot].is_made() || place.gradient.dim() != 2 ||
+        place.gradient.options().dtype() != left.dtype() || left.is_alias_of(place.parameter) ||
+        right.is_alias_of(place.parameter)) {
+      return {};
+    }
+    const int64_t outer = place.gradient.is_contiguous() ? 0 : 1;
+    if (place.gradient.size(outer) != left.size(0) || place.gradient.size(1 - outer) != right.size(1)) return {};
+    gradients_.note_written(slot);
+    return loans_[slot].lend(place.gradient, left.size(0));
+  }
+
+  void write(size_t slot, const at::Tensor& gradient, const Weighting& weighting) override {
+    const at::Tensor& home = memory_.slots[slot].gradient;
+    const bool is_in_place = gradient.const_data_ptr() == home.const_data_ptr() && gradient.strides() == home.strides();
+    if (!is_in_place) loans_[slot].recall();
+
+    at::Tensor place = as_real(home);
+    const at::Tensor values = as_real(gradient);
+    const DeviceScalar& factor = weighting.factor;
+    if (gradients_.has_gradient(slot)) {
+      // A 16-bit type would round the factor itself.
+      place.element_size() < 4 ? place.add_(factor.times(values)) : place.add_(values, factor.value());
+    } else if (is_in_place) {
+      factor.scale(place);
+    } else {
+      factor.is(1) ? place.copy_(values) : at::mul_out(place, values, factor.value());
+    }
+    gradients_.set_has_gradient(slot, true);
+  }
+
+  void release() override {
+    for (Loan& loan : loans_) loan.recall();
+  }
+
+ private:
+  const Buckets& memory_;
+  GradientStore& gradients_;
+  std::vector<Loan> loans_;
+};
+
+}  // namespace
+
+std::unique_ptr<GradientWriter> make_direct_writer(const Buckets& memory, GradientStore& gradients) {
+  return std::make_unique<DirectWriter>(memory, gradients);
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,37 @@
+#include <lockstep/distributed/route/route.h>
+
+#include <lockstep/distributed/route/shared_memory_exchange.h>
+#include <lockstep/distributed/startup/overrides.h>
+
+namespace lockstep::detail {
+namespace {
+
+/// Our own loops touch the memory, and read other ranks' where they can.
+constexpr BucketLayout kHostLayout{.alignment = kCacheLine, .equal_shards = false, .tries_shared_memory = true};
+
+/// Only ATen's operators touch it. A GPU's fastest matrix kernels need this alignment, and NCCL needs equal shards.
+constexpr BucketLayout kAtenLayout{.alignment = 256, .equal_shards = true, .tries_shared_memory = false};
+
+bool needs_aten(const World& world) {
+  return !world.device().is_cpu() || Overrides().updates_through_aten;
+}
+
+}  // namespace
+
+Route::Route(const World& world, const std::vector<NamedTensor>& parameters, const DataParallelOptions& options)
+    : memory(world, parameters, options, needs_aten(world) ? kAtenLayout : kHostLayout) {
+  if (needs_aten(world)) {
+    writer = make_batched_writer(memory, gradients);
+    math = make_aten_math(world, memory, gradients);
+  } else {
+    writer = make_direct_writer(memory, gradients);
+    math = make_host_math(world, memory, gradients);
+  }
+  if (memory.is_shared) {
+    exchange = std::make_unique<SharedMemoryExchange>(world, memory, *math, options.compression);
+  } else {
+    exchange = std::make_unique<ShardExchange>(world, memory, *math, options.compression);
+  }
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include <lockstep/distributed/route/bucket_traffic.h>
+#include <lockstep/distributed/route/shard_math.h>
+
+namespace lockstep::detail {
+
+class Collectives;
+
+/// Who needs the sum of a gradient's element: the rank whose shard it is in, or all of them.
+enum class Reach : uint8_t { Shards, EveryRank };
+
+/// Moves gradients and parameters between the ranks, with the World's collectives. Those serve CPU tensors over any
+/// back end, and GPU tensors over NCCL. A subclass can do better where it knows more, as SharedMemoryExchange does.
+///
+/// All but `begin_micro_batch` and `abandon` are collectives.
+class ShardExchange {
+ public:
+  ShardExchange(World world, const Buckets& memory, const ShardMath& math, Precision compression);
+  ShardExchange(const ShardExchange&) = delete;
+  ShardExchange& operator=(const ShardExchange&) = delete;
+  virtual ~ShardExchange();
+
+  struct MicroBatchPlan {
+    Weighting on_arrival;  ///< The part of the weighting that the exchange does not apply itself.
+    bool can_overlap;      ///< Whether it has a use for buckets before backward has ended.
+  };
+
+  virtual MicroBatchPlan begin_micro_batch(const Weighting& weighting, Reach reach, bool is_whole_step);
+
+  /// Starts to sum a bucket's gradients over the ranks. All call it for each bucket, in index order.
+  virtual void reduce(size_t bucket, Reach reach, bool in_background);
+
+  /// Makes what follows wait for those sums. Returns the totals of all ranks, and adds up `counts` in place.
+  virtual StepTotals finish_reductions(const StepTotals& own, Reach reach, std::vector<double>& counts);
+
+  /// Drops the step.
+  virtual void abandon() noexcept;
+
+  /// Does any summing that was put off, so that this rank's shards can be read. `reader` names the call in errors.
+  virtual void complete_shards(const char* /*reader*/) {}
+
+  /// Gives every rank the others' shards of the gradients.
+  void all_gather_gradients(const char* reader);
+
+  /// Updates each element on one rank, and gives the result to all.
+  virtual void update(const ShardUpdate& update, StepScale& scale);
+
+ protected:
+  [[nodiscard]] const World& world() const { return world_; }
+  [[nodiscard]] const Buckets& memory() const { return memory_; }
+
+  /// Waits for all ranks, and runs `then` if they have the same fingerprint. Otherwise it throws on all of them.
+  void agree_on(const ShardUpdate& update, const std::function<void(Collectives&)>& then) const;
+
+ private:
+  [[nodiscard]] std::vector<at::Tensor> gather_on_owners(const std::vector<RuleShard>& shards) const;
+  void all_gather_parameters(const ShardUpdate& update) const;
+
+  World world_;
+  const Buckets& memory_;
+  const ShardMath& math_;
+  Precision compression_;
+  BucketTraffic traffic_;
+};
+
+}  // namespace lockstep::detail

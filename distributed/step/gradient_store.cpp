@@ -1,0 +1,81 @@
+#include <lockstep/distributed/step/gradient_store.h>
+
+#include <algorithm>
+
+#include <c10/core/GradMode.h>
+
+namespace lockstep::detail {
+
+size_t GradientStore::gradient_count() const {
+  return std::ranges::count_if(states_, &SlotState::has_gradient);
+}
+
+void GradientStore::set_has_gradient(size_t slot, bool has_gradient) {
+  states_[slot].has_gradient = has_gradient;
+  if (has_gradient) note_written(slot);
+}
+
+void GradientStore::zero_unused(size_t bucket) {
+  for (const size_t slot : memory_.buckets[bucket].slots) {
+    if (!has_gradient(slot) && !std::exchange(states_[slot].is_zero, true)) memory_.slots[slot].gradient.zero_();
+  }
+}
+
+void GradientStore::discard(size_t slot) {
+  memory_.slots[slot].parameter.mutable_grad().reset();
+  states_[slot].has_gradient = false;
+}
+
+void GradientStore::scale(const DeviceScalar& factor) {
+  for (const Bucket& bucket : memory_.buckets) factor.scale(bucket.gradients);
+  // A factor of NaN, from clipping a NaN gradient, has also reached the slots that held zeroes.
+  if (factor.is_known() && factor.is_finite().is(1)) return;
+  for (SlotState& state : states_) state.is_zero = false;
+}
+
+void GradientStore::attach() const {
+  for (size_t slot = 0; slot < states_.size(); ++slot) {
+    if (has_gradient(slot)) memory_.slots[slot].parameter.mutable_grad() = memory_.slots[slot].gradient;
+  }
+}
+
+void GradientStore::detach() const {
+  for (const Slot& slot : memory_.slots) slot.parameter.mutable_grad().reset();
+}
+
+bool GradientStore::is_attached(size_t slot) const {
+  return memory_.slots[slot].parameter.mutable_grad().is_same(memory_.slots[slot].gradient);
+}
+
+bool GradientStore::is_rewritten(size_t slot) const {
+  return memory_.slots[slot].gradient._version() != states_[slot].version;
+}
+
+void GradientStore::note_versions() {
+  for (size_t slot = 0; slot < states_.size(); ++slot) states_[slot].version = memory_.slots[slot].gradient._version();
+}
+
+bool GradientStore::is_edited(bool were_attached) const {
+  for (size_t slot = 0; slot < states_.size(); ++slot) {
+    if (has_gradient(slot) && (is_rewritten(slot) || (were_attached && !is_attached(slot)))) return true;
+  }
+  return false;
+}
+
+void GradientStore::discard_cleared() {
+  for (size_t slot = 0; slot < states_.size(); ++slot) {
+    if (!has_gradient(slot)) continue;
+    if (!is_attached(slot) || (is_rewritten(slot) && !memory_.slots[slot].gradient.any().item<bool>())) discard(slot);
+  }
+}
+
+void GradientStore::adopt_edits() {
+  const c10::NoGradGuard no_grad;
+  for (size_t slot = 0; slot < states_.size(); ++slot) {
+    at::Tensor& gradient = memory_.slots[slot].parameter.mutable_grad();
+    set_has_gradient(slot, gradient.defined());
+    if (gradient.defined() && !is_attached(slot)) gradient = memory_.slots[slot].gradient.copy_(gradient);
+  }
+}
+
+}  // namespace lockstep::detail

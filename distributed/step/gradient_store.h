@@ -1,0 +1,61 @@
+#pragma once
+
+#include <vector>
+
+#include <lockstep/distributed/step/buckets.h>
+#include <lockstep/distributed/step/device_scalar.h>
+
+namespace lockstep::detail {
+
+/// Knows which slots of the gradient buckets hold a gradient, and shows them to the program as `.grad()`.
+class GradientStore {
+ public:
+  explicit GradientStore(const Buckets& memory) : memory_(memory), states_(memory.slots.size()) {}
+
+  /// While a step accumulates, on this rank; afterwards, on any.
+  [[nodiscard]] bool has_gradient(size_t slot) const { return states_[slot].has_gradient; }
+  [[nodiscard]] size_t gradient_count() const;
+
+  void set_has_gradient(size_t slot, bool has_gradient);
+
+  /// For a slot whose memory may have been written, though it holds no gradient yet.
+  void note_written(size_t slot) { states_[slot].is_zero = false; }
+
+  /// Clears the bucket's slots that hold no gradient, so that it can be summed with other ranks'.
+  void zero_unused(size_t bucket);
+
+  void discard(size_t slot);
+  void scale(const DeviceScalar& factor);
+
+  /// These make `.grad()` the slot's gradient, or undefined.
+  void attach() const;
+  void detach() const;
+
+  // A program can edit or clear `.grad()` without our knowing, as a `torch::optim` optimizer's `zero_grad` does.
+
+  void note_versions();
+
+  /// Whether any gradient has been written to since `note_versions`, or, if they `were_attached`, replaced.
+  [[nodiscard]] bool is_edited(bool were_attached) const;
+
+  /// Discards the attached gradients that have been reset or zeroed since `note_versions`.
+  void discard_cleared();
+
+  /// Takes whatever each `.grad()` now holds as the slot's gradient.
+  void adopt_edits();
+
+ private:
+  struct SlotState {
+    bool has_gradient = false;
+    bool is_zero = true;  ///< Spares an unused parameter's memory from being cleared at each step.
+    int64_t version = 0;
+  };
+
+  [[nodiscard]] bool is_attached(size_t slot) const;
+  [[nodiscard]] bool is_rewritten(size_t slot) const;
+
+  const Buckets& memory_;
+  std::vector<SlotState> states_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,61 @@
+#include <lockstep/distributed/step/parameter_bindings.h>
+
+#include <bit>
+
+#include <lockstep/core/error.h>
+#include <lockstep/distributed/step/gradient_reads.h>
+
+namespace lockstep::detail {
+
+ParameterBindings::ParameterBindings(std::shared_ptr<const ModuleAccess> module, const Buckets& memory)
+    : module_(std::move(module)) {
+  for (size_t slot = 0; slot < memory.slots.size(); ++slot) {
+    slots_[memory.slots[slot].parameter.unsafeGetTensorImpl()] = slot;
+  }
+  for (const NamedTensor& parameter : module_->parameters()) {
+    bindings_.push_back({parameter, parameter.tensor.const_data_ptr(), slots_[parameter.tensor.unsafeGetTensorImpl()]});
+  }
+}
+
+std::optional<size_t> ParameterBindings::slot_of(const at::Tensor& parameter) const {
+  const auto found = slots_.find(parameter.unsafeGetTensorImpl());
+  if (found == slots_.end()) fail("the optimizer was given a tensor that is not a parameter of its model");
+  return found->second;
+}
+
+void ParameterBindings::check_binding(const Binding& binding, const at::Tensor& present) {
+  if (!binding.slot && present.requires_grad()) {
+    fail(quote(binding.parameter.name),
+         " was frozen when DataParallel wrapped the model, so it cannot be trained. Wrap first, then freeze");
+  }
+  if (binding.slot && (!present.is_same(binding.parameter.tensor) || present.const_data_ptr() != binding.data)) {
+    fail(quote(binding.parameter.name),
+         " was moved, converted or replaced after DataParallel wrapped the model. Call to() and torch::load "
+         "before wrapping; lockstep::load_weights copies in place, and works at any time");
+  }
+}
+
+void ParameterBindings::check(bool has_stray_leaf) {
+  constexpr uint64_t kMostChecksBetweenListings = 100;
+  ++checks_;
+  const bool is_due = std::has_single_bit(checks_) || checks_ % kMostChecksBetweenListings == 0;
+  if (!is_due && !has_stray_leaf) {
+    for (const Binding& binding : bindings_) check_binding(binding, binding.parameter.tensor);
+    return;
+  }
+  const std::vector<NamedTensor> parameters = module_->parameters();
+  if (parameters.size() != bindings_.size()) {
+    fail("the model had ", bindings_.size(), " parameters when DataParallel wrapped it, and now has ",
+         parameters.size(), ". Finish building it before wrapping");
+  }
+  for (size_t i = 0; i < parameters.size(); ++i) check_binding(bindings_[i], parameters[i].tensor);
+}
+
+at::Tensor find_stray_leaf(const LossGraph& graph) {
+  for (const at::Tensor& leaf : graph.leaves()) {
+    if (supplier_of(leaf) == nullptr) return leaf;
+  }
+  return {};
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include <lockstep/distributed/parallel/module_access.h>
+#include <lockstep/distributed/step/buckets.h>
+#include <lockstep/distributed/step/loss_graph.h>
+
+namespace lockstep::detail {
+
+/// Which slot each of a model's parameters has, and the checks that the model still is as it was wrapped.
+class ParameterBindings {
+ public:
+  ParameterBindings(std::shared_ptr<const ModuleAccess> module, const Buckets& memory);
+
+  /// Nothing for a parameter that was frozen when wrapped. Throws if it is not the model's.
+  [[nodiscard]] std::optional<size_t> slot_of(const at::Tensor& parameter) const;
+
+  /// Throws if a parameter has been moved, replaced, added or thawed. Listing a model's parameters is slow, so it is
+  /// done if the loss has a `stray_leaf`, which a new parameter would be, and otherwise in only a few of the calls.
+  void check(bool has_stray_leaf);
+
+ private:
+  struct Binding {
+    NamedTensor parameter;
+    const void* data;
+    std::optional<size_t> slot;
+  };
+
+  static void check_binding(const Binding& binding, const at::Tensor& present);
+
+  std::shared_ptr<const ModuleAccess> module_;
+  std::vector<Binding> bindings_;
+  std::unordered_map<const c10::TensorImpl*, std::optional<size_t>> slots_;
+  uint64_t checks_ = 0;
+};
+
+/// A tensor of `graph` that requires a gradient, and that no DataParallel holds. Undefined if there is none.
+at::Tensor find_stray_leaf(const LossGraph& graph);
+
+}  // namespace lockstep::detail

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+
+#include <lockstep/core/environment.h>
+
+namespace lockstep::detail {
+
+enum class KernelChoice : uint8_t { Auto, LibTorch, OneDnn, Avx2 };
+
+/// Reads LOCKSTEP_OPERATORS, and throws for a mistake.
+inline KernelChoice chosen_kernels() {
+  return static_cast<KernelChoice>(Environment().choice("LOCKSTEP_OPERATORS", {"auto", "libtorch", "onednn", "avx2"}));
+}
+
+}  // namespace lockstep::detail

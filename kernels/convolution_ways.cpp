@@ -1,0 +1,155 @@
+#include <lockstep/kernels/convolution_ways.h>
+
+#include <ATen/ops/empty.h>
+
+#include <lockstep/kernels/avx2/product.h>
+#include <lockstep/kernels/avx2/winograd.h>
+
+namespace lockstep::detail {
+namespace {
+
+/// Calls `work(first, count, patches)` for runs of output pixels.
+template <class Work>
+void for_each_run_of_patches(const ConvolutionShare& share, const Work& work) {
+  constexpr int64_t kCachedElements = 48 << 10;
+  const int64_t patch = share.windows.patch_elements();
+  const int64_t run = std::max<int64_t>(192, kCachedElements / (patch + share.filters) / 6 * 6);
+  const int64_t total = share.images * share.windows.per_image();
+  const at::Tensor patches = at::empty({run * patch + avx2::kPatchSlack}, at::kFloat);
+  for (int64_t first = 0; first < total; first += run) {
+    work(first, std::min(run, total - first), patches.mutable_data_ptr<float>());
+  }
+}
+
+/// Planes with memory of their own.
+struct OwnPlanes : avx2::Planes {
+  at::Tensor memory;
+
+  /// A cache line between the planes keeps them from competing for the same places in the cache.
+  OwnPlanes(int64_t tiles, int64_t channels)
+      : avx2::Planes{nullptr, tiles * channels + 16, 0, tiles}, memory(at::empty({avx2::kPlanes, stride}, at::kFloat)) {
+    data = memory.mutable_data_ptr<float>();
+  }
+};
+
+struct TiledConvolution {
+  const ConvolutionShare& share;
+  const avx2::Axis& down = share.windows.vertical;
+  const avx2::Axis& across = share.windows.horizontal;
+  int64_t channels = share.windows.channels;
+  int64_t filters = share.filters;
+
+  avx2::Tiling of_outputs{avx2::Tile::OfOutputs,    down.places(), across.places(), filters, (down.places() + 1) / 2,
+                          (across.places() + 1) / 2};
+  avx2::Tiling of_inputs{avx2::Tile::OfInputs, down.length,        across.length, channels,
+                         of_outputs.rows,      of_outputs.columns, down.padding,  across.padding};
+  avx2::Tiling of_filters{avx2::Tile::OfFilter, 3, 3, channels, 1, 1};
+
+  [[nodiscard]] OwnPlanes transform_weight() const {
+    OwnPlanes planes(filters, channels);
+    avx2::to_planes(of_filters, share.weight, planes);
+    return planes;
+  }
+
+  /// Calls `work(inputs, outputs)` with room for the planes of each run of tiles.
+  template <class Work>
+  void for_each_run(const Work& work) const {
+    const int64_t run = channels + filters <= 128 ? 48 : 96;
+    const int64_t total = share.images * of_outputs.rows * of_outputs.columns;
+    OwnPlanes inputs(run, channels);
+    OwnPlanes outputs(run, filters);
+    for (int64_t first = 0; first < total; first += run) {
+      inputs.first = outputs.first = first;
+      inputs.count = outputs.count = std::min(run, total - first);
+      work(inputs, outputs);
+    }
+  }
+};
+
+}  // namespace
+
+void convolve_by_patches(const ConvolutionShare& share, const float* bias, float* outputs) {
+  const int64_t patch = share.windows.patch_elements();
+  for_each_run_of_patches(share, [&](int64_t first, int64_t count, float* patches) {
+    avx2::copy_patches(share.windows, share.inputs, first, count, patches);
+    avx2::multiply({count,
+                    share.filters,
+                    patch,
+                    {patches, patch},
+                    {share.weight, 1, patch},
+                    outputs + first * share.filters,
+                    share.filters,
+                    bias});
+  });
+}
+
+void convolve_back_by_patches(const ConvolutionShare& share, const float* slopes,
+                              const ConvolutionGradients& gradients) {
+  const int64_t patch = share.windows.patch_elements();
+  for_each_run_of_patches(share, [&](int64_t first, int64_t count, float* patches) {
+    const avx2::Matrix rows{slopes + first * share.filters, share.filters};
+    if (gradients.inputs != nullptr) {
+      avx2::multiply({count, patch, share.filters, rows, {share.weight, patch}, patches, patch});
+      avx2::add_patches(share.windows, gradients.inputs, first, count, patches);
+    }
+    if (gradients.weight != nullptr) {
+      avx2::copy_patches(share.windows, share.inputs, first, count, patches);
+      avx2::multiply(
+          avx2::Product{share.filters, patch, count, rows.transposed(), {patches, patch}, gradients.weight, patch}
+              .accumulating());
+    }
+    if (gradients.bias != nullptr) avx2::add_rows(rows.data, count, share.filters, gradients.bias);
+  });
+}
+
+bool suits_tiles(const ConvolutionShare& share) {
+  const auto fits = [](const avx2::Axis& axis) { return axis.window == 3 && axis.stride == 1 && axis.places() >= 6; };
+  return fits(share.windows.vertical) && fits(share.windows.horizontal) && share.windows.channels >= 16 &&
+         share.windows.channels % 8 == 0 && share.filters % 8 == 0 && share.images * share.windows.per_image() >= 256;
+}
+
+void convolve_by_tiles(const ConvolutionShare& share, const float* bias, float* outputs) {
+  const TiledConvolution tiled{share};
+  const OwnPlanes weight = tiled.transform_weight();
+  tiled.for_each_run([&](const avx2::Planes& in, const avx2::Planes& out) {
+    avx2::to_planes(tiled.of_inputs, share.inputs, in);
+    for (int64_t plane = 0; plane < avx2::kPlanes; ++plane) {
+      avx2::multiply({in.count,
+                      tiled.filters,
+                      tiled.channels,
+                      {in[plane], tiled.channels},
+                      {weight[plane], 1, tiled.channels},
+                      out[plane],
+                      tiled.filters});
+    }
+    avx2::from_planes(tiled.of_outputs, outputs, out, bias);
+  });
+}
+
+void convolve_back_by_tiles(const ConvolutionShare& share, const float* slopes, const ConvolutionGradients& gradients) {
+  const TiledConvolution tiled{share};
+  const int64_t channels = tiled.channels;
+  const OwnPlanes weight = tiled.transform_weight();
+  const OwnPlanes for_weight(tiled.filters, channels);
+  tiled.for_each_run([&](const avx2::Planes& in, const avx2::Planes& out) {
+    avx2::to_planes(tiled.of_outputs, slopes, out);
+    if (gradients.weight != nullptr) avx2::to_planes(tiled.of_inputs, share.inputs, in);
+    for (int64_t plane = 0; plane < avx2::kPlanes; ++plane) {
+      const avx2::Matrix rows{out[plane], tiled.filters};
+      if (gradients.weight != nullptr) {
+        avx2::multiply(avx2::Product{
+            tiled.filters, channels, in.count, rows.transposed(), {in[plane], channels}, for_weight[plane], channels}
+                           .accumulating(in.first > 0));
+      }
+      if (gradients.inputs != nullptr) {
+        avx2::multiply({in.count, channels, tiled.filters, rows, {weight[plane], channels}, in[plane], channels});
+      }
+    }
+    if (gradients.inputs != nullptr) avx2::from_planes(tiled.of_inputs, gradients.inputs, in);
+    constexpr int64_t kPlaneOfTileSums = 5;
+    if (gradients.bias != nullptr) avx2::add_rows(out[kPlaneOfTileSums], out.count, tiled.filters, gradients.bias);
+  });
+  if (gradients.weight != nullptr) avx2::from_planes(tiled.of_filters, gradients.weight, for_weight);
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <lockstep/kernels/avx2/windows.h>
+
+namespace lockstep::detail {
+
+/// One thread's whole images of a convolution. All memory is channels-last.
+struct ConvolutionShare {
+  avx2::Windows windows;
+  int64_t images;
+  int64_t filters;
+  const float* inputs;
+  const float* weight;
+};
+
+/// Each is null if it is not wanted, and otherwise zeroed.
+struct ConvolutionGradients {
+  float* inputs;
+  float* weight;
+  float* bias;
+};
+
+/// As matrix products with the patches under the filter, of a cache's worth of pixels at a time.
+void convolve_by_patches(const ConvolutionShare& share, const float* bias, float* outputs);
+void convolve_back_by_patches(const ConvolutionShare& share, const float* slopes,
+                              const ConvolutionGradients& gradients);
+
+/// With Winograd's tiles, for 3 by 3 filters and enough channels and pixels to repay the transforms.
+[[nodiscard]] bool suits_tiles(const ConvolutionShare& share);
+void convolve_by_tiles(const ConvolutionShare& share, const float* bias, float* outputs);
+void convolve_back_by_tiles(const ConvolutionShare& share, const float* slopes, const ConvolutionGradients& gradients);
+
+}  // namespace lockstep::detail

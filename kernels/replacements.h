@@ -1,0 +1,42 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <torch/library.h>
+
+#include <lockstep/kernels/kernels.h>
+
+namespace lockstep::detail {
+
+/// Who computes matrix products.
+enum class Products : uint8_t { LibTorch, OneDnn, Avx2 };
+
+[[nodiscard]] bool has_onednn_products();
+
+// Each registers its kernels.
+
+void replace_products(torch::Library& library, Products products);
+void replace_embedding_backward(torch::Library& library);
+
+// These need AVX2.
+
+void replace_attention(torch::Library& library);
+void replace_convolution(torch::Library& library);
+void replace_gelu(torch::Library& library);
+void replace_max_pool(torch::Library& library);
+
+/// Turns on the kernel of `mean_cross_entropy`, which needs no registering.
+void replace_cross_entropy();
+
+/// Whether it is a float32 tensor in ordinary host memory, with at least one element.
+inline bool has_host_floats(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.is_cpu() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
+         tensor.scalar_type() == at::kFloat && tensor.numel() > 0;
+}
+
+/// The fewest items of so many elements each that repay a thread.
+inline int64_t items_for_a_thread(int64_t elements) {
+  constexpr int64_t kLeastElements = 16384;
+  return (kLeastElements + elements - 1) / elements;
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,114 @@
+#include <cmath>
+
+#include <ATen/Context.h>
+#include <ATen/ops/conv2d.h>
+#include <ATen/ops/max_pool2d.h>
+#include <ATen/ops/max_pool2d_with_indices.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include "kernels/checks.h"
+
+namespace lockstep::testing {
+namespace {
+
+at::Tensor channels_last(at::IntArrayRef shape, uint64_t seed) {
+  return seeded(shape, seed).clone(at::MemoryFormat::ChannelsLast);
+}
+
+TEST(OperatorsConvolution, MatchesLibTorchForAnyShapeAndSetting) {
+  // Some of these shapes make the oneDNN of LibTorch 2.14 write out of bounds, with or without Lockstep.
+  at::globalContext().setUserEnabledMkldnn(false);
+  std::mt19937 random(2);
+  int64_t calls = 0;
+  for (int round = 0; round < 150; ++round) {
+    const std::array size{any_of(random, {1, 2, 3, 3, 5}), any_of(random, {1, 3, 3, 4})};
+    const std::array stride{any_of(random, {1, 1, 2}), any_of(random, {1, 1, 3})};
+    const std::array padding{any_of(random, {0, 1, size[0] - 1}), any_of(random, {0, size[1] / 2})};
+    const int64_t dilation = round % 13 == 0 ? 2 : 1;
+    const int64_t groups = round % 11 == 0 ? 2 : 1;
+    const int64_t channels = any_of(random, {1, 3, 8, 21, 40});
+    const int64_t filters = any_of(random, {5, 16, 27, 42}) * groups;
+    const at::Tensor images =
+        seeded({any_of(random, {1, 4, 7}), channels * groups, any_of(random, {9, 14}), any_of(random, {9, 23})}, round);
+    Tensors inputs{round % 3 == 0 ? images : images.clone(at::MemoryFormat::ChannelsLast),
+                   channels_last({filters, channels, size[0], size[1]}, 1)};
+    if (round % 5 == 1) inputs[1] = inputs[1].clone(at::MemoryFormat::Contiguous);
+    if (round % 2 == 0) inputs.push_back(seeded({filters}, 2));
+    SCOPED_TRACE(round);
+    const auto convolve = [&](const Tensors& in) {
+      return at::conv2d(in[0], in[1], in.size() > 2 ? in[2] : at::Tensor(), stride, padding, dilation, groups);
+    };
+    calls += expect_as_in_float64(convolve, inputs, 5e-4);
+  }
+  at::globalContext().setUserEnabledMkldnn(true);
+  EXPECT_EQ(calls > 80, uses_avx2_products()) << calls;
+}
+
+TEST(OperatorsConvolution, MatchesLibTorchWithWinogradsTiles) {
+  if (!uses_avx2_products()) GTEST_SKIP() << "convolution is LibTorch's";
+  std::mt19937 random(5);
+  for (int round = 0; round < 30; ++round) {
+    const int64_t channels = any_of(random, {16, 24, 112});
+    const int64_t filters = any_of(random, {16, 40});
+    const std::array padding{any_of(random, {0, 1, 2}), any_of(random, {0, 1, 2})};
+    const Tensors inputs{channels_last({13, channels, any_of(random, {11, 14}), any_of(random, {12, 13})}, round),
+                         channels_last({filters, channels, 3, 3}, 1), seeded({filters}, 2)};
+    const auto convolve = [&](const Tensors& in) { return at::conv2d(in[0], in[1], in[2], {1, 1}, padding); };
+    SCOPED_TRACE(round);
+    EXPECT_EQ(expect_as_in_float64(convolve, inputs, 2e-4), 2);
+    // A frozen operand gets no gradient.
+    const int trained = round % 2;
+    const auto with_one_frozen = [&](const Tensors& in) {
+      const at::Tensor frozen = inputs[1 - trained].to(in[0].dtype());
+      return trained == 0 ? at::conv2d(in[0], frozen) : at::conv2d(frozen, in[0]);
+    };
+    if (round < 4) expect_as_in_float64(with_one_frozen, {inputs[trained]}, 2e-4);
+  }
+}
+
+TEST(OperatorsConvolution, KeepsTheLayoutSecondDerivativesAndErrors) {
+  const at::Tensor images = seeded({4, 1, 6, 6}, 1);
+  const at::Tensor weight = channels_last({16, 1, 3, 3}, 2);
+  EXPECT_TRUE(at::conv2d(images, weight).is_contiguous(at::MemoryFormat::ChannelsLast));
+  EXPECT_TRUE(at::conv2d(images, seeded({16, 1, 3, 3}, 2)).is_contiguous());
+  const auto slope = [](const Tensors& in) {
+    return torch::autograd::grad({at::conv2d(in[0], in[1]).sin().sum()}, {in[0]}, {}, true, true)[0];
+  };
+  expect_as_in_float64(slope, {images, weight}, 1e-3);
+  EXPECT_TRUE(throws([&] { at::conv2d(channels_last({4, 2, 6, 6}, 1), weight); }, {"to have 1 channels"}));
+  EXPECT_THROW(at::conv2d(images, weight, seeded({15}, 3)), c10::Error);
+  EXPECT_THROW(at::conv2d(seeded({4, 1, 2, 2}, 1), weight), c10::Error);
+}
+
+TEST(OperatorsMaxPool, ChoosesAsLibTorchDoesAmongTiesNansAndInfinities) {
+  std::mt19937 random(3);
+  int64_t calls = 0;
+  for (int round = 0; round < 150; ++round) {
+    const std::array size{any_of(random, {1, 2, 3}), any_of(random, {2, 2, 5})};
+    const std::array stride{any_of(random, {1, 2}), any_of(random, {1, 2, 3})};
+    const std::array padding{any_of(random, {0, size[0] / 2}), any_of(random, {0, size[1] / 2})};
+    const bool rounds_up = round % 9 == 0;
+    const at::Tensor images =
+        channels_last({any_of(random, {4, 5}), any_of(random, {3, 8, 11, 13, 32}), any_of(random, {5, 8}), 9}, round)
+            .mul(3)
+            .round();
+    if (round % 3 == 1) images.masked_fill_(images.eq(3), NAN);
+    if (round % 3 == 2) images.masked_fill_(images.lt(2), -INFINITY);
+    SCOPED_TRACE(round);
+    const auto pool = [&](const at::Tensor& in) {
+      return at::max_pool2d_with_indices(in, size, stride, padding, 1, rounds_up);
+    };
+    EXPECT_TRUE(close(std::get<1>(pool(images)), std::get<1>(pool(wide(images)))));
+    // Flattening hands back a gradient in another layout.
+    const auto maxima = [&](const Tensors& in) {
+      const at::Tensor pooled = std::get<0>(pool(in[0]));
+      return (round % 2 == 0 ? pooled : pooled.flatten(1)).clamp(-9, 9);
+    };
+    calls += expect_as_in_float64(maxima, {images}, 1e-5);
+  }
+  EXPECT_GT(calls, 150);
+  EXPECT_THROW(at::max_pool2d(channels_last({4, 8, 6, 6}, 1), 3, 1, 2), c10::Error);
+}
+
+}  // namespace
+}  // namespace lockstep::testing
