@@ -32,4 +32,4 @@ COPY --chown=10001:10001 tests/loggers/requirements tests/loggers/requirements
 RUN ./run setup
 COPY --chown=10001:10001 . .
 RUN ./run build
-CMD ["./run", "test"]
+CMD ["./run", "test", "--all"]

@@ -119,3 +119,9 @@ foreach(file IN LISTS job_tests)
     job_suite(${name}.alone "${file}" alone RUN_SERIAL ON COST 1000)
   endif()
 endforeach()
+
+# What `./run test` leaves out without --all.
+get_property(slow DIRECTORY PROPERTY TESTS)
+list(FILTER slow INCLUDE REGEX
+  "\\.alone$|^jobs\\.(failures|hosts|packaging|trackers|train_)|^ranks\\.(gloo\\.2|gloo\\.under_mpirun|nodes\\.abaab)$")
+set_tests_properties(${slow} PROPERTIES LABELS slow)

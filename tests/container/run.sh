@@ -50,5 +50,6 @@ if [[ $target == cuda ]]; then
 else
   mapfile -t default_command < <("${buildah[@]}" inspect --format '{{range .OCIv1.Config.Cmd}}{{println .}}{{end}}' \
     "$container" | grep .)
-  inside "${default_command[@]}" "${@:2}"
+  (($# == 1)) || default_command=(./run test "${@:2}")
+  inside "${default_command[@]}"
 fi
