@@ -1,13 +1,10 @@
 #include <lockstep/distributed/parallel/replica_check.h>
 
-#include <bit>
-
 #include <lockstep/core/error.h>
+#include <lockstep/distributed/parallel/spot_check.h>
 
 namespace lockstep::detail {
 namespace {
-
-constexpr uint64_t kMostStepsBetweenComparisons = 100;
 
 /// By more than the rounding in which two kinds of processor may differ.
 bool differs(const at::Tensor& own, const at::Tensor& first) {
@@ -55,7 +52,7 @@ bool ReplicaCheck::take_edits() {
 void ReplicaCheck::compare_if_due(const World& world, bool any_rank_has_edits) {
   steps_with_edits_ = any_rank_has_edits ? steps_with_edits_ + 1 : 0;
   if (world.size() == 1 || !any_rank_has_edits) return;
-  if (std::has_single_bit(steps_with_edits_) || steps_with_edits_ % kMostStepsBetweenComparisons == 0) {
+  if (is_spot_check_due(steps_with_edits_)) {
     compare_replicas(world.labelled("the comparison of edited parameters"), memory_);
   }
 }

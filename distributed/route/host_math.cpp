@@ -29,7 +29,8 @@ class HostMath final : public ShardMath {
   }
 
   void update(std::span<const FusedShard> shards, StepScale& scale) const override {
-    for (const FusedShard& shard : shards) update_on_host(memory_, world_.rank(), shard, scale.factor().value(), {});
+    const double factor = scale.factor().value();
+    for (const FusedShard& shard : shards) update_on_host(memory_, world_.rank(), shard, factor, {});
   }
 
  private:

@@ -1,8 +1,7 @@
 #include <lockstep/distributed/step/parameter_bindings.h>
 
-#include <bit>
-
 #include <lockstep/core/error.h>
+#include <lockstep/distributed/parallel/spot_check.h>
 #include <lockstep/distributed/step/gradient_reads.h>
 
 namespace lockstep::detail {
@@ -36,9 +35,7 @@ void ParameterBindings::check_binding(const Binding& binding, const at::Tensor& 
 }
 
 void ParameterBindings::check(bool has_stray_leaf) {
-  constexpr uint64_t kMostChecksBetweenListings = 100;
-  ++checks_;
-  const bool is_due = std::has_single_bit(checks_) || checks_ % kMostChecksBetweenListings == 0;
+  const bool is_due = is_spot_check_due(++checks_);
   if (!is_due && !has_stray_leaf) {
     for (const Binding& binding : bindings_) check_binding(binding, binding.parameter.tensor);
     return;
