@@ -29,6 +29,7 @@ include(cmake/Targets.cmake)
 
 add_subdirectory(core)
 add_subdirectory(kernels)
+add_subdirectory(models)
 add_subdirectory(distributed)
 add_subdirectory(engine)
 add_subdirectory(handlers)

@@ -13,6 +13,7 @@ from pathlib import Path
 import chart
 import collectives
 import costs
+import exported_models
 import steps
 from contest import BUILD, progress
 from findings import Findings, markdown
@@ -21,6 +22,8 @@ from projection import project
 
 PARTS: dict[str, Callable[[int], Findings]] = {
     **{workload: partial(steps.on_one_machine, workload) for workload in steps.WORKLOADS},
+    **{name: partial(exported_models.on_two_ranks, name) for name in exported_models.ON_TWO_RANKS},
+    "eager": exported_models.beside_eager,
     "all-reduce": collectives.all_reduce,
     "hosts": steps.on_two_hosts,
     "start": costs.start,

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -23,6 +24,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from workloads import Gpt, fashion_mnist, image_model, text_windows
 
 Batch = tuple[torch.Tensor, torch.Tensor]
+Item = TypeVar("Item")
 
 
 def sliced_batches(inputs: torch.Tensor, targets: torch.Tensor, size: int) -> Iterator[Batch]:
@@ -38,13 +40,13 @@ def loaded_batches(inputs: torch.Tensor, targets: torch.Tensor, size: int) -> It
     return DataLoader(dataset, size // dist.get_world_size(), sampler=DistributedSampler(dataset), drop_last=True)
 
 
-def run_with_ignite(step: Callable[[Batch], None], batches: Iterable[Batch], count: int) -> None:
+def run_with_ignite(step: Callable[[Item], None], batches: Iterable[Item], count: int) -> None:
     from ignite.engine import Engine  # A machine for the GPU check need not have it.
 
     Engine(lambda _engine, batch: step(batch)).run(batches, epoch_length=count)
 
 
-def run_plain_loop(step: Callable[[Batch], None], batches: Iterable[Batch], count: int) -> None:
+def run_plain_loop(step: Callable[[Item], None], batches: Iterable[Item], count: int) -> None:
     for batch in itertools.islice(batches, count):
         step(batch)
 
@@ -126,12 +128,8 @@ def load_workload(arguments: argparse.Namespace) -> tuple[torch.nn.Module, Calla
     return distilgpt2, partial(text_windows, arguments.text, context=128), 16
 
 
-def measure(arguments: argparse.Namespace, device: torch.device) -> None:
-    torch.manual_seed(0)
-    on_gpu = device.type == "cuda"
-    module, data, usual_batch_size = load_workload(arguments)
-    train_set, test_set = data("train"), data("t10k")
-    module = module.to(device)
+def wrap(module: torch.nn.Module, arguments: argparse.Namespace, lr: float) -> tuple[Any, torch.optim.Optimizer]:
+    """What to call for a forward pass, and the optimizer."""
     if arguments.tuned:
         module = module.to(memory_format=torch.channels_last)
         make_gloo_polite()
@@ -141,10 +139,57 @@ def measure(arguments: argparse.Namespace, device: torch.device) -> None:
     if not arguments.no_ddp:
         model = DistributedDataParallel(module, gradient_as_bucket_view=arguments.tuned, bucket_cap_mb=bucket_mebibytes)
     optimizer = torch.optim.AdamW(
-        model.parameters(), lr=1e-3, fused=arguments.tuned or None, capturable=arguments.cuda_graph
+        model.parameters(), lr=lr, fused=arguments.tuned or None, capturable=arguments.cuda_graph
     )
+    return torch.compile(model) if arguments.compiled else model, optimizer
+
+
+def mebibytes(figure: str) -> float:
+    return int(Path("/proc/self/status").read_text().partition(figure)[2].split()[0]) / 1024
+
+
+def measure_real_model(arguments: argparse.Namespace) -> None:
+    """The model that --exported was made from, on the samples beside that file, in order."""
+    from safetensors.torch import load_file
+
+    import real_models
+
+    real_models.small(arguments.exported.stem)  # So that its imports count as idle memory.
+    idle = mebibytes("VmRSS:")
+    samples = load_file(arguments.exported.with_suffix(".safetensors"))
+    module = real_models.full_size(arguments.exported.stem)
+    forward, optimizer = wrap(module, arguments, lr=2e-5)
+    stopwatch = Stopwatch(arguments)
+    shares = torch.arange(len(samples["labels"])).view(
+        -1, dist.get_world_size(), arguments.batch_size // dist.get_world_size()
+    )
+
+    def rows_of(rows: torch.Tensor) -> real_models.Fields:
+        return {name: tensor.index_select(0, rows) for name, tensor in samples.items()}
+
+    def step(rows: torch.Tensor) -> None:
+        optimizer.zero_grad()
+        real_models.loss_of(forward, rows_of(rows)).backward()  # type: ignore[no-untyped-call]
+        optimizer.step()
+        stopwatch.end_step(lambda: None)
+
+    run = run_plain_loop if arguments.plain_loop else run_with_ignite
+    run(step, itertools.cycle(shares[:, dist.get_rank()]), stopwatch.total_steps)
+    stopwatch.figures["peak_mebibytes"] = mebibytes("VmHWM:") - idle
+    if dist.get_rank() == 0:
+        with torch.no_grad():
+            losses = [real_models.loss_of(module.eval(), rows_of(rows)) for rows in shares.flatten(1)]
+        stopwatch.figures["test_loss"] = torch.stack(losses).mean().item()
+    stopwatch.report()
+
+
+def measure(arguments: argparse.Namespace, device: torch.device) -> None:
+    torch.manual_seed(0)
+    on_gpu = device.type == "cuda"
+    module, data, usual_batch_size = load_workload(arguments)
+    train_set, test_set = data("train"), data("t10k")
+    forward, optimizer = wrap(module.to(device), arguments, lr=1e-3)
     autocast = torch.autocast(device.type, torch.bfloat16) if arguments.precision == "bf16" else nullcontext()
-    forward = torch.compile(model) if arguments.compiled else model
     stopwatch = Stopwatch(arguments)
 
     def save() -> None:
@@ -181,8 +226,8 @@ def measure(arguments: argparse.Namespace, device: torch.device) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=["mlp", "cnn", "gpt", "distilgpt2"], required=True)
-    for flag in ("--text", "--pipes", "--checkpoints"):
+    parser.add_argument("--model", choices=["mlp", "cnn", "gpt", "distilgpt2"], default="mlp")
+    for flag in ("--text", "--exported", "--pipes", "--checkpoints"):
         parser.add_argument(flag, type=Path)
     for flag, usual in {
         "--warm-up": 10,
@@ -206,7 +251,10 @@ def main() -> None:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if arguments.device == "cuda" and not arguments.no_ddp else "gloo")
-    measure(arguments, device)
+    if arguments.exported:
+        measure_real_model(arguments)
+    else:
+        measure(arguments, device)
     dist.barrier()
     dist.destroy_process_group()
 

@@ -1,6 +1,7 @@
 // Lockstep's side of the training benchmarks, and their floor. peer.py takes some of these flags.
 
 #include <chrono>
+#include <fstream>
 
 #include <torch/csrc/autograd/profiler_kineto.h>
 
@@ -20,6 +21,7 @@ using Loader = lockstep::DataLoader<lockstep::Batch>;
 struct Settings {
   std::filesystem::path data;
   std::filesystem::path text;
+  std::filesystem::path exported;
   std::filesystem::path pipes;
   std::filesystem::path checkpoints;
   std::filesystem::path trace;
@@ -43,6 +45,7 @@ struct Workload {
   lockstep::LossFunction loss;
   Loader train_set;
   Loader test_set;
+  double lr = 1e-3;
 };
 
 lockstep::DataLoaderOptions training_batches(int64_t size) {
@@ -67,6 +70,26 @@ Workload<std::shared_ptr<gpt::Model>> text(const lockstep::World& world, const S
   return {std::make_shared<gpt::Model>(shape), gpt::next_token_loss,
           Loader(world, corpus.train, training_batches(settings.batch_size.value_or(16))),
           Loader(world, corpus.validation, {.global_batch_size = 32})};
+}
+
+/// Its samples are beside it, and are taken in order. Without a loss function, the model returns its own.
+Workload<lockstep::ExportedModel> exported(const lockstep::World& world, const Settings& settings) {
+  const lockstep::ExportedModel model(settings.exported);
+  const auto data =
+      lockstep::load_safetensors(std::filesystem::path(settings.exported).replace_extension("safetensors"));
+  const Loader samples(world, lockstep::TensorDataset(data.tensors),
+                       {.global_batch_size = settings.batch_size.value()});
+  return {model, model.returns_loss() ? nullptr : lockstep::cross_entropy, samples, samples, 2e-5};
+}
+
+/// A figure of /proc/self/status, such as "VmRSS:".
+double mebibytes(const std::string& name) {
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word && word != name;) {
+  }
+  double kibibytes = 0;
+  status >> kibibytes;
+  return kibibytes / 1024;
 }
 
 void start_libtorch_profiler(at::Device device) {
@@ -127,13 +150,24 @@ class Stopwatch {
   Clock::time_point turn_started_, step_ended_;
 };
 
-void time_training(const lockstep::World& world, const Settings& settings, const auto& workload) {
+template <class Module>
+lockstep::SupervisedEngine make_trainer(const lockstep::DataParallel<Module>& model, lockstep::Optimizer& optimizer,
+                                        const lockstep::LossFunction& loss, const lockstep::TrainerOptions& options) {
+  if constexpr (std::same_as<Module, lockstep::ExportedModel>) {
+    if (!loss) return lockstep::supervised_trainer(model, optimizer, lockstep::kOwnLoss, options);
+  }
+  return lockstep::supervised_trainer(model, optimizer, loss, options);
+}
+
+/// `idle_mebibytes` is what the process held before it had a model.
+void time_training(const lockstep::World& world, const Settings& settings, const auto& workload,
+                   double idle_mebibytes) {
   const lockstep::DataParallel model(
       world, workload.module,
       {.bucket_bytes = settings.bucket_bytes, .overlap = !settings.no_overlap, .channels_last = true});
-  lockstep::AdamW optimizer(model, {.lr = 1e-3});
-  auto trainer = lockstep::supervised_trainer(model, optimizer, workload.loss,
-                                              {.precision = lockstep::parse_precision(settings.precision)});
+  lockstep::AdamW optimizer(model, {.lr = workload.lr});
+  auto trainer =
+      make_trainer(model, optimizer, workload.loss, {.precision = lockstep::parse_precision(settings.precision)});
   if (!settings.checkpoints.empty()) {
     trainer.attach(lockstep::Checkpointer(
         {.folder = settings.checkpoints, .every_iterations = settings.steps, .at_end = false, .keep_last = 1}));
@@ -145,10 +179,14 @@ void time_training(const lockstep::World& world, const Settings& settings, const
 
   int64_t parameters = 0;
   for (const at::Tensor& parameter : model.parameters()) parameters += parameter.numel();
-  nlohmann::json more{{"parameters", parameters}};
+  nlohmann::json more{{"parameters", parameters}, {"peak_mebibytes", mebibytes("VmHWM:") - idle_mebibytes}};
   if (!settings.no_test) {
     auto evaluator = lockstep::supervised_evaluator(model);
-    evaluator.attach("loss", lockstep::Loss(workload.loss));
+    if (workload.loss) {
+      evaluator.attach("loss", lockstep::Loss(workload.loss));
+    } else {
+      evaluator.attach("loss", lockstep::OwnLoss());
+    }
     evaluator.run(workload.test_set);
     more["test_loss"] = double(evaluator.state().metrics.at("loss"));
   }
@@ -185,6 +223,7 @@ int main(int argc, char** argv) {
   flags.add("--data", settings.data, "Folder of Fashion-MNIST", "FASHION_MNIST_DIR");
   flags.add("--text", settings.text, "File for gpt and distilgpt2");
   flags.add("--model", settings.model, "Workload", {"mlp", "cnn", "gpt", "distilgpt2"});
+  flags.add("--exported", settings.exported, "A .pt2 file to train in its place");
   flags.add("--precision", settings.precision, "Of the forward pass", {"fp32", "bf16"});
   flags.add("--warm-up", settings.warm_up, "Steps before the first turn", 1);
   flags.add("--turns", settings.turns, "Timed runs of steps", 0);
@@ -200,8 +239,10 @@ int main(int argc, char** argv) {
   flags.add("--no-test", settings.no_test, "Do not report the test loss");
   flags.add("--floor", settings.floor, "Time forward and backward alone");
   return lockstep::run(argc, argv, flags, [&](const lockstep::World& world) {
+    const double idle = mebibytes("VmRSS:");
+    if (!settings.exported.empty()) return time_training(world, settings, exported(world, settings), idle);
     const auto time = [&](const auto& workload) {
-      settings.floor ? time_floor(world, settings, workload) : time_training(world, settings, workload);
+      settings.floor ? time_floor(world, settings, workload) : time_training(world, settings, workload, idle);
     };
     settings.model == "mlp" || settings.model == "cnn" ? time(images(world, settings)) : time(text(world, settings));
   });

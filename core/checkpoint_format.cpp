@@ -68,6 +68,7 @@ std::string encode_manifest(const Manifest& manifest) {
               {"world_size", manifest.world_size},
               {"parts", json::object()}};
   if (manifest.score) object["score"] = *manifest.score;
+  if (manifest.lower_is_better) object["lower_is_better"] = true;
   for (const auto& [name, part] : manifest.parts)
     object["parts"][name] = {{"bytes", part.bytes}, {"crc32", part.crc32}};
   object["crc32"] = extend_crc(0, object.dump());
@@ -91,6 +92,7 @@ Manifest decode_manifest(std::string_view text) {
   manifest.epoch = count_in(object, "epoch");
   manifest.world_size = count_in(object, "world_size");
   if (object["score"].is_number()) manifest.score = object["score"].get<double>();
+  manifest.lower_is_better = object["lower_is_better"] == true;
   if (!object["parts"].is_object()) fail("it has no valid 'parts'");
   for (const auto& [name, part] : object["parts"].items()) {
     if (!is_part_name(name)) fail(quote(name), " is not a valid name for a part");

@@ -44,6 +44,7 @@ struct Manifest {
   int64_t epoch = 0;
   int64_t world_size = 1;
   std::optional<double> score;  ///< Finite.
+  bool lower_is_better = false;
   std::map<std::string, Part> parts;
 
   bool operator==(const Manifest&) const = default;

@@ -49,6 +49,10 @@ void detail::set_leads_group(bool leads) {
   leads_group.store(leads, std::memory_order_relaxed);
 }
 
+void detail::warn_for_all_ranks(std::string_view message) {
+  if (this_rank == 0 || all_ranks || leads_group) log::write(log::Level::Warning, message);
+}
+
 void log::set_level(Level level) {
   logger().set_level(to_spdlog(level));
 }

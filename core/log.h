@@ -46,6 +46,9 @@ namespace lockstep::detail {
 
 void set_log_rank(int rank);
 
+/// A warning that every rank would give, from those that print info lines.
+void warn_for_all_ranks(std::string_view message);
+
 /// Whether this rank is the first of the group in which it now works, and so prints that group's info lines.
 void set_leads_group(bool leads);
 

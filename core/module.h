@@ -40,6 +40,16 @@ std::vector<NamedTensor> to_named_tensors(const Items& items) {
   return result;
 }
 
+/// The names of the buffers that Python's `state_dict` would leave out. LibTorch's own modules have none.
+template <class Module>
+std::vector<std::string> non_persistent_buffers([[maybe_unused]] const Module& module) {
+  if constexpr (requires { dereference(module).non_persistent_buffers(); }) {
+    return dereference(module).non_persistent_buffers();
+  } else {
+    return {};
+  }
+}
+
 }  // namespace detail
 
 /// A `torch::nn::Module` or `torch::jit::Module`, in any holder. Lockstep needs neither one's headers.

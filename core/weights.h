@@ -8,16 +8,29 @@
 
 #include <lockstep/core/module.h>
 #include <lockstep/core/safetensors.h>
+#include <lockstep/core/weight_files.h>
 
 namespace lockstep {
+
+namespace detail {
+
+/// With the non-persistent buffers, which a resumed run needs.
+template <ModuleLike Module>
+TensorMap all_weights_of(const Module& module) {
+  TensorMap weights;
+  for (const auto& list : {lockstep::named_parameters(module), lockstep::named_buffers(module)}) {
+    for (const auto& [name, tensor] : list) weights[name] = tensor;
+  }
+  return weights;
+}
+
+}  // namespace detail
 
 /// A module's parameters and buffers, under the names of PyTorch's `state_dict`. They are not copies.
 template <ModuleLike Module>
 TensorMap weights_of(const Module& module) {
-  TensorMap weights;
-  for (const auto& list : {named_parameters(module), named_buffers(module)}) {
-    for (const auto& [name, tensor] : list) weights[name] = tensor;
-  }
+  TensorMap weights = detail::all_weights_of(module);
+  for (const std::string& name : detail::non_persistent_buffers(module)) weights.erase(name);
   return weights;
 }
 
@@ -66,9 +79,11 @@ void save_weights(const Module& module, const std::filesystem::path& path) {
 
 /// Copies a safetensors file's tensors into a module by name, in place. If they do not fit, it changes nothing and
 /// throws a list of the differences. It is not a collective: call it before wrapping, or on every rank.
+///
+/// `path` may also be Hugging Face's index of several such files, or a model's or a checkpoint's folder.
 template <ModuleLike Module>
 LoadReport load_weights(const Module& module, const std::filesystem::path& path, const LoadOptions& options = {}) {
-  return detail::load_by_name(weights_of(module), load_safetensors(path).tensors, path.string(), options);
+  return detail::load_by_name(weights_of(module), detail::read_weight_files(path), path.string(), options);
 }
 
 }  // namespace lockstep

@@ -10,6 +10,7 @@
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/core/trace.h>
 #include <lockstep/core/weights.h>
+#include <lockstep/distributed/parallel/batch_norm.h>
 #include <lockstep/distributed/parallel/buffers.h>
 #include <lockstep/distributed/parallel/gradient_sum.h>
 #include <lockstep/distributed/parallel/model_check.h>
@@ -145,7 +146,13 @@ DataParallelBase::DataParallelBase(World world, std::shared_ptr<detail::ModuleAc
     : world_(std::move(world)), module_(std::move(module)) {
   check_options(options);
   DataParallelOptions effective = options;
-  effective.holds_collectives = options.holds_collectives || module_->holds_collectives();
+  const std::vector<detail::BatchNormHook*> hooks = module_->batch_norm_hooks();
+  for (detail::BatchNormHook* hook : hooks) {
+    hook->set_batch_norm([world = world_](const at::Tensor& input, const auto& state, double momentum, double eps) {
+      return detail::sync_batch_norm(world, input, state, /*training=*/true, momentum, eps);
+    });
+  }
+  effective.holds_collectives = options.holds_collectives || module_->holds_collectives() || !hooks.empty();
   detail::check_same_model(world_, *module_, effective);
   detail::move_model(*module_, world_.device());
   reducer_ = std::make_shared<Reducer>(world_, module_, effective);
@@ -250,7 +257,8 @@ std::vector<at::Tensor> DataParallelBase::parameters() const {
 }
 
 StateDict DataParallelBase::state_dict() const {
-  StateDict state({.tensors = weights_of(*this), .metadata = {{"format", "pt"}, {"modes", module_->modes()}}});
+  StateDict state(
+      {.tensors = detail::all_weights_of(*this), .metadata = {{"format", "pt"}, {"modes", module_->modes()}}});
   for (const auto& [name, tensor] : module_->parameters()) {
     if (!tensor.requires_grad()) state.set("frozen." + name, "true");
   }
@@ -258,7 +266,7 @@ StateDict DataParallelBase::state_dict() const {
 }
 
 void DataParallelBase::load_state_dict(const StateDict& state) {
-  detail::load_growing_buffers(*module_, weights_of(*this), state.contents().tensors);
+  detail::load_growing_buffers(*module_, detail::all_weights_of(*this), state.contents().tensors);
   if (!state.contents().metadata.contains("modes")) return;  // Plain weights say nothing of the rest.
   if (const auto modes = state.get<std::string>("modes"); modes.size() == module_->modes().size())
     module_->set_modes(modes);

@@ -9,6 +9,7 @@
 #include <lockstep/core/module.h>
 #include <lockstep/core/precision.h>
 #include <lockstep/core/state_dict.h>
+#include <lockstep/core/tensor_tree.h>
 #include <lockstep/distributed/parallel/module_access.h>
 #include <lockstep/distributed/world.h>
 
@@ -131,6 +132,7 @@ class DataParallelBase {
 
   [[nodiscard]] std::vector<NamedTensor> named_parameters() const { return module_->parameters(); }
   [[nodiscard]] std::vector<NamedTensor> named_buffers() const { return module_->buffers(); }
+  [[nodiscard]] std::vector<std::string> non_persistent_buffers() const { return module_->non_persistent_buffers(); }
 
   /// Each parameter once, even if it is tied, as `torch::optim` needs them.
   [[nodiscard]] std::vector<at::Tensor> parameters() const;
@@ -156,7 +158,8 @@ class DataParallelBase {
   std::shared_ptr<detail::Reducer> reducer_;
 };
 
-/// One rank's replica of a `torch::nn::Module` or `torch::jit::Module`, given by value, holder or pointer.
+/// One rank's replica of an ExportedModel, a `torch::nn::Module` or a `torch::jit::Module`, given by value, holder or
+/// pointer.
 ///
 /// Wrapping is a collective. It checks that all ranks hold the same model, moves it to the rank's device, gives it rank
 /// 0's weights, and puts the trainable parameters in flat memory. They can still be edited in place, or frozen, but not
@@ -184,6 +187,11 @@ class DataParallel : public DataParallelBase {
   } catch (c10::Error& error) {
     detail::add_ways_out(error, world());
     throw;
+  }
+
+  /// For an ExportedModel's inputs by name.
+  decltype(auto) operator()(std::initializer_list<TensorTree::Field> inputs) const {
+    return (*this)(TensorTree(inputs));
   }
 };
 

@@ -1,9 +1,9 @@
 lockstep_layer(engine
-  autocast.cpp engine_base.cpp engine_loop.cpp event.cpp grad_scaler.cpp handler_table.cpp loss.cpp state.cpp
-  supervised.cpp
-  data/data_loader.cpp data/dataset.cpp data/delivery.cpp data/feed.cpp data/idx.cpp data/prefetcher.cpp
+  engine_base.cpp engine_loop.cpp event.cpp grad_scaler.cpp handler_table.cpp loss.cpp micro_batch.cpp model_call.cpp
+  predict.cpp state.cpp supervised.cpp
+  data/batch.cpp data/data_loader.cpp data/dataset.cpp data/delivery.cpp data/feed.cpp data/idx.cpp data/prefetcher.cpp
   data/sample_random.cpp data/sampler.cpp data/upload.cpp
   dataflow/meter.cpp dataflow/report.cpp)
 target_link_libraries(lockstep_engine
-  PUBLIC lockstep::distributed
+  PUBLIC lockstep::distributed lockstep::models
   PRIVATE lockstep::kernels $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> OpenMP::OpenMP_CXX ZLIB::ZLIB)

@@ -7,12 +7,13 @@
 #include <utility>
 #include <variant>
 
+#include <lockstep/engine/data/for_each_tensor.h>
 #include <lockstep/engine/engine_base.h>
 
 namespace lockstep {
 
-/// How many samples a batch holds, for throughput: its own `sample_count()`, or a tensor's rows, or those of the first
-/// of a pair. Other batches count as none.
+/// How many samples a batch holds, for throughput: its own `sample_count()`, or the rows of its first tensor, or the
+/// length of a vector of samples that hold tensors. Other batches count as none.
 template <class Batch>
 int64_t sample_count(const Batch& batch) {
   if constexpr (requires { batch.sample_count(); }) {
@@ -22,7 +23,14 @@ int64_t sample_count(const Batch& batch) {
   } else if constexpr (requires { batch.first; }) {
     return sample_count(batch.first);
   } else {
-    return 0;
+    std::optional<int64_t> rows;
+    detail::for_each_tensor(const_cast<Batch&>(batch), [&](const at::Tensor& tensor) {
+      if (!rows && tensor.dim() > 0) rows = tensor.size(0);
+    });
+    if constexpr (requires { requires std::same_as<Batch, std::vector<typename Batch::value_type>>; }) {
+      if (rows && !std::same_as<typename Batch::value_type, at::Tensor>) return std::ssize(batch);
+    }
+    return rows.value_or(0);
   }
 }
 

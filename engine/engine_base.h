@@ -138,6 +138,9 @@ class EngineBase {
 
   detail::HandlerTable& detail_handlers() { return handlers_; }
 
+  /// During a run, each number of rows that some rank's share of some batch has, as far as the data knows.
+  [[nodiscard]] std::vector<int64_t> detail_share_sizes() const { return feed_.share_sizes(); }
+
   /// The clock of this engine's work: its world's device's, unless `set_clock` has replaced it.
   [[nodiscard]] detail::Timepiece detail_timepiece() const;
 

@@ -3,49 +3,53 @@
 #include <c10/core/GradMode.h>
 
 #include <lockstep/distributed/step/reducer.h>
-#include <lockstep/engine/autocast.h>
 
 namespace lockstep::detail {
 namespace {
 
-bool runs_model(const DataParallelBase& model, const Batch& batch) {
-  if (batch.sample_count() > 0 || !model.holds_collectives()) return batch.sample_count() > 0;
-  if (!batch.inputs.defined()) {
-    fail(
-        "this rank's data has ended, but its model holds collectives and must run on every batch. Use a DataLoader, or "
-        "supply batches of no rows");
+/// The result of the step function, or nothing if the model is skipped. The loss has its weight.
+StepResult run_step(const DataParallelBase& model, const MicroBatch<StepResult>& batch, Precision precision) {
+  StepResult result;
+  if (runs_model(model, batch.rows, batch.has_tensors)) run_forward(model, precision, [&] { result = batch.run(); });
+  if (result.loss && !result.loss->weight) result.loss->weight = batch.rows;
+  return result;
+}
+
+/// It takes the predictions out of `result`, so that their graph can be freed during backward.
+SupervisedOutput output_of(StepResult& result, int64_t rows, Precision precision) {
+  const at::Tensor predictions = std::exchange(result.predictions, {});
+  if (rows == 0) return {};
+  SupervisedOutput output{as_prediction(predictions, precision), result.targets};
+  if (result.loss && result.loss->mean.defined())
+    output.own_loss.emplace(result.loss->mean.detach(), *result.loss->weight);
+  return output;
+}
+
+/// The only output, or the one named "logits", or the only one that is more than a single number.
+at::Tensor predictions_in(const ExportedModel::Result& result, bool are_needed) {
+  if (result.outputs.is_tensor() && (are_needed || !result.loss.defined())) return result.outputs;
+  if (result.outputs.contains("logits")) return result.outputs["logits"];
+  std::vector<std::string> names;
+  at::Tensor found;
+  for (const auto& [name, output] : result.outputs.leaves()) {
+    if (output.dim() == 0) continue;
+    names.push_back(quote(name));
+    found = output;
   }
-  return true;
+  if (names.size() == 1) return found;
+  if (!are_needed) return {};
+  fail("the model's outputs with rows are [", join(names),
+       "], so a step function has to say which are the predictions");
 }
 
-/// Runs `work` under autocast. Float32 leaves the caller's own as it is.
-template <class Work>
-auto in_precision(const DataParallelBase& model, Precision precision, const Work& work) {
-  std::optional<Autocast> autocast;
-  if (precision != Precision::Float32) autocast.emplace(model.world().device(), precision);
-  return work();
-}
-
-SupervisedOutput output_of(const Batch& batch, const at::Tensor& predictions, Precision precision) {
-  if (batch.sample_count() == 0) return {};
-  const bool widens = precision != Precision::Float32 && at::isReducedFloatingType(predictions.scalar_type());
-  return {widens ? predictions.detach().to(at::kFloat) : predictions.detach(), batch.targets};
-}
-
-class TrainingStep {
+class TrainingStep final : public SupervisedStep {
  public:
-  TrainingStep(DataParallelBase model, Optimizer& optimizer, std::shared_ptr<void> owner, LossFunction loss,
-               TrainerOptions options)
-      : model_(std::move(model)),
-        optimizer_(optimizer),
-        owner_(std::move(owner)),
-        loss_(std::move(loss)),
-        options_(std::move(options)) {
+  TrainingStep(DataParallelBase model, Optimizer& optimizer, std::shared_ptr<void> owner, TrainerOptions options)
+      : model_(std::move(model)), optimizer_(optimizer), owner_(std::move(owner)), options_(std::move(options)) {
     if (options_.accumulation_steps < 1)
       fail("accumulation_steps must be 1 or more, not ", options_.accumulation_steps);
     if (!(options_.max_grad_norm.value_or(1) > 0))
       fail("max_grad_norm must be more than 0, not ", options_.max_grad_norm.value_or(1));
-    if (!loss_) fail("supervised_trainer needs a loss function");
     if (auto* adapter = dynamic_cast<TorchOptimizer*>(&optimizer); adapter && adapter->evaluates_repeatedly()) {
       if (options_.precision == Precision::Float16) {
         fail("LBFGS does not go with Float16, whose GradScaler skips evaluations. Use BFloat16 or Float32");
@@ -55,16 +59,19 @@ class TrainingStep {
     if (options_.precision == Precision::Float16) scaler_.emplace(model_, options_.scaler);
   }
 
-  DataParallelBase& model() { return model_; }
-  std::optional<GradScaler>& scaler() { return scaler_; }
-
-  void start() {
-    model_.zero_grad();
-    latest_loss_.reset();
-    step_batches_.clear();
+  void attach_to(EngineBase& trainer) override {
+    trainer.set_uneven_data(UnevenData::EmptyBatches);
+    trainer.set_optimizer(optimizer_);
+    trainer.track("model", model_);
+    trainer.track("optimizer", optimizer_);
+    if (scaler_) trainer.track("scaler", *scaler_);
+    trainer.hooks().is_mid_step = [this] { return model_.is_accumulating(); };
+    trainer.on(Event::Started, "supervised_trainer", [this] { start(); });
+    trainer.on(Event::EpochCompleted | Event::Terminate, "supervised_trainer",
+               [this](EngineBase& engine) { finish(engine); });
   }
 
-  SupervisedOutput run(SupervisedEngine& engine, const Batch& batch) {
+  SupervisedOutput run(EngineBase& engine, MicroBatch<StepResult> batch) override {
     // A model that is already training may have parts in evaluation mode on purpose.
     if (!model_.detail_module().is_training()) model_.train();
     const State& state = engine.state();
@@ -77,42 +84,26 @@ class TrainingStep {
     return output;
   }
 
+ private:
+  void start() {
+    model_.zero_grad();
+    latest_loss_.reset();
+    step_batches_.clear();
+  }
+
   /// Applies what has been accumulated when an epoch or the run ends sooner than could be known.
-  void finish(SupervisedEngine& engine) {
+  void finish(EngineBase& engine) {
     if (!model_.is_accumulating()) return;
     model_.backward({}, 0);
     apply_gradients(engine);
   }
 
- private:
-  struct Forwarded {
-    at::Tensor predictions;
-    at::Tensor mean_loss;
-    Weight weight = 0;
-  };
-
-  [[nodiscard]] Forwarded forward(const Batch& batch) const try {
-    return in_precision(model_, options_.precision, [&] {
-      const at::Tensor predictions = options_.forward(batch.inputs);
-      const WeightedLoss loss = loss_(predictions, batch.targets);
-      return Forwarded{predictions, loss.mean, loss.weight.value_or(batch.sample_count())};
-    });
-  } catch (c10::Error& error) {
-    add_ways_out(error, model_.world());
-    throw;
-  }
-
-  SupervisedOutput add_batch(const Batch& batch, bool last) {
-    SupervisedOutput output;
-    Forwarded forwarded;
-    if (runs_model(model_, batch)) {
-      const Span span(SpanKind::Compute, "forward");
-      const Batch local = batch.to(model_.world().device());
-      forwarded = forward(local);
-      output = output_of(local, std::exchange(forwarded.predictions, {}), options_.precision);
-    }
-    last ? model_.backward(forwarded.mean_loss, forwarded.weight)
-         : model_.accumulate(forwarded.mean_loss, forwarded.weight);
+  SupervisedOutput add_batch(const MicroBatch<StepResult>& batch, bool last) {
+    StepResult result = run_step(model_, batch, options_.precision);
+    if (batch.rows > 0 && !result.loss) fail("a trainer's step function must return a loss");
+    SupervisedOutput output = output_of(result, batch.rows, options_.precision);
+    const WeightedLoss loss = result.loss.value_or(WeightedLoss({}, 0));
+    last ? model_.backward(loss.mean, *loss.weight) : model_.accumulate(loss.mean, *loss.weight);
     return output;
   }
 
@@ -121,11 +112,11 @@ class TrainingStep {
   }
 
   void evaluate_again() {
-    for (const Batch& batch : step_batches_) add_batch(batch, /*last=*/&batch == &step_batches_.back());
+    for (const auto& batch : step_batches_) add_batch(batch, /*last=*/&batch == &step_batches_.back());
     clip();
   }
 
-  void apply_gradients(SupervisedEngine& engine) {
+  void apply_gradients(EngineBase& engine) {
     clip();
     note_loss();
     line_searcher_ != nullptr ? line_searcher_->step([this] { evaluate_again(); }) : optimizer_.step();
@@ -150,58 +141,76 @@ class TrainingStep {
   DataParallelBase model_;
   Optimizer& optimizer_;
   std::shared_ptr<void> owner_;
-  LossFunction loss_;
   TrainerOptions options_;
   std::optional<GradScaler> scaler_;
   at::Tensor latest_loss_;
   TorchOptimizer* line_searcher_ = nullptr;  ///< The optimizer, if it needs `step_batches_` evaluated again.
-  std::vector<Batch> step_batches_;
+  std::vector<MicroBatch<StepResult>> step_batches_;
+};
+
+class EvaluationStep final : public SupervisedStep {
+ public:
+  EvaluationStep(DataParallelBase model, Precision precision) : model_(std::move(model)), precision_(precision) {}
+
+  void attach_to(EngineBase& evaluator) override {
+    evaluator.set_uneven_data(UnevenData::EmptyBatches);
+    evaluator.repeat_runs();
+    // A run that goes on after an interrupt fires no Started, so the first fetch is what switches the mode.
+    evaluator.on(Event::GetBatchStarted, "supervised_evaluator", [this] {
+      if (!modes_.empty()) return;
+      modes_ = model_.detail_module().modes();
+      model_.eval();
+    });
+    evaluator.on(Event::Completed | Event::Interrupt | Event::ExceptionRaised, "supervised_evaluator", [this] {
+      if (!modes_.empty()) model_.detail_module().set_modes(std::exchange(modes_, ""));
+    });
+  }
+
+  SupervisedOutput run(EngineBase& /*engine*/, MicroBatch<StepResult> batch) override {
+    const c10::NoGradGuard no_grad;
+    StepResult result = run_step(model_, batch, precision_);
+    return output_of(result, batch.rows, precision_);
+  }
+
+ private:
+  DataParallelBase model_;
+  Precision precision_;
+  std::string modes_;  ///< Those to go back to, during a run.
 };
 
 }  // namespace
 
-SupervisedEngine make_trainer(const DataParallelBase& model, Optimizer& optimizer, std::shared_ptr<void> owner,
-                              LossFunction loss, TrainerOptions options) {
-  const auto step =
-      std::make_shared<TrainingStep>(model, optimizer, std::move(owner), std::move(loss), std::move(options));
-  SupervisedEngine trainer(model.world(),
-                           [step](SupervisedEngine& engine, const Batch& batch) { return step->run(engine, batch); });
-  trainer.set_uneven_data(UnevenData::EmptyBatches);
-  trainer.set_optimizer(optimizer);
-  trainer.track("model", step->model());
-  trainer.track("optimizer", optimizer);
-  if (auto& scaler = step->scaler()) trainer.track("scaler", *scaler);
-  trainer.hooks().is_mid_step = [step] { return step->model().is_accumulating(); };
-
-  trainer.on(Event::Started, "supervised_trainer", [step] { step->start(); });
-  trainer.on(Event::EpochCompleted | Event::Terminate, "supervised_trainer",
-             [step](SupervisedEngine& engine) { step->finish(engine); });
-  return trainer;
+std::shared_ptr<SupervisedStep> training_step(const DataParallelBase& model, Optimizer& optimizer,
+                                              std::shared_ptr<void> owner, const TrainerOptions& options) {
+  return std::make_shared<TrainingStep>(model, optimizer, std::move(owner), options);
 }
 
-SupervisedEngine make_evaluator(const DataParallelBase& model, EvaluatorOptions options) {
-  SupervisedEngine evaluator(model.world(), [model, options = std::move(options)](const Batch& batch) {
-    if (!runs_model(model, batch)) return SupervisedOutput();
-    const c10::NoGradGuard no_grad;
-    const Span span(SpanKind::Compute, "forward");
-    const Batch local = batch.to(model.world().device());
-    return output_of(local, in_precision(model, options.precision, [&] { return options.forward(local.inputs); }),
-                     options.precision);
-  });
-  evaluator.set_uneven_data(UnevenData::EmptyBatches);
-  evaluator.repeat_runs();
+std::shared_ptr<SupervisedStep> evaluation_step(const DataParallelBase& model, Precision precision) {
+  return std::make_shared<EvaluationStep>(model, precision);
+}
 
-  // A run that goes on after an interrupt fires no Started, so the first fetch is what switches the mode.
-  const auto modes = std::make_shared<std::string>();
-  evaluator.on(Event::GetBatchStarted, "supervised_evaluator", [replica = model, modes]() mutable {
-    if (!modes->empty()) return;
-    *modes = replica.detail_module().modes();
-    replica.eval();
-  });
-  evaluator.on(Event::Completed | Event::Interrupt | Event::ExceptionRaised, "supervised_evaluator", [model, modes] {
-    if (!modes->empty()) model.detail_module().set_modes(std::exchange(*modes, ""));
-  });
-  return evaluator;
+SupervisedEngine make_batch_engine(const DataParallelBase& model, const std::shared_ptr<SupervisedStep>& step,
+                                   ModelCall call, LossFunction loss, bool training) {
+  SupervisedEngine engine =
+      make_engine(model.world(), step, [run = std::move(call.run), loss = std::move(loss)](const Batch& batch) {
+        const ExportedModel::Result called = run(batch);
+        StepResult result{predictions_in(called, /*are_needed=*/loss || !called.loss.defined()), batch.targets};
+        if (loss) {
+          result.loss = loss(result.predictions, batch.targets);
+        } else if (called.loss.defined()) {
+          result.loss = called.loss_weight.defined() ? WeightedLoss(called.loss, called.loss_weight) : called.loss;
+        }
+        return result;
+      });
+  if (call.check_rows) {
+    // A short last batch would otherwise fail only at the end of an epoch.
+    engine.hooks().before_run.emplace_back([model, check = std::move(call.check_rows), training](EngineBase& running) {
+      for (const int64_t rows : running.detail_share_sizes()) {
+        if (rows > 0 || model.holds_collectives()) check(rows, training);
+      }
+    });
+  }
+  return engine;
 }
 
 }  // namespace lockstep::detail

@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <tuple>
 
 #include <lockstep/distributed/data_parallel.h>
 #include <lockstep/distributed/optim/torch_optimizer.h>
@@ -10,10 +11,13 @@
 #include <lockstep/engine/engine.h>
 #include <lockstep/engine/grad_scaler.h>
 #include <lockstep/engine/loss.h>
+#include <lockstep/engine/micro_batch.h>
+#include <lockstep/engine/model_call.h>
 
 namespace lockstep {
 
-/// What a supervised step returns. Nothing in it keeps an autograd graph.
+/// What a supervised step returns. Nothing in it keeps an autograd graph. A structured binding takes the first three
+/// members.
 struct SupervisedOutput {
   /// This rank's, on its device. Both are undefined if it had no samples. Under autocast, predictions are float32.
   at::Tensor predictions;
@@ -23,15 +27,36 @@ struct SupervisedOutput {
   /// an evaluator.
   at::Tensor loss;
 
+  /// This rank's loss on this batch, with its weight, if one was computed. The metric OwnLoss averages it.
+  std::optional<WeightedLoss> own_loss = {};
+
   [[nodiscard]] NamedValues named_values() const {
     return loss.defined() ? NamedValues{{"loss", loss.item<double>()}} : NamedValues();
+  }
+
+  // For structured bindings.
+  template <size_t Place>
+  at::Tensor& get() & {
+    return std::get<Place>(std::tie(predictions, targets, loss));
+  }
+  template <size_t Place>
+  [[nodiscard]] const at::Tensor& get() const& {
+    return std::get<Place>(std::tie(predictions, targets, loss));
+  }
+  template <size_t Place>
+  at::Tensor&& get() && {
+    return std::move(get<Place>());
   }
 };
 
 using SupervisedEngine = Engine<Batch, SupervisedOutput>;
 
-/// Turns a batch's inputs into predictions.
-using Forward = std::function<at::Tensor(const at::Tensor& inputs)>;
+/// What a step function makes of a batch. A trainer needs only the loss, and a function may return that alone.
+struct StepResult {
+  at::Tensor predictions;
+  at::Tensor targets;
+  std::optional<WeightedLoss> loss;
+};
 
 struct TrainerOptions {
   /// Iterations for each optimizer step. An epoch's last step may have fewer, and is weighted rightly.
@@ -40,7 +65,7 @@ struct TrainerOptions {
   /// Clips the gradient of each step to this 2-norm, after it is combined across ranks.
   std::optional<double> max_grad_norm;
 
-  /// For a model whose `forward` does not take one tensor and return one.
+  /// For a model whose `forward` takes more than the batch's inputs.
   Forward forward;
 
   /// A 16-bit one runs the model and the loss under Autocast. Float16 adds a GradScaler, which checkpoints hold.
@@ -53,55 +78,134 @@ struct EvaluatorOptions {
   Precision precision = Precision::Float32;
 };
 
+/// Stands in for the loss function of an exported model that returns its own loss.
+inline constexpr struct OwnLossTag {
+  explicit constexpr OwnLossTag(int /*unused*/) {}
+} kOwnLoss{0};
+
 /// A supervised trainer fires it after each optimizer step, before the gradients are cleared. Its filters count steps.
 inline const Event kOptimizerStepped("OptimizerStepped");
 
 namespace detail {
 
-template <class Module>
-Forward forward_of(const DataParallel<Module>& model, Forward custom) {
-  if (custom) return custom;
-  if constexpr (requires(at::Tensor inputs) { model->forward({inputs}).toTensor(); }) {
-    return [model](const at::Tensor& inputs) { return model(inputs).toTensor(); };
-  } else if constexpr (requires(at::Tensor inputs) {
-                         { model->forward(inputs) } -> std::convertible_to<at::Tensor>;
-                       }) {
-    return [model](const at::Tensor& inputs) -> at::Tensor { return model(inputs); };
+/// The part of a trainer or an evaluator that does not depend on the batch type.
+class SupervisedStep {
+ public:
+  virtual ~SupervisedStep() = default;
+  virtual SupervisedOutput run(EngineBase& engine, MicroBatch<StepResult> batch) = 0;
+
+  /// The engine must keep this object alive.
+  virtual void attach_to(EngineBase& engine) = 0;
+};
+
+/// `owner` keeps an adapter alive, if `optimizer` is one.
+std::shared_ptr<SupervisedStep> training_step(const DataParallelBase& model, Optimizer& optimizer,
+                                              std::shared_ptr<void> owner, const TrainerOptions& options);
+std::shared_ptr<SupervisedStep> evaluation_step(const DataParallelBase& model, Precision precision);
+
+template <class AnyOptimizer>
+std::shared_ptr<SupervisedStep> training_step(const DataParallelBase& model, AnyOptimizer& optimizer,
+                                              const TrainerOptions& options) {
+  if constexpr (std::derived_from<AnyOptimizer, Optimizer>) {
+    return training_step(model, optimizer, nullptr, options);
   } else {
-    fail(
-        "the model's forward does not take one tensor and return one, so the option 'forward' has to say how to call "
-        "it");
+    const auto adapter = std::make_shared<TorchOptimizer>(model, optimizer);
+    return training_step(model, *adapter, adapter, options);
   }
 }
 
-/// `owner` keeps an adapter alive, if `optimizer` is one.
-SupervisedEngine make_trainer(const DataParallelBase& model, Optimizer& optimizer, std::shared_ptr<void> owner,
-                              LossFunction loss, TrainerOptions options);
-SupervisedEngine make_evaluator(const DataParallelBase& model, EvaluatorOptions options);
+/// So that a model that cannot be evaluated is refused before it is trained.
+template <class Module>
+std::shared_ptr<SupervisedStep> evaluation_step(const DataParallel<Module>& model, const EvaluatorOptions& options) {
+  if constexpr (requires { model->detail_check_mode(false); }) model->detail_check_mode(false);
+  return evaluation_step(model, options.precision);
+}
+
+template <BatchFunction Function>
+auto make_engine(const World& world, const std::shared_ptr<SupervisedStep>& step, Function function) {
+  using AnyBatch = BatchTakenBy<Function>;
+  auto as_result = [function = std::move(function)](AnyBatch& batch) mutable -> StepResult {
+    if constexpr (std::same_as<std::invoke_result_t<Function&, AnyBatch&>, StepResult>) {
+      return function(batch);
+    } else if constexpr (std::convertible_to<std::invoke_result_t<Function&, AnyBatch&>, at::Tensor>) {
+      return {.loss = WeightedLoss(static_cast<at::Tensor>(function(batch)))};
+    } else {
+      return {.loss = function(batch)};
+    }
+  };
+  Engine<AnyBatch, SupervisedOutput> engine(world, [step, as_result = std::move(as_result), device = world.device()](
+                                                       EngineBase& running, AnyBatch& batch) mutable {
+    return step->run(running, micro_batch<StepResult>(batch, as_result, device));
+  });
+  step->attach_to(engine);
+  return engine;
+}
+
+/// Without `loss`, the model's own counts.
+SupervisedEngine make_batch_engine(const DataParallelBase& model, const std::shared_ptr<SupervisedStep>& step,
+                                   ModelCall call, LossFunction loss, bool training);
 
 }  // namespace detail
 
 /// An engine that trains `model` on each Batch. Its checkpoints hold the model and the optimizer, which is one of
 /// Lockstep's or of `torch::optim`, and must outlive it. A rank with no samples in a batch skips the model, unless that
 /// holds collectives.
+///
+/// The model gets the batch's `arguments()`. Of several outputs, `loss` gets the one named "logits", or the only one
+/// that is more than a single number.
 template <class Module, class AnyOptimizer>
 SupervisedEngine supervised_trainer(const DataParallel<Module>& model, AnyOptimizer& optimizer, LossFunction loss,
                                     TrainerOptions options = {}) {
-  options.forward = detail::forward_of(model, std::move(options.forward));
-  if constexpr (std::derived_from<AnyOptimizer, Optimizer>) {
-    return detail::make_trainer(model, optimizer, nullptr, std::move(loss), std::move(options));
-  } else {
-    const auto adapter = std::make_shared<TorchOptimizer>(model, optimizer);
-    return detail::make_trainer(model, *adapter, adapter, std::move(loss), std::move(options));
+  if (!loss) detail::fail("supervised_trainer needs a loss function");
+  detail::ModelCall call = detail::call_of(model, std::move(options.forward));
+  return detail::make_batch_engine(model, detail::training_step(model, optimizer, options), std::move(call),
+                                   std::move(loss), /*training=*/true);
+}
+
+/// The same for a model that returns its own loss. If it takes one tensor more than the batch's arguments, that is the
+/// targets. See `ExportedModel::Result` for how much the loss counts.
+template <class AnyOptimizer>
+SupervisedEngine supervised_trainer(const DataParallel<ExportedModel>& model, AnyOptimizer& optimizer,
+                                    OwnLossTag /*loss*/ = kOwnLoss, const TrainerOptions& options = {}) {
+  if (!model->returns_loss() || options.forward) {
+    detail::fail(
+        "supervised_trainer needs a loss function, since the model returns no loss. To use its own, export it ",
+        "with its labels");
   }
+  return detail::make_batch_engine(model, detail::training_step(model, optimizer, options), detail::call_of(model),
+                                   nullptr, /*training=*/true);
+}
+
+/// The same for any batch and any model. `step` takes the batch, on the rank's device, calls the model, and returns the
+/// loss or a StepResult. The type of its parameter is the engine's batch type.
+template <class AnyOptimizer, detail::BatchFunction Step>
+auto supervised_trainer(const DataParallelBase& model, AnyOptimizer& optimizer, Step step,
+                        const TrainerOptions& options = {}) {
+  if (options.forward)
+    detail::fail("the option 'forward' does not go with a step function, which calls the model itself");
+  return detail::make_engine(model.world(), detail::training_step(model, optimizer, options), std::move(step));
 }
 
 /// An engine that runs `model` on each Batch without gradients, for metrics to attach to. For the length of a run the
 /// model is in evaluation mode, with rank 0's buffers on every rank.
 template <class Module>
 SupervisedEngine supervised_evaluator(const DataParallel<Module>& model, EvaluatorOptions options = {}) {
-  options.forward = detail::forward_of(model, std::move(options.forward));
-  return detail::make_evaluator(model, std::move(options));
+  return detail::make_batch_engine(model, detail::evaluation_step(model, options),
+                                   detail::call_of(model, options.forward), nullptr, /*training=*/false);
+}
+
+/// The same with a step function, which may be the trainer's.
+template <class Module, detail::BatchFunction Step>
+auto supervised_evaluator(const DataParallel<Module>& model, Step step, const EvaluatorOptions& options = {}) {
+  if (options.forward)
+    detail::fail("the option 'forward' does not go with a step function, which calls the model itself");
+  return detail::make_engine(model.world(), detail::evaluation_step(model, options), std::move(step));
 }
 
 }  // namespace lockstep
+
+template <>
+struct std::tuple_size<lockstep::SupervisedOutput> : std::integral_constant<size_t, 3> {};
+
+template <size_t Place>
+struct std::tuple_element<Place, lockstep::SupervisedOutput> : std::type_identity<at::Tensor> {};

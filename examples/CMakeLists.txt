@@ -8,3 +8,6 @@ target_include_directories(gpt PUBLIC .)
 target_link_libraries(gpt PUBLIC lockstep::lockstep nlohmann_json::nlohmann_json)
 lockstep_program(train_gpt train_gpt.cpp)
 target_link_libraries(train_gpt PRIVATE gpt)
+
+lockstep_program(finetune_text finetune_text.cpp)
+target_link_libraries(finetune_text PRIVATE nlohmann_json::nlohmann_json)

@@ -42,6 +42,13 @@ struct RunSettings {
   [[nodiscard]] lockstep::RunOptions limits() const {
     return {.max_epochs = max_iterations ? epochs : epochs.value_or(usual_epochs), .max_iterations = max_iterations};
   }
+
+  /// The iterations of the whole run.
+  [[nodiscard]] int64_t count_iterations(int64_t epoch_length) const {
+    const int64_t most = max_iterations.value_or(INT64_MAX);
+    const std::optional<int64_t> passes = limits().max_epochs;
+    return passes && *passes <= most / epoch_length ? *passes * epoch_length : most;
+  }
 };
 
 /// Trains, and evaluates after each epoch and at the end. Returns the part of summary.json that any example has.

@@ -58,10 +58,7 @@ gpt::Shape choose_shape(const Settings& settings) {
 
 /// An epoch's last step, and the run's, may have fewer iterations than the others.
 int64_t count_steps(const Settings& settings, int64_t epoch_length) {
-  const lockstep::RunOptions limits = settings.run.limits();
-  int64_t iterations = limits.max_iterations.value_or(INT64_MAX);
-  if (limits.max_epochs && *limits.max_epochs <= iterations / epoch_length)
-    iterations = *limits.max_epochs * epoch_length;
+  const int64_t iterations = settings.run.count_iterations(epoch_length);
   const auto steps_in = [&](int64_t count) { return count == 0 ? 0 : (count - 1) / settings.accumulate + 1; };
   return iterations / epoch_length * steps_in(epoch_length) + steps_in(iterations % epoch_length);
 }

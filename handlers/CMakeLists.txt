@@ -1,5 +1,5 @@
 lockstep_layer(handlers
-  checkpointer.cpp progress_bar.cpp
+  best_checkpoint.cpp checkpointer.cpp progress_bar.cpp
   checkpoint/folder.cpp checkpoint/run_state.cpp checkpoint/stop_signals.cpp checkpoint/writer.cpp)
 target_link_libraries(lockstep_handlers PUBLIC lockstep::engine PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 

@@ -148,6 +148,7 @@ class Checkpointer::Keeper {
     if (std::exchange(wants_score_, false) && options_.keep_best) {
       if (const double score = options_.keep_best->score(); std::isfinite(score)) {
         manifest.score = score;
+        manifest.lower_is_better = options_.keep_best->lower_is_better;
       } else if (world_.rank() == 0) {
         log::warning("keep_best's score is ", std::isnan(score) ? "NaN" : "infinite", " after iteration ",
                      manifest.iteration, ", so this checkpoint cannot be among the best");

@@ -7,10 +7,11 @@
 #include <optional>
 
 #include <lockstep/engine/engine_base.h>
+#include <lockstep/handlers/control/objective.h>
 
 namespace lockstep {
 
-/// Saves a checkpoint whenever `when` fires, and keeps the `count` with the highest scores.
+/// Saves a checkpoint whenever `when` fires, and keeps the `count` with the best scores. See `best_checkpoint`.
 struct KeepBest {
   int64_t count = 1;
 
@@ -18,6 +19,12 @@ struct KeepBest {
   std::function<double()> score;
 
   Trigger when = Event::EpochCompleted;
+  bool lower_is_better = false;
+
+  /// Such as `KeepBest::by(minimize(evaluator, "loss"))`.
+  static KeepBest by(Objective objective, int64_t count = 1) {
+    return {.count = count, .score = std::move(objective.score), .lower_is_better = objective.lower_is_better};
+  }
 };
 
 struct CheckpointOptions {

@@ -17,7 +17,9 @@
 #include <lockstep/engine/data/data_loader.h>
 #include <lockstep/engine/data/idx.h>
 #include <lockstep/engine/dataflow/benchmark.h>
+#include <lockstep/engine/predict.h>
 #include <lockstep/engine/supervised.h>
+#include <lockstep/handlers/best_checkpoint.h>
 #include <lockstep/handlers/checkpointer.h>
 #include <lockstep/handlers/control/control.h>
 #include <lockstep/handlers/defaults.h>
@@ -27,3 +29,4 @@
 #include <lockstep/handlers/profiling/profiling.h>
 #include <lockstep/handlers/progress_bar.h>
 #include <lockstep/handlers/schedulers/schedulers.h>
+#include <lockstep/models/exported_model.h>

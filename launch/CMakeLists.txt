@@ -1,7 +1,7 @@
 add_executable(lockstep_tools doctor.cpp inspect.cpp output.cpp tools.cpp)
 set_target_properties(lockstep_tools PROPERTIES OUTPUT_NAME lockstep-tools)
 lockstep_configure(lockstep_tools)
-target_link_libraries(lockstep_tools PRIVATE lockstep::distributed CLI11::CLI11)
+target_link_libraries(lockstep_tools PRIVATE lockstep::distributed lockstep::models CLI11::CLI11)
 
 # Loading LibTorch would take the launcher as long as it takes a rank, so it has its own copy of the little that it uses.
 add_executable(lockstep_cli

@@ -3,7 +3,9 @@
 #include <lockstep/core/checkpoint_format.h>
 #include <lockstep/core/exit_status.h>
 #include <lockstep/core/tensor_text.h>
+#include <lockstep/core/weight_files.h>
 #include <lockstep/launch/commands.h>
+#include <lockstep/models/summary.h>
 
 namespace lockstep::launch {
 namespace {
@@ -56,13 +58,15 @@ int inspect(int argc, const char* const* argv) {
   const std::string_view argument = argc == 2 ? argv[1] : "";
   if (const bool wants_help = argument == "--help" || argument == "-h"; wants_help || argument.empty()) {
     (wants_help ? std::cout : std::cerr) << "Usage: lockstep inspect PATH\n\nLists and verifies a checkpoint, a folder "
-                                            "of checkpoints or a safetensors file.\n";
+                                            "of checkpoints, a safetensors file or an exported model.\n";
     return wants_help ? kExitSuccess : kExitUsage;
   }
 
   fs::path path = argument;
   if (path.filename() == detail::kManifestName) path = fs::absolute(path).parent_path();
   if (!fs::is_directory(path)) {
+    if (path.extension() == ".pt2" || detail::is_zip(path))
+      return detail::summarise_model(path, std::cout) ? kExitSuccess : kExitFailure;
     list_contents(path);
     return kExitSuccess;
   }

@@ -12,10 +12,11 @@ from tidy import ROOT, project_files
 BELOW = {
     "core": [],
     "kernels": ["core"],
+    "models": ["core"],
     "distributed": ["core", "kernels"],
-    "engine": ["core", "kernels", "distributed"],
-    "handlers": ["core", "distributed", "engine"],
-    "launch": ["core", "distributed"],
+    "engine": ["core", "kernels", "models", "distributed"],
+    "handlers": ["core", "models", "distributed", "engine"],
+    "launch": ["core", "models", "distributed"],
 }
 INCLUDE = re.compile(r'\s*#\s*include\s*([<"])([^>"]+)')
 PUBLIC_NAMESPACE = re.compile(r"^namespace lockstep(::(?!detail)\w+)* \{", re.MULTILINE)

@@ -1,19 +1,32 @@
 #!/usr/bin/env bash
-# Builds the readers' libFuzzer target with Clang and the sanitizers, and runs it for $1 seconds. See `./run fuzz`.
+# Builds the libFuzzer targets with Clang and the sanitizers, and runs each for $1 seconds. See `./run fuzz`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 work=build/fuzz
-mkdir -p "$work/corpus"
+seconds=${1:-60}
 
 toolchain=("$CONDA_PREFIX"/lib/gcc/*/[0-9]*)
 sysroot=("$CONDA_PREFIX"/*/sysroot)
-echo "==> Building the fuzz target" >&2
-"$LOCKSTEP_LINTERS/clang" --driver-mode=g++ --no-default-config -std=c++20 -O1 -g -fsanitize=fuzzer,address,undefined \
-  -fno-sanitize-recover=all --gcc-install-dir="${toolchain[0]}" --sysroot="${sysroot[0]}" -fuse-ld=mold \
-  -Ibuild/default/include -isystem "$CONDA_PREFIX/include" -o "$work/readers" \
-  tests/fuzz/readers.cpp core/{checkpoint_format,error,file,json,safetensors,tensor_text,text}.cpp \
-  -L"$CONDA_PREFIX/lib" -Wl,-rpath,"$CONDA_PREFIX/lib" -ltorch_cpu -lc10 -lz
+
+# fuzz NAME SEEDS MEBIBYTES SOURCES...: no allocation may be larger than that.
+fuzz() {
+  local name=$1 seeds=$2 limit=$3
+  shift 3
+  mkdir -p "$work/$name-corpus"
+  echo "==> Building the fuzz target $name" >&2
+  printf '#include "%s"\n' "$@" core/{error,file,json,tensor_text,text}.cpp >"$work/$name.cpp"
+  "$LOCKSTEP_LINTERS/clang" --driver-mode=g++ --no-default-config -std=c++20 -O1 -gline-tables-only \
+    -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS \
+    --gcc-install-dir="${toolchain[0]}" --sysroot="${sysroot[0]}" -fuse-ld=mold \
+    -iquote . -Ibuild/default/include -isystem "$CONDA_PREFIX/include" -o "$work/$name" \
+    "tests/fuzz/$name.cpp" "$work/$name.cpp" -L"$CONDA_PREFIX/lib" -Wl,-rpath,"$CONDA_PREFIX/lib" -ltorch_cpu -lc10 -lz
+  "$work/$name" -max_total_time="$seconds" -malloc_limit_mb="$limit" -verbosity=0 -print_final_stats=1 \
+    -artifact_prefix="$work/" "$work/$name-corpus" "$seeds"
+}
 
 # A file that lies about its sizes must be refused before anything is allocated, hence the low limit.
-exec "$work/readers" -max_total_time="${1:-60}" -malloc_limit_mb=64 -verbosity=0 -print_final_stats=1 \
-  -artifact_prefix="$work/" "$work/corpus" tests/fixtures
+fuzz readers tests/fixtures 64 core/{checkpoint_format,safetensors}.cpp
+
+# LibTorch's zip reader reserves what a record claims, and touches only what is there. So resident memory is the limit.
+ASAN_OPTIONS=allocator_may_return_null=1:max_allocation_size_mb=256 \
+  fuzz exported_model tests/fixtures/exported 1000000000 core/{autocast,large_tensor,tensor_tree}.cpp models/exported/*.cpp

@@ -67,6 +67,7 @@ class Machine:
             print("FASHION_MNIST_DIR is not set, so made-up images stand in")
             self.environment["FASHION_MNIST_DIR"] = str(write_stand_in_data(scratch / "data"))
         if self.is_packed:
+            self.environment["LOCKSTEP_FIXTURES"] = str(ROOT / "fixtures")
             packages = Path(torch.__file__).parent.parent
             own = self.environment["PEER_LIBRARY_PATH"] = os.environ.get("LD_LIBRARY_PATH", "")
             folders = [packages / "torch/lib", *packages.glob("nvidia/*/lib"), ROOT / "lib", own]

@@ -7,7 +7,8 @@ bin=$1 folder=$2
 left_to_the_machine='^lib(c|m|mvec|dl|pthread|rt|resolv|util|gomp|cuda)\.so'
 
 rm -rf "$folder"
-mkdir -p "$folder"/{bin,lib,scripts,benchmarks}
+mkdir -p "$folder"/{bin,lib,scripts,benchmarks,fixtures}
+cp -r "$root/tests/fixtures/exported" "$folder/fixtures"
 cp "$root/scripts/gpu_check.py" "$folder/scripts"
 cp "$root"/benchmarks/{contest,findings,gpu,peer,workloads}.py "$folder/benchmarks"
 for program in gpu_tests gpu_scenario simulated_train_images train_images bench_training lockstep{,-tools}; do

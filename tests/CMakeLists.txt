@@ -14,19 +14,20 @@ endfunction()
 # LibTorch's headers are slow, so there are few programs.
 add_library(test_support OBJECT support/testing.cpp)
 add_executable(lockstep_tests
-  core/safetensors_test.cpp core/weights_test.cpp
+  core/safetensors_test.cpp core/tensor_tree_test.cpp core/weights_test.cpp
   distributed/collectives_test.cpp distributed/data_parallel_test.cpp distributed/optimizers_test.cpp
   distributed/placement_test.cpp distributed/startup_test.cpp distributed/torch_optimizers_test.cpp
   kernels/gradient_loan_test.cpp kernels/images_test.cpp kernels/matmul_test.cpp kernels/sequences_test.cpp
-  engine/data_test.cpp engine/dataflow_test.cpp engine/engine_test.cpp engine/supervised_test.cpp
+  engine/any_batch_test.cpp engine/data_test.cpp engine/dataflow_test.cpp engine/engine_test.cpp engine/supervised_test.cpp
   handlers/checkpointer_test.cpp handlers/profilers_test.cpp
   handlers/progress_test.cpp)
 add_executable(scenario scenarios/scenario.cpp)
 add_executable(resumable scenarios/resumable.cpp)
 add_executable(gpt_logits scenarios/gpt_logits.cpp)
+add_executable(exported_job scenarios/custom_operators.cpp scenarios/exported_job.cpp)
 add_executable(guest scenarios/guest.cpp)
 add_executable(released_program compatibility/released_program.cpp)
-lockstep_test_code(test_support lockstep_tests scenario resumable gpt_logits guest released_program)
+lockstep_test_code(test_support lockstep_tests scenario resumable gpt_logits exported_job guest released_program)
 target_compile_definitions(lockstep_tests PRIVATE LOCKSTEP_WITH_KERNELS=$<BOOL:${LOCKSTEP_WITH_KERNELS}>)
 target_link_libraries(gpt_logits PRIVATE gpt)
 target_link_libraries(lockstep_tests PRIVATE test_support nlohmann_json::nlohmann_json)
@@ -37,9 +38,11 @@ add_subdirectory(ignite)
 
 add_subdirectory(loggers)
 
-# Only compiled here. scripts/fuzz.sh links it, with Clang.
-add_library(fuzz_readers OBJECT fuzz/readers.cpp)
+# Only compiled here. scripts/fuzz.sh links them, with Clang.
+add_library(fuzz_readers OBJECT fuzz/exported_model.cpp fuzz/readers.cpp)
+set_source_files_properties(fuzz/exported_model.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 lockstep_configure(fuzz_readers)
+target_compile_options(fuzz_readers PRIVATE -O0)
 target_link_libraries(fuzz_readers PRIVATE lockstep::core nlohmann_json::nlohmann_json ZLIB::ZLIB)
 
 function(lockstep_test name)
@@ -123,5 +126,5 @@ endforeach()
 # What `./run test` leaves out without --all.
 get_property(slow DIRECTORY PROPERTY TESTS)
 list(FILTER slow INCLUDE REGEX
-  "\\.alone$|^jobs\\.(failures|hosts|packaging|trackers|train_)|^ranks\\.(gloo\\.2|gloo\\.under_mpirun|nodes\\.abaab)$")
+  "\\.alone$|^jobs\\.(exported_training|failures|finetune_|hosts|packaging|trackers|train_)|^ranks\\.(gloo\\.2|gloo\\.under_mpirun|nodes\\.abaab)$")
 set_tests_properties(${slow} PROPERTIES LABELS slow)

@@ -79,7 +79,7 @@ Statistics::Statistics(const World& ranks, const at::Tensor& input) : world(rank
 
 void update_running(const BatchNormState& state, const Statistics& statistics, std::optional<double> momentum) {
   const c10::NoGradGuard no_grad;
-  state.batches.add_(1);
+  if (state.batches.defined()) state.batches.add_(1);
   const auto blend = [&](const at::Tensor& running, const at::Tensor& latest) {
     const at::Tensor step = latest.sub(running);
     running.add_(momentum ? step.mul(*momentum) : step.div(state.batches));

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include <lockstep/core/batch_norm_hook.h>
 #include <lockstep/core/module.h>
 
 namespace lockstep::detail {
@@ -20,10 +21,14 @@ class ModuleAccess {
   virtual ~ModuleAccess() = default;
   [[nodiscard]] virtual std::vector<NamedTensor> parameters() const = 0;
   [[nodiscard]] virtual std::vector<NamedTensor> buffers() const = 0;
+  [[nodiscard]] virtual std::vector<std::string> non_persistent_buffers() const = 0;
   [[nodiscard]] virtual bool is_training() const = 0;
   virtual void train(bool on) = 0;
   virtual void move_to(at::Device device) = 0;
   [[nodiscard]] virtual bool holds_collectives() = 0;
+
+  /// Those of the module and its submodules that want their batch norms synchronised.
+  [[nodiscard]] virtual std::vector<BatchNormHook*> batch_norm_hooks() = 0;
 
   /// A letter for the module and each submodule, parents first: 't' for training, 'e' for evaluation.
   [[nodiscard]] virtual std::string modes() = 0;
@@ -38,6 +43,9 @@ class HeldModule final : public ModuleAccess {
   auto& get() { return dereference(holder_); }
   [[nodiscard]] std::vector<NamedTensor> parameters() const override { return lockstep::named_parameters(holder_); }
   [[nodiscard]] std::vector<NamedTensor> buffers() const override { return lockstep::named_buffers(holder_); }
+  [[nodiscard]] std::vector<std::string> non_persistent_buffers() const override {
+    return detail::non_persistent_buffers(holder_);
+  }
   [[nodiscard]] bool is_training() const override { return dereference(holder_).is_training(); }
   void train(bool on) override { get().train(on); }
   void move_to(at::Device device) override { get().to(device); }
@@ -48,6 +56,17 @@ class HeldModule final : public ModuleAccess {
       if constexpr (std::is_polymorphic_v<Module>) found = found || dynamic_cast<const CollectiveModule*>(&module);
     });
     return found;
+  }
+
+  [[nodiscard]] std::vector<BatchNormHook*> batch_norm_hooks() override {
+    std::vector<BatchNormHook*> hooks;
+    visit(&get(), [&]<class Module>([[maybe_unused]] Module& module) {
+      BatchNormHook* hook = nullptr;
+      if constexpr (requires { module.detail_batch_norm_hook(); }) hook = &module.detail_batch_norm_hook();
+      if constexpr (std::is_polymorphic_v<Module>) hook = dynamic_cast<BatchNormHook*>(&module);
+      if (hook != nullptr && hook->wants_synchronized_batch_norm()) hooks.push_back(hook);
+    });
+    return hooks;
   }
 
   [[nodiscard]] std::string modes() override {
@@ -67,7 +86,9 @@ class HeldModule final : public ModuleAccess {
   template <class Handle, class Visitor>
   static void visit(Handle handle, const Visitor& visitor) {
     visitor(dereference(handle));
-    for (const auto& child : dereference(handle).children()) visit(child, visitor);
+    if constexpr (requires { dereference(handle).children(); }) {
+      for (const auto& child : dereference(handle).children()) visit(child, visitor);
+    }
   }
 
   Holder holder_;

@@ -44,11 +44,15 @@ class LoaderBase {
   [[nodiscard]] int64_t size() const { return sampler_.batch_count(); }
   [[nodiscard]] std::string identity() const { return sampler_.describe(); }
 
+  /// Each number of rows that some rank's share of some batch has.
+  [[nodiscard]] std::vector<int64_t> detail_share_sizes() const { return sampler_.share_sizes(world_size_); }
+
  protected:
   using Load = std::function<std::shared_ptr<void>(const BatchRequest&)>;
 
   LoaderBase(const World& world, int64_t samples, const DataLoaderOptions& options, Load load, Delivery::Route route);
   void stop_uploading() { route_.device = at::kCPU; }
+  void take_all_in_order() { sampler_.shuffle = sampler_.drop_last = false; }
   [[nodiscard]] std::shared_ptr<Delivery> start(int64_t epoch, int64_t first_batch) const;
 
  private:
@@ -119,6 +123,13 @@ class DataLoader : public detail::LoaderBase {
     return copy;
   }
 
+  /// The same loader, with `shuffle` and `drop_last` off.
+  [[nodiscard]] DataLoader detail_in_order() const {
+    DataLoader copy = *this;
+    copy.take_all_in_order();
+    return copy;
+  }
+
   /// Each loop over the loader is the next epoch.
   Iterator begin() { return pass(next_epoch_++).begin(); }
   [[nodiscard]] std::default_sentinel_t end() const { return {}; }
@@ -145,9 +156,10 @@ class DataLoader : public detail::LoaderBase {
     if (!request.indices.empty()) return detail::load_batch(dataset, collate, request);
     if constexpr (std::same_as<BatchType, Batch>) {
       // A model that holds collectives has to run on no rows too, so the batch takes its shape from a sample.
-      const Batch one = detail::load_batch(dataset, collate, {.indices = {0}, .epoch_seed = request.epoch_seed});
-      const auto no_rows = [](const at::Tensor& tensor) { return tensor.defined() ? tensor.narrow(0, 0, 0) : tensor; };
-      return {no_rows(one.inputs), no_rows(one.targets)};
+      Batch none = detail::load_batch(dataset, collate, {.indices = {0}, .epoch_seed = request.epoch_seed});
+      detail::for_each_tensor(none,
+                              [](at::Tensor& tensor) { tensor = tensor.dim() > 0 ? tensor.narrow(0, 0, 0) : tensor; });
+      return none;
     } else {
       return BatchType();
     }

@@ -1,9 +1,9 @@
 #include <lockstep/engine/data/dataset.h>
 
 #include <algorithm>
+#include <set>
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/stack.h>
 
 #include <lockstep/core/tensor_text.h>
 
@@ -12,38 +12,31 @@ namespace lockstep {
 using detail::describe;
 
 TensorDataset::TensorDataset(at::Tensor inputs, at::Tensor targets) : all_{std::move(inputs), std::move(targets)} {
-  const auto rows = [](const at::Tensor& tensor) { return tensor.defined() && tensor.dim() > 0 ? tensor.size(0) : -1; };
-  if (rows(all_.inputs) < 0 || (all_.targets.defined() && rows(all_.targets) != rows(all_.inputs))) {
+  check();
+}
+
+void TensorDataset::check() {
+  std::vector<std::string> shapes;
+  std::set<int64_t> rows;
+  all_.for_each_tensor([&](const at::Tensor& tensor) {
+    if (!tensor.defined()) return;
+    shapes.push_back(describe(tensor));
+    rows.insert(tensor.dim() > 0 ? tensor.size(0) : -1);
+  });
+  if (all_.arguments().empty() || rows.size() != 1 || rows.contains(-1)) {
     detail::fail("TensorDataset needs a row for each sample in the inputs and in any targets, but they are ",
-                 describe(all_.inputs), " and ", describe(all_.targets));
+                 all_.arguments().empty() ? "missing" : detail::join(shapes, " and "));
   }
 }
 
 Batch TensorDataset::fetch(const BatchRequest& request) const {
   const at::Tensor indices = at::empty({std::ssize(request.indices)}, at::kLong);
   std::ranges::copy(request.indices, indices.data_ptr<int64_t>());
-  const auto select = [&](const at::Tensor& tensor) {
-    return tensor.defined() ? tensor.index_select(0, upload(indices, tensor.device())) : tensor;
-  };
-  return {select(all_.inputs), select(all_.targets)};
-}
-
-Batch detail::stack(const std::vector<Batch>& samples) {
-  const auto stack_each = [&](at::Tensor Batch::* field) {
-    std::vector<at::Tensor> tensors;
-    tensors.reserve(samples.size());
-    for (const Batch& sample : samples) {
-      const at::Tensor& first = samples.front().*field;
-      const at::Tensor& tensor = sample.*field;
-      if (tensor.defined() != first.defined() || (first.defined() && tensor.sizes() != first.sizes())) {
-        fail(describe(first), " and ", describe(tensor),
-             " cannot be stacked. Give the DataLoader a collate function that pads them");
-      }
-      if (tensor.defined()) tensors.push_back(tensor);
-    }
-    return tensors.empty() ? at::Tensor() : at::stack(tensors);
-  };
-  return {stack_each(&Batch::inputs), stack_each(&Batch::targets)};
+  Batch batch = all_;
+  batch.for_each_tensor([&](at::Tensor& tensor) {
+    if (tensor.defined()) tensor = tensor.index_select(0, upload(indices, tensor.device()));
+  });
+  return batch;
 }
 
 }  // namespace lockstep

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include <lockstep/core/error.h>
-#include <lockstep/engine/data/batch.h>
+#include <lockstep/engine/data/batch_conversion.h>
 #include <lockstep/engine/data/sampler.h>
 
 // A dataset has `size()`, and one of these, which workers call from several threads at once:
@@ -25,10 +25,25 @@ class TensorDataset {
  public:
   explicit TensorDataset(at::Tensor inputs, at::Tensor targets = {});
 
+  /// For a model of several inputs, as in `TensorDataset({{"input_ids", ids}, {"attention_mask", mask}}, labels)`.
+  TensorDataset(std::initializer_list<TensorTree::Field> inputs, at::Tensor targets)
+      : TensorDataset(Batch{.targets = std::move(targets), .fields = inputs}) {}
+
+  /// Takes the targets from among the fields, as `Batch::from_fields` does.
+  template <detail::FieldsOfTensors Fields>
+  explicit TensorDataset(const Fields& fields) : TensorDataset(Batch::from_fields(fields)) {}
+
+  template <std::same_as<Batch> Whole>
+  explicit TensorDataset(Whole all) : all_(std::move(all)) {
+    check();
+  }
+
   [[nodiscard]] int64_t size() const { return all_.sample_count(); }
   [[nodiscard]] Batch fetch(const BatchRequest& request) const;
 
  private:
+  void check();
+
   Batch all_;
 };
 
@@ -40,13 +55,11 @@ class SampleError : public Error {
   using Error::Error;
 };
 
-/// Stacks the inputs, and the targets if there are any.
-Batch stack(const std::vector<Batch>& samples);
-
-/// Tensors that read as an input and perhaps a target: a Batch, a `torch::data::Example`, a pair, or one tensor.
+/// Tensors that read as an input and perhaps a target: a Batch, a `torch::data::Example`, a pair, a TensorTree, or one
+/// tensor.
 template <class Sample>
 concept TensorSample = std::same_as<Sample, Batch> || std::same_as<Sample, at::Tensor> ||
-                       std::same_as<Sample, std::pair<at::Tensor, at::Tensor>> ||
+                       std::same_as<Sample, TensorTree> || std::same_as<Sample, std::pair<at::Tensor, at::Tensor>> ||
                        std::same_as<Sample, std::tuple<at::Tensor, at::Tensor>> || requires(const Sample& sample) {
                          requires std::same_as<decltype(sample.data), at::Tensor>;
                          typename Sample::TargetType;
@@ -56,6 +69,8 @@ template <TensorSample Sample>
 Batch as_batch(const Sample& sample) {
   if constexpr (std::same_as<Sample, Batch> || std::same_as<Sample, at::Tensor>) {
     return Batch{sample};
+  } else if constexpr (std::same_as<Sample, TensorTree>) {
+    return Batch::from_fields(sample);
   } else if constexpr (requires { sample.target; }) {
     return {sample.data, sample.target};
   } else if constexpr (requires { sample.data; }) {

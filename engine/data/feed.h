@@ -29,6 +29,7 @@ class Feed {
 
   /// The batches in a pass, if all ranks know theirs.
   [[nodiscard]] std::optional<int64_t> length() const { return length_; }
+  [[nodiscard]] std::vector<int64_t> share_sizes() const { return source_->share_sizes(); }
 
   /// Puts the next batch in the state, or returns false on all ranks. A collective unless `length` is known.
   bool fetch(State& state) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <set>
 
 #include <lockstep/core/text.h>
 #include <lockstep/distributed/backends/buffer.h>
@@ -46,6 +47,15 @@ BatchRequest detail::Sampler::request(int64_t epoch, int64_t batch, int rank, in
     ++position;
   }
   return request;
+}
+
+std::vector<int64_t> detail::Sampler::share_sizes(int world_size) const {
+  std::set<int64_t> sizes;
+  for (const int64_t batch : {int64_t{0}, batch_count() - 1}) {
+    const int64_t rows = std::min(global_batch_size, samples - batch * global_batch_size);
+    sizes.insert({rows / world_size, (rows + world_size - 1) / world_size});
+  }
+  return {sizes.begin(), sizes.end()};
 }
 
 std::string detail::Sampler::describe() const {

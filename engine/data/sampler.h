@@ -35,6 +35,9 @@ struct Sampler {
   /// `rank`'s share of a batch. Epochs and batches count from 0, and the lower ranks get any odd samples.
   [[nodiscard]] BatchRequest request(int64_t epoch, int64_t batch, int rank, int world_size) const;
 
+  /// Each number of rows that some share has.
+  [[nodiscard]] std::vector<int64_t> share_sizes(int world_size) const;
+
   /// Such as "60000 samples in batches of 128, shuffled, seed 0".
   [[nodiscard]] std::string describe() const;
 };

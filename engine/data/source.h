@@ -8,8 +8,10 @@
 #include <string>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include <lockstep/core/error.h>
+#include <lockstep/engine/data/batch_conversion.h>
 #include <lockstep/engine/state.h>
 
 namespace lockstep::detail {
@@ -25,6 +27,9 @@ class Source {
   /// What decides the order of a loader's samples, whatever the rank count. Empty for data that each rank has its own
   /// of.
   [[nodiscard]] virtual std::string identity() const { return ""; }
+
+  /// Each number of rows that some rank's share of some batch has, as far as that is known.
+  [[nodiscard]] virtual std::vector<int64_t> share_sizes() const { return {}; }
 
   /// Whether the data remembers how far it has been read, for as long as the process lives.
   [[nodiscard]] virtual bool keeps_its_place() const { return false; }
@@ -67,6 +72,14 @@ class SourceOf : public Source {
     }
   }
 
+  [[nodiscard]] std::vector<int64_t> share_sizes() const override {
+    if constexpr (requires { data_.detail_share_sizes(); }) {
+      return data_.detail_share_sizes();
+    } else {
+      return {};
+    }
+  }
+
   void fetch_nothing(State& state) const override {
     if constexpr (std::default_initializable<typename decltype(Typed::batch)::value_type>) {
       batch_in(state).emplace();
@@ -77,6 +90,11 @@ class SourceOf : public Source {
 
  protected:
   static auto& batch_in(State& state) { return static_cast<Typed&>(state).batch; }
+
+  template <class Given>
+  static void put(State& state, Given&& batch) {
+    batch_in(state).emplace(converted_to<typename decltype(Typed::batch)::value_type>(std::forward<Given>(batch)));
+  }
 
   Data data_;
 };
@@ -129,9 +147,9 @@ class RangeSource final : public SourceOf<Data, Typed> {
   bool fetch(State& state) override {
     if (!walk_ || !walk_->advance()) return false;
     if constexpr (Seekable<Data>) {
-      this->batch_in(state).emplace(std::move(walk_->current()));
+      this->put(state, std::move(walk_->current()));
     } else {
-      this->batch_in(state).emplace(walk_->current());
+      this->put(state, walk_->current());
     }
     return true;
   }
@@ -165,7 +183,7 @@ class GeneratorSource final : public SourceOf<Data, Typed> {
     if (ended_) return false;
     auto batch = this->data_();
     if (!batch.has_value()) return false;
-    this->batch_in(state).emplace(*std::move(batch));
+    this->put(state, *std::move(batch));
     return true;
   }
 

@@ -100,19 +100,31 @@ fs::path CheckpointFolder::add(const Manifest& manifest, const std::map<std::str
 void CheckpointFolder::prune(int64_t keep_last, int64_t keep_best) const {
   std::set<int64_t> kept_iterations;
   std::set<fs::path> unwanted;
-  std::vector<std::pair<double, fs::path>> scored;
   for (const CheckpointEntry& entry : list_checkpoints(path_)) {
     const std::optional<Manifest> manifest = manifest_if_sound(entry.path);
     if (!manifest) continue;
     if (std::ssize(kept_iterations) >= keep_last || !kept_iterations.insert(manifest->iteration).second)
       unwanted.insert(entry.path);
-    if (manifest->score) scored.emplace(scored.begin(), *manifest->score, entry.path);
   }
-  std::ranges::stable_sort(scored, std::greater(),
-                           [](const auto& item) { return item.first; });  // Of equals, the older wins.
-  for (int64_t place = 0; place < std::min(keep_best, std::ssize(scored)); ++place)
-    unwanted.erase(scored[place].second);
+  const std::vector<fs::path> ranked = rank_by_score(path_);
+  for (int64_t place = 0; place < std::min(keep_best, std::ssize(ranked)); ++place) unwanted.erase(ranked[place]);
   for (const fs::path& checkpoint : unwanted) remove_checkpoint(checkpoint);
+}
+
+std::vector<fs::path> rank_by_score(const fs::path& folder) {
+  std::optional<bool> lower_is_better;
+  std::map<std::tuple<bool, double, int64_t>, fs::path> by_merit;
+  for (const CheckpointEntry& entry : list_checkpoints(folder)) {
+    const std::optional<Manifest> manifest = manifest_if_sound(entry.path);
+    if (!manifest || !manifest->score) continue;
+    if (!lower_is_better) lower_is_better = manifest->lower_is_better;
+    const double cost = manifest->lower_is_better ? *manifest->score : -*manifest->score;
+    by_merit[{manifest->lower_is_better != lower_is_better, cost, entry.serial}] = entry.path;
+  }
+  std::vector<fs::path> ranked;
+  ranked.reserve(by_merit.size());
+  for (const auto& [merit, path] : by_merit) ranked.push_back(path);
+  return ranked;
 }
 
 }  // namespace lockstep::detail

@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include <lockstep/core/checkpoint_format.h>
 #include <lockstep/core/file.h>
@@ -29,7 +30,7 @@ class CheckpointFolder {
   [[nodiscard]] std::filesystem::path add(const Manifest& manifest,
                                           const std::map<std::string, StateDict>& parts) const;
 
-  /// Keeps the newest checkpoint of each of the last `keep_last` iterations, the `keep_best` with the highest scores,
+  /// Keeps the newest checkpoint of each of the last `keep_last` iterations, the `keep_best` with the best scores,
   /// and any that is damaged or cannot be read. Removes the rest.
   void prune(int64_t keep_last, int64_t keep_best) const;
 
@@ -39,5 +40,9 @@ class CheckpointFolder {
   std::filesystem::path path_;
   Descriptor lock_;
 };
+
+/// The checkpoints that have a score, best first, and of equals the older. Those that were scored in the other
+/// direction than the newest are of another measure, and come last.
+std::vector<std::filesystem::path> rank_by_score(const std::filesystem::path& folder);
 
 }  // namespace lockstep::detail

@@ -10,6 +10,11 @@ namespace {
 
 constexpr const char* kLogitShapes = "logits [N, classes, ...] for targets [N, ...]";
 
+/// A mean of none is NaN, and counts for nothing.
+at::Tensor weighted(const at::Tensor& mean, const at::Tensor& weight) {
+  return mean.reshape({}).to(at::kDouble).mul(weight).masked_fill(weight.eq(0), 0);
+}
+
 }  // namespace
 
 Loss::Loss(LossFunction function) : Metric("Loss"), function_(std::move(function)) {
@@ -33,11 +38,28 @@ void Loss::accumulate(const at::Tensor& predictions, const at::Tensor& targets) 
   }
   const at::Tensor weight =
       loss.weight.value_or(predictions.dim() > 0 ? predictions.size(0) : 1).tensor(loss.mean.device());
-  add("sum", loss.mean.reshape({}).to(at::kDouble).mul(weight).masked_fill(weight.eq(0), 0));  // A mean of none is NaN.
+  add("sum", weighted(loss.mean, weight));
   add("weight", weight);
 }
 
 MetricValue Loss::finish(const TensorMap& totals) const {
+  return mean(totals.at("sum"), totals.at("weight"));
+}
+
+std::pair<at::Tensor, at::Tensor> OwnLoss::loss_and_weight(const SupervisedOutput& output) {
+  if (output.own_loss)
+    return {output.own_loss->mean, output.own_loss->weight.value().tensor(output.own_loss->mean.device())};
+  if (output.predictions.defined())
+    detail::fail("OwnLoss needs a model or a step function that returns a loss. Use Loss");
+  return {};
+}
+
+void OwnLoss::accumulate(const at::Tensor& loss, const at::Tensor& weight) {
+  add("sum", weighted(loss, weight));
+  add("weight", weight);
+}
+
+MetricValue OwnLoss::finish(const TensorMap& totals) const {
   return mean(totals.at("sum"), totals.at("weight"));
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/engine/loss.h>
+#include <lockstep/engine/supervised.h>
 #include <lockstep/handlers/metrics/metric.h>
 
 namespace lockstep {
@@ -19,6 +19,24 @@ class Loss final : public Metric {
   at::Tensor safe_targets(const at::Tensor& predictions, const at::Tensor& targets);
 
   LossFunction function_;
+};
+
+/// The mean of the loss that a supervised engine's model or step function has returned, with each batch counted by its
+/// weight.
+class OwnLoss final : public Metric {
+ public:
+  OwnLoss() : Metric("OwnLoss") {}
+
+  template <class AnyBatch>
+  void attach_to(Engine<AnyBatch, SupervisedOutput>& engine, const std::string& name,
+                 const std::optional<MetricUsage>& usage = {}) & {
+    Metric::attach_to(engine, name, loss_and_weight, usage);
+  }
+
+ private:
+  static std::pair<at::Tensor, at::Tensor> loss_and_weight(const SupervisedOutput& output);
+  void accumulate(const at::Tensor& loss, const at::Tensor& weight) override;
+  [[nodiscard]] MetricValue finish(const TensorMap& totals) const override;
 };
 
 /// The exponential of the mean cross entropy, of logits [N, classes, ...] for targets [N, ...].

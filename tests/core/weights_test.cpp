@@ -1,5 +1,7 @@
 #include <lockstep/core/weights.h>
 
+#include <lockstep/core/file.h>
+
 #include "support/models.h"
 
 namespace lockstep::testing {
@@ -18,6 +20,25 @@ struct Loading : ::testing::Test {
 
   [[nodiscard]] at::Tensor weight(const std::string& name) const { return weights_of(module).at(name); }
 };
+
+TEST_F(Loading, AnIndexOfShardsMustNameItsOwnFilesAndTheirTensors) {
+  save_safetensors(folder / "a", {.tensors = {{"body", at::ones({2})}, {"head", at::zeros({3})}}});
+  save_safetensors(folder / "b", {.tensors = {{"head", at::ones({3})}}});
+  const auto load_with = [&](const std::string& index) {
+    write_file(folder / "model.safetensors.index.json", index);
+    load_weights(module, folder.path());
+  };
+  EXPECT_TRUE(throws([&] { load_weights(module, folder.path()); }, {"holds neither model.safetensors"}));
+  EXPECT_TRUE(
+      throws([&] { load_with(R"({"weight_map": {"body": "b", "head": "b"}})"); }, {"'body' in 'b', which lacks"}));
+  EXPECT_TRUE(throws([&] { load_with(R"({"weight_map": {"body": "../a"}})"); }, {"outside its folder"}));
+  EXPECT_TRUE(throws([&] { load_with(R"({"weight_map": {"body": "c"}})"); }, {"/c'"}));
+  EXPECT_TRUE(throws([&] { load_with(R"({"weight_map": [1]})"); }, {"index.json", "no 'weight_map'"}));
+  EXPECT_TRUE(close(weight("body"), at::zeros({2})));
+  load_with("\xEF\xBB\xBF{\"weight_map\":\r\n{\"body\": \"a\", \"head\": \"b\"}}");
+  EXPECT_TRUE(close(weight("body"), at::ones({2})));
+  EXPECT_TRUE(close(weight("head"), at::ones({3})));
+}
 
 TEST_F(Loading, APartialLoadReportsWhatAStrictOneRefuses) {
   const TensorMap saved{{"body", at::ones({2})}, {"extra", at::ones({1})}};

@@ -2,11 +2,13 @@ add_library(simulated_gpu OBJECT
   ../simulated_gpu/device.cpp ../simulated_gpu/memory.cpp ../simulated_gpu/nccl.cpp ../simulated_gpu/operators.cpp
   ../simulated_gpu/streams.cpp)
 add_library(any_device_tests OBJECT
-  ../any_device/defaults_test.cpp ../any_device/sync_batch_norm_test.cpp ../any_device/training_test.cpp
+  ../any_device/defaults_test.cpp ../any_device/exported_model_test.cpp ../any_device/sync_batch_norm_test.cpp ../any_device/training_test.cpp
   ../any_device/unusual_models_test.cpp ../any_device/update_rules_test.cpp ../any_device/weighting_test.cpp
   ../handlers/metrics_test.cpp)
 lockstep_test_code(simulated_gpu any_device_tests)
+target_compile_definitions(any_device_tests PRIVATE LOCKSTEP_FIXTURES="${PROJECT_SOURCE_DIR}/tests/fixtures")
 target_link_libraries(lockstep_tests PRIVATE simulated_gpu any_device_tests)
+target_link_libraries(exported_job PRIVATE simulated_gpu)
 
 add_executable(gpu_tests collectives_test.cpp gpu_testing.cpp simulation_test.cpp step_test.cpp streams_test.cpp)
 add_executable(gpu_scenario ../scenarios/gpu_scenario.cpp)

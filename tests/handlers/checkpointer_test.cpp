@@ -16,6 +16,7 @@
 #include <lockstep/distributed/optim/adamw.h>
 #include <lockstep/engine/data/data_loader.h>
 #include <lockstep/engine/supervised.h>
+#include <lockstep/handlers/best_checkpoint.h>
 #include <lockstep/handlers/metrics/accuracy.h>
 
 #include "support/models.h"
@@ -176,6 +177,34 @@ TEST(RanksCheckpoints, KeepTheLastAndTheBestAcrossRestarts) {
     training.run({.max_iterations = limit});
   }
   EXPECT_EQ(saved_iterations(folder.path()), (Counts{6, 15, 27, 30}));
+}
+
+TEST(RanksCheckpoints, TheBestIsFoundAndLoadedInEitherDirection) {
+  const std::vector<double> scores{0.3, 0.9, 0.1, 0.1, 0.5};
+  for (const bool lower_is_better : {false, true}) {
+    const TemporaryFolder folder;
+    std::vector<TensorMap> weights;
+    const auto score = [&] { return scores.at(weights.size() - 1); };
+    KeepBest best = KeepBest::by(lower_is_better ? minimize(score) : maximize(score), 2);
+    best.when = Event::IterationCompleted;
+    Training training({.folder = folder.path(), .keep_last = 1, .keep_best = best});
+    EXPECT_TRUE(throws([&] { load_best_weights(training.model, folder.path()); }, {"has a score", "keep_best"}));
+    training.trainer.on(Event::IterationCompleted, [&] {
+      for (auto& [name, tensor] : weights.emplace_back(weights_of(training.model))) tensor = tensor.detach().clone();
+    });
+    training.run({.max_iterations = 5});
+    EXPECT_EQ(saved_iterations(folder.path()), lower_is_better ? (Counts{3, 4, 5}) : (Counts{2, 5, 5}));
+
+    const ScoredCheckpoint found = load_best_weights(training.model, folder.path());
+    EXPECT_EQ(found.iteration, lower_is_better ? 3 : 2);
+    EXPECT_EQ(found.score, lower_is_better ? 0.1 : 0.9);
+    for (const auto& [name, tensor] : weights_of(training.model))
+      EXPECT_TRUE(close(tensor, weights.at(found.iteration - 1).at(name))) << name;
+
+    if (world().rank() != 0) continue;
+    fs::resize_file(found.path / "model.safetensors", 100);
+    EXPECT_EQ(best_checkpoint(folder.path()).value().iteration, lower_is_better ? 4 : 5);
+  }
 }
 
 TEST(RanksCheckpoints, AFolderServesOneRunAtATime) {

@@ -151,6 +151,19 @@ void run_on_cpu(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   if (waits) host_wait(end_of(current_stream));
 }
 
+/// On a device that LibTorch does not know, convolutions go to operators that have no kernel for the CPU.
+void convolve(const c10::OperatorHandle& /*handle*/, torch::jit::Stack* stack) {
+  run_on_cpu(c10::Dispatcher::singleton().findSchemaOrThrow("aten::convolution", ""), stack);
+}
+
+void convolve_backward(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+  constexpr int64_t kBiasSizesAt = 3;
+  const auto first = stack->end() - std::ssize(handle.schema().arguments());
+  const std::vector<int64_t> bias_sizes{first->toTensor().size(1)};
+  stack->insert(first + kBiasSizesAt, bias_sizes);
+  run_on_cpu(c10::Dispatcher::singleton().findSchemaOrThrow("aten::convolution_backward", ""), stack);
+}
+
 }  // namespace
 
 int64_t pageable_uploads() {
@@ -177,6 +190,8 @@ void register_operators() {
             [](const at::Tensor& /*to*/, const at::Tensor& /*from*/) { return true; });
   own->impl("unfold", at::native::unfold);
   own->impl("_reshape_alias", at::native::_reshape_alias);
+  own->impl("convolution_overrideable", torch::CppFunction::makeFromBoxedFunction<&convolve>());
+  own->impl("convolution_backward_overrideable", torch::CppFunction::makeFromBoxedFunction<&convolve_backward>());
   library("_", c10::DispatchKey::PrivateUse1)->fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
   library("_", c10::DispatchKey::AutocastPrivateUse1)->fallback(torch::CppFunction::makeFallthrough());
 }

@@ -1,4 +1,4 @@
-#include <lockstep/engine/autocast.h>
+#include <lockstep/core/autocast.h>
 
 #include <ATen/autocast_mode.h>
 

@@ -1,0 +1,69 @@
+"""Models from Python: their steps beside DistributedDataParallel's, and on one rank beside eager PyTorch's."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+
+from contest import ALLOCATOR, OURS, PEER, Contender, hold_contest
+from findings import Findings, Target, number, ratios, spread
+from steps import PLAIN_OPERATORS, findings_of
+
+# The global batch size, the pixels or tokens along a sample, and the steps of a turn.
+WORKLOADS = {
+    "resnet18": (32, 128, 4),
+    "vit": (16, 128, 2),
+    "distilbert": (16, 64, 2),
+    "distilgpt2": (4, 128, 2),
+    "llama": (4, 128, 2),
+}
+ON_TWO_RANKS = ("resnet18", "distilbert", "distilgpt2")
+
+
+@contextlib.contextmanager
+def prepared(name: str) -> Iterator[list[object]]:
+    """The flags for a model that has been exported, and four batches to go round."""
+    from safetensors.torch import save_file
+
+    import lockstep_export
+    import real_models
+
+    batch_size, size, steps = WORKLOADS[name]
+    samples = real_models.random_samples(
+        name, 4 * batch_size, size, tokens=30_000, classes=2, padded=name == "distilbert"
+    )
+    example = {key: tensor[:2] for key, tensor in real_models.inputs_of(samples).items()}
+    with tempfile.TemporaryDirectory(prefix="lockstep-bench-") as folder:
+        lockstep_export.export(real_models.full_size(name), example, f"{folder}/{name}.pt2", check=False)
+        save_file(samples, f"{folder}/{name}.safetensors")
+        yield ["--exported", f"{folder}/{name}.pt2", "--batch-size", batch_size, "--warm-up", 3, "--steps", steps]
+
+
+def on_two_ranks(name: str, rounds: int) -> Findings:
+    contenders = [
+        Contender("Lockstep", OURS),
+        Contender("Lockstep, LibTorch's operators", OURS, PLAIN_OPERATORS),
+        Contender("Python, tuned", [*PEER, "--tuned"], ALLOCATOR),
+        Contender("Python, compiled", [*PEER, "--tuned", "--compiled"], ALLOCATOR),
+    ]
+    with prepared(name) as flags:
+        return findings_of(f"`{name}`", hold_contest(contenders, rounds, *flags), [])
+
+
+def beside_eager(rounds: int) -> Findings:
+    alone = [["lockstep", "launch", "-n", "1"]]
+    contenders = [
+        Contender("Lockstep", OURS, PLAIN_OPERATORS, alone, ranks=1),
+        Contender("Python", [*PEER, "--tuned", "--no-ddp", "--plain-loop"], ALLOCATOR, alone, ranks=1),
+    ]
+    findings = Findings([["One rank, LibTorch's operators", "ms per step", "Python's", "Peak MiB", "Python's"]])
+    for name in WORKLOADS:
+        with prepared(name) as flags:
+            ours, theirs = hold_contest(contenders, rounds, *flags).values()
+        peaks = [score.end["peak_mebibytes"] for score in (ours, theirs)]
+        findings.table.append([f"`{name}`", spread(ours.of()), spread(theirs.of()), *map(number, peaks)])
+        findings.figures |= {name: ours.of(), f"{name} in Python": theirs.of()}
+        findings.targets += [
+            Target(f"`{name}`: time over eager Python's", ratios(ours.of(), theirs.of()), most=1),
+            Target(f"`{name}`: memory over eager Python's", [peaks[0] / peaks[1]], most=1),
+        ]
+    return findings

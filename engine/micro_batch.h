@@ -1,0 +1,71 @@
+#pragma once
+
+// What lets one compiled step serve every type of batch.
+
+#include <concepts>
+#include <functional>
+#include <optional>
+#include <ranges>
+
+#include <lockstep/core/precision.h>
+#include <lockstep/distributed/data_parallel.h>
+#include <lockstep/engine/data/for_each_tensor.h>
+#include <lockstep/engine/engine.h>
+
+namespace lockstep::detail {
+
+template <class Function>
+struct OnlyParameter {};
+
+template <class Result, class Parameter>
+struct OnlyParameter<std::function<Result(Parameter)>> : std::remove_cvref<Parameter> {};
+
+template <class Function>
+using BatchTakenBy = OnlyParameter<decltype(std::function(std::declval<Function>()))>::type;
+
+/// A function of one batch, whose parameter has a named type.
+template <class Function>
+concept BatchFunction = requires { typename BatchTakenBy<Function>; };
+
+/// One rank's share of a batch, and the work to do on it.
+template <class Result>
+struct MicroBatch {
+  int64_t rows = 0;
+  bool has_tensors = false;
+
+  /// Uploads the batch, and calls the function.
+  std::function<Result()> run;
+};
+
+/// The result holds a copy of `batch`, and refers to `function`.
+template <class Result, class AnyBatch, class Function>
+MicroBatch<Result> micro_batch(AnyBatch batch, Function& function, at::Device device) {
+  static_assert(
+      std::ranges::range<AnyBatch> || std::same_as<AnyBatch, at::Tensor> || requires { batch.sample_count(); } ||
+          requires { batch.for_each_tensor(TensorVisitor()); } || requires { std::tuple_size<AnyBatch>::value; } ||
+          requires { typename AnyBatch::TargetType; },
+      "give the batch type a for_each_tensor, as lockstep::Batch has, so that it can be counted and uploaded");
+  MicroBatch<Result> made{sample_count(batch)};
+  for_each_tensor(batch, [&](at::Tensor&) { made.has_tensors = true; });
+  // A range that holds no tensors, such as a vector of texts, is one of samples.
+  if constexpr (std::ranges::sized_range<AnyBatch> && !requires { batch.sample_count(); }) {
+    if (made.rows == 0 && (!made.has_tensors || !FieldsOfTensors<AnyBatch>)) made.rows = std::ranges::ssize(batch);
+  }
+  made.run = [batch = std::move(batch), &function, device]() -> Result {
+    AnyBatch local = batch;
+    for_each_tensor(local, [&](at::Tensor& tensor) { tensor = upload(tensor, device); });
+    return function(local);
+  };
+  return made;
+}
+
+/// A rank with no rows skips the model, unless that holds collectives.
+bool runs_model(const DataParallelBase& model, int64_t rows, bool has_tensors);
+
+/// Runs a forward pass under autocast. Float32 leaves the caller's own as it is.
+void run_forward(const DataParallelBase& model, Precision precision, const std::function<void()>& forward);
+
+/// Detached, and under autocast as float32.
+at::Tensor as_prediction(const at::Tensor& output, Precision precision);
+
+}  // namespace lockstep::detail

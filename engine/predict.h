@@ -1,0 +1,62 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include <lockstep/engine/data/data_loader.h>
+#include <lockstep/engine/micro_batch.h>
+#include <lockstep/engine/model_call.h>
+
+namespace lockstep {
+
+struct PredictOptions {
+  Precision precision = Precision::Float32;
+};
+
+namespace detail {
+
+/// While it lives, the model is in evaluation mode. Making it is a collective, and so is `add`.
+class Predictor {
+ public:
+  Predictor(DataParallelBase model, Precision precision);
+  Predictor(const Predictor&) = delete;
+  Predictor& operator=(const Predictor&) = delete;
+  ~Predictor();
+
+  void add(const MicroBatch<TensorTree>& batch);
+  [[nodiscard]] TensorTree finish();
+
+ private:
+  DataParallelBase model_;
+  Precision precision_;
+  std::string modes_;
+  std::vector<std::string> names_;
+  std::vector<std::vector<at::Tensor>> pieces_;
+};
+
+}  // namespace detail
+
+/// What `function` returns for every sample of the loader's dataset: on the CPU of every rank, in the dataset's order
+/// whatever the loader's `shuffle` and `drop_last`. It runs in evaluation mode and without gradients. A collective.
+///
+/// `function` takes a batch on the rank's device, and returns one tensor or a TensorTree, with a row for each sample.
+/// Single numbers, such as a loss, are left out. The result's fields have the paths of the others as their names.
+template <class AnyBatch, std::invocable<AnyBatch&> Function>
+TensorTree predict(const DataParallelBase& model, const DataLoader<AnyBatch>& loader, Function function,
+                   const PredictOptions& options = {}) {
+  detail::Predictor predictor(model, options.precision);
+  for (AnyBatch& batch : loader.detail_in_order().pass(0))
+    predictor.add(detail::micro_batch<TensorTree>(std::move(batch), function, model.world().device()));
+  return predictor.finish();
+}
+
+/// The model's own outputs. It is called as by a supervised engine.
+template <class Module, class AnyBatch>
+TensorTree predict(const DataParallel<Module>& model, const DataLoader<AnyBatch>& loader,
+                   const PredictOptions& options = {}) {
+  const detail::ModelCall call = detail::call_of(model);
+  return predict(
+      model, loader, [&](AnyBatch& batch) { return call.run(detail::converted_to<Batch>(batch)).outputs; }, options);
+}
+
+}  // namespace lockstep

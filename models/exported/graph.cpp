@@ -1,0 +1,40 @@
+#include <lockstep/models/exported/graph.h>
+
+#include <utility>
+
+#include <ATen/ScalarOps.h>
+
+#include <lockstep/core/text.h>
+
+namespace lockstep::detail::exported {
+
+void Operand::for_each_value(const std::function<void(ValueId)>& visit) const {
+  if (value != kNoValue) visit(value);
+  for (const Operand& element : elements) element.for_each_value(visit);
+}
+
+const Operand* Node::argument(std::string_view name) const {
+  const std::optional<int> place = op ? op->schema().argumentIndexWithName(name) : std::nullopt;
+  return place ? &inputs[*place] : nullptr;
+}
+
+Operand* Node::argument(std::string_view name) {
+  return const_cast<Operand*>(std::as_const(*this).argument(name));
+}
+
+std::string Node::describe() const {
+  return origin.empty() ? printable(target) : concat(printable(target), " (", printable(origin), ')');
+}
+
+void Graph::for_each_node(const std::function<void(Node&, Graph&)>& visit) {
+  for (Node& node : nodes) {
+    visit(node, *this);
+    for (Graph& subgraph : node.subgraphs) subgraph.for_each_node(visit);
+  }
+}
+
+at::Tensor wrapped_number(const c10::Scalar& number) {
+  return at::native::wrapped_scalar_tensor(number);
+}
+
+}  // namespace lockstep::detail::exported

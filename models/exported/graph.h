@@ -1,0 +1,124 @@
+#pragma once
+
+// An exported graph, with every name and operator resolved.
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/core/ivalue.h>
+
+#include <lockstep/core/batch_norm_hook.h>
+#include <lockstep/models/exported/schema.h>
+
+namespace lockstep::detail::exported {
+
+using Stack = std::vector<c10::IValue>;
+
+/// A place in `Graph::values`.
+using ValueId = size_t;
+
+/// Where a result is None, or an input is a constant.
+inline constexpr ValueId kNoValue = SIZE_MAX;
+
+/// An input of a graph, or a result of one of its nodes.
+struct Value {
+  enum class Kind : uint8_t { Tensor, Int, Float, Bool };
+
+  std::string name;
+  Kind kind = Kind::Tensor;
+
+  /// Of a tensor. An integer has its one size here.
+  TensorMeta meta;
+};
+
+/// An argument of a node.
+struct Operand {
+  enum class Kind : uint8_t {
+    Constant,
+    Value,
+    ValueAsTensor,  ///< A number, where the operator takes a tensor.
+    ValueAsFloat,
+    List,
+    Dict,    ///< Its elements are keys and values in turn.
+    Device,  ///< Wherever the model is now.
+  };
+
+  Kind kind = Kind::Constant;
+  c10::IValue constant;
+  ValueId value = kNoValue;
+  std::vector<Operand> elements;
+  c10::TypePtr element_type;
+
+  static Operand of(c10::IValue constant) { return {.constant = std::move(constant)}; }
+  static Operand of_value(ValueId value) { return {.kind = Kind::Value, .value = value}; }
+
+  [[nodiscard]] bool is_none() const { return kind == Kind::Constant && constant.isNone(); }
+  [[nodiscard]] bool is(bool flag) const { return constant.isBool() && constant.toBool() == flag; }
+  void for_each_value(const std::function<void(ValueId)>& visit) const;
+};
+
+/// What one forward pass knows beside its values.
+struct Call {
+  c10::Device device;
+  Sizes sizes;
+
+  /// Empty unless the batch norms are synchronised.
+  const BatchNormFunction& batch_norm;
+};
+
+struct Graph;
+
+struct Node {
+  /// Such as "aten.linear.default".
+  std::string target;
+
+  /// The module and the line of Python that it came from, as far as the archive says.
+  std::string origin;
+
+  /// With one, `inputs` follows its schema.
+  std::optional<c10::OperatorHandle> op;
+
+  /// Replaces the arguments on the stack with the results. If it is empty, `op` does.
+  std::function<void(const Node&, Stack&, const Call&)> run;
+
+  std::vector<Operand> inputs;
+
+  /// One for each result, and for each tensor of a result that is a list.
+  std::vector<ValueId> outputs;
+
+  /// Their last inputs are the node's last inputs.
+  std::vector<Graph> subgraphs;
+
+  /// The values that nothing needs after this node.
+  std::vector<ValueId> last_uses;
+
+  /// Whether it calls this operator, such as "aten::view", in any overload.
+  [[nodiscard]] bool is(std::string_view name) const { return op && op->schema().name() == name; }
+
+  /// The argument of this name, or null if the operator has none.
+  [[nodiscard]] const Operand* argument(std::string_view name) const;
+  Operand* argument(std::string_view name);
+
+  /// The target and the origin, for messages.
+  [[nodiscard]] std::string describe() const;
+};
+
+struct Graph {
+  std::vector<Value> values;
+  std::vector<ValueId> inputs;
+  std::vector<Node> nodes;
+  std::vector<Operand> outputs;
+
+  /// Calls `visit` on each node, those of subgraphs too, with the graph that holds it.
+  void for_each_node(const std::function<void(Node&, Graph&)>& visit);
+};
+
+/// What Python makes of a number that is passed as a tensor: one that does not widen the result's type.
+at::Tensor wrapped_number(const c10::Scalar& number);
+
+}  // namespace lockstep::detail::exported

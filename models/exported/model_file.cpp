@@ -1,0 +1,163 @@
+#include <lockstep/models/exported/model_file.h>
+
+#include <algorithm>
+#include <set>
+
+#include <lockstep/core/error.h>
+#include <lockstep/core/tensor_text.h>
+#include <lockstep/models/exported/aliases.h>
+#include <lockstep/models/exported/archive.h>
+#include <lockstep/models/exported/interpreter.h>
+#include <lockstep/models/exported/loss_weight.h>
+#include <lockstep/models/exported/modes.h>
+#include <lockstep/models/exported/portability.h>
+#include <lockstep/models/exported/stored_tensors.h>
+
+namespace lockstep::detail::exported {
+namespace {
+
+/// Where lockstep_export puts the archive of the evaluation graph, less its weights. PyTorch passes over it.
+constexpr const char* kEvaluationFolder = "evaluation/";
+
+/// `torch.export.save` calls its program "model". Other writers choose the name.
+std::string program_name(const Archive& archive) {
+  if (archive.names().contains("data.pkl")) {
+    fail(
+        "it is a pickle from torch.save or TorchScript. Write the model with lockstep_export.export or "
+        "torch.export.save");
+  }
+  if (!archive.names().contains("archive_format") || archive.text("archive_format") != "pt2")
+    fail("it is not an archive that torch.export.save of PyTorch 2.11 to 2.14 wrote");
+  if (const std::string version = archive.text("archive_version"); version != "0")
+    fail("it is an archive of the newer version ", quote(version.substr(0, 10)), ". Use a newer Lockstep");
+  if (archive.names().contains("byteorder") && archive.text("byteorder") != "little") fail("it is not little-endian");
+
+  std::vector<std::string> names;
+  for (const std::filesystem::path record : archive.names()) {
+    if (record.parent_path() == "models" && record.extension() == ".json") names.push_back(record.stem());
+  }
+  if (std::ranges::count(names, "model") > 0) return "model";
+  if (names.empty()) fail("it holds no graph. AOTInductor's packages cannot be trained, so use torch.export.save");
+  if (names.size() > 1) fail("it holds the programs ", printable(join(names)), ". Save the one to train by itself");
+  return names.front();
+}
+
+void check_fits(const HeldInput& held, const Graph& graph) {
+  const ValueId id = graph.inputs[held.place];
+  if (id == kNoValue) fail("it is damaged: the graph does not take ", quote(held.name), " as a tensor");
+  const TensorMeta& meta = graph.values[id].meta;
+  const auto is_same = [](const Size& size, int64_t stored) { return !size.is_fixed || size.example == stored; };
+  if (meta.type != held.tensor.scalar_type() || !std::ranges::equal(meta.sizes, held.tensor.sizes(), is_same)) {
+    fail("it is damaged: ", quote(held.name), " is stored as ", describe(held.tensor), ", but the graph takes ",
+         describe_meta(meta));
+  }
+}
+
+/// Gives each held input the tensor of its name: a constant from `constants`, and any other from `state`.
+void supply_tensors(Program& program, const StoredTensors& state, const StoredTensors& constants, bool may_lack) {
+  std::set<std::string> names;
+  for (HeldInput& held : program.held) {
+    if (!names.insert(held.name).second) fail("it is damaged: its signature names ", quote(held.name), " twice");
+    const StoredTensors& source = held.kind == HeldInput::Kind::Constant ? constants : state;
+    const auto stored = source.find(held.name);
+    if (stored == source.end() && may_lack) continue;
+    if (stored == source.end()) fail("it is damaged: it has no values for ", quote(held.name));
+    held.tensor = stored->second.tensor;
+    held.stays_on_cpu = stored->second.exported_on != program.exported_on;
+    check_fits(held, program.graph);
+  }
+}
+
+std::vector<HeldInput> unused_weights(const Program& program, StoredTensors weights) {
+  for (const HeldInput& held : program.held) weights.erase(held.name);
+  std::vector<HeldInput> unused;
+  for (const auto& [name, stored] : weights) {
+    unused.push_back(
+        {name, stored.is_parameter ? HeldInput::Kind::Parameter : HeldInput::Kind::Buffer, 0, stored.tensor});
+  }
+  return unused;
+}
+
+std::vector<std::string> cautions_for(Program& program, const ModelFile& file, const ExportedModelOptions& options) {
+  std::vector<std::string> cautions;
+  if (const auto rows = program.check.fixed_rows()) {
+    cautions.push_back(concat("its batch size was exported as fixed, so each rank's share of every batch must have ",
+                              *rows, " rows. lockstep_export.export makes it dynamic"));
+  }
+  if (!file.has_evaluation_graph && options.batch_norm != BatchNormMode::Frozen &&
+      was_exported_for_evaluation(program)) {
+    cautions.emplace_back(
+        "it was exported in eval() mode, so it trains without dropout and batch statistics. Export it after train(), "
+        "or "
+        "with lockstep_export.export");
+  }
+  if (const std::vector<std::string>& guards = program.check.unreadable(); !guards.empty())
+    cautions.push_back("its graph holds only if " + printable(guards.front()) + ", which Lockstep cannot check");
+  return cautions;
+}
+
+/// Returns whether the program has a batch norm that uses a batch's statistics.
+bool prepare_to_run(Program& program, const ExportedModelOptions& options) {
+  if (options.batch_norm == BatchNormMode::Frozen) freeze_batch_norms(program);
+  const bool has_batch_norm = route_batch_norms(program, options.batch_norm == BatchNormMode::Synchronized);
+  make_portable(program.graph);
+  add_loss_weight(program);
+  plan_lifetimes(program.graph);
+  const Aliases aliases(program.graph);
+  for (HeldInput& held : program.held)
+    held.is_written = aliases.last_write(program.graph.inputs[held.place]).has_value();
+  return has_batch_norm;
+}
+
+ModelFile read_archive(const Archive& archive, const ExportedModelOptions& options, bool with_values) {
+  const std::string name = program_name(archive);
+  const std::string graph_record = concat("models/", name, ".json");
+  ModelFile file{.has_evaluation_graph = archive.names().contains(kEvaluationFolder + graph_record)};
+  file.training = read_program(archive.json(graph_record), file.problems);
+  if (file.has_evaluation_graph)
+    file.evaluation = read_program(archive.json(kEvaluationFolder + graph_record), file.problems);
+
+  const auto read_constants = [&](const std::string& folder) {
+    return read_tensors(archive, folder + "data/constants/", name + "_constants_config.json",
+                        with_values && file.problems.empty(), file.problems);
+  };
+  const StoredTensors constants = read_constants("");
+  const StoredTensors weights = read_tensors(archive, "data/weights/", name + "_weights_config.json",
+                                             with_values && file.problems.empty(), file.problems);
+  StoredTensors state = weights;
+  state.insert(constants.begin(), constants.end());  // Non-persistent buffers are among them.
+  supply_tensors(file.training, state, constants, !file.problems.empty());
+  file.unused = unused_weights(file.training, weights);
+  if (file.has_evaluation_graph) {
+    const StoredTensors own = read_constants(kEvaluationFolder);
+    supply_tensors(file.evaluation, state, own, !file.problems.empty());
+  }
+  if (!file.problems.empty()) return file;
+
+  file.cautions = cautions_for(file.training, file, options);
+  if (!file.has_evaluation_graph) {
+    file.evaluation = file.training;
+    file.evaluation_obstacle = switch_to_evaluation(file.evaluation);
+  }
+  const bool has_batch_norm = prepare_to_run(file.training, options);
+  prepare_to_run(file.evaluation, options);
+  file.has_synchronized_batch_norm = has_batch_norm && options.batch_norm == BatchNormMode::Synchronized;
+  return file;
+}
+
+}  // namespace
+
+ModelFile read_model_file(const std::filesystem::path& path, const ExportedModelOptions& options, bool with_values) {
+  const InputFile file(path);
+  try {
+    return read_archive(Archive(file), options, with_values);
+  } catch (const Error& error) {
+    fail("cannot load the model ", quote(path.string()), ": ", error.what());
+  } catch (const std::exception&) {
+    constexpr size_t kLongest = 300;
+    fail("cannot load the model ", quote(path.string()),
+         ": it is damaged: ", printable(message_of().substr(0, kLongest)));
+  }
+}
+
+}  // namespace lockstep::detail::exported

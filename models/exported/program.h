@@ -1,0 +1,59 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <lockstep/models/exported/graph.h>
+#include <lockstep/models/exported/input_check.h>
+#include <lockstep/models/exported/structure.h>
+
+namespace lockstep::detail::exported {
+
+/// The newest version of torch.export's schema that can be read.
+inline constexpr int64_t kSchemaMajor = 8;
+inline constexpr int64_t kSchemaMinor = 20;
+
+/// An input of the graph that the model holds.
+struct HeldInput {
+  enum class Kind : uint8_t { Parameter, Buffer, NonPersistentBuffer, Constant };
+
+  std::string name;
+  Kind kind;
+  size_t place;  ///< Among the graph's inputs.
+  at::Tensor tensor;
+  bool is_written = false;
+
+  /// Whether it was on the CPU while the model was on an accelerator.
+  bool stays_on_cpu = false;
+};
+
+/// A graph, and what its inputs and outputs mean.
+struct Program {
+  /// Its outputs are the caller's, and then the loss's weight if `weighs_loss`.
+  Graph graph;
+
+  std::vector<HeldInput> held;
+  Structure parameters;
+  InputCheck check;
+  Structure results;
+
+  /// The place among the outputs of the model's own loss.
+  std::optional<size_t> loss;
+  bool weighs_loss = false;
+
+  c10::DeviceType exported_on = c10::kCPU;
+  std::string written_by;
+};
+
+/// From an ExportedProgram's JSON, without the held tensors. `problems` is as for `read_graph`.
+Program read_program(const Json& json, std::vector<std::string>& problems);
+
+/// The path and the type of each of the caller's outputs that is a tensor.
+std::vector<std::pair<std::string, TensorMeta>> tensor_outputs(const Program& program);
+
+/// The graph's outputs, with numbers as tensors of no dimensions, for the flat `inputs` of a caller.
+std::vector<at::Tensor> run_program(const Program& program, std::vector<at::Tensor> inputs, c10::Device device,
+                                    const BatchNormFunction& batch_norm);
+
+}  // namespace lockstep::detail::exported

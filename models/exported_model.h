@@ -1,0 +1,126 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <lockstep/core/batch_norm_hook.h>
+#include <lockstep/core/module.h>
+#include <lockstep/core/tensor_tree.h>
+
+namespace torch::nn {
+class Module;
+}
+
+namespace lockstep {
+
+enum class BatchNormMode : uint8_t {
+  /// Each rank normalises by its own rows, as in PyTorch.
+  PerRank,
+
+  /// By the rows of all ranks, once DataParallel has wrapped the model, as with `SyncBatchNorm`.
+  Synchronized,
+
+  /// By the running statistics, which stay as they are. The layers' weights and biases still train.
+  Frozen,
+};
+
+struct ExportedModelOptions {
+  BatchNormMode batch_norm = BatchNormMode::PerRank;
+};
+
+/// An input or output of an exported model.
+struct TensorInfo {
+  std::string name;  ///< Its path, such as "input_ids" or "batch.images".
+  at::ScalarType type;
+
+  /// -1 where it is dynamic.
+  std::vector<int64_t> sizes;
+
+  /// At export. -1 where it depends on the inputs' values.
+  std::vector<int64_t> example_sizes;
+};
+
+/// A model that was defined in Python, and saved by `torch.export.save` or `lockstep_export.export`. It runs on
+/// LibTorch's operators and autograd, and starts on the CPU in training mode. Copies refer to the same model.
+class ExportedModel {
+ public:
+  /// Runs no code from the file. Throws if that is damaged, or needs anything that this program lacks.
+  explicit ExportedModel(const std::filesystem::path& path, const ExportedModelOptions& options = {});
+
+  /// Takes the tensors of Python's `forward`, by position or by name:
+  ///
+  ///   model(ids, mask)
+  ///   model({{"input_ids", ids}, {"attention_mask", mask}})
+  ///
+  /// Other arguments were fixed at export, and are left out. The result is nested as Python's is.
+  template <std::convertible_to<TensorTree>... Inputs>
+  TensorTree forward(const Inputs&... inputs) const {
+    TensorTree arguments;
+    (arguments.add("", inputs), ...);
+    return run(arguments).outputs;
+  }
+  TensorTree forward(std::initializer_list<TensorTree::Field> inputs) const { return run(inputs).outputs; }
+
+  template <std::convertible_to<TensorTree>... Inputs>
+  TensorTree operator()(const Inputs&... inputs) const {
+    return forward(inputs...);
+  }
+  TensorTree operator()(std::initializer_list<TensorTree::Field> inputs) const { return forward(inputs); }
+
+  struct Result {
+    TensorTree outputs;
+
+    /// The output named "loss", or else the only one that is a single number. Otherwise undefined.
+    at::Tensor loss;
+
+    /// If the loss comes from one mean cross entropy, the count of targets that it is the mean of. Otherwise undefined.
+    at::Tensor loss_weight;
+  };
+
+  /// `forward`, and what a step needs of a model that returns its own loss.
+  [[nodiscard]] Result run(const TensorTree& inputs) const;
+  [[nodiscard]] bool returns_loss() const;
+
+  /// Those of the present mode, in order.
+  [[nodiscard]] std::vector<TensorInfo> inputs() const;
+  [[nodiscard]] std::vector<TensorInfo> outputs() const;
+
+  /// Under Python's names. A tied parameter appears under each.
+  [[nodiscard]] std::vector<NamedTensor> named_parameters() const;
+
+  /// Each once.
+  [[nodiscard]] std::vector<at::Tensor> parameters() const;
+
+  /// Those of Python's `state_dict`, and the non-persistent ones that the model updates.
+  [[nodiscard]] std::vector<NamedTensor> named_buffers() const;
+
+  /// The latter, which checkpoints hold and `save_weights` leaves out.
+  [[nodiscard]] std::vector<std::string> non_persistent_buffers() const;
+
+  /// Leaving training throws if the file has only that graph, and it does more than dropout and batch statistics.
+  void train(bool on = true) const;
+  void eval() const { train(false); }
+  [[nodiscard]] bool is_training() const;
+
+  void to(at::Device device) const;
+
+  /// The model as part of a larger one: `register_module("backbone", backbone.torch_module())`. Its mode, its device
+  /// and its tensors are this model's.
+  [[nodiscard]] std::shared_ptr<torch::nn::Module> torch_module() const;
+
+  // For the rest of the library.
+
+  /// Throws if the model could not run on a share of so many rows, or in that mode at all.
+  void detail_check_rows(int64_t rows, bool training) const;
+  void detail_check_mode(bool training) const;
+  [[nodiscard]] detail::BatchNormHook& detail_batch_norm_hook() const;
+
+ private:
+  class Root;
+  std::shared_ptr<Root> root_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,71 @@
+#include <lockstep/models/summary.h>
+
+#include <algorithm>
+#include <set>
+
+#include <lockstep/core/table.h>
+#include <lockstep/core/text.h>
+#include <lockstep/models/exported/model_file.h>
+
+namespace lockstep::detail {
+namespace {
+
+using Rows = std::vector<std::vector<std::string>>;
+
+Rows list_inputs_and_outputs(const exported::Program& program) {
+  Rows rows;
+  for (const exported::UserInput& input : program.check.inputs())
+    rows.push_back({"input", input.path, input.is_integer ? "an integer" : describe_meta(input.meta)});
+  for (const auto& [path, meta] : tensor_outputs(program)) rows.push_back({"output", path, describe_meta(meta)});
+  return rows;
+}
+
+Rows list_sizes(const exported::ModelFile& file) {
+  struct Total {
+    const char* name;
+    std::set<const c10::TensorImpl*> tensors;
+    double elements = 0;
+    double bytes = 0;
+  };
+  std::array totals{Total{"trainable parameters"}, Total{"frozen parameters"}, Total{"buffers and constants"}};
+  for (const auto* tensors : {&file.training.held, &file.unused}) {
+    for (const exported::HeldInput& held : *tensors) {
+      if (!held.tensor.defined()) continue;
+      const bool is_parameter = held.kind == exported::HeldInput::Kind::Parameter;
+      Total& total = totals.at(is_parameter ? (held.tensor.requires_grad() ? 0 : 1) : 2);
+      if (!total.tensors.insert(held.tensor.unsafeGetTensorImpl()).second) continue;
+      total.elements += static_cast<double>(held.tensor.numel());
+      total.bytes += static_cast<double>(held.tensor.numel()) * static_cast<double>(held.tensor.element_size());
+    }
+  }
+  Rows rows{{"", "tensors", "elements", "MiB"}};
+  for (const Total& total : totals)
+    rows.push_back(
+        {total.name, concat(total.tensors.size()), fixed(total.elements, 0), fixed(total.bytes / 0x1p20, 1)});
+  return rows;
+}
+
+std::string describe_evaluation(const exported::ModelFile& file) {
+  if (file.has_evaluation_graph) return "eval() has a graph of its own";
+  if (file.evaluation_obstacle.empty()) return "eval() runs the one graph without dropout and batch statistics";
+  return "eval() is refused, since the one graph " + file.evaluation_obstacle;
+}
+
+}  // namespace
+
+bool summarise_model(const std::filesystem::path& path, std::ostream& out) {
+  const exported::ModelFile file = exported::read_model_file(path, {}, /*with_values=*/false);
+  out << printable(path.string()) << ": a model from " << file.training.written_by << "\n\n"
+      << format_table(list_inputs_and_outputs(file.training), 3) << '\n'
+      << format_table(list_sizes(file)) << '\n';
+  if (!file.problems.empty()) {
+    out << "This build cannot run it:\n  " << join(file.problems, "\n  ") << '\n';
+    return false;
+  }
+  out << "This build can run all " << file.training.graph.nodes.size() << " nodes. " << describe_evaluation(file)
+      << ".\n";
+  for (const std::string& caution : file.cautions) out << "Note that " << caution << ".\n";
+  return true;
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,129 @@
+// Calls or trains an exported model on the tensors of a file, for the tests in tests/models to compare with Python.
+
+#include <ATen/Context.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/view_as_real.h>
+
+#include <lockstep/lockstep.h>
+
+namespace {
+
+using lockstep::ExportedModel;
+using lockstep::TensorMap;
+using lockstep::TensorTree;
+using Model = lockstep::DataParallel<ExportedModel>;
+
+struct Settings {
+  std::filesystem::path model;
+  std::filesystem::path data;
+  std::filesystem::path out;
+  std::filesystem::path weights;
+  std::string batch_norm = "per-rank";
+  std::string precision = "fp32";
+  std::optional<int64_t> batch_size;
+  std::optional<int64_t> max_iterations;
+  int64_t accumulate = 1;
+  double lr = 0.1;
+  bool eval = false;
+  bool channels_last = false;
+  bool checkpoints = false;
+};
+
+/// Nests tensors by their dotted names, in which a number is a position.
+TensorTree nested(const TensorMap& tensors) {
+  std::map<std::string, TensorMap> groups;
+  for (const auto& [name, tensor] : tensors) {
+    if (name.empty()) return tensor;
+    const size_t dot = std::min(name.find('.'), name.size());
+    groups[name.substr(0, dot)][name.substr(std::min(dot + 1, name.size()))] = tensor;
+  }
+  TensorTree tree;
+  for (const auto& [name, group] : groups) tree.add(lockstep::detail::parse_integer(name) ? "" : name, nested(group));
+  return tree;
+}
+
+/// One forward pass, and the backward pass of a sum in which each element has a weight of its own.
+TensorMap call(Model& model, const Settings& settings) {
+  TensorTree inputs = nested(lockstep::load_safetensors(settings.data).tensors);
+  inputs.for_each_tensor([&](at::Tensor& tensor) { tensor = tensor.to(model.world().device()); });
+  if (settings.eval) model.eval();
+  at::manual_seed(0);
+  std::optional<lockstep::Autocast> autocast(std::in_place, model.world().device(),
+                                             lockstep::parse_precision(settings.precision));
+  const TensorTree outputs = model(inputs);
+  autocast.reset();
+
+  TensorMap found;
+  at::Tensor sum;
+  for (const auto& [name, output] : outputs.leaves()) {
+    const at::Tensor real = output.is_complex() ? at::view_as_real(output) : output;
+    found["output." + name] = real;
+    if (!real.requires_grad()) continue;
+    const at::Tensor term = real.flatten().mul(at::arange(real.numel(), real.options().dtype(at::kFloat)).cos()).sum();
+    sum = sum.defined() ? sum.add(term) : term;
+  }
+  if (sum.defined()) model.backward(sum, 1);
+  for (const auto& [name, parameter] : model.named_parameters()) {
+    if (parameter.grad().defined()) found["gradient." + name] = parameter.grad();
+  }
+  for (const auto& [name, buffer] : model.named_buffers()) found["buffer." + name] = buffer;
+  for (const auto& [name, input] : inputs.leaves()) found["input." + name] = input;
+  return found;
+}
+
+/// An epoch in order, and then the predictions and the loss in evaluation mode.
+TensorMap train(const Model& model, const Settings& settings) {
+  const lockstep::DataLoader loader(model.world(),
+                                    lockstep::TensorDataset(lockstep::load_safetensors(settings.data).tensors),
+                                    {.global_batch_size = *settings.batch_size});
+  lockstep::SGD optimizer(model, {.lr = settings.lr, .momentum = 0.9});
+  const lockstep::TrainerOptions options{.accumulation_steps = settings.accumulate,
+                                         .precision = lockstep::parse_precision(settings.precision)};
+  auto trainer = model->returns_loss()
+                     ? lockstep::supervised_trainer(model, optimizer, lockstep::kOwnLoss, options)
+                     : lockstep::supervised_trainer(model, optimizer, lockstep::cross_entropy, options);
+  auto evaluator = lockstep::supervised_evaluator(model);
+  if (model->returns_loss()) {
+    evaluator.attach("loss", lockstep::OwnLoss());
+  } else {
+    evaluator.attach("loss", lockstep::Loss(lockstep::cross_entropy));
+  }
+  if (settings.checkpoints)
+    trainer.attach(lockstep::Checkpointer({.folder = settings.out / "checkpoints", .resume = true}));
+  trainer.on(lockstep::Event::Started, [] { lockstep::log::info("Started"); });
+  trainer.run(loader, {.max_epochs = 1, .max_iterations = settings.max_iterations});
+
+  evaluator.run(loader);
+  if (model.world().rank() == 0) lockstep::save_weights(model, settings.out / "model.safetensors");
+  return {{"loss", evaluator.state().metrics.at("loss").tensor()}, {"predictions", lockstep::predict(model, loader)}};
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  Settings settings;
+  lockstep::Flags flags;
+  flags.add("--model", settings.model, "A .pt2 file");
+  flags.add("--data", settings.data, "A safetensors file of the inputs, and any labels");
+  flags.add("--out", settings.out, "Folder for results.safetensors");
+  flags.add("--weights", settings.weights, "To load first");
+  flags.add("--batch-norm", settings.batch_norm, "Mode", {"per-rank", "synchronized", "frozen"});
+  flags.add("--precision", settings.precision, "Of the forward pass", {"fp32", "bf16"});
+  flags.add("--batch-size", settings.batch_size, "Train in such batches, rather than call once", 1);
+  flags.add("--max-iters", settings.max_iterations, "Stop early", 1);
+  flags.add("--accumulate", settings.accumulate, "Iterations in a step", 1);
+  flags.add("--lr", settings.lr, "Of SGD", 0);
+  flags.add("--eval", settings.eval, "Call in evaluation mode");
+  flags.add("--channels-last", settings.channels_last, "Of the parameters");
+  flags.add("--checkpoints", settings.checkpoints, "Resume, and save at the end");
+  return lockstep::run(argc, argv, flags, [&](const lockstep::World& world) {
+    using enum lockstep::BatchNormMode;
+    const std::map<std::string, lockstep::BatchNormMode> modes{
+        {"per-rank", PerRank}, {"synchronized", Synchronized}, {"frozen", Frozen}};
+    Model model(world, ExportedModel(settings.model, {.batch_norm = modes.at(settings.batch_norm)}),
+                {.channels_last = settings.channels_last});
+    if (!settings.weights.empty()) lockstep::load_weights(model, settings.weights);
+    const TensorMap results = settings.batch_size ? train(model, settings) : call(model, settings);
+    if (world.rank() == 0) lockstep::save_safetensors(settings.out / "results.safetensors", {.tensors = results});
+  });
+}
