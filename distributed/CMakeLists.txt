@@ -14,7 +14,7 @@ lockstep_layer(distributed
   startup/cores.cpp startup/job.cpp startup/launch_info.cpp startup/meeting.cpp startup/process_setup.cpp
   startup/processes.cpp startup/rendezvous.cpp startup/slurm_hosts.cpp startup/sockets.cpp startup/threads.cpp
   step/buckets.cpp step/device_scalar.cpp step/gradient_collector.cpp step/gradient_reads.cpp step/gradient_store.cpp
-  step/loss_graph.cpp step/parameter_bindings.cpp step/reducer.cpp step/step_scale.cpp step/step_totals.cpp
+  step/loss_graph.cpp step/parameter_bindings.cpp step/reducer.cpp step/spare_memory.cpp step/step_scale.cpp step/step_totals.cpp
   watchdog/channel.cpp watchdog/diagnosis.cpp watchdog/health.cpp watchdog/lifeline.cpp watchdog/watchdog.cpp)
 target_link_libraries(lockstep_distributed
   PUBLIC lockstep::core PRIVATE lockstep::kernels $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> OpenMP::OpenMP_CXX)

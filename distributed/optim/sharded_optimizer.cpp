@@ -72,6 +72,7 @@ ShardedOptimizerBase::~ShardedOptimizerBase() {
 
 void ShardedOptimizerBase::zero_grad() {
   for (const Shard& shard : shards_) reducer_->discard(shard.slot);
+  reducer_->release_memory();
 }
 
 const RuleOption& ShardedOptimizerBase::find(size_t group, std::string_view name) const {

@@ -22,11 +22,13 @@ class DirectWriter final : public GradientWriter {
     }
     const int64_t outer = place.gradient.is_contiguous() ? 0 : 1;
     if (place.gradient.size(outer) != left.size(0) || place.gradient.size(1 - outer) != right.size(1)) return {};
+    gradients_.acquire(place.bucket);
     gradients_.note_written(slot);
     return loans_[slot].lend(place.gradient, left.size(0));
   }
 
   void write(size_t slot, const at::Tensor& gradient, const Weighting& weighting) override {
+    gradients_.acquire(memory_.slots[slot].bucket);
     const at::Tensor& home = memory_.slots[slot].gradient;
     const bool is_in_place = gradient.const_data_ptr() == home.const_data_ptr() && gradient.strides() == home.strides();
     if (!is_in_place) loans_[slot].recall();

@@ -112,18 +112,21 @@ Buckets::Buckets(const World& world, const std::vector<NamedTensor>& parameters,
     total += extent.bytes;
   }
 
-  const FlatMemory memory = allocate_flat(world, 2 * total, layout.tries_shared_memory);
+  // Less than two buckets are not worth the allocations of each step.
+  spares_gradients = layout.tries_shared_memory && world.size() == 1 && total / 2 >= options.bucket_bytes;
+  const FlatMemory memory = allocate_flat(world, spares_gradients ? total : 2 * total, layout.tries_shared_memory);
   is_shared = !memory.by_rank.empty();
   int64_t start = 0;
   for (const auto& [type, bytes] : extents) {
     const auto element_size = static_cast<int64_t>(c10::elementSize(type));
     const int64_t count = bytes / element_size;
-    Bucket& bucket =
-        buckets.emplace_back(Bucket{memory.part(start, count, type), memory.part(total + start, count, type)});
+    Bucket& bucket = buckets.emplace_back(
+        Bucket{memory.part(start, count, type),
+               spares_gradients ? at::empty({count}, type) : memory.part(total + start, count, type)});
     bucket.shards = Partition::even(count, world.size(), alignment / element_size);
     for (std::byte* const region : memory.by_rank) {
       bucket.parameters_by_rank.push_back(region + start);
-      bucket.gradients_by_rank.push_back(region + total + start);
+      bucket.gradients_by_rank.push_back(spares_gradients ? buffer_of(bucket.gradients).data : region + total + start);
     }
     start += bytes;
   }

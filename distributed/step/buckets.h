@@ -64,6 +64,9 @@ struct Buckets {
   std::vector<Bucket> buckets;  ///< From the model's end to its start, as backward tends to fill them.
   bool is_shared = false;       ///< Whether every rank can address the others' buckets. So can a lone rank.
 
+  /// Whether the gradients have memory only during a step. See spare_memory.h.
+  bool spares_gradients = false;
+
   /// Moves `parameters` there. A collective.
   Buckets(const World& world, const std::vector<NamedTensor>& parameters, const DataParallelOptions& options,
           const BucketLayout& layout);

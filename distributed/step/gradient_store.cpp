@@ -15,7 +15,17 @@ void GradientStore::set_has_gradient(size_t slot, bool has_gradient) {
   if (has_gradient) note_written(slot);
 }
 
+void GradientStore::acquire_all() {
+  for (size_t bucket = 0; bucket < memory_.buckets.size(); ++bucket) acquire(bucket);
+}
+
+void GradientStore::release_if_empty() {
+  if (!memory_.spares_gradients || gradient_count() > 0) return;
+  for (size_t bucket = 0; bucket < memory_.buckets.size(); ++bucket) release_gradient_memory(memory_, bucket);
+}
+
 void GradientStore::zero_unused(size_t bucket) {
+  if (memory_.spares_gradients) return acquire(bucket);  // There is no other rank.
   for (const size_t slot : memory_.buckets[bucket].slots) {
     if (!has_gradient(slot) && !std::exchange(states_[slot].is_zero, true)) memory_.slots[slot].gradient.zero_();
   }
@@ -27,6 +37,12 @@ void GradientStore::discard(size_t slot) {
 }
 
 void GradientStore::scale(const DeviceScalar& factor) {
+  if (memory_.spares_gradients) {
+    for (size_t slot = 0; slot < states_.size(); ++slot) {
+      if (has_gradient(slot)) factor.scale(memory_.slots[slot].own_gradient);
+    }
+    return;
+  }
   for (const Bucket& bucket : memory_.buckets) factor.scale(bucket.gradients);
   // A factor of NaN, from clipping a NaN gradient, has also reached the slots that held zeroes.
   if (factor.is_known() && factor.is_finite().is(1)) return;

@@ -4,13 +4,14 @@
 
 #include <lockstep/distributed/step/buckets.h>
 #include <lockstep/distributed/step/device_scalar.h>
+#include <lockstep/distributed/step/spare_memory.h>
 
 namespace lockstep::detail {
 
 /// Knows which slots of the gradient buckets hold a gradient, and shows them to the program as `.grad()`.
 class GradientStore {
  public:
-  explicit GradientStore(const Buckets& memory) : memory_(memory), states_(memory.slots.size()) {}
+  explicit GradientStore(Buckets& memory) : memory_(memory), states_(memory.slots.size()) {}
 
   /// While a step accumulates, on this rank; afterwards, on any.
   [[nodiscard]] bool has_gradient(size_t slot) const { return states_[slot].has_gradient; }
@@ -20,6 +21,13 @@ class GradientStore {
 
   /// For a slot whose memory may have been written, though it holds no gradient yet.
   void note_written(size_t slot) { states_[slot].is_zero = false; }
+
+  /// Call it before touching a bucket's gradients.
+  void acquire(size_t bucket) { acquire_gradient_memory(memory_, bucket); }
+  void acquire_all();
+
+  /// Lets the memory go, if no slot holds a gradient and the route allows.
+  void release_if_empty();
 
   /// Clears the bucket's slots that hold no gradient, so that it can be summed with other ranks'.
   void zero_unused(size_t bucket);
@@ -54,7 +62,7 @@ class GradientStore {
   [[nodiscard]] bool is_attached(size_t slot) const;
   [[nodiscard]] bool is_rewritten(size_t slot) const;
 
-  const Buckets& memory_;
+  Buckets& memory_;
   std::vector<SlotState> states_;
 };
 

@@ -66,6 +66,7 @@ void Reducer::discard() {
   route_.exchange->abandon();
   collector_.reset();
   for (size_t slot = 0; slot < claims_.size(); ++slot) discard(slot);
+  release_memory();
   scale_.reset();
   totals_ = {};
   stage_ = Stage::Empty;
@@ -167,6 +168,7 @@ void Reducer::prepare_to_read(const char* reader) {
          " was called after accumulate(), before the step's gradients are combined. Pass the last micro-batch to "
          "backward()");
   }
+  if (stage_ != Stage::Empty) route_.gradients.acquire_all();
   if (stage_ == Stage::Whole) route_.gradients.adopt_edits();
 }
 

@@ -86,6 +86,9 @@ class Reducer final : private GradientCollector::Listener {
   void note_applied_in_shards(size_t slot) { claims_[slot].is_applied = true; }
   void discard(size_t slot);
 
+  /// After discarding slots, outside backward.
+  void release_memory() { route_.gradients.release_if_empty(); }
+
  private:
   struct Claim {
     bool is_claimed = false;

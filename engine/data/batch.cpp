@@ -23,17 +23,24 @@ Batch Batch::from_fields(const TensorTree& all) {
   const auto* const named = std::ranges::find_if(kTargetNames, [&](const char* name) { return all.contains(name); });
   const bool has_names = std::ranges::any_of(std::views::iota(size_t{0}, all.size()),
                                              [&](size_t place) { return !all.name(place).empty(); });
-  Batch batch;
+  TensorTree arguments;
+  at::Tensor targets;
   for (size_t place = 0; place < all.size(); ++place) {
     const std::string name = all.name(place);
     if (has_names ? named != kTargetNames.end() && name == *named : place > 0 && place + 1 == all.size()) {
-      if (!all[place].empty()) batch.targets = all[place].tensor();
-    } else if (place == 0 && name.empty() && all[place].is_tensor()) {
-      batch.inputs = all[place].tensor();
+      if (!all[place].empty()) targets = all[place].tensor();
     } else {
-      batch.fields.add(name, all[place]);
+      arguments.add(name, all[place]);
     }
   }
+  return from_arguments(arguments, targets);
+}
+
+Batch Batch::from_arguments(const TensorTree& arguments, at::Tensor targets) {
+  Batch batch{.targets = std::move(targets)};
+  if (!arguments.empty() && arguments.name(0).empty() && arguments[0].is_tensor()) batch.inputs = arguments[0].tensor();
+  for (size_t place = batch.inputs.defined() ? 1 : 0; place < arguments.size(); ++place)
+    batch.fields.add(arguments.name(place), arguments[place]);
   return batch;
 }
 

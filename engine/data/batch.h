@@ -24,6 +24,9 @@ struct Batch {
   /// names, it takes the last.
   static Batch from_fields(const TensorTree& all);
 
+  /// A first argument that is a tensor without a name becomes `inputs`.
+  static Batch from_arguments(const TensorTree& arguments, at::Tensor targets = {});
+
   /// What a model is called with: `inputs` if it is defined, and then each of `fields`.
   [[nodiscard]] TensorTree arguments() const;
 

@@ -27,7 +27,7 @@ class TensorDataset {
 
   /// For a model of several inputs, as in `TensorDataset({{"input_ids", ids}, {"attention_mask", mask}}, labels)`.
   TensorDataset(std::initializer_list<TensorTree::Field> inputs, at::Tensor targets)
-      : TensorDataset(Batch{.targets = std::move(targets), .fields = inputs}) {}
+      : TensorDataset(Batch::from_arguments(inputs, std::move(targets))) {}
 
   /// Takes the targets from among the fields, as `Batch::from_fields` does.
   template <detail::FieldsOfTensors Fields>

@@ -10,6 +10,8 @@
 
 #include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/distributed/optim/adamw.h>
+#include <lockstep/distributed/optim/sgd.h>
+#include <lockstep/distributed/step/reducer.h>
 #include <lockstep/engine/supervised.h>
 
 #include "support/models.h"
@@ -427,6 +429,38 @@ TEST(RanksDataParallel, NestedBackwardPassesAreRightOrRefused) {
       EXPECT_NEAR(late.grad().item<double>(), 6, 1e-6);
     }
   }
+}
+
+TEST(LoneRank, FreesLargeGradientsBetweenStepsUnlessTheProgramHoldsThem) {
+  constexpr int64_t kLength = 3'000'000;
+  const at::Tensor used = seeded({kLength}, 1);
+  const at::Tensor unused = seeded({kLength}, 2);
+  DataParallel model(World::alone(), module_of({{"used", used}, {"unused", unused}}));
+  SGD optimizer(model, {.lr = 1});
+  const auto has_memory = [&] {
+    return model.detail_reducer()->memory().slots[0].gradient.storage().data() != nullptr;
+  };
+  at::Tensor held;
+  for (const double slope : {1, 2, 3}) {
+    model.accumulate(used.sum().mul(slope), 1);
+    model.backward(used.sum().mul(3 * slope), 1);
+    EXPECT_NEAR(model.clip_grad_norm(1e9).item<double>(), 2 * slope * std::sqrt(kLength), 1e-2);
+    if (slope == 2) {
+      model.finish_gradients();
+      held = used.grad().detach();
+    }
+    optimizer.step();
+    slope == 1 ? optimizer.zero_grad() : model.zero_grad();
+    EXPECT_EQ(has_memory(), slope > 1);
+    model.clip_grad_norm(1);
+    optimizer.step();
+    EXPECT_TRUE(slope != 2 || held.eq(4).all().item<bool>());
+  }
+  held.reset();
+  model.zero_grad();
+  EXPECT_FALSE(has_memory());
+  EXPECT_TRUE(close(used.detach(), seeded({kLength}, 1).sub(12), 1e-5));
+  EXPECT_TRUE(close(unused.detach(), seeded({kLength}, 2)));
 }
 
 }  // namespace

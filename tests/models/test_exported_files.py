@@ -165,10 +165,10 @@ def test_a_record_that_unpacks_to_much_takes_no_memory(records, tmp_path, record
         return process.returncode, usage.ru_maxrss / 1024
 
     path = write(tmp_path / "model.pt2", {name: each for name, each in records.items() if name != record})
-    with zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        with archive.open(f"model/{record}", "w") as bomb:
-            for _ in range(600):
-                bomb.write(bytes(1 << 20))
+    packing = zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED, compresslevel=1)
+    with packing, packing.open(f"model/{record}", "w") as bomb:
+        for _ in range(600):
+            bomb.write(bytes(1 << 20))
     status, peak = peak_mebibytes(path)
     assert status == 1
     assert peak < peak_mebibytes(write(path, records))[1] + 100

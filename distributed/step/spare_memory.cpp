@@ -1,0 +1,41 @@
+#include <lockstep/distributed/step/spare_memory.h>
+
+#include <algorithm>
+
+#include <lockstep/core/large_tensor.h>
+
+namespace lockstep::detail {
+namespace {
+
+/// Points `tensor` into `block`, which it then keeps alive, or nowhere if that is undefined.
+void rebind(const at::Tensor& tensor, const at::Tensor& block, int64_t offset) {
+  void* const start = block.defined() ? buffer_of(block).slice(offset, 0).data : nullptr;
+  tensor.storage().set_data_ptr_noswap(
+      c10::InefficientStdFunctionContext::makeDataPtr(start, [block](void*) {}, at::kCPU));
+}
+
+void rebind_bucket(Buckets& memory, Bucket& bucket, const at::Tensor& block) {
+  rebind(bucket.gradients, block, 0);
+  for (const size_t slot : bucket.slots) rebind(memory.slots[slot].gradient, block, memory.slots[slot].offset);
+  bucket.gradients_by_rank = {block.defined() ? buffer_of(block).data : nullptr};
+}
+
+}  // namespace
+
+void acquire_gradient_memory(Buckets& memory, size_t bucket) {
+  Bucket& it = memory.buckets[bucket];
+  if (!memory.spares_gradients || it.gradients_by_rank.front() != nullptr) return;
+  rebind_bucket(memory, it, large_tensor(it.gradients.sizes(), {1}, it.gradients.scalar_type()));
+}
+
+void release_gradient_memory(Buckets& memory, size_t bucket) {
+  Bucket& it = memory.buckets[bucket];
+  const auto is_held = [&](size_t slot) {
+    const at::Tensor& gradient = memory.slots[slot].gradient;
+    return gradient.use_count() > 1 || gradient.storage().use_count() > 1;
+  };
+  if (memory.spares_gradients && it.gradients_by_rank.front() != nullptr && std::ranges::none_of(it.slots, is_held))
+    rebind_bucket(memory, it, {});
+}
+
+}  // namespace lockstep::detail
