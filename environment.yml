@@ -12,6 +12,11 @@ dependencies:
   - nlohmann_json=3.12.0
   - zlib=1.3.2
   - libcurl=8.23.0
+  - libjpeg-turbo=3.2.0
+  - libpng=1.6.59
+  - libwebp-base=1.6.0
+  - libarchive=3.8.9
+  - zstd=1.5.7
   # Build tools
   - cxx-compiler=2.0.0
   - cmake=4.4.4

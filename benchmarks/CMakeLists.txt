@@ -1,4 +1,4 @@
-foreach(name engine loggers training)
+foreach(name engine images loggers training)
   lockstep_program(bench_${name} ${name}.cpp)
   target_link_libraries(bench_${name} PRIVATE gpt)
 endforeach()

@@ -12,6 +12,7 @@ find_package(spdlog REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(ZLIB REQUIRED)
+include("${CMAKE_CURRENT_LIST_DIR}/DataLibraries.cmake")
 
 if(LOCKSTEP_WITH_MPI)
   set(MPI_CXX_SKIP_MPICXX ON)

@@ -4,7 +4,7 @@ include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 set(package_folder "${CMAKE_INSTALL_LIBDIR}/cmake/Lockstep")
 
-foreach(layer core kernels models distributed engine handlers)
+foreach(layer core kernels models data distributed engine handlers)
   set_target_properties(lockstep_${layer} PROPERTIES EXPORT_NAME ${layer})
   install(TARGETS lockstep_${layer} EXPORT LockstepTargets INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
 endforeach()
@@ -36,7 +36,7 @@ configure_file(cmake/LockstepConfig.cmake.in package/LockstepConfig.cmake @ONLY)
 write_basic_package_version_file(package/LockstepConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES
   "${PROJECT_BINARY_DIR}/package/LockstepConfig.cmake" "${PROJECT_BINARY_DIR}/package/LockstepConfigVersion.cmake"
-  cmake/LibTorch.cmake cmake/PyTorchWheel.cmake DESTINATION "${package_folder}")
+  cmake/DataLibraries.cmake cmake/LibTorch.cmake cmake/PyTorchWheel.cmake DESTINATION "${package_folder}")
 install(FILES python/lockstep_export.py python/pyproject.toml DESTINATION "${CMAKE_INSTALL_DATADIR}/lockstep/python")
 install(FILES LICENSE DESTINATION "${CMAKE_INSTALL_DATADIR}/doc/lockstep")
 

@@ -1,6 +1,6 @@
 #include <lockstep/core/csv.h>
 
-namespace lockstep::detail {
+namespace lockstep {
 
 std::string csv_cell(std::string_view text) {
   // Some spreadsheets drop leading spaces before they look for a formula, and some split cells at ';' or a tab.
@@ -13,4 +13,4 @@ std::string csv_cell(std::string_view text) {
   return cell + '"';
 }
 
-}  // namespace lockstep::detail
+}  // namespace lockstep

@@ -73,6 +73,7 @@ class InputFile {
   explicit InputFile(std::filesystem::path path);
 
   [[nodiscard]] uint64_t size() const { return size_; }
+  [[nodiscard]] int descriptor() const { return descriptor_.get(); }
   void read(uint64_t offset, void* destination, uint64_t count) const;
 
  private:

@@ -18,4 +18,7 @@ constexpr uint64_t derive_seed(uint64_t seed, uint64_t stream) {
   return scramble(scramble(seed + kGoldenGamma) ^ (stream + 1) * kGoldenGamma);
 }
 
+/// Where a keyed permutation of 0 to `count` - 1 sends `position`. Checkpoints rely on this order never changing.
+uint64_t permute(uint64_t position, uint64_t count, uint64_t key);
+
 }  // namespace lockstep::detail

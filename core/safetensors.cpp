@@ -132,7 +132,7 @@ std::string read_header(uint64_t size, const ReadAt& read) {
   return header;
 }
 
-Safetensors decode(uint64_t size, const ReadAt& read) {
+Safetensors decode(uint64_t size, const ReadAt& read, const PlaceTensor& place) {
   const std::string header_text = read_header(size, read);
   const json header = parse_json(header_text, kMaxNesting);
   if (!header.is_object()) fail("its header is not a JSON object");
@@ -151,13 +151,18 @@ Safetensors decode(uint64_t size, const ReadAt& read) {
   const uint64_t data_start = kLengthBytes + header_text.size();
   check_coverage(entries, size - data_start);
 
-  for (const Entry& entry : entries) {
-    const at::Tensor tensor = at::empty(entry.shape, entry.type);
-    if (tensor.numel() > 0) read(data_start + entry.begin, tensor.data_ptr(), tensor.nbytes());
-    // A bool that holds any byte but 0 or 1 is undefined behaviour.
-    contents.tensors[entry.name] = entry.type == at::kBool ? tensor.view(at::kByte).ne(0) : tensor;
-  }
+  for (const Entry& entry : entries)
+    contents.tensors[entry.name] = place(data_start + entry.begin, entry.shape, entry.type);
   return contents;
+}
+
+Safetensors decode(uint64_t size, const ReadAt& read) {
+  return decode(size, read, [&](uint64_t offset, at::IntArrayRef shape, at::ScalarType type) {
+    const at::Tensor tensor = at::empty(shape, type);
+    if (tensor.numel() > 0) read(offset, tensor.data_ptr(), tensor.nbytes());
+    // A bool that holds any byte but 0 or 1 is undefined behaviour.
+    return type == at::kBool ? tensor.view(at::kByte).ne(0) : tensor;
+  });
 }
 
 std::string_view code_for(const std::string& name, const at::Tensor& tensor) {
@@ -221,6 +226,10 @@ Safetensors decode_safetensors(std::string_view bytes) {
   return decode(bytes.size(), [&](uint64_t offset, void* destination, uint64_t count) {
     bytes.copy(static_cast<char*>(destination), count, offset);
   });
+}
+
+Safetensors place_safetensors(const InputFile& file, const PlaceTensor& place) {
+  return decode(file.size(), std::bind_front(&InputFile::read, &file), place);
 }
 
 }  // namespace detail

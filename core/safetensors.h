@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <string>
 #include <string_view>
@@ -42,6 +43,14 @@ class EncodedSafetensors {
 };
 
 Safetensors decode_safetensors(std::string_view bytes);
+
+class InputFile;
+
+/// Makes the tensor whose bytes start at that offset in the file.
+using PlaceTensor = std::function<at::Tensor(uint64_t offset, at::IntArrayRef shape, at::ScalarType type)>;
+
+/// Checks a file's header, and leaves it to `place` how its tensors get into memory.
+Safetensors place_safetensors(const InputFile& file, const PlaceTensor& place);
 
 }  // namespace detail
 }  // namespace lockstep

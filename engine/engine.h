@@ -7,6 +7,7 @@
 #include <utility>
 #include <variant>
 
+#include <lockstep/engine/data/data_stream.h>
 #include <lockstep/engine/data/for_each_tensor.h>
 #include <lockstep/engine/engine_base.h>
 
@@ -70,10 +71,10 @@ class Engine : public EngineBase {
     requires(!std::derived_from<Step, EngineBase>)
   explicit Engine(Step step) : Engine(std::nullopt, std::move(step)) {}
 
-  /// Runs over a DataLoader, any range, or a function that returns each batch in a `std::optional`. The data may be
-  /// endless. If the last run has not met its limits, or the new ones, this one goes on from there.
+  /// Runs over a DataLoader, a DataStream, any range, or a function that returns each batch in a `std::optional`. The
+  /// data may be endless. If the last run has not met its limits, or the new ones, this one goes on from there.
   template <class Data>
-    requires detail::Seekable<Data> || detail::Iterable<Data> || detail::Generator<Data>
+    requires detail::Seekable<Data> || detail::Iterable<Data> || detail::Generator<Data> || DataStream<Data>
   EngineState& run(Data&& data, const RunOptions& options = {}) {
     const void* address = nullptr;
     if constexpr (std::is_lvalue_reference_v<Data> && std::is_object_v<std::remove_reference_t<Data>>)

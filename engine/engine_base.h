@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <source_location>
 #include <string>
 #include <typeinfo>
@@ -119,6 +120,7 @@ class EngineBase {
   void track(const std::string& name, Object& object) {
     add_tracked(name, {[&object] { return StateDict(object.state_dict()); },
                        [&object](const StateDict& saved) { object.load_state_dict(saved); }});
+    tracked_objects_.insert(std::addressof(object));
   }
 
   struct TrackedState {
@@ -130,7 +132,7 @@ class EngineBase {
   [[nodiscard]] const std::map<std::string, TrackedState>& tracked_states() const { return tracked_; }
 
   /// The engine's own counters, position in the data and metrics. The next `run` after loading goes on from there, or
-  /// returns at once if its limits lie before that.
+  /// returns at once if its limits lie before that. Over a DataStream, saving is a collective.
   [[nodiscard]] StateDict state_dict() const;
   void load_state_dict(const StateDict& saved);
 
@@ -214,6 +216,7 @@ class EngineBase {
   detail::HandlerTable handlers_;
   EngineHooks hooks_;
   std::map<std::string, TrackedState> tracked_;
+  std::set<const void*> tracked_objects_;
   unsigned requests_ = 0;
   detail::Feed feed_;
   HostClock clock_;
@@ -227,7 +230,7 @@ class EngineBase {
   History history_ = History::None;
   bool running_ = false;
   bool relearn_epoch_length_ = false;
-  const void* interrupted_data_ = nullptr;
+  const void* last_data_ = nullptr;
   int64_t unreported_samples_ = 0;
 };
 

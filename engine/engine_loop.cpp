@@ -49,8 +49,10 @@ void EngineBase::run_source(std::unique_ptr<detail::Source> source, const void* 
 
 void EngineBase::prepare_run(std::unique_ptr<detail::Source> source, const void* data, const RunOptions& options) {
   const bool in_place = history_ == History::Interrupted;
-  if (!in_place || data == nullptr || data != interrupted_data_) feed_.connect(std::move(source), world_);
-  interrupted_data_ = data;
+  const bool is_same_object = data != nullptr && data == last_data_;
+  last_data_ = data;
+  source->is_tracked = tracked_objects_.contains(data);
+  if (!in_place || !is_same_object) feed_.connect(std::move(source), world_, is_same_object);
   requests_ = 0;
   const auto [device, clock] = detail_timepiece();
   fetch_timer_ = step_timer_ = DeferredTimer(device, clock);
@@ -237,7 +239,7 @@ void EngineBase::add_times(bool wait) {
 bool EngineBase::fetch() {
   while (!feed_.fetch(*state_)) {
     if (!state_->epoch_length && state_->iteration_in_epoch > 0) {
-      state_->epoch_length = state_->iteration_in_epoch;
+      if (!feed_.is_stream()) state_->epoch_length = state_->iteration_in_epoch;
       return false;
     }
     fire(Event::DataExhausted);

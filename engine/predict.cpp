@@ -55,10 +55,13 @@ void Predictor::add(const MicroBatch<TensorTree>& batch) {
   }
 }
 
-TensorTree Predictor::finish() {
+TensorTree Predictor::finish(int64_t samples) {
   TensorTree joined;
   for (size_t place = 0; place < names_.size(); ++place)
     joined.add(names_[place], at::cat(std::exchange(pieces_[place], {})));
+  if (joined.sample_count() != samples)
+    fail("predict got ", joined.sample_count(), " rows for ", samples,
+         " samples, so they would not line up. It cannot skip any");
   return names_ == std::vector<std::string>{""} ? joined[0] : joined;
 }
 

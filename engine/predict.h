@@ -24,7 +24,7 @@ class Predictor {
   ~Predictor();
 
   void add(const MicroBatch<TensorTree>& batch);
-  [[nodiscard]] TensorTree finish();
+  [[nodiscard]] TensorTree finish(int64_t samples);
 
  private:
   DataParallelBase model_;
@@ -37,7 +37,7 @@ class Predictor {
 }  // namespace detail
 
 /// What `function` returns for every sample of the loader's dataset: on the CPU of every rank, in the dataset's order
-/// whatever the loader's `shuffle` and `drop_last`. It runs in evaluation mode and without gradients. A collective.
+/// whatever the loader's options. It runs in evaluation mode and without gradients. A collective.
 ///
 /// `function` takes a batch on the rank's device, and returns one tensor or a TensorTree, with a row for each sample.
 /// Single numbers, such as a loss, are left out. The result's fields have the paths of the others as their names.
@@ -47,7 +47,7 @@ TensorTree predict(const DataParallelBase& model, const DataLoader<AnyBatch>& lo
   detail::Predictor predictor(model, options.precision);
   for (AnyBatch& batch : loader.detail_in_order().pass(0))
     predictor.add(detail::micro_batch<TensorTree>(std::move(batch), function, model.world().device()));
-  return predictor.finish();
+  return predictor.finish(loader.detail_samples());
 }
 
 /// The model's own outputs. It is called as by a supervised engine.

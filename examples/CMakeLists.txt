@@ -9,5 +9,7 @@ target_link_libraries(gpt PUBLIC lockstep::lockstep nlohmann_json::nlohmann_json
 lockstep_program(train_gpt train_gpt.cpp)
 target_link_libraries(train_gpt PRIVATE gpt)
 
-lockstep_program(finetune_text finetune_text.cpp)
-target_link_libraries(finetune_text PRIVATE nlohmann_json::nlohmann_json)
+foreach(name finetune_images finetune_text)
+  lockstep_program(${name} ${name}.cpp)
+  target_link_libraries(${name} PRIVATE nlohmann_json::nlohmann_json)
+endforeach()

@@ -2,10 +2,16 @@
 
 // All of Lockstep's public interface, included as <lockstep/lockstep.h>. It leaves out LibTorch's slow headers.
 
+#include <lockstep/core/csv.h>
 #include <lockstep/core/file.h>
 #include <lockstep/core/log.h>
 #include <lockstep/core/version.h>
 #include <lockstep/core/weights.h>
+#include <lockstep/data/arrays.h>
+#include <lockstep/data/image_folder.h>
+#include <lockstep/data/normalize.h>
+#include <lockstep/data/splits.h>
+#include <lockstep/data/tar_images.h>
 #include <lockstep/distributed/differentiable.h>
 #include <lockstep/distributed/optim/adam.h>
 #include <lockstep/distributed/optim/adamw.h>
@@ -15,7 +21,11 @@
 #include <lockstep/distributed/run.h>
 #include <lockstep/engine/autocast.h>
 #include <lockstep/engine/data/data_loader.h>
+#include <lockstep/engine/data/dataset_views.h>
 #include <lockstep/engine/data/idx.h>
+#include <lockstep/engine/data/mixing.h>
+#include <lockstep/engine/data/padding.h>
+#include <lockstep/engine/data/shard_loader.h>
 #include <lockstep/engine/dataflow/benchmark.h>
 #include <lockstep/engine/predict.h>
 #include <lockstep/engine/supervised.h>

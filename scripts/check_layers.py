@@ -13,14 +13,17 @@ BELOW = {
     "core": [],
     "kernels": ["core"],
     "models": ["core"],
+    "data": ["core"],
     "distributed": ["core", "kernels"],
-    "engine": ["core", "kernels", "models", "distributed"],
-    "handlers": ["core", "models", "distributed", "engine"],
+    "engine": ["core", "kernels", "models", "data", "distributed"],
+    "handlers": ["core", "models", "data", "distributed", "engine"],
     "launch": ["core", "models", "distributed"],
 }
 INCLUDE = re.compile(r'\s*#\s*include\s*([<"])([^>"]+)')
 PUBLIC_NAMESPACE = re.compile(r"^namespace lockstep(::(?!detail)\w+)* \{", re.MULTILINE)
-PRIVATE = re.compile(r"(CLI|c10/cuda|ATen/cuda|cuda|curl|gloo|mpi|nccl|nlohmann|omp|openssl|spdlog|zlib)\b")
+PRIVATE = re.compile(
+    r"(CLI|c10/cuda|ATen/cuda|archive|cuda|curl|gloo|jpeglib|mpi|nccl|nlohmann|omp|openssl|png|spdlog|webp|zlib)\b"
+)
 
 
 def problems_in(file: Path, is_public: bool) -> list[str]:

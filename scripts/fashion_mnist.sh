@@ -3,16 +3,8 @@
 
 : "${cache:?source environment.sh first}"
 
-unpack_debian_package() {
-  command -v apt-get >/dev/null && command -v dpkg-deb >/dev/null || return
-  if ! apt-get download -qq dataset-fashion-mnist 2>/dev/null; then
-    # A fresh machine has no package lists, and only root may update the system's.
-    local private=(-qq -o "Dir::State::Lists=$PWD/lists" -o "Dir::Cache=$PWD/apt")
-    mkdir -p lists/partial apt
-    apt-get "${private[@]}" update 2>/dev/null && apt-get "${private[@]}" download dataset-fashion-mnist 2>/dev/null ||
-      return
-  fi
-  dpkg-deb --extract dataset-fashion-mnist_*.deb package && mv package/usr/share/datasets/fashion-mnist/*.gz files/
+download_from_debian() {
+  unpack_debian_package dataset-fashion-mnist && mv package/usr/share/datasets/fashion-mnist/*.gz files/
 }
 
 download_from_publisher() {
@@ -28,7 +20,7 @@ fetch_fashion_mnist() (
   scratch=$(mktemp -d "$cache/download.XXXXXX")
   trap 'rm -rf "$scratch"' EXIT
   cd "$scratch" && mkdir files || return
-  { unpack_debian_package || download_from_publisher; } ||
+  { download_from_debian || download_from_publisher; } ||
     die "could not fetch Fashion-MNIST. Put its four IDX files in a folder, and set FASHION_MNIST_DIR to it."
   for file in files/*.gz; do gzip --test "$file" || die "the download of ${file#files/} is damaged. Run this again."; done
   rm -rf "$1" && mv files "$1"

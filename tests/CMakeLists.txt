@@ -18,17 +18,20 @@ add_executable(lockstep_tests
   distributed/collectives_test.cpp distributed/data_parallel_test.cpp distributed/optimizers_test.cpp
   distributed/placement_test.cpp distributed/startup_test.cpp distributed/torch_optimizers_test.cpp
   kernels/gradient_loan_test.cpp kernels/images_test.cpp kernels/matmul_test.cpp kernels/sequences_test.cpp
-  engine/any_batch_test.cpp engine/data_test.cpp engine/dataflow_test.cpp engine/engine_test.cpp engine/supervised_test.cpp
+  engine/any_batch_test.cpp engine/data_test.cpp engine/dataflow_test.cpp engine/engine_test.cpp
+  engine/sampling_test.cpp engine/supervised_test.cpp
   handlers/checkpointer_test.cpp handlers/profilers_test.cpp
   handlers/progress_test.cpp)
 add_executable(scenario scenarios/scenario.cpp)
 add_executable(resumable scenarios/resumable.cpp)
 add_executable(gpt_logits scenarios/gpt_logits.cpp)
 add_executable(exported_job scenarios/custom_operators.cpp scenarios/exported_job.cpp)
+add_executable(data_job scenarios/data_job.cpp)
 add_executable(guest scenarios/guest.cpp)
 add_executable(released_program compatibility/released_program.cpp)
-lockstep_test_code(test_support lockstep_tests scenario resumable gpt_logits exported_job guest released_program)
+lockstep_test_code(test_support lockstep_tests scenario resumable gpt_logits data_job exported_job guest released_program)
 target_compile_definitions(lockstep_tests PRIVATE LOCKSTEP_WITH_KERNELS=$<BOOL:${LOCKSTEP_WITH_KERNELS}>)
+target_link_libraries(data_job PRIVATE nlohmann_json::nlohmann_json)
 target_link_libraries(gpt_logits PRIVATE gpt)
 target_link_libraries(lockstep_tests PRIVATE test_support nlohmann_json::nlohmann_json)
 
@@ -107,7 +110,11 @@ function(job_suite name file marks)
   if(NOT LOCKSTEP_WITH_MPI)
     set(selection -k "not mpi")
   endif()
-  lockstep_test(${name} ${Python3_EXECUTABLE} -m pytest -m "${marks}" ${selection} "${file}")
+  set(python ${Python3_EXECUTABLE})
+  if(name STREQUAL "jobs.vision")
+    set(python sh -c "exec \"\${VISION_PYTHON:?is set by ./run test}\" \"$@\"" python)
+  endif()
+  lockstep_test(${name} ${python} -m pytest -m "${marks}" ${selection} "${file}")
   set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "\n[0-9]+ skipped in " ${ARGN})
 endfunction()
 
@@ -126,5 +133,5 @@ endforeach()
 # What `./run test` leaves out without --all.
 get_property(slow DIRECTORY PROPERTY TESTS)
 list(FILTER slow INCLUDE REGEX
-  "\\.alone$|^jobs\\.(exported_training|failures|finetune_|hosts|packaging|trackers|train_)|^ranks\\.(gloo\\.2|gloo\\.under_mpirun|nodes\\.abaab)$")
+  "\\.alone$|^jobs\\.(exported_training|failures|finetune_|hosts|packaging|shards|trackers|train_|vision)|^ranks\\.(gloo\\.2|gloo\\.under_mpirun|nodes\\.abaab)$")
 set_tests_properties(${slow} PROPERTIES LABELS slow)

@@ -51,6 +51,13 @@ TensorTree Batch::arguments() const {
   return all;
 }
 
+Batch detail::without_rows(Batch batch) {
+  batch.for_each_tensor([](at::Tensor& tensor) {
+    if (tensor.defined() && tensor.dim() > 0) tensor = tensor.narrow(0, 0, 0).clone();
+  });
+  return batch;
+}
+
 Batch detail::stack(const std::vector<Batch>& samples) {
   if (samples.empty()) return {};
   const std::vector<NamedTensor> first = tensors_of(samples.front());

@@ -67,6 +67,9 @@ namespace detail {
 /// Stacks each tensor of the samples, which must all have the same ones.
 Batch stack(const std::vector<Batch>& samples);
 
+/// A batch of no samples, with the shapes and types of this one.
+Batch without_rows(Batch batch);
+
 }  // namespace detail
 }  // namespace lockstep
 

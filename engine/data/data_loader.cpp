@@ -9,22 +9,12 @@ namespace lockstep::detail {
 
 LoaderBase::LoaderBase(const World& world, int64_t samples, const DataLoaderOptions& options, Load load,
                        Delivery::Route route)
-    : sampler_{samples, options.global_batch_size, options.shuffle, options.drop_last,
-               options.seed.value_or(world.seed())},
+    : limits_(checked_limits(world, options)),
+      sampler_(Sampler::of(samples, options, world.seed())),
       rank_(world.rank()),
       world_size_(world.size()),
-      limits_{.workers = options.workers, .timeout = world.timeout()},
       load_(std::move(load)),
-      route_(route) {
-  constexpr int kMost = 1024;
-  if (options.global_batch_size < 1)
-    fail("DataLoader's global_batch_size must be 1 or more, not ", options.global_batch_size);
-  if (options.workers < 0 || options.workers > kMost)
-    fail("DataLoader's workers must be 0 to ", kMost, ", not ", options.workers);
-  if (options.prefetch < 1 || options.prefetch > kMost)
-    fail("DataLoader's prefetch must be 1 to ", kMost, ", not ", options.prefetch);
-  limits_.ahead = options.workers * options.prefetch;
-
+      route_(std::move(route)) {
   if (const auto other = find_dissent(world.labelled("DataLoader's check of the dataset"), identity())) {
     fail("rank ", other->rank, "'s DataLoader has ", other->text, ", but rank 0's has ", other->text_of_rank_zero,
          ". Every rank needs the whole dataset and the same options");
@@ -32,11 +22,16 @@ LoaderBase::LoaderBase(const World& world, int64_t samples, const DataLoaderOpti
   if (size() < 1) fail("DataLoader has no batch to give from ", identity());
 }
 
+void LoaderBase::stop_uploading() {
+  if (!route_.device.is_cpu()) route_.on_device = nullptr;
+  route_.device = at::kCPU;
+}
+
 std::shared_ptr<Delivery> LoaderBase::start(int64_t epoch, int64_t first_batch) const {
   if (epoch < 0 || first_batch < 0)
     fail("a DataLoader has no epoch ", epoch, ", batch ", first_batch, ". Both count from 0");
   auto make = [sampler = sampler_, load = load_, epoch, rank = rank_, world_size = world_size_](int64_t batch) {
-    const BatchRequest request = sampler.request(epoch, batch, rank, world_size);
+    const ShareRequest request = sampler.request(epoch, batch, rank, world_size);
     try {
       return load(request);
     } catch (const SampleError&) {

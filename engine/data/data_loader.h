@@ -8,32 +8,9 @@
 
 #include <lockstep/distributed/world.h>
 #include <lockstep/engine/data/dataset.h>
-#include <lockstep/engine/data/delivery.h>
+#include <lockstep/engine/data/loader_options.h>
 
 namespace lockstep {
-
-struct DataLoaderOptions {
-  /// The samples in one batch over all ranks. It need not be a multiple of the rank count.
-  int64_t global_batch_size = 1;
-
-  /// A new order for each epoch.
-  bool shuffle = false;
-
-  /// Leaves out a short last batch.
-  bool drop_last = false;
-
-  /// Threads that load batches ahead. With none, the training thread loads each, which is best for a TensorDataset.
-  int workers = 0;
-
-  /// How many batches each worker may be ahead.
-  int prefetch = 2;
-
-  /// By default, the world's.
-  std::optional<uint64_t> seed;
-
-  /// Whether a batch's tensors arrive on the rank's device. For a type of one's own, see `Batch::for_each_tensor`.
-  bool upload = true;
-};
 
 namespace detail {
 
@@ -44,22 +21,24 @@ class LoaderBase {
   [[nodiscard]] int64_t size() const { return sampler_.batch_count(); }
   [[nodiscard]] std::string identity() const { return sampler_.describe(); }
 
+  [[nodiscard]] int64_t detail_samples() const { return sampler_.samples; }
+
   /// Each number of rows that some rank's share of some batch has.
   [[nodiscard]] std::vector<int64_t> detail_share_sizes() const { return sampler_.share_sizes(world_size_); }
 
  protected:
-  using Load = std::function<std::shared_ptr<void>(const BatchRequest&)>;
+  using Load = std::function<std::shared_ptr<void>(const ShareRequest&)>;
 
   LoaderBase(const World& world, int64_t samples, const DataLoaderOptions& options, Load load, Delivery::Route route);
-  void stop_uploading() { route_.device = at::kCPU; }
-  void take_all_in_order() { sampler_.shuffle = sampler_.drop_last = false; }
+  void stop_uploading();
+  void take_all_in_order() { sampler_ = sampler_.in_order(); }
   [[nodiscard]] std::shared_ptr<Delivery> start(int64_t epoch, int64_t first_batch) const;
 
  private:
+  Prefetcher::Limits limits_;
   Sampler sampler_;
   int rank_;
   int world_size_;
-  Prefetcher::Limits limits_;
   Load load_;
   Delivery::Route route_;
 };
@@ -123,7 +102,7 @@ class DataLoader : public detail::LoaderBase {
     return copy;
   }
 
-  /// The same loader, with `shuffle` and `drop_last` off.
+  /// The same loader, giving every sample once, in order.
   [[nodiscard]] DataLoader detail_in_order() const {
     DataLoader copy = *this;
     copy.take_all_in_order();
@@ -138,28 +117,31 @@ class DataLoader : public detail::LoaderBase {
   template <class Dataset, class Collate>
   DataLoader(const std::shared_ptr<std::pair<Dataset, Collate>>& held, const World& world,
              const DataLoaderOptions& options)
-      : LoaderBase(world, detail::size_of(held->first), options,
-                   [held](const BatchRequest& request) {
-                     return std::make_shared<BatchType>(load(held->first, held->second, request));
-                   },
-                   {.device = options.upload ? world.device() : at::kCPU,
-                    .for_each_tensor =
-                        [](void* batch, const detail::TensorVisitor& visit) {
-                          detail::for_each_tensor(*static_cast<BatchType*>(batch), visit);
-                        },
-                    // Without workers a dataset may draw from the global generator, and a resume must repeat the order
-                    // of the draws.
-                    .looks_ahead = options.workers > 0 || std::same_as<Dataset, TensorDataset>}) {}
+      : LoaderBase(
+            world, detail::size_of(held->first), options,
+            [held](const detail::ShareRequest& request) {
+              return std::make_shared<BatchType>(load(held->first, held->second, request));
+            },
+            // Without workers a dataset may draw from the global generator, and a resume must repeat the order
+            // of the draws.
+            detail::route_for<BatchType>(world, options, options.workers > 0 || std::same_as<Dataset, TensorDataset>)) {
+  }
 
   template <class Dataset, class Collate>
-  static BatchType load(Dataset& dataset, Collate& collate, const BatchRequest& request) {
-    if (!request.indices.empty()) return detail::load_batch(dataset, collate, request);
+  static BatchType load(Dataset& dataset, Collate& collate, const detail::ShareRequest& request) {
+    try {
+      if (!request.indices.empty()) return detail::load_batch(dataset, collate, request);
+    } catch (const SkipSample&) {  // NOLINT(bugprone-empty-catch): the share is empty
+    }
     if constexpr (std::same_as<BatchType, Batch>) {
       // A model that holds collectives has to run on no rows too, so the batch takes its shape from a sample.
-      Batch none = detail::load_batch(dataset, collate, {.indices = {0}, .epoch_seed = request.epoch_seed});
-      detail::for_each_tensor(none,
-                              [](at::Tensor& tensor) { tensor = tensor.dim() > 0 ? tensor.narrow(0, 0, 0) : tensor; });
-      return none;
+      for (int64_t index = 0; true; ++index) {
+        try {
+          return detail::without_rows(detail::load_batch(dataset, collate, {{{index}, request.epoch_seed}}));
+        } catch (const SkipSample&) {
+          if (index + 1 == detail::size_of(dataset)) detail::fail("every sample of the dataset is skipped");
+        }
+      }
     } else {
       return BatchType();
     }

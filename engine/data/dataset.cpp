@@ -4,8 +4,10 @@
 #include <set>
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/stack.h>
 
 #include <lockstep/core/tensor_text.h>
+#include <lockstep/engine/data/dataset_views.h>
 
 namespace lockstep {
 
@@ -37,6 +39,25 @@ Batch TensorDataset::fetch(const BatchRequest& request) const {
     if (tensor.defined()) tensor = tensor.index_select(0, upload(indices, tensor.device()));
   });
   return batch;
+}
+
+Batch detail::DefaultCollate::operator()(std::vector<ImageSample>&& samples) const {
+  const at::Tensor labels = at::empty({std::ssize(samples)}, at::kLong);
+  std::vector<at::Tensor> images;
+  for (const auto& [image, label] : samples) {
+    if (!image.defined() || image.dim() != 3 || image.sizes() != samples.front().image.sizes()) {
+      fail("images of ", describe(samples.front().image), " and ", describe(image),
+           " cannot be stacked. End the transforms with one that fixes the size, such as CenterCrop");
+    }
+    labels.data_ptr<int64_t>()[images.size()] = label;
+    images.push_back(image.permute({1, 2, 0}));
+  }
+  return {at::stack(images).permute({0, 3, 1, 2}), labels};
+}
+
+void detail::check_indices(const std::vector<int64_t>& indices, int64_t size) {
+  const auto stray = std::ranges::find_if(indices, [&](int64_t index) { return index < 0 || index >= size; });
+  if (stray != indices.end()) fail("Subset has the index ", *stray, ", but its dataset has ", size, " samples");
 }
 
 }  // namespace lockstep

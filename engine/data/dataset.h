@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <lockstep/core/error.h>
+#include <lockstep/data/sample.h>
 #include <lockstep/engine/data/batch_conversion.h>
 #include <lockstep/engine/data/sampler.h>
 
@@ -80,8 +81,10 @@ Batch as_batch(const Sample& sample) {
   }
 }
 
-/// Stacks tensor samples into a Batch, and leaves samples of any other kind in their vector.
+/// Stacks tensor samples and images into a Batch, and leaves samples of any other kind in their vector.
 struct DefaultCollate {
+  Batch operator()(std::vector<ImageSample>&& samples) const;
+
   template <class Sample>
   auto operator()(std::vector<Sample>&& samples) const {
     if constexpr (TensorSample<Sample>) {
@@ -119,20 +122,29 @@ auto load_sample(Dataset& dataset, const BatchRequest& request, int64_t index) {
     } else {
       return dataset.get(index);
     }
+  } catch (const SkipSample&) {
+    throw;
   } catch (...) {
     throw SampleError(concat("sample ", index, " of the dataset could not be loaded: ", message_of()));
   }
 }
 
+/// Throws SkipSample if every sample does.
 template <class Dataset, class Collate>
-auto load_batch(Dataset& dataset, Collate& collate, const BatchRequest& request) {
+auto load_batch(Dataset& dataset, Collate& collate, const ShareRequest& request) {
   if constexpr (requires { dataset.fetch(request); }) {
     static_assert(std::same_as<Collate, DefaultCollate>, "a dataset that fetches whole batches needs no collation");
     return dataset.fetch(request);
   } else if constexpr (TakesRandom<Dataset> || requires { dataset.get(0); }) {
     std::vector<decltype(load_sample(dataset, request, 0))> samples;
     samples.reserve(request.indices.size());
-    for (const int64_t index : request.indices) samples.push_back(load_sample(dataset, request, index));
+    for (const int64_t& index : request.indices) {
+      try {
+        samples.push_back(load_sample(dataset, request, index));
+      } catch (const SkipSample&) {
+        if (samples.empty() && &index == &request.indices.back()) throw;
+      }
+    }
     return collate(std::move(samples));
   } else {
     auto loaded = dataset.get_batch(std::vector<size_t>(request.indices.begin(), request.indices.end()));
@@ -149,7 +161,7 @@ auto load_batch(Dataset& dataset, Collate& collate, const BatchRequest& request)
 }
 
 template <class Dataset, class Collate>
-using BatchOf = decltype(load_batch(std::declval<Dataset&>(), std::declval<Collate&>(), BatchRequest()));
+using BatchOf = decltype(load_batch(std::declval<Dataset&>(), std::declval<Collate&>(), ShareRequest()));
 
 }  // namespace detail
 }  // namespace lockstep

@@ -9,11 +9,13 @@ struct Loaded {
   StreamEvent made;  ///< Of the tensors that the dataset made on the GPU, on that thread's stream.
 };
 
-Prefetcher::Make with_pinning(Prefetcher::Make load, const Delivery::Route& route) {
-  if (route.device.is_cpu()) return load;
-  return [load = std::move(load), route](int64_t number) {
-    use_device(route.device);
+/// Adds what the loading thread does for the device: pinning for a GPU, and `on_device` for the CPU.
+Prefetcher::Make for_device(Prefetcher::Make load, const Delivery::Route& route) {
+  return [load = std::move(load), route](int64_t number) -> std::shared_ptr<void> {
+    if (!route.device.is_cpu()) use_device(route.device);
     std::shared_ptr<void> batch = load(number);
+    if (batch && route.device.is_cpu() && route.on_device) route.on_device(batch.get());
+    if (!batch || route.device.is_cpu()) return batch;
     bool is_on_gpu = false;
     route.for_each_tensor(batch.get(), [&](at::Tensor& tensor) {
       is_on_gpu = is_on_gpu || !tensor.is_cpu();
@@ -25,8 +27,8 @@ Prefetcher::Make with_pinning(Prefetcher::Make load, const Delivery::Route& rout
 
 }  // namespace
 
-Delivery::Delivery(Prefetcher::Make load, int64_t first, int64_t end, Prefetcher::Limits limits, Route route)
-    : route_(route), loaded_(with_pinning(std::move(load), route), first, end, limits) {}
+Delivery::Delivery(Prefetcher::Make load, int64_t first, int64_t end, Prefetcher::Limits limits, const Route& route)
+    : route_(route), loaded_(for_device(std::move(load), route), first, end, limits) {}
 
 Delivery::Upload Delivery::start_upload() {
   Upload started;
@@ -56,6 +58,7 @@ std::shared_ptr<void> Delivery::next() {
   present.arrived.hold_current_stream();
   const c10::Stream user = current_stream(route_.device);
   route_.for_each_tensor(present.batch.get(), [&](at::Tensor& tensor) { note_use(tensor, user); });
+  if (route_.on_device) route_.on_device(present.batch.get());
   return present.batch;
 }
 

@@ -21,9 +21,12 @@ class Delivery {
 
     /// Whether the next batch may be loaded, and its upload started, before the present one is handed out.
     bool looks_ahead;
+
+    /// Changes a batch once it is on the device. May be empty.
+    std::function<void(void* batch)> on_device;
   };
 
-  Delivery(Prefetcher::Make load, int64_t first, int64_t end, Prefetcher::Limits limits, Route route);
+  Delivery(Prefetcher::Make load, int64_t first, int64_t end, Prefetcher::Limits limits, const Route& route);
 
   /// The next batch, for use on the current stream, or null after the last. Rethrows what loading that batch threw.
   std::shared_ptr<void> next();

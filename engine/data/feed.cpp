@@ -6,14 +6,20 @@
 
 namespace lockstep::detail {
 
-void Feed::connect(std::unique_ptr<Source> source, const std::optional<World>& world) {
+void Feed::connect(std::unique_ptr<Source> source, const std::optional<World>& world, bool is_same_object) {
   constexpr int64_t kUnknown = -1;
+  disconnect();
   own_length_ = source->length().value_or(kUnknown);
   // Even a lone rank makes a checked call here, so that a run inside a rank-0 handler is refused at any rank count.
   const std::vector<int64_t> lengths =
       world ? world->labelled("the start of an engine's run").all_gather(own_length_) : std::vector{own_length_};
   const auto [shortest, longest] = std::ranges::minmax(lengths);
   world_ = world && world->size() > 1 ? std::optional(world->labelled("the engine's fetch")) : std::nullopt;
+  // Each rank's address could differ by chance, and the gathering is a collective.
+  if (last_position_ && !is_loaded_ && index_ > 0 && !pass_ended_) {
+    std::vector<StateDict> positions = gather_positions();
+    if (!is_same_object) positions_to_restore_ = std::move(positions);
+  }
   source_ = std::move(source);
   is_open_ = false;
 
@@ -33,6 +39,22 @@ void Feed::connect(std::unique_ptr<Source> source, const std::optional<World>& w
                        lengths.size(), " ranks");
 }
 
+void Feed::disconnect() {
+  if (source_) last_position_ = std::current_exception() ? std::nullopt : source_->position();
+  source_.reset();
+}
+
+std::vector<StateDict> Feed::gather_positions() const {
+  if (!positions_to_restore_.empty()) return positions_to_restore_;
+  const std::optional<StateDict> own = source_ ? source_->position() : last_position_;
+  if (!own) return {};
+  if (!world_) return {*own};
+  std::vector<StateDict> all;
+  for (const std::string& bytes : world_->all_gather(EncodedSafetensors(own->contents()).bytes()))
+    all.emplace_back(decode_safetensors(bytes));
+  return all;
+}
+
 void Feed::warn_of_dropped_batches() {
   if (std::exchange(warned_, true) || !world_ || world_->rank() != 0) return;
   log::warning(
@@ -46,22 +68,29 @@ bool Feed::check_same_data() {
          ", so samples would be skipped or repeated. Go on with the same data, batch size and seed");
   }
   if (pass_ended_) start_next_pass();
+  // Positions belong to the data that they were saved in. Without an identity of its own, only the ranks have changed.
+  if (!source_->identity().empty()) positions_to_restore_.clear();
   return true;
 }
 
 void Feed::open() {
   position_identity_ = identity_;
   own_data_ended_ = false;
-  const bool is_there = !std::exchange(is_loaded_, false) && source_->keeps_its_place();
-  if (!pass_ended_) source_->open(pass_, is_there ? 0 : index_);
+  const std::vector<StateDict> positions = std::exchange(positions_to_restore_, {});
+  const bool restores = !positions.empty() && source_->position();
+  if (restores) source_->restore(positions, world_ ? world_->rank() : 0, world_ ? world_->size() : 1);
+  const bool was_loaded = std::exchange(is_loaded_, false);
+  const bool is_there = source_->keeps_its_place() && (!was_loaded || restores || source_->is_tracked);
+  if (!pass_ended_ && !(is_there && index_ > 0)) source_->open(pass_, index_);
   is_open_ = true;
 }
 
 bool Feed::fetch_of_unknown_length(State& state) {
   own_data_ended_ = own_data_ended_ || !source_->fetch(state);
+  const bool stops_early = policy == UnevenData::StopAtShortest && !source_->must_be_drained();
   const int own_count = own_data_ended_ ? 0 : 1;
   const int with_batch = world_ ? world_->all_reduce(own_count) : own_count;
-  pass_ended_ = with_batch < (world_ && policy == UnevenData::StopAtShortest ? world_->size() : 1);
+  pass_ended_ = with_batch < (world_ && stops_early ? world_->size() : 1);
   if (!pass_ended_) {
     if (own_data_ended_) source_->fetch_nothing(state);
     ++index_;
@@ -89,6 +118,7 @@ void Feed::restart(bool from_first_pass) {
   start_next_pass();
   if (from_first_pass) pass_ = 0;
   position_identity_.clear();
+  positions_to_restore_.clear();
 }
 
 StateDict Feed::state_dict() const {
@@ -97,6 +127,9 @@ StateDict Feed::state_dict() const {
   state.set("batch", index_);
   state.set("pass_ended", pass_ended_);
   state.set("identity", position_identity_);
+  const std::vector<StateDict> positions = gather_positions();
+  if (!positions.empty()) state.set("ranks", positions.size());
+  for (size_t rank = 0; rank < positions.size(); ++rank) state.set(concat("rank.", rank), positions[rank]);
   return state;
 }
 
@@ -105,6 +138,9 @@ void Feed::load_state_dict(const StateDict& state) {
   index_ = state.get<int64_t>("batch");
   pass_ended_ = state.get<bool>("pass_ended");
   position_identity_ = state.get<std::string>("identity");
+  positions_to_restore_.clear();
+  for (int64_t rank = 0; state.contains("ranks") && rank < state.get<int64_t>("ranks"); ++rank)
+    positions_to_restore_.push_back(state.get<StateDict>(concat("rank.", rank)));
   is_loaded_ = true;
   is_open_ = false;
 }

@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include <lockstep/core/state_dict.h>
 #include <lockstep/distributed/world.h>
@@ -24,8 +25,11 @@ class Feed {
   UnevenData policy = UnevenData::StopAtShortest;
 
   /// Takes the data of a run, and goes on from the present position in it. A collective.
-  void connect(std::unique_ptr<Source> source, const std::optional<World>& world);
-  void disconnect() { source_.reset(); }
+  /// `is_same_object` says that it is the very data of the last run, which may still stand where that left it.
+  void connect(std::unique_ptr<Source> source, const std::optional<World>& world, bool is_same_object);
+  void disconnect();
+
+  [[nodiscard]] bool is_stream() const { return source_->is_stream(); }
 
   /// The batches in a pass, if all ranks know theirs.
   [[nodiscard]] std::optional<int64_t> length() const { return length_; }
@@ -59,11 +63,13 @@ class Feed {
   /// Between passes, where any data can go on, it returns whether the data has changed.
   bool check_same_data();
 
+  /// A collective, if the data saves its own position.
   [[nodiscard]] StateDict state_dict() const;
   void load_state_dict(const StateDict& state);
 
  private:
   bool fetch_of_unknown_length(State& state);
+  [[nodiscard]] std::vector<StateDict> gather_positions() const;
   void warn_of_dropped_batches();
   [[noreturn]] void fail_on_short_data() const;
 
@@ -81,6 +87,11 @@ class Feed {
   bool pass_ended_ = false;
   bool is_loaded_ = false;         ///< Whether the position comes from a checkpoint, and the data has yet to reach it.
   std::string position_identity_;  ///< That of the data in which the position was reached.
+
+  // Of data that saves its own position: this rank's when it was disconnected, and all ranks' that `open` is to
+  // restore.
+  std::optional<StateDict> last_position_;
+  std::vector<StateDict> positions_to_restore_;
 };
 
 }  // namespace detail

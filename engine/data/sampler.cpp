@@ -2,65 +2,168 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
+#include <numeric>
 #include <set>
 
-#include <lockstep/core/text.h>
 #include <lockstep/distributed/backends/buffer.h>
+#include <lockstep/engine/data/loader_options.h>
 
-namespace lockstep {
+namespace lockstep::detail {
+
+struct Sampler::Tables {
+  /// For `describe`.
+  std::string summary;
+
+  // With weights: their running sums, and the draws of an epoch.
+  std::vector<double> sums;
+  int64_t draws = 0;
+
+  // With lengths: the samples from longest to shortest, and the places in that order where each length and each batch
+  // begins. Both of those end with the count of samples.
+  std::vector<int64_t> by_length;
+  std::vector<int64_t> length_starts;
+  std::vector<int64_t> batch_starts;
+};
+
 namespace {
 
-/// Where a keyed permutation of 0 to `count` - 1 sends `position`. A Feistel network permutes the enclosing power of
-/// four, and is applied again while the result is out of range. Checkpoints rely on this order never changing.
-uint64_t permute(uint64_t position, uint64_t count, uint64_t key) {
-  constexpr unsigned kLeastHalfBits = 4;  // Narrower halves would favour some orders of a tiny dataset.
-  constexpr uint64_t kRounds = 8;
-  const unsigned half_bits = std::max(kLeastHalfBits, (static_cast<unsigned>(std::bit_width(count - 1)) + 1) / 2);
-  const uint64_t mask = (uint64_t{1} << half_bits) - 1;
-  do {
-    uint64_t left = position >> half_bits;
-    uint64_t right = position & mask;
-    for (uint64_t round = 0; round < kRounds; ++round) {
-      left = std::exchange(right,
-                           left ^ (detail::scramble(key + (right * kRounds + round) * detail::kGoldenGamma) & mask));
-    }
-    position = left << half_bits | right;
-  } while (position >= count);
-  return position;
+template <class Number>
+std::string checksum_of(const std::vector<Number>& numbers) {
+  uint64_t hash = 0;
+  for (const Number number : numbers) hash = derive_seed(hash, std::bit_cast<uint64_t>(number));
+  return concat("checksum ", std::hex, hash >> 32U);
+}
+
+Sampler::Tables weighted_tables(const DataLoaderOptions& options) {
+  Sampler::Tables tables{.sums = options.weights,
+                         .draws = options.samples_per_epoch.value_or(std::ssize(options.weights))};
+  std::partial_sum(tables.sums.begin(), tables.sums.end(), tables.sums.begin());
+  if (std::ranges::min(options.weights) < 0 || !std::isnormal(tables.sums.back()))
+    fail("DataLoader's weights must be finite and not negative, and not all 0");
+  if (tables.draws < 1) fail("DataLoader's samples_per_epoch must be 1 or more, not ", tables.draws);
+  tables.summary = concat(", ", tables.draws, " drawn by weights of ", checksum_of(options.weights));
+  return tables;
+}
+
+Sampler::Tables length_tables(const DataLoaderOptions& options) {
+  const std::vector<int64_t>& lengths = options.lengths;
+  Sampler::Tables tables{.by_length = std::vector<int64_t>(lengths.size())};
+  std::iota(tables.by_length.begin(), tables.by_length.end(), 0);
+  std::ranges::stable_sort(tables.by_length, std::greater(), [&](int64_t index) { return lengths[index]; });
+  const auto length_at = [&](int64_t place) { return lengths[tables.by_length[place]]; };
+  const int64_t count = std::ssize(lengths);
+  if (length_at(count - 1) < 0)
+    fail("sample ", tables.by_length.back(), " cannot have the length ", length_at(count - 1));
+  if (options.max_tokens && std::max<int64_t>(length_at(0), 1) > *options.max_tokens)
+    fail("sample ", tables.by_length[0], " has the length ", length_at(0),
+         ", which is past DataLoader's max_tokens of ", *options.max_tokens);
+
+  for (int64_t place = 0; place < count; ++place) {
+    if (place == 0 || length_at(place) != length_at(place - 1)) tables.length_starts.push_back(place);
+  }
+  for (int64_t place = 0; place < count;) {
+    tables.batch_starts.push_back(place);
+    place += std::min(count, options.max_tokens ? *options.max_tokens / std::max<int64_t>(length_at(place), 1)
+                                                : options.global_batch_size);
+  }
+  tables.length_starts.push_back(count);
+  tables.batch_starts.push_back(count);
+  tables.summary = concat(", by lengths of ", checksum_of(lengths),
+                          options.max_tokens ? concat(", up to ", *options.max_tokens, " tokens") : "");
+  return tables;
 }
 
 }  // namespace
 
-int64_t detail::Sampler::batch_count() const {
-  return samples / global_batch_size + (!drop_last && samples % global_batch_size > 0 ? 1 : 0);
+Sampler Sampler::of(int64_t samples, const DataLoaderOptions& options, uint64_t usual_seed) {
+  Sampler sampler{samples, options.global_batch_size, options.shuffle, options.drop_last,
+                  options.seed.value_or(usual_seed)};
+  const bool has_weights = !options.weights.empty();
+  const bool has_lengths = !options.lengths.empty();
+  if (has_weights && has_lengths) fail("DataLoader's weights do not go with its lengths");
+  if (options.samples_per_epoch && !has_weights) fail("DataLoader's samples_per_epoch needs its weights");
+  if (options.max_tokens && (!has_lengths || options.global_batch_size != 1))
+    fail("DataLoader's max_tokens needs its lengths, and takes the place of its global_batch_size");
+  if (has_lengths && options.drop_last)
+    fail("DataLoader's drop_last does not go with its lengths: it would always drop the shortest");
+  if (!has_weights && !has_lengths) return sampler;
+
+  if (const size_t count = options.weights.size() + options.lengths.size(); std::cmp_not_equal(count, samples))
+    fail("DataLoader has ", count, has_weights ? " weights" : " lengths", " for ", samples, " samples");
+  sampler.tables = std::make_shared<const Tables>(has_weights ? weighted_tables(options) : length_tables(options));
+  if (options.max_tokens) sampler.global_batch_size = sampler.span_of(0).second;
+  return sampler;
 }
 
-BatchRequest detail::Sampler::request(int64_t epoch, int64_t batch, int rank, int world_size) const {
-  const int64_t first = batch * global_batch_size;
-  const auto shares = detail::Partition::even(std::clamp<int64_t>(samples - first, 0, global_batch_size), world_size);
-  const uint64_t key = detail::derive_seed(seed, epoch);
+Sampler Sampler::in_order() const {
+  return {.samples = samples, .global_batch_size = global_batch_size, .seed = seed};
+}
 
-  BatchRequest request{.indices = std::vector<int64_t>(shares.length(rank)), .epoch_seed = detail::derive_seed(key, 0)};
-  int64_t position = first + shares.start(rank);
-  for (int64_t& index : request.indices) {
-    index = shuffle ? static_cast<int64_t>(permute(position, samples, key)) : position;
-    ++position;
+bool Sampler::goes_by_length() const {
+  return tables && !tables->by_length.empty();
+}
+
+int64_t Sampler::draws() const {
+  return tables && !goes_by_length() ? tables->draws : samples;
+}
+
+int64_t Sampler::batch_count() const {
+  if (goes_by_length()) return std::ssize(tables->batch_starts) - 1;
+  return draws() / global_batch_size + (!drop_last && draws() % global_batch_size > 0 ? 1 : 0);
+}
+
+std::pair<int64_t, int64_t> Sampler::span_of(int64_t batch) const {
+  if (goes_by_length())
+    return {tables->batch_starts.at(batch), tables->batch_starts.at(batch + 1) - tables->batch_starts[batch]};
+  const int64_t first = batch * global_batch_size;
+  return {first, std::clamp<int64_t>(draws() - first, 0, global_batch_size)};
+}
+
+int64_t Sampler::index_at(int64_t position, uint64_t key) const {
+  if (!tables) return shuffle ? static_cast<int64_t>(permute(position, samples, key)) : position;
+  if (!goes_by_length()) {
+    const double point = SampleRandom(derive_seed(derive_seed(key, 3), position)).uniform() * tables->sums.back();
+    return std::ranges::upper_bound(tables->sums, point) - tables->sums.begin();
   }
+  if (!shuffle) return tables->by_length[position];
+  const auto end = std::ranges::upper_bound(tables->length_starts, position);
+  const int64_t start = *(end - 1);
+  return tables->by_length[start + permute(position - start, *end - start, derive_seed(derive_seed(key, 3), start))];
+}
+
+ShareRequest Sampler::request(int64_t epoch, int64_t batch, int rank, int world_size) const {
+  const uint64_t key = derive_seed(seed, epoch);
+  const auto [first, rows] =
+      span_of(goes_by_length() && shuffle ? static_cast<int64_t>(permute(batch, batch_count(), key)) : batch);
+  const auto shares = Partition::even(rows, world_size);
+  const int64_t start = shares.start(rank);
+
+  ShareRequest request{{.indices = std::vector<int64_t>(shares.length(rank)), .epoch_seed = derive_seed(key, 0)},
+                       derive_seed(derive_seed(key, 1), batch),
+                       rows};
+  // A sample that is drawn again in another batch is to be augmented anew.
+  if (tables && !goes_by_length()) request.epoch_seed = derive_seed(derive_seed(key, 2), batch);
+  for (int64_t position = first + start; int64_t& index : request.indices) index = index_at(position++, key);
+  request.before = [sampler = *this, key, start, origin = first, count = rows](int64_t places) {
+    return sampler.index_at(origin + (start + count - places % count) % count, key);
+  };
   return request;
 }
 
-std::vector<int64_t> detail::Sampler::share_sizes(int world_size) const {
+std::vector<int64_t> Sampler::share_sizes(int world_size) const {
   std::set<int64_t> sizes;
-  for (const int64_t batch : {int64_t{0}, batch_count() - 1}) {
-    const int64_t rows = std::min(global_batch_size, samples - batch * global_batch_size);
+  const int64_t last = batch_count() - 1;
+  for (int64_t batch = 0; batch <= last; batch += goes_by_length() ? 1 : std::max<int64_t>(last, 1)) {
+    const int64_t rows = span_of(batch).second;
     sizes.insert({rows / world_size, (rows + world_size - 1) / world_size});
   }
   return {sizes.begin(), sizes.end()};
 }
 
-std::string detail::Sampler::describe() const {
-  return detail::concat(samples, " samples in batches of ", global_batch_size, shuffle ? ", shuffled" : "",
-                        drop_last ? ", dropping the last" : "", ", seed ", seed);
+std::string Sampler::describe() const {
+  return concat(samples, " samples in batches of ", global_batch_size, tables ? tables->summary : "",
+                shuffle ? ", shuffled" : "", drop_last ? ", dropping the last" : "", ", seed ", seed);
 }
 
-}  // namespace lockstep
+}  // namespace lockstep::detail

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include <lockstep/core/error.h>
+#include <lockstep/core/state_dict.h>
 #include <lockstep/engine/data/batch_conversion.h>
 #include <lockstep/engine/state.h>
 
@@ -41,7 +42,22 @@ class Source {
   virtual bool fetch(State& state) = 0;
 
   /// Supplies a batch with no samples.
-  virtual void fetch_nothing(State& state) const = 0;
+  virtual void fetch_nothing(State& state) = 0;
+
+  /// Whether each epoch is one pass, whose length may differ from the last one's.
+  [[nodiscard]] virtual bool is_stream() const { return false; }
+
+  /// Whether the pass must go on until every rank's data has ended, whatever the engine's policy.
+  [[nodiscard]] virtual bool must_be_drained() const { return false; }
+
+  /// This rank's, if the data saves its own.
+  [[nodiscard]] virtual std::optional<StateDict> position() { return std::nullopt; }
+
+  /// Takes what `position` gave on each rank of the run that was saved.
+  virtual void restore(const std::vector<StateDict>& /*positions*/, int /*rank*/, int /*ranks*/) {}
+
+  /// Whether the engine's checkpoints hold the data itself.
+  bool is_tracked = false;
 };
 
 /// Data that can start any pass at any batch, as DataLoader can.
@@ -80,7 +96,7 @@ class SourceOf : public Source {
     }
   }
 
-  void fetch_nothing(State& state) const override {
+  void fetch_nothing(State& state) override {
     if constexpr (std::default_initializable<typename decltype(Typed::batch)::value_type>) {
       batch_in(state).emplace();
     } else {
@@ -173,6 +189,22 @@ class GeneratorSource final : public SourceOf<Data, Typed> {
 
   [[nodiscard]] bool keeps_its_place() const override { return true; }
 
+  // Tracking alone would give every rank the position of rank 0.
+
+  [[nodiscard]] std::optional<StateDict> position() override {
+    if constexpr (Stateful<Data>) {
+      if (this->is_tracked) return this->data_.state_dict();
+    }
+    return std::nullopt;
+  }
+
+  void restore([[maybe_unused]] const std::vector<StateDict>& positions, [[maybe_unused]] int rank,
+               [[maybe_unused]] int ranks) override {
+    if constexpr (Stateful<Data>) {
+      if (std::ssize(positions) == ranks) this->data_.load_state_dict(positions[rank]);
+    }
+  }
+
   /// A generator cannot be rewound, so it starts again only after its own end.
   void open(int64_t /*pass*/, int64_t skip) override {
     ended_ = false;
@@ -190,12 +222,5 @@ class GeneratorSource final : public SourceOf<Data, Typed> {
  private:
   bool ended_ = false;
 };
-
-template <class Typed, class Data>
-std::unique_ptr<Source> make_source(Data&& data) {
-  using Kind =
-      std::conditional_t<Seekable<Data> || Iterable<Data>, RangeSource<Data, Typed>, GeneratorSource<Data, Typed>>;
-  return std::make_unique<Kind>(std::forward<Data>(data));
-}
 
 }  // namespace lockstep::detail

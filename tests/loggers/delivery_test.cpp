@@ -394,10 +394,10 @@ TEST(LogFormats, HistogramsCountFiniteValuesOverAnyRange) {
 }
 
 TEST(LogFormats, TextStaysText) {
-  EXPECT_EQ(detail::csv_cell("a b"), "a b");
-  EXPECT_EQ(detail::csv_cell("a,\"b\""), "\"a,\"\"b\"\"\"");
+  EXPECT_EQ(csv_cell("a b"), "a b");
+  EXPECT_EQ(csv_cell("a,\"b\""), "\"a,\"\"b\"\"\"");
   for (const std::string formula : {"=1", "+1", "-1", "@a", " =1", "\t=1"})
-    EXPECT_EQ(detail::csv_cell(formula), "\"'" + formula + '"');
+    EXPECT_EQ(csv_cell(formula), "\"'" + formula + '"');
   EXPECT_EQ(detail::shell_word("it's $HOME"), R"('it'\''s $HOME')");
   EXPECT_EQ(detail::valid_utf8("é\xC0\xAF\xED\xA0"), "é\uFFFD\uFFFD\uFFFD\uFFFD");
 }

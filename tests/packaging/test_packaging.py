@@ -75,7 +75,7 @@ def test_the_starter_builds_lockstep_from_git_with_the_optional_parts_off(tmp_pa
     git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init", "--initial-branch", "main"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
         succeed([*git, *command])
-    settings = [f"-DLOCKSTEP_WITH_{part}=OFF" for part in ("MPI", "CURL", "KERNELS")]
+    settings = [f"-DLOCKSTEP_WITH_{part}=OFF" for part in ("MPI", "CURL", "KERNELS", "IMAGES", "ARCHIVES")]
     settings.append(f"-DLOCKSTEP_GIT_URL={repository.as_uri()}")
     probe = 'file(GENERATE OUTPUT launcher CONTENT "$<TARGET_FILE:lockstep::cli>")\n'
     build = build_starter(tmp_path, *settings, "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON", more_cmake=probe)

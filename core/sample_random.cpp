@@ -1,4 +1,4 @@
-#include <lockstep/engine/data/sample_random.h>
+#include <lockstep/core/sample_random.h>
 
 #include <ATen/CPUGeneratorImpl.h>
 

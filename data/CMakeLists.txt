@@ -1,0 +1,18 @@
+lockstep_layer(data
+  arrays.cpp image.cpp image_folder.cpp image_listing.cpp normalize.cpp splits.cpp tar_images.cpp tar_shards.cpp
+  transforms.cpp images/colour.cpp images/encoded_image.cpp shards/lane.cpp)
+target_link_libraries(lockstep_data PUBLIC lockstep::core PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+
+if(LOCKSTEP_WITH_IMAGES)
+  target_sources(lockstep_data PRIVATE images/jpeg.cpp images/png.cpp images/webp.cpp)
+  target_link_libraries(lockstep_data PRIVATE JPEG::JPEG PNG::PNG lockstep_webp)
+else()
+  target_sources(lockstep_data PRIVATE images/no_codecs.cpp)
+endif()
+
+if(LOCKSTEP_WITH_ARCHIVES)
+  target_sources(lockstep_data PRIVATE shards/tar_reader.cpp)
+  target_link_libraries(lockstep_data PRIVATE LibArchive::LibArchive)
+else()
+  target_sources(lockstep_data PRIVATE shards/no_tar_reader.cpp)
+endif()

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include <lockstep/distributed/world.h>
+#include <lockstep/engine/data/batch.h>
+#include <lockstep/engine/data/delivery.h>
+
+namespace lockstep {
+
+struct DataLoaderOptions {
+  /// The samples in one batch over all ranks. It need not be a multiple of the rank count.
+  int64_t global_batch_size = 1;
+
+  /// A new order for each epoch.
+  bool shuffle = false;
+
+  /// Leaves out a short last batch.
+  bool drop_last = false;
+
+  /// Threads that load batches ahead. With none, the training thread loads each, which is best for a TensorDataset.
+  int workers = 0;
+
+  /// How many batches each worker may be ahead.
+  int prefetch = 2;
+
+  /// By default, the world's.
+  std::optional<uint64_t> seed;
+
+  /// Whether a batch's tensors arrive on the rank's device. For a type of one's own, see `Batch::for_each_tensor`.
+  bool upload = true;
+
+  /// Replaces a Batch's inputs once they are on the device, as `Normalize` does. On the CPU, the workers call it.
+  std::function<at::Tensor(const at::Tensor& inputs)> on_device = {};
+
+  /// One for each sample. Samples are then drawn in proportion to them, with replacement: `samples_per_epoch` times, or
+  /// as many times as there are samples.
+  std::vector<double> weights = {};
+  std::optional<int64_t> samples_per_epoch = {};
+
+  /// One for each sample. Each batch then holds samples of similar length. A shuffle changes the order of the batches,
+  /// and that of the samples of equal length.
+  std::vector<int64_t> lengths = {};
+
+  /// With `lengths`, and in place of `global_batch_size`: the most that a batch's rows times its longest may be.
+  std::optional<int64_t> max_tokens = {};
+};
+
+namespace detail {
+
+/// Throws unless the batch size and the workers' options make sense.
+Prefetcher::Limits checked_limits(const World& world, const DataLoaderOptions& options);
+
+/// How a loader's batches reach the rank's device.
+template <class BatchType>
+Delivery::Route route_for(const World& world, const DataLoaderOptions& options, bool looks_ahead) {
+  Delivery::Route route{
+      .device = options.upload ? world.device() : at::kCPU,
+      .for_each_tensor = [](void* batch,
+                            const TensorVisitor& visit) { for_each_tensor(*static_cast<BatchType*>(batch), visit); },
+      .looks_ahead = looks_ahead};
+  if (!options.on_device) return route;
+  if constexpr (std::same_as<BatchType, Batch>) {
+    route.on_device = [change = options.on_device](void* delivered) {
+      Batch& batch = *static_cast<Batch*>(delivered);
+      if (batch.inputs.defined()) batch.inputs = change(batch.inputs);
+      if (!batch.inputs.defined() && !batch.fields.empty())
+        fail("on_device changes a batch's inputs, and this one has only fields");
+    };
+    return route;
+  } else {
+    fail("on_device changes the inputs of a lockstep::Batch, and this loader's batches are of another type");
+  }
+}
+
+}  // namespace detail
+}  // namespace lockstep

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include <lockstep/engine/data/dataset.h>
+#include <lockstep/engine/loss.h>
+
+namespace lockstep {
+
+/// A collate function for samples of different lengths. It pads each tensor at the end of its first dimension, to the
+/// longest of its kind in the rank's share, and adds a bool mask [rows, length] of where the first input is real.
+struct PadCollate {
+  /// For the first input. Other inputs are padded with 0.
+  double padding = 0;
+  double target_padding = kIgnoredTarget;
+
+  /// The mask's field. For a C++ model, which takes its inputs by position, leave it empty. Samples that have a field
+  /// of this name keep their own.
+  std::string mask = "attention_mask";
+
+  template <detail::TensorSample Sample>
+  Batch operator()(const std::vector<Sample>& samples) const {
+    std::vector<Batch> converted;
+    converted.reserve(samples.size());
+    for (const Sample& sample : samples) converted.push_back(detail::as_batch(sample));
+    return detail_pad(std::move(converted));
+  }
+
+  [[nodiscard]] Batch detail_pad(std::vector<Batch> samples) const;
+};
+
+}  // namespace lockstep
