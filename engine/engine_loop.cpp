@@ -18,8 +18,13 @@ void EngineBase::run_source(std::unique_ptr<detail::Source> source, const void* 
         std::pair("epoch_length", options.epoch_length)}) {
     if (value && *value < 1) fail(name, " must be 1 or more, not ", *value);
   }
+  thread_local std::set<const void*> streams_in_use;
+  const bool claims_stream = source->is_stream() && data != nullptr;
+  if (claims_stream && !streams_in_use.insert(data).second)
+    fail("another engine is running over this stream, and would lose its place. Give each engine a stream of its own");
   running_ = true;
   const auto stop = c10::make_scope_exit([&] {
+    if (claims_stream) streams_in_use.erase(data);
     running_ = false;
     for (const auto& hook : hooks_.after_run) hook();
   });
@@ -41,7 +46,7 @@ void EngineBase::run_source(std::unique_ptr<detail::Source> source, const void* 
     throw;
   } catch (...) {
     history_ = History::None;
-    feed_.disconnect();
+    feed_.abandon();
     report_exception();
     throw;
   }
@@ -52,7 +57,7 @@ void EngineBase::prepare_run(std::unique_ptr<detail::Source> source, const void*
   const bool is_same_object = data != nullptr && data == last_data_;
   last_data_ = data;
   source->is_tracked = tracked_objects_.contains(data);
-  if (!in_place || !is_same_object) feed_.connect(std::move(source), world_, is_same_object);
+  if (!in_place || !is_same_object || !feed_.is_connected()) feed_.connect(std::move(source), world_, is_same_object);
   requests_ = 0;
   const auto [device, clock] = detail_timepiece();
   fetch_timer_ = step_timer_ = DeferredTimer(device, clock);
@@ -137,6 +142,7 @@ void EngineBase::run_loop(bool fire_started) {
   if (world_) detail::Dispatch::group(*world_).await(world_->device());
   if (outcome == Outcome::Interrupted) {
     history_ = History::Interrupted;
+    if (feed_.is_stream()) feed_.disconnect();  // The program may destroy it, and go on with another.
     fire(Event::Interrupt);
     return;
   }

@@ -22,7 +22,7 @@ fetch_clip_art() (
   rm -rf "$1" && mv package/usr/share/openclipart/png "$1"
 )
 
-# Exports CLIP_ART_DIR: 8,000 PNG files in 22 folders, as untidy as real ones.
+# Exports CLIP_ART_DIR: 6,900 PNG files in 22 folders, as untidy as real ones.
 find_clip_art() {
   [[ -n ${CLIP_ART_DIR:-} ]] && return
   export CLIP_ART_DIR=$cache/clip-art

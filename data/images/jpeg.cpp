@@ -60,9 +60,10 @@ class JpegDecoder final : public Decoder {
       const std::string_view data(reinterpret_cast<const char*>(marker->data), marker->data_length);
       if (data.starts_with("Exif")) exif = data;
     }
-    // A crop would not notice that the file is cut short. Some whole files lack their end marker too.
-    if (bytes.substr(bytes.size() - jpeg_.src->bytes_in_buffer).rfind("\xFF\xD9") == std::string_view::npos)
-      static_cast<void>(decode({0, 0, height, width}, 1));
+    if (bytes.substr(bytes.size() - jpeg_.src->bytes_in_buffer).rfind("\xFF\xD9") != std::string_view::npos) return;
+    // Some whole files lack their end marker too. Only decoding all tells them apart, and only if they have one scan.
+    if (jpeg_has_multiple_scans(&jpeg_) != 0) fail("it is cut short");
+    static_cast<void>(decode({0, 0, height, width}, 1));
   }
 
   at::Tensor decode(const Region& wanted, int64_t reduction) override {

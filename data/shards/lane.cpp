@@ -1,5 +1,7 @@
 #include <lockstep/data/shards/lane.h>
 
+#include <utility>
+
 #include <lockstep/core/error.h>
 #include <lockstep/core/random.h>
 

@@ -103,17 +103,22 @@ at::Tensor as_real(const at::Tensor& tensor) {
 
 Buckets::Buckets(const World& world, const std::vector<NamedTensor>& parameters, const DataParallelOptions& options,
                  const BucketLayout& layout) {
-  for (const auto& [name, tensor] : parameters) slots.push_back({.name = name, .parameter = tensor});
+  size_t held = 0;
+  for (const auto& [name, tensor] : parameters) {
+    slots.push_back({.name = name, .parameter = tensor});
+    held += tensor.nbytes();
+  }
+  // Less than two buckets' worth stays in the cache if it stays in place.
+  spares_gradients =
+      layout.tries_shared_memory && world.size() == 1 && std::cmp_greater_equal(held / 2, options.bucket_bytes);
   const int64_t alignment = layout.alignment;
-  std::vector<Extent> extents = assign_slots(slots, options.bucket_bytes, alignment);
+  std::vector<Extent> extents = assign_slots(slots, spares_gradients ? 1 : options.bucket_bytes, alignment);
   int64_t total = 0;
   for (Extent& extent : extents) {
     if (layout.equal_shards) extent.bytes = round_up(extent.bytes, alignment * world.size());
     total += extent.bytes;
   }
 
-  // Less than two buckets are not worth the allocations of each step.
-  spares_gradients = layout.tries_shared_memory && world.size() == 1 && total / 2 >= options.bucket_bytes;
   const FlatMemory memory = allocate_flat(world, spares_gradients ? total : 2 * total, layout.tries_shared_memory);
   is_shared = !memory.by_rank.empty();
   int64_t start = 0;

@@ -26,6 +26,12 @@ class GradientStore {
   void acquire(size_t bucket) { acquire_gradient_memory(memory_, bucket); }
   void acquire_all();
 
+  /// The same for a slot that is about to take `gradient`, which may then lie in place already.
+  void acquire_for(size_t slot, const at::Tensor& gradient) {
+    adopt_gradient_memory(memory_, slot, gradient);
+    acquire(memory_.slots[slot].bucket);
+  }
+
   /// Lets the memory go, if no slot holds a gradient and the route allows.
   void release_if_empty();
 

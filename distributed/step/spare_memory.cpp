@@ -28,6 +28,17 @@ void acquire_gradient_memory(Buckets& memory, size_t bucket) {
   rebind_bucket(memory, it, large_tensor(it.gradients.sizes(), {1}, it.gradients.scalar_type()));
 }
 
+void adopt_gradient_memory(Buckets& memory, size_t slot, const at::Tensor& gradient) {
+  const Slot& place = memory.slots[slot];
+  Bucket& bucket = memory.buckets[place.bucket];
+  if (!memory.spares_gradients || bucket.gradients_by_rank.front() != nullptr) return;
+  if (gradient.strides() == place.gradient.strides() && gradient.dtype() == bucket.gradients.dtype() &&
+      !gradient.is_neg() && gradient.storage_offset() == 0 &&
+      gradient.storage().nbytes() == bucket.gradients.nbytes() && gradient.storage().resizable()) {
+    rebind_bucket(memory, bucket, gradient.detach().as_strided(bucket.gradients.sizes(), {1}));
+  }
+}
+
 void release_gradient_memory(Buckets& memory, size_t bucket) {
   Bucket& it = memory.buckets[bucket];
   const auto is_held = [&](size_t slot) {

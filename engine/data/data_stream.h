@@ -18,11 +18,14 @@ namespace lockstep {
 ///   StateDict state_dict()               this rank's position, after the batches that `next` has given
 ///   void load_state_dict(StateDict)      what the same rank saved
 ///
+/// A second run that goes on within a pass takes the same object as it stands, unless it has an identity. Any other is
+/// put where the last one was. Only one engine at a time can run over a stream.
+///
 /// It may also have these:
 ///
 ///   void load_state_dicts(std::vector<StateDict>)   all ranks' positions, when the rank count has changed
 ///   Batch empty_batch()                  for a rank that has ended, so that the others can finish their pass
-///   std::string identity()               what decides its order. A resume within a pass needs the same
+///   std::string identity()               for fixed data, what decides its order. A resume within a pass needs the same
 template <class Data>
 concept DataStream = Stateful<Data> && requires(Data& data) {
   data.start_pass(int64_t{0});
@@ -45,15 +48,14 @@ class StreamSource final : public SourceOf<Data, Typed> {
     if constexpr (requires { this->data_.identity(); }) {
       return this->data_.identity();
     } else {
-      return kCanBeDealt ? "a stream" : "";
+      return "";
     }
   }
 
-  void open(int64_t pass, int64_t skip) override {
-    this->data_.start_pass(pass);
-    for (; skip > 0 && this->data_.next().has_value(); --skip) {
-    }
-  }
+  [[nodiscard]] bool suits_any_rank_count() const override { return kCanBeDealt; }
+
+  /// Within a pass, a stream is restored and not opened.
+  void open(int64_t pass, int64_t /*skip*/) override { this->data_.start_pass(pass); }
 
   bool fetch(State& state) override {
     auto batch = this->data_.next();

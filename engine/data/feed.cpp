@@ -8,7 +8,7 @@ namespace lockstep::detail {
 
 void Feed::connect(std::unique_ptr<Source> source, const std::optional<World>& world, bool is_same_object) {
   constexpr int64_t kUnknown = -1;
-  disconnect();
+  source_.reset();
   own_length_ = source->length().value_or(kUnknown);
   // Even a lone rank makes a checked call here, so that a run inside a rank-0 handler is refused at any rank count.
   const std::vector<int64_t> lengths =
@@ -18,7 +18,8 @@ void Feed::connect(std::unique_ptr<Source> source, const std::optional<World>& w
   // Each rank's address could differ by chance, and the gathering is a collective.
   if (last_position_ && !is_loaded_ && index_ > 0 && !pass_ended_) {
     std::vector<StateDict> positions = gather_positions();
-    if (!is_same_object) positions_to_restore_ = std::move(positions);
+    // A replay buffer may have been filled since. Data with an identity is fixed, so its position is all that it has.
+    if (!is_same_object || !source->identity().empty()) positions_to_restore_ = std::move(positions);
   }
   source_ = std::move(source);
   is_open_ = false;
@@ -34,13 +35,19 @@ void Feed::connect(std::unique_ptr<Source> source, const std::optional<World>& w
   if (length_ && *length_ < longest) warn_of_dropped_batches();
 
   identity_ = source_->identity();
+  if (identity_.empty() && source_->suits_any_rank_count()) identity_ = "a stream";
   if (identity_.empty())
     identity_ = concat(length_ ? concat(*length_, " batches") : "data of unknown length", " on each of ",
                        lengths.size(), " ranks");
 }
 
 void Feed::disconnect() {
-  if (source_) last_position_ = std::current_exception() ? std::nullopt : source_->position();
+  if (source_) last_position_ = source_->position();
+  source_.reset();
+}
+
+void Feed::abandon() {
+  last_position_.reset();
   source_.reset();
 }
 
@@ -77,9 +84,11 @@ void Feed::open() {
   position_identity_ = identity_;
   own_data_ended_ = false;
   const std::vector<StateDict> positions = std::exchange(positions_to_restore_, {});
-  const bool restores = !positions.empty() && source_->position();
+  const bool restores = !positions.empty() && source_->is_stream();
   if (restores) source_->restore(positions, world_ ? world_->rank() : 0, world_ ? world_->size() : 1);
   const bool was_loaded = std::exchange(is_loaded_, false);
+  if (was_loaded && source_->is_stream() && !restores && index_ > 0 && !pass_ended_)
+    fail("the run stopped within a pass over data that was no stream, so this stream cannot go on from there");
   const bool is_there = source_->keeps_its_place() && (!was_loaded || restores || source_->is_tracked);
   if (!pass_ended_ && !(is_there && index_ > 0)) source_->open(pass_, index_);
   is_open_ = true;

@@ -27,7 +27,12 @@ class Feed {
   /// Takes the data of a run, and goes on from the present position in it. A collective.
   /// `is_same_object` says that it is the very data of the last run, which may still stand where that left it.
   void connect(std::unique_ptr<Source> source, const std::optional<World>& world, bool is_same_object);
+
+  /// Both let the data go. The first keeps a stream's position, and the second is for a run that has failed.
   void disconnect();
+  void abandon();
+
+  [[nodiscard]] bool is_connected() const { return source_ != nullptr; }
 
   [[nodiscard]] bool is_stream() const { return source_->is_stream(); }
 
@@ -63,7 +68,7 @@ class Feed {
   /// Between passes, where any data can go on, it returns whether the data has changed.
   bool check_same_data();
 
-  /// A collective, if the data saves its own position.
+  /// A collective, if the data is a stream.
   [[nodiscard]] StateDict state_dict() const;
   void load_state_dict(const StateDict& state);
 
@@ -88,7 +93,7 @@ class Feed {
   bool is_loaded_ = false;         ///< Whether the position comes from a checkpoint, and the data has yet to reach it.
   std::string position_identity_;  ///< That of the data in which the position was reached.
 
-  // Of data that saves its own position: this rank's when it was disconnected, and all ranks' that `open` is to
+  // Of a stream: this rank's when it was disconnected, and all ranks' that `open` is to
   // restore.
   std::optional<StateDict> last_position_;
   std::vector<StateDict> positions_to_restore_;

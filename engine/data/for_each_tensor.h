@@ -29,7 +29,8 @@ void for_each_tensor([[maybe_unused]] Value& value, [[maybe_unused]] const Tenso
     if constexpr (requires { value.target; }) for_each_tensor(value.target, visit);
   } else if constexpr (std::ranges::range<Value>) {
     using Element = std::ranges::range_value_t<Value>;
-    if constexpr (std::is_class_v<Element> && std::is_lvalue_reference_v<std::ranges::range_reference_t<Value>>) {
+    if constexpr (std::is_class_v<Element> && !std::same_as<Element, Value> &&
+                  std::is_lvalue_reference_v<std::ranges::range_reference_t<Value>>) {
       for (auto& element : value) for_each_tensor(element, visit);
     }
   } else if constexpr (requires { std::tuple_size<Value>::value; }) {

@@ -80,6 +80,18 @@ class BatchCutter {
   std::map<int64_t, Outcome> outcomes_;
 };
 
+bool decode_unless_skipped(const LaneReader::Drawn& drawn,
+                           const std::function<void(const TarSample&, SampleRandom&)>& keep) try {
+  SampleRandom random(drawn.seed);
+  keep(drawn.sample, random);
+  return true;
+} catch (const SkipSample&) {
+  return false;
+} catch (...) {
+  fail("the sample ", quote(drawn.sample.key), " of ", quote(drawn.sample.shard.string()),
+       " could not be loaded: ", message_of());
+}
+
 std::string describe_shards(const TarShards& shards, const DataLoaderOptions& options, uint64_t seed) {
   uint64_t hash = 0;
   for (const std::filesystem::path& file : shards.files) {
@@ -140,17 +152,7 @@ struct ShardLoaderBase::Reading {
       if (cut.samples.empty()) return nullptr;
       int64_t left_out = 0;
       std::shared_ptr<void> batch = build([&](const Keep& keep) {
-        for (const auto& [sample, sample_seed] : cut.samples) {
-          try {
-            SampleRandom random(sample_seed);
-            keep(sample, random);
-          } catch (const SkipSample&) {
-            ++left_out;
-          } catch (...) {
-            fail("the sample ", quote(sample.key), " of ", quote(sample.shard.string()),
-                 " could not be loaded: ", message_of());
-          }
-        }
+        for (const LaneReader::Drawn& drawn : cut.samples) left_out += decode_unless_skipped(drawn, keep) ? 0 : 1;
       });
       source->note(number, {std::move(cut.after), left_out});
       return batch;
@@ -221,6 +223,20 @@ void ShardLoaderBase::load_state_dicts(const std::vector<StateDict>& states) {
   Reading& it = *reading_;
   it.move_to(states.at(0).get<int64_t>("pass"),
              it.rows > 0 ? deal_lanes(all, it.rank, it.readers) : std::vector<Lane>());
+}
+
+std::shared_ptr<void> ShardLoaderBase::specimen() const {
+  const Reading& it = *reading_;
+  const auto make = [&](int64_t /*number*/) {
+    LaneReader reader(it.shards, first_lanes(std::ssize(it.shards->files), 0, 1), it.seed, /*shuffles=*/false);
+    bool found = false;
+    const std::shared_ptr<void> batch = it.assemble([&](const Keep& keep) {
+      for (std::optional<LaneReader::Drawn> drawn; !found && (drawn = reader.next());)
+        found = decode_unless_skipped(*drawn, keep);
+    });
+    return found ? batch : nullptr;
+  };
+  return Delivery(make, 0, 1, {.workers = 0}, it.route).next();
 }
 
 std::shared_ptr<void> ShardLoaderBase::next_batch() {

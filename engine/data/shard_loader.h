@@ -43,6 +43,9 @@ class ShardLoaderBase {
   /// Null at the end of this rank's pass.
   std::shared_ptr<void> next_batch();
 
+  /// A batch of the first sample that is not skipped, wherever the pass stands. Null if there is none.
+  [[nodiscard]] std::shared_ptr<void> specimen() const;
+
  private:
   struct Reading;
   std::unique_ptr<Reading> reading_;
@@ -81,23 +84,26 @@ class ShardLoader : public detail::ShardLoaderBase {
     const auto batch = std::static_pointer_cast<BatchType>(next_batch());
     if (!batch) return std::nullopt;
     if constexpr (std::same_as<BatchType, Batch>) {
-      if (batch->sample_count() == 0) return empty_;
-      if (empty_.arguments().empty()) empty_ = detail::without_rows(*batch);
+      if (batch->sample_count() == 0) return empty_batch();
     }
     return std::move(*batch);
   }
 
-  /// A Batch has the shapes of this rank's first, if there has been one.
-  [[nodiscard]] BatchType empty_batch() const {
+  /// A Batch has a sample's shapes, since a model that holds collectives has to run on it.
+  [[nodiscard]] BatchType empty_batch() {
     if constexpr (std::same_as<BatchType, Batch>) {
-      return empty_;
+      if (!empty_) {
+        const auto one = std::static_pointer_cast<Batch>(specimen());
+        empty_ = one ? detail::without_rows(*one) : Batch();
+      }
+      return *empty_;
     } else {
       return {};
     }
   }
 
  private:
-  Batch empty_;
+  std::optional<Batch> empty_;
 };
 
 template <class Decode, class Collate = detail::DefaultCollate>

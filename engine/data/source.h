@@ -47,10 +47,13 @@ class Source {
   /// Whether each epoch is one pass, whose length may differ from the last one's.
   [[nodiscard]] virtual bool is_stream() const { return false; }
 
+  /// Whether its position can be dealt out to other ranks, although it has no identity.
+  [[nodiscard]] virtual bool suits_any_rank_count() const { return false; }
+
   /// Whether the pass must go on until every rank's data has ended, whatever the engine's policy.
   [[nodiscard]] virtual bool must_be_drained() const { return false; }
 
-  /// This rank's, if the data saves its own.
+  /// This rank's, if it is a stream.
   [[nodiscard]] virtual std::optional<StateDict> position() { return std::nullopt; }
 
   /// Takes what `position` gave on each rank of the run that was saved.
@@ -188,22 +191,6 @@ class GeneratorSource final : public SourceOf<Data, Typed> {
   using SourceOf<Data, Typed>::SourceOf;
 
   [[nodiscard]] bool keeps_its_place() const override { return true; }
-
-  // Tracking alone would give every rank the position of rank 0.
-
-  [[nodiscard]] std::optional<StateDict> position() override {
-    if constexpr (Stateful<Data>) {
-      if (this->is_tracked) return this->data_.state_dict();
-    }
-    return std::nullopt;
-  }
-
-  void restore([[maybe_unused]] const std::vector<StateDict>& positions, [[maybe_unused]] int rank,
-               [[maybe_unused]] int ranks) override {
-    if constexpr (Stateful<Data>) {
-      if (std::ssize(positions) == ranks) this->data_.load_state_dict(positions[rank]);
-    }
-  }
 
   /// A generator cannot be rewound, so it starts again only after its own end.
   void open(int64_t /*pass*/, int64_t skip) override {

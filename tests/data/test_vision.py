@@ -125,7 +125,7 @@ def test_a_folder_has_torchvisions_classes_and_order(ask, tmp_path):
 def test_the_benchmarks_resnet_is_timms():
     def operators(model):
         graph = torch.export.export(model, (torch.zeros(2, 3, 32, 32),)).graph
-        return sorted(str(node.target) for node in graph.nodes)
+        return sorted(str(node.target) for node in graph.nodes if node.op == "call_function")
 
     ours, theirs, images = (
         real_models.resnet18(),

@@ -7,6 +7,7 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/full.h>
+#include <nlohmann/json.hpp>
 
 #include <lockstep/core/file.h>
 #include <lockstep/data/arrays.h>
@@ -235,8 +236,9 @@ struct Counter {
   }
 };
 
+/// Tracked state is rank 0's, so only `left` counts.
 struct EndlessCounter : Counter {
-  std::optional<int64_t> operator()() { return value++; }
+  std::optional<int64_t> operator()() { return 1000 * world().rank() + left++; }
 };
 
 Numbers own_count(int64_t count) {
@@ -264,6 +266,23 @@ TEST(RanksStreams, AnotherRunGoesOnInTheSameStreamOrInANewOne) {
   engine.run(Counter(), {.max_iterations = 2});
   for (const int64_t limit : {5, 6, 9}) engine.run(counter, {.max_iterations = limit});
   EXPECT_EQ(seen, own_count(9));
+}
+
+TEST(RanksStreams, AnInterruptedRunOutlivesItsStreamAndNoTwoEnginesShareOne) {
+  Numbers seen;
+  Engine<int64_t> engine(world(), [&](int64_t value) { seen.push_back(value); });
+  engine.on(Event::IterationCompleted.once(2), [&] { engine.interrupt(); });
+  engine.run(*std::make_unique<Counter>(), {.max_iterations = 5});
+  engine.run(Counter());
+  EXPECT_EQ(seen, own_count(5));
+
+  Counter shared;
+  Engine<int64_t> outer(world(), [&](int64_t) { engine.run(shared); });
+  EXPECT_TRUE(throws([&] { outer.run(shared); }, {"another engine is running over this stream"}));
+}
+
+TEST(Streams, ABatchThatIteratesOverItselfHasNoSamples) {
+  EXPECT_EQ(Engine<nlohmann::json>([](const nlohmann::json&) {}).run(std::vector<nlohmann::json>(2, 7)).samples, 0);
 }
 
 TEST(RanksStreams, ATrackedGeneratorIsNotSkippedAgain) {

@@ -120,7 +120,7 @@ def prefix_sums(_, x):
 
 
 def vectorised(_, x):
-    return torch.vmap(torch.vmap(torch.sin), 1, 0)(x), torch.vmap(lambda _: x[1] * 2)(x[0])
+    return torch.vmap(torch.vmap(torch.sin), 1, 1)(x), torch.vmap(lambda _: x[1] * 2)(x[0])
 
 
 def in_place(self, x):

@@ -84,9 +84,9 @@ void answer(const World& world, const json& request) {
   }
   if (tensor.defined()) {
     tensor = tensor.contiguous();
-    reply.update({{"shape", tensor.sizes().vec()}, {"type", detail::type_name(tensor.scalar_type())}});
+    reply.update({{"shape", tensor.sizes().vec()}, {"type", lockstep::detail::type_name(tensor.scalar_type())}});
   }
-  std::cout << detail::json_text(reply) << '\n';
+  std::cout << lockstep::detail::json_text(reply) << '\n';
   if (tensor.defined())
     std::cout.write(static_cast<const char*>(tensor.const_data_ptr()), static_cast<int64_t>(tensor.nbytes()));
   std::cout.flush();
@@ -123,6 +123,7 @@ void read_shards(const World& world, const Settings& settings) {
   prepare_folder(settings.out);
   std::ofstream seen(settings.out / ("rank" + std::to_string(world.rank())), std::ios::app);
   Engine<Batch> engine(world, [&](Engine<Batch>& running, const Batch& batch) {
+    if (!batch.inputs.defined() || batch.inputs.dim() != 4) throw Error("an empty batch needs its shape too");
     for (int64_t row = 0; row < batch.sample_count(); ++row) {
       seen << running.state().epoch << ' ' << running.state().iteration << ' ' << batch.targets[row].item<int64_t>()
            << ' ' << batch.inputs[row].sum().item<int64_t>() << '\n';
