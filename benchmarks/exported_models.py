@@ -10,11 +10,11 @@ from steps import PLAIN_OPERATORS, findings_of
 
 # The global batch size, the pixels or tokens along a sample, and the steps of a turn.
 WORKLOADS = {
-    "resnet18": (32, 128, 4),
-    "vit": (16, 128, 2),
-    "distilbert": (16, 64, 2),
-    "distilgpt2": (4, 128, 2),
-    "llama": (4, 128, 2),
+    "resnet18": (32, 128, 2),
+    "vit": (16, 128, 1),
+    "distilbert": (16, 64, 1),
+    "distilgpt2": (4, 128, 1),
+    "llama": (4, 128, 1),
 }
 ON_TWO_RANKS = ("resnet18", "distilbert", "distilgpt2")
 
@@ -35,7 +35,7 @@ def prepared(name: str) -> Iterator[list[object]]:
     with tempfile.TemporaryDirectory(prefix="lockstep-bench-") as folder:
         lockstep_export.export(real_models.full_size(name), example, f"{folder}/{name}.pt2", check=False)
         save_file(samples, f"{folder}/{name}.safetensors")
-        yield ["--exported", f"{folder}/{name}.pt2", "--batch-size", batch_size, "--warm-up", 3, "--steps", steps]
+        yield ["--exported", f"{folder}/{name}.pt2", "--batch-size", batch_size, "--warm-up", 2, "--steps", steps]
 
 
 def on_two_ranks(name: str, rounds: int) -> Findings:
@@ -55,15 +55,29 @@ def beside_eager(rounds: int) -> Findings:
         Contender("Lockstep", OURS, PLAIN_OPERATORS, alone, ranks=1),
         Contender("Python", [*PEER, "--tuned", "--no-ddp", "--plain-loop"], ALLOCATOR, alone, ranks=1),
     ]
-    findings = Findings([["One rank, LibTorch's operators", "ms per step", "Python's", "Peak MiB", "Python's"]])
+    findings = Findings(
+        [
+            [
+                "One rank, LibTorch's operators",
+                "ms per step",
+                "Python's",
+                "Peak MiB",
+                "Python's",
+                "Above idle",
+                "Python's",
+            ]
+        ]
+    )
     for name in WORKLOADS:
         with prepared(name) as flags:
             ours, theirs = hold_contest(contenders, rounds, *flags).values()
         peaks = [score.end["peak_mebibytes"] for score in (ours, theirs)]
-        findings.table.append([f"`{name}`", spread(ours.of()), spread(theirs.of()), *map(number, peaks)])
+        added = [score.end["peak_mebibytes"] - score.end["idle_mebibytes"] for score in (ours, theirs)]
+        findings.table.append([f"`{name}`", spread(ours.of()), spread(theirs.of()), *map(number, peaks + added)])
         findings.figures |= {name: ours.of(), f"{name} in Python": theirs.of()}
         findings.targets += [
             Target(f"`{name}`: time over eager Python's", ratios(ours.of(), theirs.of()), most=1),
             Target(f"`{name}`: memory over eager Python's", [peaks[0] / peaks[1]], most=1),
+            Target(f"`{name}`: memory above idle over eager Python's", [added[0] / added[1]], most=1),
         ]
     return findings

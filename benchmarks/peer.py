@@ -175,7 +175,7 @@ def measure_real_model(arguments: argparse.Namespace) -> None:
 
     run = run_plain_loop if arguments.plain_loop else run_with_ignite
     run(step, itertools.cycle(shares[:, dist.get_rank()]), stopwatch.total_steps)
-    stopwatch.figures["peak_mebibytes"] = mebibytes("VmHWM:") - idle
+    stopwatch.figures |= {"peak_mebibytes": mebibytes("VmHWM:"), "idle_mebibytes": idle}
     if dist.get_rank() == 0:
         with torch.no_grad():
             losses = [real_models.loss_of(module.eval(), rows_of(rows)) for rows in shares.flatten(1)]

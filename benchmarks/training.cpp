@@ -179,7 +179,8 @@ void time_training(const lockstep::World& world, const Settings& settings, const
 
   int64_t parameters = 0;
   for (const at::Tensor& parameter : model.parameters()) parameters += parameter.numel();
-  nlohmann::json more{{"parameters", parameters}, {"peak_mebibytes", mebibytes("VmHWM:") - idle_mebibytes}};
+  nlohmann::json more{
+      {"parameters", parameters}, {"peak_mebibytes", mebibytes("VmHWM:")}, {"idle_mebibytes", idle_mebibytes}};
   if (!settings.no_test) {
     auto evaluator = lockstep::supervised_evaluator(model);
     if (workload.loss) {

@@ -191,10 +191,13 @@ std::shared_ptr<SupervisedStep> evaluation_step(const DataParallelBase& model, P
 
 SupervisedEngine make_batch_engine(const DataParallelBase& model, const std::shared_ptr<SupervisedStep>& step,
                                    ModelCall call, LossFunction loss, bool training) {
-  SupervisedEngine engine =
-      make_engine(model.world(), step, [run = std::move(call.run), loss = std::move(loss)](const Batch& batch) {
+  SupervisedEngine engine = make_engine(
+      model.world(), step, [run = std::move(call.run), loss = std::move(loss), training](const Batch& batch) {
         const ExportedModel::Result called = run(batch);
-        StepResult result{predictions_in(called, /*are_needed=*/loss || !called.loss.defined()), batch.targets};
+        StepResult result{.targets = batch.targets};
+        // A language model's logits are large, and backward would hold them for nothing.
+        if (loss || !training)
+          result.predictions = predictions_in(called, /*are_needed=*/loss || !called.loss.defined());
         if (loss) {
           result.loss = loss(result.predictions, batch.targets);
         } else if (called.loss.defined()) {
