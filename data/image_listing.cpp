@@ -66,13 +66,13 @@ void gather_files(const fs::path& root, const std::string& part, std::vector<fs:
 
 }  // namespace
 
-ImageListing ImageListing::walk(const fs::path& root, std::vector<std::string> classes) {
+ImageListing ImageListing::walk(const fs::path& root, const std::vector<std::string>& classes) {
   const std::vector<std::string> folders = contents_of(root).folders;
   if (folders.empty())
     fail(quote(root.string()), " holds no folders. It needs one for each class, with that class's pictures");
   const bool are_given = !classes.empty();
   ImageListing listing;
-  listing.classes = are_given ? std::move(classes) : folders;
+  listing.classes = are_given ? classes : folders;
   std::map<std::string, int64_t> labels;
   for (int64_t label = 0; const std::string& name : listing.classes) labels.try_emplace(name, label++);
 

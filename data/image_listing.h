@@ -12,7 +12,7 @@ namespace lockstep::detail {
 class ImageListing {
  public:
   /// The pictures under each folder of `root`, in torchvision's order. Without `classes`, those are the folders' names.
-  static ImageListing walk(const std::filesystem::path& root, std::vector<std::string> classes);
+  static ImageListing walk(const std::filesystem::path& root, const std::vector<std::string>& classes);
 
   static ImageListing from_bytes(std::string_view bytes);
   [[nodiscard]] std::string bytes() const;

@@ -189,7 +189,7 @@ auto supervised_trainer(const DataParallelBase& model, AnyOptimizer& optimizer, 
 /// An engine that runs `model` on each Batch without gradients, for metrics to attach to. For the length of a run the
 /// model is in evaluation mode, with rank 0's buffers on every rank.
 template <class Module>
-SupervisedEngine supervised_evaluator(const DataParallel<Module>& model, EvaluatorOptions options = {}) {
+SupervisedEngine supervised_evaluator(const DataParallel<Module>& model, const EvaluatorOptions& options = {}) {
   return detail::make_batch_engine(model, detail::evaluation_step(model, options),
                                    detail::call_of(model, options.forward), nullptr, /*training=*/false);
 }

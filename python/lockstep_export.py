@@ -52,7 +52,8 @@ def export(
     With `check`, it raises ExportError unless both graphs give the model's outputs, gradients and buffers.
     """
     if isinstance(args, Mapping):
-        args, kwargs = (), {**args, **(kwargs or {})}
+        kwargs = {**args, **(kwargs or {})}
+        args = ()
     inputs: Inputs = ((args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs or {}))
     rows = _count_rows(inputs)
     # Export fixes a size of 1, and takes a tensor that is passed twice for one input.

@@ -17,7 +17,8 @@ fetch_clip_art() (
   say "Fetching the Open Clip Art Library's pictures (public domain, 120 MB) into $1"
   scratch=$(mktemp -d "$cache/download.XXXXXX")
   trap 'rm -rf "$scratch"' EXIT
-  cd "$scratch" && unpack_debian_package openclipart-png ||
+  cd "$scratch" || exit
+  unpack_debian_package openclipart-png ||
     die "could not fetch Debian's openclipart-png. Set CLIP_ART_DIR to its folder png/, or name a folder of your own"
   rm -rf "$1" && mv package/usr/share/openclipart/png "$1"
 )

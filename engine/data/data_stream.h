@@ -59,8 +59,9 @@ class StreamSource final : public SourceOf<Data, Typed> {
 
   bool fetch(State& state) override {
     auto batch = this->data_.next();
-    if (batch.has_value()) this->put(state, *std::move(batch));
-    return batch.has_value();
+    if (!batch.has_value()) return false;
+    this->put(state, *std::move(batch));
+    return true;
   }
 
   void fetch_nothing(State& state) override {

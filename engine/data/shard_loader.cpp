@@ -180,6 +180,7 @@ ShardLoaderBase::ShardLoaderBase(const World& world, TarShards shards, const Dat
     fail("rank ", other->rank, "'s ShardLoader has ", other->text, ", but rank 0's has ", other->text_of_rank_zero,
          ". Every rank needs all the shards, in the same order, and the same options");
   }
+  // NOLINTNEXTLINE(modernize-make-unique): it is an aggregate that cannot be moved
   reading_.reset(new Reading{std::make_shared<const TarShards>(std::move(shards)), std::move(assemble),
                              std::move(route), limits, options.shuffle, seed, std::move(identity), world.rank(),
                              Partition::even(options.global_batch_size, world.size()).length(world.rank()),

@@ -85,7 +85,7 @@ void add_write_back(Program& program, const std::string& kind, const std::string
   if (input == graph.inputs.end() || *input == kNoValue)
     fail("it is damaged: it writes to ", quote(name), ", which is not an input");
   const ValueId copy = std::exchange(*input, graph.values.size());
-  graph.values.push_back(Value(graph.values[copy]));
+  graph.values.push_back(graph.values[copy]);
 
   Node before{.target = "aten.clone.default", .outputs = {copy}};
   bind_operator(before, before.target, {{"self", Operand::of_value(*input)}}, graph);
@@ -178,8 +178,8 @@ std::vector<at::Tensor> run_program(const Program& program, std::vector<at::Tens
   const VmapScope vmap;
   std::vector<at::Tensor> outputs;
   for (c10::IValue& output : run_graph(program.graph, std::move(stack), call)) {
+    if (output.isScalar()) output = c10::scalar_to_tensor(output.toScalar());
     outputs.push_back(output.isTensor() ? std::move(output).toTensor() : at::Tensor());
-    if (output.isScalar()) outputs.back() = c10::scalar_to_tensor(output.toScalar());
   }
   return outputs;
 }

@@ -197,7 +197,8 @@ TEST(MappedFiles, TokensFarBeyondMemoryTakeNone) {
   int64_t count = 0;
   for (const Batch& batch :
        DataLoader(World::alone(), TokenWindows(tokens, 1 << 16), {.global_batch_size = 4, .shuffle = true})) {
-    if ((count += batch.targets.numel()) > 50'000'000) break;
+    count += batch.targets.numel();
+    if (count > 50'000'000) break;
   }
   EXPECT_LT(private_kibibytes() - before, 40'000);
 }
@@ -217,7 +218,7 @@ TEST(MappedFiles, SafetensorsAreTheFilesOwnAndWritingLeavesItAlone) {
 
 /// Counts on from a start that differs between ranks. Each pass is longer than the last.
 struct Counter {
-  int64_t value = 1000 * world().rank();
+  int64_t value = int64_t{1000} * world().rank();
   int64_t left = 0;
 
   void start_pass(int64_t pass) { left = 3 + pass; }
@@ -238,7 +239,7 @@ struct Counter {
 
 /// Tracked state is rank 0's, so only `left` counts.
 struct EndlessCounter : Counter {
-  std::optional<int64_t> operator()() { return 1000 * world().rank() + left++; }
+  std::optional<int64_t> operator()() { return int64_t{1000} * world().rank() + left++; }
 };
 
 Numbers own_count(int64_t count) {
