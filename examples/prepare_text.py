@@ -16,14 +16,20 @@ import lockstep_export
 def read_rows(path: Path) -> list[tuple[str, str]]:
     csv.field_size_limit(sys.maxsize)
     with path.open(encoding="utf-8-sig", newline="") as file:
-        reader = csv.DictReader(file, strict=True)
-        if not {"text", "label"} <= set(reader.fieldnames or ()):
-            raise ValueError(f"its first line must name the columns text and label, but has {reader.fieldnames}")
+        separator = max(",;\t", key=file.readline().count)
+        file.seek(0)
+        reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
+        names = [name.strip().lower() for name in next(reader, [])]
+        if names.count("text") != 1 or names.count("label") != 1:
+            raise ValueError(f"its first line must name the columns text and label, each once, but has {names}")
+        text, label = names.index("text"), names.index("label")
         rows = []
-        for row in reader:
-            if None in row or row["text"] is None or not (row["label"] or "").strip():
+        for cells in reader:
+            if not "".join(cells).strip():
+                continue
+            if len(cells) != len(names) or not cells[label].strip():
                 raise ValueError(f"line {reader.line_num} lacks a label, or has more or fewer columns than the first")
-            rows.append((row["text"], row["label"].strip()))
+            rows.append((cells[text], cells[label].strip()))
         return rows
 
 
@@ -68,6 +74,7 @@ def main() -> None:
     for name, part in (("train", slice(held_out, None)), ("validation", slice(held_out))):
         fields = {key: tensor[part].clone() for key, tensor in (inputs | {"labels": labels}).items()}
         save_file(fields, arguments.out / f"{name}.safetensors")
+    print(f"The labels are {classes}")
     print(f"Wrote the model, {len(rows) - held_out} texts to train on and {held_out} to validate to {arguments.out}")
 
 

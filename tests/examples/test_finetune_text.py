@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import os
+import runpy
 import shutil
 import sys
 from pathlib import Path
@@ -112,3 +113,17 @@ def test_bad_input_is_explained(data, pretrained, tmp_path):
     for name in ("train.safetensors", "validation.safetensors"):
         shutil.copy(data / name, tmp_path)
     assert_one_error(run(["finetune_text", "--data", tmp_path]), "model.pt2")
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        'text, label\n"a, cat", 1\n   \nrain, 2\n,\n',
+        "\ufeffLabel ;id;TEXT\r\n1;7;a, cat\r\n2;8;rain\r\n;;\r\n",
+        "text\tlabel\na, cat\t1\nrain\t2",
+    ],
+)
+def test_tables_are_read_as_spreadsheets_save_them(table, tmp_path):
+    (tmp_path / "texts.csv").write_bytes(table.encode())
+    read_rows = runpy.run_path(ROOT / "examples/prepare_text.py")["read_rows"]
+    assert read_rows(tmp_path / "texts.csv") == [("a, cat", "1"), ("rain", "2")]
