@@ -1,7 +1,8 @@
-foreach(name engine images loggers training)
+foreach(name engine images loggers nodes training)
   lockstep_program(bench_${name} ${name}.cpp)
   target_link_libraries(bench_${name} PRIVATE gpt)
 endforeach()
+set_target_properties(bench_nodes PROPERTIES ENABLE_EXPORTS ON)  # It stands in for two calls of the C library.
 
 if(LOCKSTEP_WITH_MPI)
   lockstep_program(bench_all_reduce all_reduce.cpp)

@@ -14,6 +14,7 @@ import chart
 import collectives
 import costs
 import exported_models
+import nodes
 import steps
 from contest import BUILD, progress
 from findings import Findings, markdown
@@ -26,6 +27,7 @@ PARTS: dict[str, Callable[[int], Findings]] = {
     "eager": exported_models.beside_eager,
     "all-reduce": collectives.all_reduce,
     "hosts": steps.on_two_hosts,
+    "nodes": nodes.count_traffic,
     "start": costs.start,
     "memory": costs.memory,
     "checkpoint": costs.checkpoint,
@@ -66,8 +68,9 @@ def main() -> None:
 
     if workloads := {name: results[name] for name in steps.WORKLOADS if name in results}:
         (BUILD / "benchmarks.svg").write_text(chart.draw(workloads))
-        if "all-reduce" in results:
-            record("projection", project(workloads, results["all-reduce"]))
+    if "all-reduce" in results and "nodes" in results:
+        projected = {name: results[name] for name in (*steps.WORKLOADS, "resnet18") if name in results}
+        record("projection", project(projected, results["all-reduce"], results["nodes"]))
     targets = [target.row() for findings in results.values() for target in findings.targets]
     print(markdown([["Ratio", "Median (range)", "Target", ""], *targets]))
     print(f"\nOn {describe_machine()}. Every round is in {report}")

@@ -60,9 +60,10 @@ def on_two_hosts(rounds: int) -> Findings:
     wire = {"GLOO_SOCKET_IFNAME": "wire"}
     buckets = ["--bucket-bytes", str(256 << 10)]  # The usual size would hold this whole model.
     settings = {
-        "Lockstep": ([*OURS, *buckets], wire),
-        "Lockstep, no overlap": ([*OURS, *buckets, "--no-overlap"], wire),
-        "Lockstep, LibTorch's operators": ([*OURS, *buckets], wire | PLAIN_OPERATORS),
+        "Lockstep": ([*OURS, *buckets, "--overlap-parameters"], wire | PLAIN_OPERATORS),
+        "Lockstep, only gradients overlapped": ([*OURS, *buckets], wire | PLAIN_OPERATORS),
+        "Lockstep, no overlap": ([*OURS, *buckets, "--no-overlap"], wire | PLAIN_OPERATORS),
+        "Lockstep, its own operators": ([*OURS, *buckets, "--overlap-parameters"], wire),
         "Python, tuned": ([*PEER, "--tuned", *buckets], wire | ALLOCATOR),
         "Python, tuned, usual buckets": ([*PEER, "--tuned"], wire | ALLOCATOR),
     }
@@ -86,5 +87,5 @@ def on_two_hosts(rounds: int) -> Findings:
             for number, (name, (command, variables)) in enumerate(settings.items())
         ]
         scores = hold_contest(contenders, rounds * TURNS_PER_ROUND, "--model", "gpt", "--steps", 8)
-    target = Target("`gpt` on two hosts: speed over the fastest peer's", over_fastest_peer(scores), least=1)
+    target = Target("`gpt` on two hosts: speed over the fastest peer's", over_fastest_peer(scores), least=1.15)
     return findings_of("`gpt` on two hosts", scores, [target])

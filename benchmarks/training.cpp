@@ -35,6 +35,7 @@ struct Settings {
   int64_t width = 512;
   int64_t bucket_bytes = lockstep::DataParallelOptions().bucket_bytes;
   bool no_overlap = false;
+  bool overlap_parameters = false;
   bool no_test = false;
   bool floor = false;
 };
@@ -162,9 +163,11 @@ lockstep::SupervisedEngine make_trainer(const lockstep::DataParallel<Module>& mo
 /// `idle_mebibytes` is what the process held before it had a model.
 void time_training(const lockstep::World& world, const Settings& settings, const auto& workload,
                    double idle_mebibytes) {
-  const lockstep::DataParallel model(
-      world, workload.module,
-      {.bucket_bytes = settings.bucket_bytes, .overlap = !settings.no_overlap, .channels_last = true});
+  const lockstep::DataParallel model(world, workload.module,
+                                     {.bucket_bytes = settings.bucket_bytes,
+                                      .overlap = !settings.no_overlap,
+                                      .channels_last = true,
+                                      .overlap_parameters = settings.overlap_parameters});
   lockstep::AdamW optimizer(model, {.lr = workload.lr});
   auto trainer =
       make_trainer(model, optimizer, workload.loss, {.precision = lockstep::parse_precision(settings.precision)});
@@ -237,6 +240,7 @@ int main(int argc, char** argv) {
   flags.add("--width", settings.width, "Of the hidden layers of mlp", 1);
   flags.add("--bucket-bytes", settings.bucket_bytes, "Size of the gradient buckets", 1);
   flags.add("--no-overlap", settings.no_overlap, "Send gradients only after backward");
+  flags.add("--overlap-parameters", settings.overlap_parameters, "Send parameters behind the next forward pass");
   flags.add("--no-test", settings.no_test, "Do not report the test loss");
   flags.add("--floor", settings.floor, "Time forward and backward alone");
   return lockstep::run(argc, argv, flags, [&](const lockstep::World& world) {

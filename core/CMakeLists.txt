@@ -4,7 +4,7 @@ lockstep_configure(lockstep_log)
 target_link_libraries(lockstep_log PRIVATE spdlog::spdlog)
 
 lockstep_layer(core
-  autocast.cpp checkpoint_format.cpp console.cpp csv.cpp environment.cpp error.cpp file.cpp flags.cpp generators.cpp
+  arrivals.cpp autocast.cpp checkpoint_format.cpp console.cpp csv.cpp environment.cpp error.cpp file.cpp flags.cpp generators.cpp
   json.cpp large_tensor.cpp precision.cpp random.cpp safetensors.cpp sample_random.cpp state_dict.cpp stream.cpp table.cpp tensor_text.cpp
   tensor_tree.cpp text.cpp timer.cpp trace.cpp version.cpp weight_files.cpp weights.cpp
   $<TARGET_OBJECTS:lockstep_log>)

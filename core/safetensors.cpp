@@ -8,6 +8,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include <lockstep/core/arrivals.h>
 #include <lockstep/core/error.h>
 #include <lockstep/core/file.h>
 #include <lockstep/core/json.h>
@@ -187,6 +188,7 @@ EncodedSafetensors::EncodedSafetensors(const Safetensors& contents) {
   std::ranges::stable_sort(ordered, std::greater(), [](const auto& item) { return item.second.element_size(); });
   uint64_t offset = 0;
   for (const auto& [name, tensor] : ordered) {
+    detail::await_arrival(tensor);
     tensors_.push_back(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous());
     header[name]["shape"] = tensor.sizes().vec();
     header[name]["data_offsets"] = {offset, offset + tensor.nbytes()};

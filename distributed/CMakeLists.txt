@@ -1,26 +1,27 @@
 lockstep_layer(distributed
   data_parallel.cpp differentiable.cpp options.cpp run.cpp scope.cpp world.cpp world_tensors.cpp
-  backends/collectives.cpp backends/gloo.cpp backends/network.cpp backends/reduce_kernel.cpp
+  backends/butterfly.cpp backends/collectives.cpp backends/gloo.cpp backends/native.cpp backends/network.cpp backends/reduce_kernel.cpp
   backends/shared_memory.cpp backends/shared_regions.cpp backends/through_host.cpp backends/two_level.cpp
-  collectives/call.cpp collectives/dispatch.cpp collectives/executor.cpp collectives/group.cpp
-  collectives/shared_tensor.cpp
+  collectives/agreement.cpp collectives/call.cpp collectives/core_sharing.cpp collectives/dispatch.cpp collectives/executor.cpp collectives/gate.cpp collectives/group.cpp
+  collectives/messages.cpp collectives/shared_tensor.cpp
   gpu/fault_handler.cpp gpu/nccl_collectives.cpp gpu/nccl_link.cpp gpu/placement.cpp
   optim/adam.cpp optim/muon.cpp optim/optimizer.cpp optim/sgd.cpp optim/shard_plan.cpp optim/sharded_optimizer.cpp
   optim/sharded_state.cpp optim/torch_optimizer.cpp optim/torch_state.cpp optim/update_rule.cpp
   parallel/batch_norm.cpp parallel/buffers.cpp parallel/gradient_sum.cpp parallel/model_check.cpp
   parallel/replica_check.cpp
   route/aten_math.cpp route/batched_writer.cpp route/bucket_traffic.cpp route/direct_writer.cpp route/host_loops.cpp
-  route/host_math.cpp route/route.cpp route/shard_exchange.cpp route/shared_memory_exchange.cpp
+  route/host_math.cpp route/parameter_traffic.cpp route/route.cpp route/shard_exchange.cpp route/shared_memory_exchange.cpp
   startup/cores.cpp startup/job.cpp startup/launch_info.cpp startup/meeting.cpp startup/process_setup.cpp
   startup/processes.cpp startup/rendezvous.cpp startup/slurm_hosts.cpp startup/sockets.cpp startup/threads.cpp
   step/buckets.cpp step/device_scalar.cpp step/gradient_collector.cpp step/gradient_reads.cpp step/gradient_store.cpp
   step/loss_graph.cpp step/parameter_bindings.cpp step/reducer.cpp step/spare_memory.cpp step/step_scale.cpp step/step_totals.cpp
-  watchdog/channel.cpp watchdog/diagnosis.cpp watchdog/health.cpp watchdog/lifeline.cpp watchdog/watchdog.cpp)
+  watchdog/channel.cpp watchdog/diagnosis.cpp watchdog/health.cpp watchdog/lifeline.cpp watchdog/uninterruptible.cpp
+  watchdog/watchdog.cpp)
 target_link_libraries(lockstep_distributed
   PUBLIC lockstep::core PRIVATE lockstep::kernels $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> OpenMP::OpenMP_CXX)
 
 if(LOCKSTEP_WITH_MPI)
-  target_sources(lockstep_distributed PRIVATE backends/mpi.cpp)
+  target_sources(lockstep_distributed PRIVATE mpi.cpp backends/mpi.cpp backends/mpi_link.cpp)
   target_link_libraries(lockstep_distributed PRIVATE MPI::MPI_CXX)
 else()
   target_sources(lockstep_distributed PRIVATE backends/no_mpi.cpp)

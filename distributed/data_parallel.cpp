@@ -216,6 +216,10 @@ at::Tensor DataParallelBase::clip_grad_norm(double max_norm) {
   return reducer_->clip(max_norm).tensor(world_.device());
 }
 
+void DataParallelBase::await_parameters() const {
+  reducer_->await_parameters();
+}
+
 void DataParallelBase::zero_grad() {
   reducer_->discard();
 }
@@ -257,6 +261,7 @@ std::vector<at::Tensor> DataParallelBase::parameters() const {
 }
 
 StateDict DataParallelBase::state_dict() const {
+  await_parameters();
   StateDict state(
       {.tensors = detail::all_weights_of(*this), .metadata = {{"format", "pt"}, {"modes", module_->modes()}}});
   for (const auto& [name, tensor] : module_->parameters()) {
@@ -266,6 +271,7 @@ StateDict DataParallelBase::state_dict() const {
 }
 
 void DataParallelBase::load_state_dict(const StateDict& state) {
+  await_parameters();
   detail::load_growing_buffers(*module_, detail::all_weights_of(*this), state.contents().tensors);
   if (!state.contents().metadata.contains("modes")) return;  // Plain weights say nothing of the rest.
   if (const auto modes = state.get<std::string>("modes"); modes.size() == module_->modes().size())

@@ -40,6 +40,11 @@ struct DataParallelOptions {
   /// then run the model on every micro-batch, if need be with no rows, and gradients travel after backward.
   /// Backward runs even at a weight of 0, where the loss's gradient must be finite: divide by a count of at least 1.
   bool holds_collectives = false;
+
+  /// Lets the parameters that one of Lockstep's optimizers has updated travel behind the next fetch and forward pass.
+  /// Each operator then waits for those that it uses, and the results are the same. Code that reads a parameter's
+  /// memory itself must first call `await_parameters`: that is `data_ptr`, `accessor`, `torch::save` and `pickle_save`.
+  bool overlap_parameters = false;
 };
 
 /// How much a mean loss counts: the number of samples or tokens that it is the mean of, as a number or a tensor.
@@ -105,6 +110,9 @@ class DataParallelBase {
   /// Scales the step's gradient so that its 2-norm is at most `max_norm`, and returns the norm before, on the rank's
   /// device. A collective, for between `backward` and the optimizer's step.
   at::Tensor clip_grad_norm(double max_norm);
+
+  /// See `DataParallelOptions::overlap_parameters`. It is no collective. On a GPU, the current stream waits.
+  void await_parameters() const;
 
   /// Discards the gradients, and the step so far.
   void zero_grad();

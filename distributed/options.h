@@ -45,8 +45,8 @@ struct ProcessSetup {
   /// Raises the soft limit on open files, since a rank has a connection to each of the others.
   bool raise_file_limit = true;
 
-  /// Sets the variables that keep Open MPI from listening within one node, and LibTorch from ending the process for an
-  /// error of NCCL's before the ranks have agreed on its cause.
+  /// Sets the variables that keep Open MPI from listening within one node and from spinning, and LibTorch from ending
+  /// the process for an error of NCCL's before the ranks have agreed on its cause.
   bool set_variables = true;
 
   /// On a GPU, prints each of LibTorch's warnings only once, as Python does.
@@ -79,6 +79,10 @@ struct WorldOptions {
   bool cuda_autotune = false;
 
   ProcessSetup process{};
+
+  /// Sums CPU tensors in the order of the ranks, so that Gloo, MPI and shared memory give the same bits. The back end
+  /// then only carries bytes, with a message for each pair of nodes, which is slow on many of them.
+  bool rank_ordered = false;
 };
 
 namespace detail {

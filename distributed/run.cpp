@@ -179,6 +179,7 @@ int run(int argc, const char* const* argv, Flags& flags, const ProcessSetup& pro
   bool log_all_ranks = false;
   std::string tf32 = "auto";
   bool autotune = false;
+  bool rank_ordered = false;
   try {
     flags.add("--seed", seed, "Seed of the initial weights, the data order and dropout", 0);
     flags.add("--device", device, "What the ranks compute on. auto is cuda if a GPU is visible",
@@ -195,6 +196,9 @@ int run(int argc, const char* const* argv, Flags& flags, const ProcessSetup& pro
     if (!flags.detail_has("--cuda-autotune")) {
       flags.add("--cuda-autotune", autotune, "Let cuDNN time its algorithms, and take the fastest");
     }
+    if (!flags.detail_has("--rank-ordered")) {
+      flags.add("--rank-ordered", rank_ordered, "Sum in rank order, for the same bits on every back end");
+    }
     if (const auto help = flags.parse(argc, argv)) {
       if (detail::detect_launch().rank == 0) std::cout << *help << std::flush;
       return kExitSuccess;
@@ -205,7 +209,7 @@ int run(int argc, const char* const* argv, Flags& flags, const ProcessSetup& pro
   if (log_all_ranks) log::set_all_ranks(true);
   return run({detail::parse_backend(backend), !no_shared_memory, Seconds(timeout), static_cast<uint64_t>(seed),
               detail::parse_device_kind(device), tf32 == "auto" ? std::nullopt : std::optional(tf32 == "on"), autotune,
-              process},
+              process, rank_ordered},
              program);
 }
 

@@ -17,16 +17,6 @@ using detail::Plan;
 
 namespace {
 
-std::shared_ptr<detail::Job> start_job(const WorldOptions& options) {
-  auto job = std::make_shared<detail::Job>(detail::detect_launch(), options);
-  try {
-    job->connect(options);
-  } catch (...) {
-    throw JobError(job->fail_with(std::current_exception()).message);
-  }
-  return job;
-}
-
 template <class T>
 Buffer buffer_of_number(T& value) {
   return {reinterpret_cast<std::byte*>(&value), 1, c10::CppTypeToScalarType<T>::value};
@@ -34,7 +24,8 @@ Buffer buffer_of_number(T& value) {
 
 }  // namespace
 
-World::World(const WorldOptions& options) : job_(start_job(options)), group_(job_->everyone()) {}
+World::World(const WorldOptions& options)
+    : job_(detail::start_job(detail::detect_launch(), options)), group_(job_->everyone()) {}
 
 World::World(std::shared_ptr<detail::Job> job, std::shared_ptr<Group> group)
     : job_(std::move(job)), group_(std::move(group)) {}
@@ -77,6 +68,10 @@ Backend World::backend() const {
 
 bool World::uses_shared_memory() const {
   return group_->uses_shared_memory();
+}
+
+bool World::is_rank_ordered() const {
+  return job_->options().rank_ordered;
 }
 
 Seconds World::timeout() const {

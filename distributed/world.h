@@ -67,6 +67,7 @@ class World {
   /// Never Auto.
   [[nodiscard]] Backend backend() const;
   [[nodiscard]] bool uses_shared_memory() const;
+  [[nodiscard]] bool is_rank_ordered() const;
   [[nodiscard]] Seconds timeout() const;
 
   [[nodiscard]] uint64_t seed() const;
@@ -108,6 +109,20 @@ class World {
   /// Fills each rank's `output` with its one of `root`'s `inputs`, all of the output's shape. Other ranks pass none.
   void scatter(const at::Tensor& output, const std::vector<at::Tensor>& inputs, int root = 0) const;
 
+  /// Gives each rank its one of `inputs`, and returns what each had for this one. They have one type and device, and
+  /// may differ in their first dimension. Tensors on a GPU travel through the host's memory, which waits for them.
+  [[nodiscard]] std::vector<at::Tensor> all_to_all(const std::vector<at::Tensor>& inputs) const;
+
+  // Between two ranks, while the others need do nothing. A send waits for its receive, which is in place and has the
+  // same shape and type. They too go through the host's memory.
+
+  void send(const at::Tensor& tensor, int to) const;
+  void receive(const at::Tensor& tensor, int from) const;
+
+  /// Both at once, as ranks in a ring need, which would otherwise all wait in their sends. Nothing moves until both
+  /// of the other ranks have made their calls.
+  void send_receive(const at::Tensor& sent, int to, const at::Tensor& received, int from) const;
+
   // The asynchronous forms run on the communication thread, in the order of all calls. Leave their tensors alone until
   // `get()` has returned. It never waits past the timeout.
 
@@ -122,6 +137,7 @@ class World {
   [[nodiscard]] std::future<std::vector<at::Tensor>> gather_async(const at::Tensor& tensor, int root = 0) const;
   [[nodiscard]] std::future<void> scatter_async(const at::Tensor& output, const std::vector<at::Tensor>& inputs,
                                                 int root = 0) const;
+  [[nodiscard]] std::future<std::vector<at::Tensor>> all_to_all_async(const std::vector<at::Tensor>& inputs) const;
 
   // Numbers travel as int64 or double.
 

@@ -4,6 +4,7 @@
 #include <ATen/MemoryOverlap.h>
 #include <c10/core/InferenceMode.h>
 
+#include <lockstep/core/arrivals.h>
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/distributed/parallel/gradient_sum.h>
@@ -16,6 +17,7 @@ Call call_on(const at::Tensor& tensor, const Call& call, bool any_length = false
   if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_quantized()) {
     fail(call.describe(), " needs a dense tensor, but got ", tensor.defined() ? tensor.toString() : "an undefined one");
   }
+  await_arrival(tensor);
   return call.on(tensor.scalar_type(), {tensor.sizes().data(), tensor.sizes().size()}, any_length);
 }
 
@@ -195,6 +197,91 @@ auto plan_scatter(const World& world, const at::Tensor& output, const std::vecto
   return Plan{checked, work, output.device()};
 }
 
+std::vector<at::Tensor> exchange_rows(Group& group, const Call& call, const std::vector<at::Tensor>& inputs,
+                                      c10::Stream home) {
+  const at::Tensor& like = inputs.front();
+  std::vector<int64_t> rows_sent(inputs.size());
+  std::ranges::transform(inputs, rows_sent.begin(),
+                         [](const at::Tensor& it) { return it.dim() == 0 ? 1 : it.size(0); });
+  const Partition by_receiver = Partition::of_lengths(rows_sent, row_length(like));
+  const at::Tensor sent = like.new_empty({by_receiver.total()}, at::device(at::kCPU));
+  for (int rank = 0; rank < group.size(); ++rank)
+    part_of(sent, by_receiver, rank).view(inputs[rank].sizes()).copy_(inputs[rank].detach());
+
+  struct Longest {
+    int64_t elements;
+    void take_in(const Longest& higher) { elements = std::max(elements, higher.elements); }
+  } longest{by_receiver.longest()};
+  std::vector<at::Tensor> outputs;
+  group.checked_call(call, merging(longest), [&](Collectives& /*ranks*/) {
+    std::vector<int64_t> rows(group.size());
+    const auto as_buffer = [](std::vector<int64_t>& counts) {
+      return Buffer{reinterpret_cast<std::byte*>(counts.data()), std::ssize(counts), at::kLong};
+    };
+    const Partition one_each = Partition::even(group.size(), group.size());
+    group.network().all_to_all(as_buffer(rows_sent), one_each, as_buffer(rows), one_each, 1);
+    const Partition by_sender = Partition::of_lengths(rows, row_length(like));
+    const at::Tensor received = sent.new_empty({by_sender.total()});
+    group.network().all_to_all(buffer_of(sent), by_receiver, buffer_of(received), by_sender, longest.elements);
+    const at::Tensor whole = received.to(like.device());
+    note_use(whole, home);
+    for (int rank = 0; rank < group.size(); ++rank)
+      outputs.push_back(part_of(whole, by_sender, rank).view(shape_with_rows(like, rows[rank])));
+  });
+  return outputs;
+}
+
+auto plan_all_to_all(const World& world, const std::vector<at::Tensor>& inputs) {
+  if (std::ssize(inputs) != world.size()) fail("all_to_all() needs ", world.size(), " inputs, but got ", inputs.size());
+  const Call checked = call_on(inputs.front(), {.operation = Operation::AllToAll}, true);
+  for (const at::Tensor& input : inputs) {
+    if (call_on(input, {.operation = Operation::AllToAll}, true) != checked ||
+        input.device() != inputs.front().device()) {
+      fail(checked.describe(), " needs inputs that differ only in their first dimension, but got ", describe(input),
+           " on ", input.device());
+    }
+    check_use_with_autograd(world, input, Operation::AllToAll);
+  }
+  const c10::Device device = inputs.front().device();
+  const auto work = [inputs, home = current_stream(device)](Group& group, const Call& call) {
+    return exchange_rows(group, call, inputs, home);
+  };
+  return Plan{checked, work, device};
+}
+
+/// Either tensor may be absent.
+void pass_tensors(const World& world, const at::Tensor* sent, int to, const at::Tensor* received, int from) {
+  const auto call_with = [&](Operation operation, int peer) {
+    check_root(world, peer);
+    if (peer == world.rank() && (sent == nullptr || received == nullptr || to != from))
+      fail("rank ", peer, " cannot send to itself or receive from itself, unless it does both in one send_receive()");
+    return Call{.operation = operation, .root = peer};
+  };
+  std::optional<Group::Message> outgoing;
+  at::Tensor on_host;
+  if (sent != nullptr) {
+    const Call call = call_on(*sent, call_with(Operation::Send, to));
+    // The receive may write over what is being sent.
+    const bool is_aliased = received != nullptr && received->defined() && received->is_alias_of(*sent);
+    on_host = (is_aliased ? plain_copy(*sent) : as_plain(*sent)).cpu();
+    outgoing = {call, buffer_of(on_host)};
+  }
+  if (received == nullptr) return Dispatch::pass_messages(world, outgoing, std::nullopt);
+
+  const Call call = in_place_call_on(*received, call_with(Operation::Receive, from));
+  if (from == world.rank() && describe(on_host) != describe(*received))
+    fail(call.describe(), " cannot take the ", describe(on_host), " that this rank sends to itself");
+  modify(*received, [&](const at::Tensor& plain) {
+    const at::Tensor landing = plain.is_cpu() ? plain : plain.new_empty(plain.sizes(), at::device(at::kCPU));
+    if (from == world.rank()) {
+      buffer_of(landing).copy_from(on_host.const_data_ptr());
+    } else {
+      Dispatch::pass_messages(world, outgoing, Group::Message{call, buffer_of(landing)});
+    }
+    if (!plain.is_cpu()) plain.detach().copy_(landing);
+  });
+}
+
 }  // namespace
 }  // namespace detail
 
@@ -226,6 +313,26 @@ std::vector<at::Tensor> World::gather(const at::Tensor& tensor, int root) const 
 
 void World::scatter(const at::Tensor& output, const std::vector<at::Tensor>& inputs, int root) const {
   Dispatch::run(*this, detail::plan_scatter(*this, output, inputs, root));
+}
+
+std::vector<at::Tensor> World::all_to_all(const std::vector<at::Tensor>& inputs) const {
+  return Dispatch::run(*this, detail::plan_all_to_all(*this, inputs));
+}
+
+void World::send(const at::Tensor& tensor, int to) const {
+  detail::pass_tensors(*this, &tensor, to, nullptr, 0);
+}
+
+void World::receive(const at::Tensor& tensor, int from) const {
+  detail::pass_tensors(*this, nullptr, 0, &tensor, from);
+}
+
+void World::send_receive(const at::Tensor& sent, int to, const at::Tensor& received, int from) const {
+  detail::pass_tensors(*this, &sent, to, &received, from);
+}
+
+std::future<std::vector<at::Tensor>> World::all_to_all_async(const std::vector<at::Tensor>& inputs) const {
+  return Dispatch::submit(*this, detail::plan_all_to_all(*this, inputs));
 }
 
 std::future<void> World::all_reduce_async(const at::Tensor& tensor, ReduceOp op) const {

@@ -259,18 +259,16 @@ unsigned EngineBase::agree() {
   struct Report {
     int64_t samples;
     uint64_t requests;
+
+    void take_in(const Report& higher) {
+      samples += higher.samples;
+      requests |= higher.requests;
+    }
   };
-  Report own{std::exchange(unreported_samples_, 0), std::exchange(requests_, 0)};
-  Report total = own;
+  Report total{std::exchange(unreported_samples_, 0), std::exchange(requests_, 0)};
   if (world_ && world_->size() > 1) {
     const auto work = [&](detail::Group& group, const detail::Call& call) {
-      group.checked_call(call, detail::Buffer::of_bytes(&own, sizeof(own)), [&](detail::Collectives& /*ranks*/) {
-        total = {};
-        for (int rank = 0; rank < group.size(); ++rank) {
-          total.samples += group.attached_value<Report>(rank).samples;
-          total.requests |= group.attached_value<Report>(rank).requests;
-        }
-      });
+      group.checked_call(call, detail::merging(total), [](detail::Collectives& /*ranks*/) {});
     };
     detail::Dispatch::run(*world_,
                           detail::Plan{detail::Call{.label = detail::Label("the engine's agreement on stops")}, work});

@@ -69,6 +69,7 @@ class TrainingStep final : public SupervisedStep {
     trainer.on(Event::Started, "supervised_trainer", [this] { start(); });
     trainer.on(Event::EpochCompleted | Event::Terminate, "supervised_trainer",
                [this](EngineBase& engine) { finish(engine); });
+    trainer.on(Event::Interrupt, "supervised_trainer", [this] { model_.await_parameters(); });
   }
 
   SupervisedOutput run(EngineBase& engine, MicroBatch<StepResult> batch) override {
@@ -93,9 +94,11 @@ class TrainingStep final : public SupervisedStep {
 
   /// Applies what has been accumulated when an epoch or the run ends sooner than could be known.
   void finish(EngineBase& engine) {
-    if (!model_.is_accumulating()) return;
-    model_.backward({}, 0);
-    apply_gradients(engine);
+    if (model_.is_accumulating()) {
+      model_.backward({}, 0);
+      apply_gradients(engine);
+    }
+    model_.await_parameters();  // What follows may be torch::save, which reads their memory itself.
   }
 
   SupervisedOutput add_batch(const MicroBatch<StepResult>& batch, bool last) {

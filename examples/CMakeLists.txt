@@ -13,3 +13,8 @@ foreach(name finetune_images finetune_text)
   lockstep_program(${name} ${name}.cpp)
   target_link_libraries(${name} PRIVATE nlohmann_json::nlohmann_json)
 endforeach()
+
+if(LOCKSTEP_WITH_MPI)
+  lockstep_program(surrogate surrogate.cpp)
+  target_link_libraries(surrogate PRIVATE MPI::MPI_CXX)
+endif()

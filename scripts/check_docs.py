@@ -9,7 +9,18 @@ from urllib.parse import unquote
 ROOT = Path(__file__).resolve().parent.parent
 FENCED = re.compile(r"^ *```.*?^ *```", re.MULTILINE | re.DOTALL)
 LINK = re.compile(r"\]\(([^)\s]+)\)")
-SOURCE_FOLDERS = ["cmake", "core", "data", "distributed", "engine", "handlers", "kernels", "launch", "models", "scripts"]
+SOURCE_FOLDERS = [
+    "cmake",
+    "core",
+    "data",
+    "distributed",
+    "engine",
+    "handlers",
+    "kernels",
+    "launch",
+    "models",
+    "scripts",
+]
 
 
 def prose_of(page: Path) -> str:

@@ -19,6 +19,8 @@ BELOW = {
     "handlers": ["core", "models", "data", "distributed", "engine"],
     "launch": ["core", "models", "distributed"],
 }
+# It is installed too, but no other header includes it.
+MPI_HEADER = ROOT / "distributed/mpi.h"
 INCLUDE = re.compile(r'\s*#\s*include\s*([<"])([^>"]+)')
 PUBLIC_NAMESPACE = re.compile(r"^namespace lockstep(::(?!detail)\w+)* \{", re.MULTILINE)
 PRIVATE = re.compile(
@@ -29,7 +31,13 @@ PRIVATE = re.compile(
 def problems_in(file: Path, is_public: bool) -> list[str]:
     layer = file.relative_to(ROOT).parts[0]
     problems = []
-    if file.suffix == ".h" and layer != "launch" and not is_public and PUBLIC_NAMESPACE.search(file.read_text()):
+    if (
+        file.suffix == ".h"
+        and file != MPI_HEADER
+        and layer != "launch"
+        and not is_public
+        and PUBLIC_NAMESPACE.search(file.read_text())
+    ):
         problems.append(f"{file.relative_to(ROOT)}: it is not installed, so its names belong in lockstep::detail")
     for number, line in enumerate(file.read_text().splitlines(), 1):
         if not (include := INCLUDE.match(line)):

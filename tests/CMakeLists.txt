@@ -35,6 +35,12 @@ target_link_libraries(data_job PRIVATE nlohmann_json::nlohmann_json)
 target_link_libraries(gpt_logits PRIVATE gpt)
 target_link_libraries(lockstep_tests PRIVATE test_support nlohmann_json::nlohmann_json)
 
+if(LOCKSTEP_WITH_MPI)
+  add_executable(mpi_host scenarios/mpi_host.cpp)
+  lockstep_test_code(mpi_host)
+  target_link_libraries(mpi_host PRIVATE MPI::MPI_CXX)
+endif()
+
 add_subdirectory(docs)
 add_subdirectory(handlers)
 add_subdirectory(ignite)
@@ -101,6 +107,25 @@ foreach(nodes aaab abaab)
   lockstep_test(ranks.nodes.${nodes} ${launch} ${count} ${CMAKE_CURRENT_SOURCE_DIR}/support/on_nodes.sh ${nodes}
     ${suites} --expect "${count} ranks on 2 nodes, over gloo and shared memory")
 endforeach()
+
+# The collectives alone, on the other routes between ranks. Three nodes and six ranks are no powers of two.
+set(collectives ${gtest}
+  --gtest_filter=RanksAllReduce*:RanksAsync*:RanksBroadcast*:RanksG*:RanksMessages*:RanksOverlap*:RanksReduce*:RanksSca*)
+foreach(backend IN LISTS backends)
+  set(on_nodes ${start_${backend}} 5 ${CMAKE_CURRENT_SOURCE_DIR}/support/on_nodes.sh abaca ${collectives}
+    --expect "5 ranks on 3 nodes, over ${backend} and shared memory")
+  lockstep_test(ranks.${backend}.nodes ${on_nodes})
+  lockstep_test(ranks.${backend}.nodes.rank_ordered ${on_nodes} --rank-ordered)
+  lockstep_test(ranks.${backend}.3.rank_ordered ${start_${backend}} 3 ${collectives} --no-shared-memory --rank-ordered
+    --expect "3 ranks, over ${backend}")
+  lockstep_test(ranks.${backend}.6 ${start_${backend}} 6 ${collectives} --no-shared-memory
+    --expect "6 ranks, over ${backend}")
+endforeach()
+
+# From this size on, Gloo connects two ranks only when they first talk.
+lockstep_test(ranks.gloo.17 ${launch} 17 ${CMAKE_CURRENT_SOURCE_DIR}/support/on_nodes.sh aaaabbbbccccddeee ${gtest}
+  --gtest_filter=RanksGather*:RanksGroups*:RanksMessages*:RanksReduceScatter*
+  --expect "17 ranks on 5 nodes, over gloo and shared memory")
 lockstep_test(ranks.metrics.8 ${launch} 8 ${gtest} --gtest_filter=RanksMetrics*)
 
 add_subdirectory(gpu)
@@ -133,5 +158,5 @@ endforeach()
 # What `./run test` leaves out without --all.
 get_property(slow DIRECTORY PROPERTY TESTS)
 list(FILTER slow INCLUDE REGEX
-  "\\.alone$|^jobs\\.(exported_training|failures|finetune_|hosts|packaging|shards|trackers|train_|vision)|^ranks\\.(gloo\\.2|gloo\\.under_mpirun|nodes\\.abaab)$")
+  "\\.alone$|^jobs\\.(exported_training|failures|finetune_|hosts|mpi_host|packaging|shards|trackers|train_|vision)|^ranks\\.(gloo\\.(2|17|under_mpirun)|.*\\.6|.*rank_ordered|nodes\\.abaab)$")
 set_tests_properties(${slow} PROPERTIES LABELS slow)

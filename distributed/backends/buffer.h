@@ -55,6 +55,7 @@ class Partition {
   static Partition even(int64_t total, int parts, int64_t unit = 1) {
     const int64_t units = (total + unit - 1) / unit;
     Partition partition;
+    partition.offsets_.reserve(parts + 1);
     for (int64_t part = 1; part <= parts; ++part) {
       partition.offsets_.push_back(std::min(total, (units / parts * part + std::min(part, units % parts)) * unit));
     }

@@ -18,7 +18,8 @@ class Collectives {
   /// Copies each rank's own part of `whole` to the same place on all the others.
   virtual void all_gather(const Buffer& whole, const Partition& parts) = 0;
 
-  /// Leaves the reduction in each rank's own part of `whole`. The other parts become unspecified.
+  /// Leaves the reduction in each rank's own part of `whole`. An element of the other parts may become its
+  /// reduction over some of the ranks, but never takes another's value: a gradient that is zero everywhere stays so.
   virtual void reduce_scatter(const Buffer& whole, const Partition& parts, Reduction reduction) = 0;
 
   /// In both, only `root` passes `whole`, and its `own` may be its part of that.
@@ -33,9 +34,10 @@ class Collectives {
 
   void barrier();
 
- private:
-  [[nodiscard]] Partition split_evenly(const Buffer& buffer) const;
+ protected:
+  [[nodiscard]] static Partition split_evenly(const Buffer& buffer, int parts);
 
+ private:
   int rank_;
   int size_;
 };

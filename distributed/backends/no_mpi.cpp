@@ -16,11 +16,18 @@ std::optional<std::string> mpi_version() {
 
 void set_mpi_variables() {}
 
-std::unique_ptr<Rendezvous> make_mpi_rendezvous(int /*rank*/, int /*size*/) {
+std::shared_ptr<MpiRanks> launched_mpi_ranks(int /*rank*/, int /*size*/, Seconds /*timeout*/) {
   refuse();
 }
 
-std::shared_ptr<Link> make_mpi_link(const std::shared_ptr<Health>& /*health*/, int /*rank*/, int /*size*/) {
+void release_mpi_ranks(MpiRanks& /*ranks*/) {}
+
+std::unique_ptr<Rendezvous> make_mpi_rendezvous(const std::shared_ptr<MpiRanks>& /*ranks*/) {
+  refuse();
+}
+
+std::shared_ptr<Link> make_mpi_link(const std::shared_ptr<Health>& /*health*/,
+                                    const std::shared_ptr<MpiRanks>& /*ranks*/) {
   refuse();
 }
 

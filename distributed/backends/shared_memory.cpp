@@ -45,11 +45,34 @@ struct Barrier {
 
 static_assert(sizeof(Barrier) <= kControlBytes && std::atomic<uint32_t>::is_always_lock_free);
 
-class SharedMemoryCollectives final : public Collectives {
+int64_t most_bytes(const std::vector<Segments>& by_rank) {
+  int64_t most = 0;
+  for (const Segments& segments : by_rank) {
+    int64_t bytes = 0;
+    for (const Buffer& segment : segments) bytes += segment.bytes();
+    most = std::max(most, bytes);
+  }
+  return most;
+}
+
+/// Calls `visit(part, offset)` for the parts of `segments` that lie in a window of bytes, with their offsets in it.
+template <class Visit>
+void for_each_within(const Segments& segments, int64_t first, int64_t length, const Visit& visit) {
+  int64_t start = -first;
+  for (const Buffer& segment : segments) {
+    const int64_t from = std::max<int64_t>(start, 0);
+    const int64_t to = std::min(start + segment.bytes(), length);
+    if (from < to)
+      visit(segment.slice((from - start) / segment.element_size(), (to - from) / segment.element_size()), from);
+    start += segment.bytes();
+  }
+}
+
+class SharedMemoryCollectives final : public NodeCollectives {
  public:
   SharedMemoryCollectives(std::shared_ptr<Health> health, std::vector<std::shared_ptr<std::byte>> regions, int rank,
                           bool has_own_core)
-      : Collectives(rank, static_cast<int>(regions.size())),
+      : NodeCollectives(rank, static_cast<int>(regions.size())),
         health_(std::move(health)),
         regions_(std::move(regions)),
         has_own_core_(has_own_core),
@@ -81,12 +104,37 @@ class SharedMemoryCollectives final : public Collectives {
   }
 
   void reduce_scatter(const Buffer& whole, const Partition& parts, Reduction reduction) override {
-    const int64_t piece = lane_bytes() / whole.element_size();
-    for (int64_t first = 0; first < parts.longest(); first += piece, ++round_) {
-      deal(whole, parts, first, piece);
+    std::vector<Segments> by_rank(size());
+    for (int peer = 0; peer < size(); ++peer) by_rank[peer] = {parts.part_of(whole, peer)};
+    reduce_segments(by_rank, reduction);
+  }
+
+  void reduce_segments(const std::vector<Segments>& by_rank, Reduction reduction) override {
+    for (int64_t first = 0, end = most_bytes(by_rank); first < end; first += lane_bytes(), ++round_) {
+      for (int peer = 0; peer < size(); ++peer) {
+        if (peer == rank()) continue;
+        for_each_within(by_rank[peer], first, lane_bytes(),
+                        [&](const Buffer& part, int64_t offset) { part.copy_to(lane(rank(), peer) + offset); });
+      }
       meet();
-      for (int peer = 0; peer < size(); ++peer) sources_[peer] = lane(peer, rank());
-      reduce_own(parts.part_of(whole, rank()).slice(first, piece), reduction);
+      for_each_within(by_rank[rank()], first, lane_bytes(), [&](const Buffer& part, int64_t offset) {
+        for (int peer = 0; peer < size(); ++peer) sources_[peer] = lane(peer, rank()) + offset;
+        reduce_own(part, reduction);
+      });
+    }
+  }
+
+  void share_segments(const std::vector<Segments>& by_rank) override {
+    if (size() == 1) return;
+    for (int64_t first = 0, end = most_bytes(by_rank); first < end; first += kSlotBytes, ++round_) {
+      for_each_within(by_rank[rank()], first, kSlotBytes,
+                      [&](const Buffer& part, int64_t offset) { part.copy_to(slot(rank()) + offset); });
+      meet();
+      for (int peer = 0; peer < size(); ++peer) {
+        if (peer == rank()) continue;
+        for_each_within(by_rank[peer], first, kSlotBytes,
+                        [&](const Buffer& part, int64_t offset) { part.copy_from(slot(peer) + offset); });
+      }
     }
   }
 
@@ -170,9 +218,9 @@ class SharedMemoryCollectives final : public Collectives {
 
 const size_t kStageRegionBytes = kControlBytes + 2 * kSlotBytes;
 
-std::unique_ptr<Collectives> make_shared_memory_collectives(std::shared_ptr<Health> health,
-                                                            std::vector<std::shared_ptr<std::byte>> regions, int rank,
-                                                            bool has_own_core) {
+std::unique_ptr<NodeCollectives> make_shared_memory_collectives(std::shared_ptr<Health> health,
+                                                                std::vector<std::shared_ptr<std::byte>> regions,
+                                                                int rank, bool has_own_core) {
   return std::make_unique<SharedMemoryCollectives>(std::move(health), std::move(regions), rank, has_own_core);
 }
 

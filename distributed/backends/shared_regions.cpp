@@ -10,6 +10,7 @@
 
 #include <lockstep/core/error.h>
 #include <lockstep/core/file.h>
+#include <lockstep/distributed/backends/butterfly.h>
 
 namespace lockstep::detail {
 namespace {
@@ -64,15 +65,29 @@ std::shared_ptr<std::byte> map_region(const Address& address, size_t bytes) {
   return {static_cast<std::byte*>(start), [bytes](std::byte* mapped) { munmap(mapped, bytes); }};
 }
 
-}  // namespace
+using ObstacleText = std::array<char, 160>;
 
-std::string agree_on_obstacle(Collectives& ranks, const std::string& obstacle) {
-  std::array<char, 160> text{};
+ObstacleText cut_to_size(const std::string& obstacle) {
+  ObstacleText text{};
   obstacle.copy(text.data(), text.size() - 1);
-  for (const auto& reported : all_gather_value(ranks, text)) {
+  return text;
+}
+
+std::string first_obstacle(Collectives& ranks, const std::string& obstacle) {
+  for (const ObstacleText& reported : all_gather_value(ranks, cut_to_size(obstacle))) {
     if (reported.front() != '\0') return reported.data();
   }
   return "";
+}
+
+}  // namespace
+
+std::string agree_on_obstacle(const Peers& peers, const std::string& obstacle) {
+  ObstacleText text = cut_to_size(obstacle);
+  merge_over(peers, Buffer::of_bytes(text.data(), text.size()), [](std::byte* lower, const std::byte* higher) {
+    if (*lower == std::byte{0}) std::memcpy(lower, higher, sizeof(ObstacleText));
+  });
+  return text.data();
 }
 
 SharedRegions share_regions(Collectives& ranks, size_t bytes) {
@@ -86,7 +101,7 @@ SharedRegions share_regions(Collectives& ranks, size_t bytes) {
   } catch (const Error& error) {
     regions.obstacle = error.what();
   }
-  regions.obstacle = agree_on_obstacle(ranks, regions.obstacle);
+  regions.obstacle = first_obstacle(ranks, regions.obstacle);
   if (!regions.obstacle.empty()) return regions;
 
   const std::vector<Address> addresses = all_gather_value(ranks, own_address);
@@ -95,7 +110,7 @@ SharedRegions share_regions(Collectives& ranks, size_t bytes) {
   } catch (const Error& error) {
     regions.obstacle = error.what();
   }
-  regions.obstacle = agree_on_obstacle(ranks, regions.obstacle);
+  regions.obstacle = first_obstacle(ranks, regions.obstacle);
   if (!regions.obstacle.empty()) regions.by_rank.clear();
   return regions;
 }

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include <lockstep/distributed/backends/collectives.h>
+#include <lockstep/distributed/backends/network.h>
 
 namespace lockstep::detail {
 
@@ -20,6 +20,6 @@ struct SharedRegions {
 SharedRegions share_regions(Collectives& ranks, size_t bytes);
 
 /// A collective that returns the first non-empty `obstacle` of any rank.
-std::string agree_on_obstacle(Collectives& ranks, const std::string& obstacle);
+std::string agree_on_obstacle(const Peers& peers, const std::string& obstacle);
 
 }  // namespace lockstep::detail

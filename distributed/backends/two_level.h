@@ -1,20 +1,22 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 
-#include <lockstep/distributed/backends/collectives.h>
+#include <lockstep/distributed/backends/shared_memory.h>
 #include <lockstep/distributed/collectives/layout.h>
 
 namespace lockstep::detail {
 
-struct Levels {
-  std::unique_ptr<Collectives> everyone;  ///< Over the network.
-  std::unique_ptr<Collectives> node;      ///< This node's ranks, in shared memory.
-  std::unique_ptr<Collectives> leaders;   ///< The first rank of each node, over the network. Null on the others.
-};
+/// Collectives over the network among some of a group's ranks, this one included.
+using OverNetwork = std::function<std::unique_ptr<Collectives>(const std::vector<int>& ranks)>;
 
-/// Collectives that combine within each node first, so that a node sends its data across the network once. Nodes may
-/// hold any numbers of ranks, in any order.
-std::unique_ptr<Collectives> make_two_level_collectives(Levels levels, Layout layout);
+/// Collectives that combine within each node first, so that a node sends its data across the network once. The data is
+/// cut into rails, as many as the largest node has ranks, and each rail joins one rank of every node. Nodes may hold
+/// any numbers of ranks, in any order.
+///
+/// `everyone` is over the network, and `node` has this node's ranks. Both must outlive the result.
+std::unique_ptr<Collectives> make_two_level_collectives(Collectives& everyone, NodeCollectives& node, Layout layout,
+                                                        const OverNetwork& over_network);
 
 }  // namespace lockstep::detail

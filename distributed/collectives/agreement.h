@@ -2,11 +2,18 @@
 
 #include <optional>
 #include <string>
-#include <vector>
 
 #include <lockstep/distributed/world.h>
 
 namespace lockstep::detail {
+
+/// An attachment that finds out whether all ranks have the same value.
+struct Consensus {
+  uint64_t value;
+  bool differs = false;
+
+  void take_in(const Consensus& higher) { differs = differs || higher.differs || value != higher.value; }
+};
 
 struct Dissent {
   int rank;
@@ -15,12 +22,6 @@ struct Dissent {
 };
 
 /// The first rank whose `text` differs from rank 0's, if one does. A collective.
-inline std::optional<Dissent> find_dissent(const World& world, std::string_view text) {
-  const std::vector<std::string> texts = world.all_gather(text);
-  for (int rank = 1; rank < world.size(); ++rank) {
-    if (texts[rank] != texts.front()) return Dissent{rank, texts[rank], texts.front()};
-  }
-  return std::nullopt;
-}
+std::optional<Dissent> find_dissent(const World& world, std::string_view text);
 
 }  // namespace lockstep::detail

@@ -21,6 +21,16 @@ Call Call::on(c10::ScalarType element_type, std::span<const int64_t> shape, bool
   return call;
 }
 
+uint64_t Call::hash() const {
+  uint64_t hash = std::hash<std::string_view>()(label.text());
+  for (const int64_t part :
+       {static_cast<int64_t>(operation), static_cast<int64_t>(reduce_op), static_cast<int64_t>(type),
+        int64_t{dimensions}, int64_t{root}, int64_t{trailing_shape_hash}, static_cast<int64_t>(on_gpu)})
+    hash = derive_seed(hash, part);
+  for (const int64_t length : leading_shape) hash = derive_seed(hash, length);
+  return hash | 1U;
+}
+
 std::string Call::describe() const {
   if (operation == Operation::Finish) return "the end of the program";
 
@@ -39,10 +49,14 @@ std::string Call::describe() const {
     arguments.push_back(concat(type_name(type), '[', join(shape), ']'));
   }
   if (on_gpu) arguments.emplace_back("on a GPU");
-  if (root >= 0) arguments.push_back(concat("root ", root));
+  if (root >= 0) {
+    const char* const role = operation == Operation::Send ? "to rank " : "from rank ";
+    arguments.push_back(concat(operation >= Operation::Send ? role : "root ", root));
+  }
 
   constexpr std::array kNames{"barrier",        "all_reduce", "broadcast", "all_gather", "reduce",
-                              "reduce_scatter", "gather",     "scatter",   "split",      "update"};
+                              "reduce_scatter", "gather",     "scatter",   "split",      "update",
+                              "finish",         "all_to_all", "send",      "receive"};
   return concat(kNames.at(static_cast<size_t>(operation)), '(', join(arguments), ')',
                 label.text().empty() ? "" : " for " + printable(label.text()));
 }

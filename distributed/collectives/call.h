@@ -23,7 +23,10 @@ enum class Operation : uint8_t {
   Scatter,
   Split,
   Update,
-  Finish
+  Finish,
+  AllToAll,
+  Send,
+  Receive
 };
 
 /// What a collective is for, cut to a size that ranks can exchange with every call.
@@ -59,6 +62,9 @@ struct Call {
 
   /// Such as "all_reduce(sum, float32[3, 4]) for gradients".
   [[nodiscard]] std::string describe() const;
+
+  /// Of all but `sequence`. Never 0.
+  [[nodiscard]] uint64_t hash() const;
 
   bool operator==(const Call&) const = default;
 };

@@ -16,6 +16,18 @@ void Dispatch::admit(const World& world, Call& call, c10::Device device) {
   }
 }
 
+void Dispatch::pass_messages(const World& world, std::optional<Group::Message> outgoing,
+                             std::optional<Group::Message> incoming) {
+  const Call* last = nullptr;
+  for (std::optional<Group::Message>* message : {&outgoing, &incoming}) {
+    if (!*message) continue;
+    (*message)->call.label = world.label_;
+    last = &(*message)->call;
+  }
+  const Span span(SpanKind::Collective, [&] { return last->describe(); });
+  world.job_->executor().run([&] { world.group_->pass_messages(outgoing, incoming); });
+}
+
 void check_root(const World& world, int root) {
   if (root < 0 || root >= world.size()) fail("there is no rank ", root, " in a world of ", world.size(), " ranks");
 }

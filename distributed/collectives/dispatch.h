@@ -36,11 +36,23 @@ struct Dispatch {
   static auto run(const World& world, Plan<Work> plan) {
     admit(world, plan.call, plan.device);
     const Span span(SpanKind::Collective, [&] { return plan.call.describe(); });
-    return world.job_->executor().run([&] {
-      const OnSideStream aside(world.size() > 1 ? plan.device : c10::kCPU, SideStream::Communication);
-      return plan.work(*world.group_, plan.call);
-    });
+    return world.job_->executor().run(
+        [&] {
+          const OnSideStream aside(world.size() > 1 ? plan.device : c10::kCPU, SideStream::Communication);
+          return plan.work(*world.group_, plan.call);
+        },
+        world.group_.get());
   }
+
+  /// See `Group::announce`. It first waits for the asynchronous calls, whose gates could otherwise carry it.
+  static void announce(const World& world, Call later, c10::Device device) {
+    admit(world, later, device);
+    world.job_->executor().run([&] { world.group_->announce(later); });
+  }
+
+  /// For sends and receives, which any code may make.
+  static void pass_messages(const World& world, std::optional<Group::Message> outgoing,
+                            std::optional<Group::Message> incoming);
 
   /// Runs `body(Collectives&)` as a checked call.
   template <class Body>

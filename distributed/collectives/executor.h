@@ -6,7 +6,11 @@
 #include <future>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
+#include <vector>
+
+#include <lockstep/distributed/collectives/core_sharing.h>
 
 namespace lockstep::detail {
 
@@ -21,9 +25,16 @@ class Executor {
   /// Runs what is still queued.
   ~Executor();
 
+  /// From now on, asynchronous tasks run at once on their caller's thread.
+  void forgo_own_thread() { has_own_thread_ = false; }
+
+  /// From now on, a thread that has submitted tasks shares its core with them.
+  void share_core() { shares_core_ = true; }
+
+  /// `group` names the one whose next collective the task is, if it is one. See `is_awaited_by`.
   template <class Task>
-  auto run(Task&& task) {
-    const Turn turn(*this);
+  auto run(Task&& task, const void* group = nullptr) {
+    const Turn turn(*this, group);
     return std::forward<Task>(task)();
   }
 
@@ -31,20 +42,33 @@ class Executor {
   auto submit(Task task) {
     const auto packaged = std::make_shared<std::packaged_task<decltype(task())()>>(std::move(task));
     auto result = packaged->get_future();
-    enqueue([packaged] { (*packaged)(); });
+    if (has_own_thread_) {
+      enqueue([packaged] { (*packaged)(); });
+    } else {
+      run(*packaged);
+    }
     return result;
   }
+
+  // A long asynchronous task can let a blocking collective overtake it, if that is so on all ranks of the group.
+
+  /// Whether the very next task is a blocking one of `group`, and is waiting.
+  [[nodiscard]] bool is_awaited_by(const void* group);
+
+  /// Returns when that task has run.
+  void give_way();
 
  private:
   class Turn {
    public:
-    explicit Turn(Executor& executor);
+    Turn(Executor& executor, const void* group);
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;
     ~Turn();
 
    private:
     Executor& executor_;
+    bool overtakes_ = false;
   };
 
   void enqueue(std::function<void()> task);
@@ -54,7 +78,13 @@ class Executor {
   std::condition_variable work_available_;
   std::condition_variable idle_;
   std::deque<std::function<void()>> queue_;
+  std::vector<const void*> waiting_;  ///< The groups of the blocking tasks that wait.
   bool busy_ = false;
+  bool gives_way_ = false;     ///< Until the waiting task has begun.
+  bool is_overtaken_ = false;  ///< Until it has ended.
+  bool has_own_thread_ = true;
+  bool shares_core_ = false;
+  std::optional<CoreSharing> sharing_;  ///< While there are asynchronous tasks.
   bool closing_ = false;
   std::thread thread_;  ///< Started by the first asynchronous call.
 };

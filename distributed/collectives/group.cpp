@@ -1,11 +1,10 @@
 #include <lockstep/distributed/collectives/group.h>
 
 #include <algorithm>
+#include <array>
 
 #include <lockstep/core/log.h>
 #include <lockstep/core/stream.h>
-#include <lockstep/distributed/backends/network.h>
-#include <lockstep/distributed/backends/shared_memory.h>
 #include <lockstep/distributed/backends/tensor_collectives.h>
 #include <lockstep/distributed/backends/two_level.h>
 #include <lockstep/distributed/gpu/nccl_link.h>
@@ -49,11 +48,12 @@ Group::Group(std::shared_ptr<Fabric> fabric, std::vector<int> members, int tag)
     : fabric_(std::move(fabric)),
       members_(std::make_shared<const std::vector<int>>(std::move(members))),
       rank_(index_of(*members_, fabric_->rank)),
+      tag_(tag),
       layout_(pick(fabric_->node_of_rank, *members_)),
-      collectives_(make_network_collectives(fabric_->link, *members_, rank_, tag)),
-      envelopes_(size()),
-      envelope_parts_(Partition::of_lengths(std::vector<int64_t>(size(), sizeof(Envelope)))) {
-  if (fabric_->shared_memory && layout_.node_count() < size()) add_shared_memory_stage(tag);
+      network_(over_network(all_ranks(size()))),
+      collectives_(network_.get()) {
+  if (fabric_->shared_memory && layout_.node_count() < size()) add_shared_memory_stage();
+  gate_.emplace(*collectives_, gate_levels());
   through_host_ = through_host(*collectives_);
 }
 
@@ -61,53 +61,63 @@ TensorCollectives& Group::tensor_collectives_for(const Call& call) const {
   return call.on_gpu && fabric_->nccl ? fabric_->nccl->among(*members_) : *through_host_;
 }
 
-std::unique_ptr<Collectives> Group::over_network(const std::vector<int>& ranks, int tag) const {
-  return make_network_collectives(fabric_->link, pick(*members_, ranks), index_of(ranks, rank_), tag);
+Peers Group::peers_among(const std::vector<int>& ranks) const {
+  return {fabric_->link, pick(*members_, ranks), index_of(ranks, rank_), tag_};
 }
 
-void Group::add_shared_memory_stage(int tag) {
-  SharedRegions regions = share_regions(*over_network(layout_.neighbours_of(rank_), tag), kStageRegionBytes);
-  if (const std::string obstacle = agree_on_obstacle(*collectives_, regions.obstacle); !obstacle.empty()) {
+std::unique_ptr<DirectCollectives> Group::over_network(const std::vector<int>& ranks) const {
+  return fabric_->rank_ordered ? std::make_unique<DirectCollectives>(peers_among(ranks))
+                               : make_native_collectives(peers_among(ranks));
+}
+
+void Group::add_shared_memory_stage() {
+  DirectCollectives neighbours(peers_among(layout_.neighbours_of(rank_)));
+  SharedRegions regions = share_regions(neighbours, kStageRegionBytes);
+  if (const std::string obstacle = agree_on_obstacle(peers_among(all_ranks(size())), regions.obstacle);
+      !obstacle.empty()) {
     if (rank_ == 0) log::warning("not using shared memory, so ranks on one node communicate more slowly: ", obstacle);
     return;
   }
-  uses_shared_memory_ = true;
-  const int local_rank = layout_.local_rank_of_rank[rank_];
-  auto node =
-      make_shared_memory_collectives(fabric_->health, std::move(regions.by_rank), local_rank, fabric_->has_own_core);
-  if (layout_.node_count() == 1) {
-    collectives_ = std::move(node);
-    return;
-  }
-  std::vector<int> leaders;
-  leaders.reserve(layout_.ranks_of_node.size());
-  for (const auto& ranks : layout_.ranks_of_node) leaders.push_back(ranks.front());
-  collectives_ = make_two_level_collectives(
-      {std::move(collectives_), std::move(node), local_rank == 0 ? over_network(leaders, tag) : nullptr}, layout_);
+  node_ = make_shared_memory_collectives(fabric_->health, std::move(regions.by_rank), neighbours.rank(),
+                                         fabric_->has_own_core);
+  collectives_ = node_.get();
+  if (layout_.node_count() == 1) return;
+  two_level_ = make_two_level_collectives(*network_, *node_, layout_,
+                                          [this](const std::vector<int>& ranks) { return over_network(ranks); });
+  collectives_ = two_level_.get();
+}
+
+std::optional<Gate::Levels> Group::gate_levels() const {
+  if (fabric_->rank_ordered || collectives_ == node_.get() || size() == 1) return std::nullopt;
+  if (!node_) return Gate::Levels{.speakers = peers_among(all_ranks(size()))};
+  std::vector<int> speakers;
+  speakers.reserve(layout_.ranks_of_node.size());
+  for (const auto& ranks : layout_.ranks_of_node) speakers.push_back(ranks.front());
+  return Gate::Levels{node_.get(), peers_among(speakers)};
 }
 
 bool Group::in_scope(Scope scope, int rank) const {
   return scope == Scope::EveryRank || (scope == Scope::RankZero ? rank : layout_.local_rank_of_rank[rank]) == 0;
 }
 
-void Group::enter(const Call& call, const Buffer& attachment) {
+void Group::enter(Call call, const Attachment& attachment) {
   fabric_->health->check();
   if (fabric_->link) set_leads_group(speaks_for(*members_, fabric_->rank));
-  Envelope& own = envelopes_[rank_];
-  own.call = call;
-  own.call.sequence = ++sequence_;
-  attachment.copy_to(own.attachment.data());
-  fabric_->health->enter(own.call, members_);
-  collectives_->all_gather(Buffer::of_bytes(envelopes_.data(), envelope_parts_.total()), envelope_parts_);
-  for (const Envelope& envelope : envelopes_) {
-    if (envelope.call != own.call) report_mismatch();
+  call.sequence = ++sequence_;
+  fabric_->health->enter(call, members_);
+  if (cleared_call_ != 0 && attachment.value.count == 0 && cleared_call_ == call.hash()) {
+    cleared_call_ = 0;
+    return;
   }
+  const uint64_t announcement = std::exchange(announcement_, 0);
+  const Gate::Passage passage = gate_->pass(call, attachment, announcement);
+  if (!passage.calls_agree) report_mismatch();
+  if (!passage.announcements_agree || announcement != 0) cleared_call_ = passage.announcements_agree ? announcement : 0;
 }
 
 void Group::report_mismatch() const {
-  std::vector<std::string> calls;
-  calls.reserve(envelopes_.size());
-  for (const Envelope& envelope : envelopes_) calls.push_back(envelope.call.describe());
+  std::vector<std::string> calls(size());
+  for (int rank = 0; rank < size(); ++rank) calls[rank] = gate_->call_of(rank).describe();
   const std::string text = concat("the ranks disagree at collective ", sequence_,
                                   ". All must make the same calls, in the same order, with the same shapes and types:",
                                   list_by_rank(*members_, calls));
@@ -131,29 +141,45 @@ void Group::barrier(const Call& call) {
 
 void Group::all_reduce(const Call& call, const Buffer& buffer) {
   const Reduction reduction{call.reduce_op, size()};
-  if (buffer.bytes() > kAttachmentBytes) {
+  if (buffer.bytes() > Attachment::kMostBytes) {
     checked_call(call, {}, [&](Collectives& ranks) { ranks.all_reduce(buffer, reduction); });
-    return;
+  } else if (c10::isReducedFloatingType(buffer.type)) {  // A merger would round them at each step.
+    checked_call(call, buffer, [&](Collectives& /*ranks*/) {
+      std::vector<const std::byte*> sources(size());
+      for (int rank = 0; rank < size(); ++rank) sources[rank] = attachment_of(rank);
+      reduce_into(buffer, sources, reduction);
+    });
+  } else {
+    const auto merge = [&](std::byte* lower, const std::byte* higher) {
+      reduce_into({lower, buffer.count, buffer.type}, std::array<const std::byte*, 2>{lower, higher},
+                  {call.reduce_op == ReduceOp::Mean ? ReduceOp::Sum : call.reduce_op});
+    };
+    checked_call(call, {buffer, merge}, [&](Collectives& /*ranks*/) {
+      if (call.reduce_op == ReduceOp::Mean)
+        reduce_into(buffer, std::array<const std::byte*, 1>{buffer.data}, reduction);
+    });
   }
-  checked_call(call, buffer, [&](Collectives& /*ranks*/) {
-    std::vector<const std::byte*> sources(size());
-    for (int rank = 0; rank < size(); ++rank) sources[rank] = attachment_of(rank);
-    reduce_into(buffer, sources, reduction);
-  });
 }
 
 void Group::broadcast(const Call& call, const Buffer& buffer) {
-  if (buffer.bytes() > kAttachmentBytes) {
+  if (buffer.bytes() > Attachment::kMostBytes) {
     checked_call(call, {}, [&](Collectives& ranks) { ranks.broadcast(buffer, call.root); });
-  } else {
-    checked_call(call, buffer, [&](Collectives& /*ranks*/) { buffer.copy_from(attachment_of(call.root)); });
+    return;
   }
+  std::array<std::byte, Attachment::kMostBytes> bytes{};
+  if (rank_ == call.root) buffer.copy_to(bytes.data());
+  const auto merge = [&](std::byte* lower, const std::byte* higher) {
+    std::transform(lower, lower + buffer.bytes(), higher, lower, std::bit_or());
+  };
+  checked_call(call, {Buffer::of_bytes(bytes.data(), buffer.bytes()), merge}, [&](Collectives& /*ranks*/) {
+    if (rank_ != call.root) buffer.copy_from(bytes.data());
+  });
 }
 
 std::vector<std::string> Group::all_gather(const Call& call, std::string_view own) {
   struct Opening {
     int64_t length;
-    std::array<char, kAttachmentBytes - sizeof(int64_t)> start;
+    std::array<char, Attachment::kMostBytes - sizeof(int64_t)> start;
   };
   Opening opening{.length = std::ssize(own)};
   own.copy(opening.start.data(), opening.start.size());
@@ -192,7 +218,7 @@ std::shared_ptr<Group> Group::split(const Call& call, int color, int key) {
       tag = std::max(tag, choice.next_tag);
       if (choice.color == color) ranks.push_back(rank);
     }
-    fabric_->next_tag = tag + 1;
+    fabric_->next_tag = tag + Fabric::kTagsOfGroup;
     std::ranges::stable_sort(ranks, {}, [&](int rank) { return attached_value<Choice>(rank).key; });
     if (color < 0) return;
     group = std::make_shared<Group>(fabric_, pick(*members_, ranks), tag);
@@ -204,7 +230,7 @@ std::shared_ptr<Group> Group::split(const Call& call, int color, int key) {
 SharedRegions Group::share(const Call& call, size_t bytes) {
   SharedRegions regions;
   checked_call(call, {}, [&](Collectives& ranks) {
-    if (uses_shared_memory_ && layout_.node_count() == 1) regions = share_regions(ranks, bytes);
+    if (node_ && layout_.node_count() == 1) regions = share_regions(ranks, bytes);
   });
   return regions;
 }

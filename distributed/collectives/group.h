@@ -1,18 +1,18 @@
 #pragma once
 
-#include <array>
 #include <memory>
-#include <span>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include <c10/core/Device.h>
 
-#include <lockstep/distributed/backends/collectives.h>
-#include <lockstep/distributed/backends/link.h>
+#include <lockstep/distributed/backends/network.h>
+#include <lockstep/distributed/backends/shared_memory.h>
 #include <lockstep/distributed/backends/shared_regions.h>
 #include <lockstep/distributed/collectives/call.h>
+#include <lockstep/distributed/collectives/gate.h>
 #include <lockstep/distributed/collectives/layout.h>
 #include <lockstep/distributed/scope.h>
 #include <lockstep/distributed/watchdog/health.h>
@@ -30,31 +30,31 @@ struct Fabric {
   int rank = 0;
   std::vector<int> node_of_rank{0};
   bool shared_memory = false;
+  bool rank_ordered = false;
   bool has_own_core = true;
   int next_tag = 0;
+
+  static constexpr int kTagsOfGroup = 2;
 };
 
 /// A set of ranks, and the check that precedes each of their collectives. Use it through the Executor only.
 class Group {
  public:
-  /// Values this small travel with the call itself, so that checking the call costs them nothing.
-  static constexpr int64_t kAttachmentBytes = 256 - sizeof(Call);
-
   /// A collective among `members`, which are ranks of the job and include this one. No other group of any of them
-  /// may have the same `tag`.
+  /// may have the same `tag`, or the one after it.
   Group(std::shared_ptr<Fabric> fabric, std::vector<int> members, int tag);
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return static_cast<int>(members_->size()); }
   [[nodiscard]] const std::vector<int>& members() const { return *members_; }
   [[nodiscard]] const Layout& layout() const { return layout_; }
-  [[nodiscard]] bool uses_shared_memory() const { return uses_shared_memory_; }
+  [[nodiscard]] bool uses_shared_memory() const { return node_ != nullptr; }
   [[nodiscard]] bool in_scope(Scope scope, int rank) const;
 
-  /// Waits for every rank to make the same `call`, hands each the others' attachments, and runs `body`
-  /// with the group's Collectives. A mismatch, or an exception from `body`, fails the job.
+  /// Waits for every rank to make the same `call`, deals with the attachments, and runs `body` with
+  /// the group's Collectives. A mismatch, or an exception from `body`, fails the job.
   template <class Body>
-  void checked_call(const Call& call, const Buffer& attachment, Body&& body) {
+  void checked_call(const Call& call, const Attachment& attachment, Body&& body) {
     try {
       enter(call, attachment);
       std::forward<Body>(body)(*collectives_);
@@ -66,13 +66,20 @@ class Group {
 
   /// The same, for a `body` that takes the TensorCollectives that suit the call: NCCL's, or else the host's.
   template <class Body>
-  void checked_tensor_call(const Call& call, const Buffer& attachment, Body&& body) {
+  void checked_tensor_call(const Call& call, const Attachment& attachment, Body&& body) {
     checked_call(call, attachment,
                  [&](Collectives& /*host*/) { std::forward<Body>(body)(tensor_collectives_for(call)); });
   }
 
-  /// What `rank` attached to the latest call.
-  [[nodiscard]] const std::byte* attachment_of(int rank) const { return envelopes_[rank].attachment.data(); }
+  /// Lets the next gate check a `later` call too. If all ranks announce the same, that call needs no gate of its own,
+  /// unless it has an attachment. So nothing that can keep a rank from making it may come between.
+  void announce(const Call& later) { announcement_ = later.hash(); }
+
+  /// Takes that back. All ranks call it.
+  void withdraw_announcement() { cleared_call_ = 0; }
+
+  /// What `rank` attached to the latest call, if that was not merged.
+  [[nodiscard]] const std::byte* attachment_of(int rank) const { return gate_->attachment_of(rank); }
 
   template <class Value>
   [[nodiscard]] Value attached_value(int rank) const {
@@ -91,6 +98,18 @@ class Group {
   /// Every rank's bytes, of any lengths.
   std::vector<std::string> all_gather(const Call& call, std::string_view own);
 
+  /// For a call's body: the collectives that join each rank to every other through the back end.
+  [[nodiscard]] DirectCollectives& network() const { return *network_; }
+
+  /// What one rank sends to or receives from another, who is the call's `root`.
+  struct Message {
+    Call call;
+    Buffer buffer;
+  };
+
+  /// Sends and receives at once, among only the ranks concerned. A mismatch fails the job.
+  void pass_messages(const std::optional<Message>& outgoing, const std::optional<Message>& incoming);
+
   /// The group of the ranks that pass the same `color`, ordered by `key`. Null for a negative color.
   std::shared_ptr<Group> split(const Call& call, int color, int key);
 
@@ -98,28 +117,30 @@ class Group {
   SharedRegions share(const Call& call, size_t bytes);
 
  private:
-  struct Envelope {
-    Call call;
-    alignas(double) std::array<std::byte, kAttachmentBytes> attachment;
-  };
-
-  [[nodiscard]] std::unique_ptr<Collectives> over_network(const std::vector<int>& ranks, int tag) const;
-  void add_shared_memory_stage(int tag);
+  [[nodiscard]] Peers peers_among(const std::vector<int>& ranks) const;
+  [[nodiscard]] std::unique_ptr<DirectCollectives> over_network(const std::vector<int>& ranks) const;
+  void add_shared_memory_stage();
+  [[nodiscard]] std::optional<Gate::Levels> gate_levels() const;
   [[nodiscard]] TensorCollectives& tensor_collectives_for(const Call& call) const;
-  void enter(const Call& call, const Buffer& attachment);
+  void enter(Call call, const Attachment& attachment);
+  void check_message(const Call& own, const Call& of_peer) const;
   [[noreturn]] void report_mismatch() const;
   [[noreturn]] void abandon() const;
 
   std::shared_ptr<Fabric> fabric_;
   std::shared_ptr<const std::vector<int>> members_;
   int rank_;
+  int tag_;
   Layout layout_;
-  std::unique_ptr<Collectives> collectives_;
+  std::unique_ptr<DirectCollectives> network_;
+  std::unique_ptr<NodeCollectives> node_;
+  std::unique_ptr<Collectives> two_level_;
+  Collectives* collectives_;  ///< The best of those three.
+  std::optional<Gate> gate_;
   std::shared_ptr<TensorCollectives> through_host_;
-  bool uses_shared_memory_ = false;
   uint64_t sequence_ = 0;
-  std::vector<Envelope> envelopes_;
-  Partition envelope_parts_;
+  uint64_t announcement_ = 0;
+  uint64_t cleared_call_ = 0;  ///< The hash that all ranks announced last, until that call is made.
 };
 
 }  // namespace lockstep::detail

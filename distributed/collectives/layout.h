@@ -1,9 +1,16 @@
 #pragma once
 
 #include <map>
+#include <numeric>
 #include <vector>
 
 namespace lockstep::detail {
+
+inline std::vector<int> all_ranks(int size) {
+  std::vector<int> ranks(size);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
+}
 
 /// Which ranks of a group share a node. Nodes are numbered from 0 in the order of their lowest ranks.
 struct Layout {

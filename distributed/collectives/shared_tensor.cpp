@@ -67,7 +67,8 @@ at::Tensor shared_tensor(AllocationShare allocation, std::byte* start, at::IntAr
 
 void all_reduce_on_host(Group& group, const Call& call, const at::Tensor& tensor) {
   const Buffer buffer = buffer_of(tensor);
-  if (buffer.bytes() <= Group::kAttachmentBytes) return group.all_reduce(call, buffer);
+  if (buffer.bytes() <= Attachment::kMostBytes || !group.uses_shared_memory() || group.layout().node_count() > 1)
+    return group.all_reduce(call, buffer);
   const SharedAllocation* allocation = allocation_of(tensor, group);
   SharedPlace own;
   if (allocation != nullptr) own = {allocation->serial, buffer.data - allocation->by_rank[group.rank()].get()};

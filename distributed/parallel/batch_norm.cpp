@@ -56,9 +56,12 @@ Statistics::Statistics(const World& ranks, const at::Tensor& input) : world(rank
   const at::Tensor all = own.new_empty({world.size(), 3, channels});
   all[world.rank()].copy_(own);
   const auto gather = [&](Group& group, const Call& call) {
-    int64_t attached = own_count;
-    group.checked_tensor_call(call, Buffer::of_bytes(&attached, sizeof(attached)), [&](TensorCollectives& collectives) {
-      for (int rank = 0; rank < group.size(); ++rank) count += static_cast<double>(group.attached_value<int64_t>(rank));
+    struct Count {
+      int64_t values;
+      void take_in(const Count& higher) { values += higher.values; }
+    } total{own_count};
+    group.checked_tensor_call(call, merging(total), [&](TensorCollectives& collectives) {
+      count = static_cast<double>(total.values);
       collectives.all_gather(all, Partition::even(all.numel(), group.size()));
     });
   };

@@ -15,7 +15,8 @@ namespace {
 std::string outline(const ModuleAccess& module, const DataParallelOptions& options) {
   std::string lines = concat("the options bucket_bytes ", options.bucket_bytes, ", channels_last ",
                              options.channels_last, ", nominal_weight ", options.nominal_weight, ", compression ",
-                             to_string(options.compression), ", holds_collectives ", options.holds_collectives, '\n');
+                             to_string(options.compression), ", holds_collectives ", options.holds_collectives,
+                             ", overlap_parameters ", options.overlap_parameters, '\n');
   std::unordered_map<const c10::TensorImpl*, std::string> first_names;
   for (const auto& [name, tensor] : module.parameters()) {
     const auto [first, is_first] = first_names.try_emplace(tensor.unsafeGetTensorImpl(), name);

@@ -36,6 +36,11 @@ void BucketTraffic::send_now(const World& world, const Shipment& shipment) {
   Dispatch::run(world, plan_for(world, shipment));
 }
 
+void BucketTraffic::announce(const World& world, const Shipment& shipment) {
+  const auto plan = plan_for(world, shipment);
+  Dispatch::announce(world, plan.call, plan.device);
+}
+
 void BucketTraffic::join() {
   while (!in_flight_.empty()) {
     std::future<StreamEvent> last = std::move(in_flight_.back());

@@ -23,6 +23,9 @@ class BucketTraffic {
   void send_in_background(const World& world, const Shipment& shipment);
   static void send_now(const World& world, const Shipment& shipment);
 
+  /// See `Group::announce`.
+  static void announce(const World& world, const Shipment& shipment);
+
   /// Makes what follows wait for all that was sent: the host for CPU tensors, and the current stream on a GPU.
   void join();
 

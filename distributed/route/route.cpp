@@ -28,9 +28,9 @@ Route::Route(const World& world, const std::vector<NamedTensor>& parameters, con
     math = make_host_math(world, memory, gradients);
   }
   if (memory.is_shared) {
-    exchange = std::make_unique<SharedMemoryExchange>(world, memory, *math, options.compression);
+    exchange = std::make_unique<SharedMemoryExchange>(world, memory, *math, options);
   } else {
-    exchange = std::make_unique<ShardExchange>(world, memory, *math, options.compression);
+    exchange = std::make_unique<ShardExchange>(world, memory, *math, options);
   }
 }
 

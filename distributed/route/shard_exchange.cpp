@@ -4,10 +4,17 @@
 #include <set>
 #include <utility>
 
+#include <lockstep/distributed/collectives/agreement.h>
 #include <lockstep/distributed/collectives/dispatch.h>
 
 namespace lockstep::detail {
 namespace {
+
+constexpr const char* kUpdatedParameters = "the updated parameters";
+
+bool has_owners(const std::vector<RuleShard>& shards) {
+  return std::ranges::any_of(shards, [](const RuleShard& shard) { return shard.owner.has_value(); });
+}
 
 void exchange_tensors(const World& world, Operation operation, const char* label,
                       const std::function<void(TensorCollectives&)>& body) {
@@ -17,8 +24,13 @@ void exchange_tensors(const World& world, Operation operation, const char* label
 
 }  // namespace
 
-ShardExchange::ShardExchange(World world, const Buckets& memory, const ShardMath& math, Precision compression)
-    : world_(std::move(world)), memory_(memory), math_(math), compression_(compression) {}
+ShardExchange::ShardExchange(World world, const Buckets& memory, const ShardMath& math,
+                             const DataParallelOptions& options)
+    : world_(std::move(world)),
+      memory_(memory),
+      math_(math),
+      compression_(options.compression),
+      overlaps_parameters_(options.overlap_parameters && world_.size() > 1) {}
 
 ShardExchange::~ShardExchange() {
   traffic_.abandon();
@@ -32,16 +44,24 @@ ShardExchange::MicroBatchPlan ShardExchange::begin_micro_batch(const Weighting& 
 void ShardExchange::reduce(size_t bucket, Reach reach, bool in_background) {
   const Operation operation = reach == Reach::EveryRank ? Operation::AllReduce : Operation::ReduceScatter;
   const BucketTraffic::Shipment shipment{memory_.buckets[bucket], bucket, operation, compression_};
-  in_background ? traffic_.send_in_background(world_, shipment) : BucketTraffic::send_now(world_, shipment);
+  if (bucket + 1 == memory_.buckets.size() && world_.size() > 1) {
+    last_shipment_.emplace(shipment);
+  } else {
+    in_background ? traffic_.send_in_background(world_, shipment) : BucketTraffic::send_now(world_, shipment);
+  }
 }
 
 StepTotals ShardExchange::finish_reductions(const StepTotals& own, Reach /*reach*/, std::vector<double>& counts) {
+  if (last_shipment_) BucketTraffic::announce(world_, *last_shipment_);
   StepTotals totals = math_.sum_totals(own, counts);
+  if (last_shipment_) BucketTraffic::send_now(world_, *last_shipment_);
+  last_shipment_.reset();
   traffic_.join();
   return totals;
 }
 
 void ShardExchange::abandon() noexcept {
+  last_shipment_.reset();
   traffic_.abandon();
 }
 
@@ -52,27 +72,35 @@ void ShardExchange::all_gather_gradients(const char* reader) {
   });
 }
 
-void ShardExchange::agree_on(const ShardUpdate& update, const std::function<void(Collectives&)>& then) const {
-  uint64_t own = update.fingerprint;
-  std::vector<int> dissenters;
+void ShardExchange::agree_on(const ShardUpdate& update, const std::function<void(Collectives&)>& then,
+                             const std::optional<Call>& next) const {
+  Consensus all{update.fingerprint};
   const auto work = [&](Group& group, const Call& call) {
-    group.checked_call(call, Buffer::of_bytes(&own, sizeof(own)), [&](Collectives& ranks) {
-      for (int rank = 1; rank < group.size(); ++rank) {
-        if (group.attached_value<uint64_t>(rank) != group.attached_value<uint64_t>(0)) dissenters.push_back(rank);
-      }
-      if (dissenters.empty()) then(ranks);
-    });
+    if (next) group.announce(*next);
+    group.checked_call(call, merging(all),
+                       [&](Collectives& ranks) { all.differs ? group.withdraw_announcement() : then(ranks); });
   };
-  Dispatch::run(world_, Plan{Call{.operation = Operation::Update, .label = Label("the optimizer's step")}, work});
-  if (!dissenters.empty()) {
-    fail("the optimizer's options, groups or cleared gradients on ", name_ranks(dissenters),
-         " differ from those on rank 0. Change them, the learning rate included, on every rank");
-  }
+  const World ranks = world_.labelled("the optimizer's step");
+  Dispatch::run(ranks, Plan{Call{.operation = Operation::Update}, work});
+  if (!all.differs) return;
+  const std::vector<uint64_t> fingerprints = ranks.all_gather(update.fingerprint);
+  std::vector<int> dissenters = all_ranks(ranks.size());
+  std::erase_if(dissenters, [&](int rank) { return fingerprints[rank] == fingerprints.front(); });
+  fail("the optimizer's options, groups or cleared gradients on ", name_ranks(dissenters),
+       " differ from those on rank 0. Change them, the learning rate included, on every rank");
 }
 
 /// The arithmetic runs between collectives, so an error in a rule is its rank's own, and no failure of the transport.
 void ShardExchange::update(const ShardUpdate& update, StepScale& scale) {
-  agree_on(update, [](Collectives& /*ranks*/) {});
+  const std::vector<size_t> buckets = buckets_to_gather(update);
+  // A program's own rule can throw on one rank, which would then never come.
+  std::optional<Call> next;
+  if (update.by_rule.empty() && !buckets.empty()) {
+    next = overlaps_parameters_ ? ParameterTraffic::call_for(buckets.front())
+                                : Call{.operation = Operation::AllGather, .label = Label(kUpdatedParameters)};
+    next->on_gpu = !world_.device().is_cpu();
+  }
+  agree_on(update, [](Collectives& /*ranks*/) {}, next);
   complete_shards("the optimizer's step");
   std::vector<at::Tensor> gathered = gather_on_owners(update.by_rule);
   {
@@ -88,13 +116,13 @@ void ShardExchange::update(const ShardUpdate& update, StepScale& scale) {
     }
     math_.update(update.fused, scale);
   }
-  all_gather_parameters(update);
+  all_gather_parameters(update, buckets);
 }
 
 /// For each shard with an owner, the whole gradient on that rank, and an empty tensor on the others.
 std::vector<at::Tensor> ShardExchange::gather_on_owners(const std::vector<RuleShard>& shards) const {
   std::vector<at::Tensor> gathered(shards.size());
-  if (std::ranges::none_of(shards, [](const RuleShard& shard) { return shard.owner.has_value(); })) return gathered;
+  if (!has_owners(shards)) return gathered;
   for (size_t i = 0; i < shards.size(); ++i) {
     const Slot& slot = memory_.slots[shards[i].slot];
     if (shards[i].owner)
@@ -110,22 +138,31 @@ std::vector<at::Tensor> ShardExchange::gather_on_owners(const std::vector<RuleSh
   return gathered;
 }
 
-void ShardExchange::all_gather_parameters(const ShardUpdate& update) const {
+/// From the model's start to its end, as forward tends to need them.
+std::vector<size_t> ShardExchange::buckets_to_gather(const ShardUpdate& update) const {
   std::set<size_t> buckets;
   for (const FusedShard& shard : update.fused) buckets.insert(memory_.slots[shard.slot].bucket);
-  exchange_tensors(world_, Operation::AllGather, "the updated parameters", [&](TensorCollectives& ranks) {
-    // Owners go first, or their buckets' all-gathers would bring the old values back.
-    for (const RuleShard& shard : update.by_rule) {
-      const Slot& slot = memory_.slots[shard.slot];
-      if (!shard.owner) {
-        buckets.insert(slot.bucket);
-      } else if (slot.length > 0) {
-        ranks.broadcast(slot.part_of(memory_.buckets[slot.bucket].parameters), *shard.owner);
+  for (const RuleShard& shard : update.by_rule) {
+    if (!shard.owner) buckets.insert(memory_.slots[shard.slot].bucket);
+  }
+  return {buckets.rbegin(), buckets.rend()};
+}
+
+void ShardExchange::all_gather_parameters(const ShardUpdate& update, const std::vector<size_t>& buckets) {
+  if (!overlaps_parameters_ || has_owners(update.by_rule)) {
+    exchange_tensors(world_, Operation::AllGather, kUpdatedParameters, [&](TensorCollectives& ranks) {
+      // Owners go first, or their buckets' all-gathers would bring the old values back.
+      for (const RuleShard& shard : update.by_rule) {
+        const Slot& slot = memory_.slots[shard.slot];
+        if (shard.owner && slot.length > 0)
+          ranks.broadcast(slot.part_of(memory_.buckets[slot.bucket].parameters), *shard.owner);
       }
-    }
-    for (const size_t index : buckets)
-      ranks.all_gather(memory_.buckets[index].parameters, memory_.buckets[index].shards);
-  });
+      if (overlaps_parameters_) return;
+      for (const size_t index : buckets)
+        ranks.all_gather(memory_.buckets[index].parameters, memory_.buckets[index].shards);
+    });
+  }
+  if (overlaps_parameters_ && !buckets.empty()) parameters_.send(world_, buckets);
 }
 
 }  // namespace lockstep::detail

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include <lockstep/distributed/route/bucket_traffic.h>
+#include <lockstep/distributed/route/parameter_traffic.h>
 #include <lockstep/distributed/route/shard_math.h>
 
 namespace lockstep::detail {
@@ -16,10 +18,10 @@ enum class Reach : uint8_t { Shards, EveryRank };
 /// Moves gradients and parameters between the ranks, with the World's collectives. Those serve CPU tensors over any
 /// back end, and GPU tensors over NCCL. A subclass can do better where it knows more, as SharedMemoryExchange does.
 ///
-/// All but `begin_micro_batch` and `abandon` are collectives.
+/// All but `begin_micro_batch`, `abandon` and `await_parameters` are collectives.
 class ShardExchange {
  public:
-  ShardExchange(World world, const Buckets& memory, const ShardMath& math, Precision compression);
+  ShardExchange(World world, const Buckets& memory, const ShardMath& math, const DataParallelOptions& options);
   ShardExchange(const ShardExchange&) = delete;
   ShardExchange& operator=(const ShardExchange&) = delete;
   virtual ~ShardExchange();
@@ -49,22 +51,31 @@ class ShardExchange {
   /// Updates each element on one rank, and gives the result to all.
   virtual void update(const ShardUpdate& update, StepScale& scale);
 
+  /// Makes what follows wait for the parameters that `update` has left travelling.
+  void await_parameters() { parameters_.join(); }
+
  protected:
   [[nodiscard]] const World& world() const { return world_; }
   [[nodiscard]] const Buckets& memory() const { return memory_; }
 
   /// Waits for all ranks, and runs `then` if they have the same fingerprint. Otherwise it throws on all of them.
-  void agree_on(const ShardUpdate& update, const std::function<void(Collectives&)>& then) const;
+  /// It is also the gate of the `next` call.
+  void agree_on(const ShardUpdate& update, const std::function<void(Collectives&)>& then,
+                const std::optional<Call>& next = {}) const;
 
  private:
   [[nodiscard]] std::vector<at::Tensor> gather_on_owners(const std::vector<RuleShard>& shards) const;
-  void all_gather_parameters(const ShardUpdate& update) const;
+  [[nodiscard]] std::vector<size_t> buckets_to_gather(const ShardUpdate& update) const;
+  void all_gather_parameters(const ShardUpdate& update, const std::vector<size_t>& buckets);
 
   World world_;
   const Buckets& memory_;
   const ShardMath& math_;
   Precision compression_;
+  bool overlaps_parameters_;
   BucketTraffic traffic_;
+  std::optional<BucketTraffic::Shipment> last_shipment_;  ///< It waits for the totals, which are its gate too.
+  ParameterTraffic parameters_{memory_};
 };
 
 }  // namespace lockstep::detail

@@ -1,7 +1,6 @@
 #include <lockstep/distributed/startup/job.h>
 
 #include <algorithm>
-#include <numeric>
 
 #include <ATen/ops/zeros.h>
 
@@ -25,9 +24,9 @@ std::atomic<c10::Device> process_device = c10::Device(c10::kCPU);
 
 Backend choose_host_backend(Backend wanted, const LaunchInfo& launch) {
   if (wanted == Backend::Auto || wanted == Backend::Nccl) {
-    return launch.launcher == Launcher::Mpirun && mpi_version() ? Backend::Mpi : Backend::Gloo;
+    return launch.hosted_ranks || (launch.launcher == Launcher::Mpirun && mpi_version()) ? Backend::Mpi : Backend::Gloo;
   }
-  if (wanted == Backend::Mpi && launch.size > 1 && launch.launcher != Launcher::Mpirun &&
+  if (wanted == Backend::Mpi && launch.size > 1 && !launch.hosted_ranks && launch.launcher != Launcher::Mpirun &&
       launch.launcher != Launcher::Srun) {
     fail("the mpi back end needs mpirun, but these ranks were started by ", to_string(launch.launcher),
          ". Start them with mpirun, or use --backend gloo");
@@ -35,23 +34,13 @@ Backend choose_host_backend(Backend wanted, const LaunchInfo& launch) {
   return wanted;
 }
 
-std::vector<int> all_ranks(int size) {
-  std::vector<int> ranks(size);
-  std::iota(ranks.begin(), ranks.end(), 0);
-  return ranks;
-}
-
 }  // namespace
 
-Job::Job()
-    : device_(process_device),
-      everyone_(std::make_shared<Group>(fabric_, all_ranks(1), fabric_->next_tag++)),
-      finished_(true) {}
+Job::Job() : device_(process_device), everyone_(std::make_shared<Group>(fabric_, all_ranks(1), 0)), finished_(true) {}
 
 Job::Job(const LaunchInfo& launch, const WorldOptions& options) : launch_(launch) {
-  const Seconds timeout = options.timeout;
-  if (!(timeout > Seconds(0))) fail("the timeout must be more than 0 seconds, not ", timeout.count());
-  options_.timeout = std::min(timeout, kLongestTimeout);
+  check_timeout(options.timeout);
+  options_.timeout = std::min(options.timeout, kLongestTimeout);
   options_.process = options.process;
   set_log_rank(launch.rank);
   prepare_process(launch, options);
@@ -59,8 +48,7 @@ Job::Job(const LaunchInfo& launch, const WorldOptions& options) : launch_(launch
   wake_if_frozen(std::nullopt);
   allow_mpi_finalize(false);
   meeting_.emplace(launch, options_.timeout);
-  // torchrun counts only the restarts that a node's own ranks caused.
-  launch_.attempt = std::ranges::max(meeting_->introductions(), {}, &Introduction::attempt).attempt;
+  launch_.attempt = meeting_->attempt();
   fabric_->rank = launch.rank;
   fabric_->node_of_rank = meeting_->layout().node_of_rank;
   if (launch.size > 1) {
@@ -70,8 +58,8 @@ Job::Job(const LaunchInfo& launch, const WorldOptions& options) : launch_(launch
   }
 }
 
-Job::~Job() {
-  if (finished_ || health().failed()) return;
+void Job::end() noexcept {
+  if (finished_ || health().failed()) return executor_.run([] {});
   try {
     if (std::uncaught_exceptions() > exceptions_at_start_ || !everyone_) {
       fail_with(std::make_exception_ptr(Error("its World was destroyed by an exception")));
@@ -89,15 +77,23 @@ void Job::connect(const WorldOptions& options) {
   const bool uses_nccl = !device_.is_cpu() && (options.backend == Backend::Auto || options.backend == Backend::Nccl);
   options_.backend = uses_nccl ? Backend::Nccl : host_backend;
   options_.shared_memory = options.shared_memory;
+  fabric_->rank_ordered = options_.rank_ordered = options.rank_ordered;
   set_seed(options.seed);
   check_options_agree();
-  if (uses_nccl) check_gpus_differ(meeting_->all_gather(gpu_platform()->identity(device_.index())));
+  if (uses_nccl) {
+    meeting_->decide(gpu_platform()->identity(device_.index()), [](const std::vector<std::string>& identities) {
+      check_gpus_differ(identities);
+      return "";
+    });
+  }
 
   process_device = device_;
   fabric_->has_own_core = set_up_process(launch_, *meeting_, device_, options) > 0.999;
+  if (device_.is_cpu() && fabric_->has_own_core) executor_.share_core();
   fabric_->shared_memory = options.shared_memory;
   if (host_backend == Backend::Mpi) {
-    fabric_->link = make_mpi_link(fabric_->health, launch_.rank, launch_.size);
+    fabric_->link = make_mpi_link(fabric_->health, meeting_->mpi_ranks());
+    if (!fabric_->link->allows_own_thread()) executor_.forgo_own_thread();
   } else if (launch_.size > 1) {
     fabric_->link = make_gloo_link(fabric_->health, *with_prefix(*meeting_->store(), "gloo"), launch_.rank,
                                    launch_.size, meeting_->own_address(), options_.timeout);
@@ -112,7 +108,8 @@ void Job::connect(const WorldOptions& options) {
   // There is no group to check a call yet, but the watchdog must time this wait too.
   const auto members = std::make_shared<const std::vector<int>>(all_ranks(launch_.size));
   health().enter({.label = Label("start-up")}, members);
-  everyone_ = std::make_shared<Group>(fabric_, *members, fabric_->next_tag++);
+  everyone_ = std::make_shared<Group>(fabric_, *members, 0);
+  fabric_->next_tag = Fabric::kTagsOfGroup;
   health().leave();
   if (uses_nccl) try_nccl();
 }
@@ -130,13 +127,14 @@ void Job::try_nccl() {
 }
 
 void Job::check_options_agree() {
-  const std::vector<std::string> settings = meeting_->all_gather(
-      concat("device ", c10::DeviceTypeName(device_.type(), true), ", back end ", to_string(options_.backend),
-             ", shared memory ", options_.shared_memory ? "on" : "off", ", seed ", options_.seed));
-  if (std::ranges::count(settings, settings.front()) == std::ssize(settings)) return;
-  const std::string text =
-      "the ranks were started with different options:" + list_by_rank(all_ranks(launch_.size), settings);
-  throw JobError(health().raise({Alarm::Kind::Mismatch, launch_.rank, text}).message);
+  const std::string own = concat("device ", c10::DeviceTypeName(device_.type(), true), ", back end ",
+                                 to_string(options_.backend), ", shared memory ", options_.shared_memory ? "on" : "off",
+                                 ", seed ", options_.seed, options_.rank_ordered ? ", rank-ordered" : "");
+  const std::string difference = meeting_->decide(own, [&](const std::vector<std::string>& settings) {
+    if (std::ranges::count(settings, own) == std::ssize(settings)) return std::string();
+    return "the ranks were started with different options:" + list_by_rank(all_ranks(launch_.size), settings);
+  });
+  if (!difference.empty()) throw JobError(health().raise({Alarm::Kind::Mismatch, launch_.rank, difference}).message);
 }
 
 void Job::set_seed(uint64_t seed) {
@@ -160,6 +158,8 @@ void Job::finish(const std::function<void()>& before_parting) {
   }
   health().check();
   health().close();
+  if (fabric_->link) fabric_->link->close();
+  meeting_->close();
   allow_mpi_finalize(true);
 }
 
@@ -174,6 +174,20 @@ Failure Job::fail_with(const std::exception_ptr& exception) {
   Failure failure = health().raise(alarm);
   if (fabric_->nccl) fabric_->nccl->close();
   return failure;
+}
+
+std::shared_ptr<Job> start_job(const LaunchInfo& launch, const WorldOptions& options) {
+  auto job = std::make_shared<Job>(launch, options);
+  try {
+    job->connect(options);
+  } catch (...) {
+    throw JobError(job->fail_with(std::current_exception()).message);
+  }
+  return job;
+}
+
+void check_timeout(Seconds timeout) {
+  if (!(timeout > Seconds(0))) fail("the timeout must be more than 0 seconds, not ", timeout.count());
 }
 
 }  // namespace lockstep::detail

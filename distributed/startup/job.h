@@ -29,7 +29,7 @@ class Job {
   Job& operator=(const Job&) = delete;
 
   /// Calls `finish`, or fails the job if an exception is unwinding the stack.
-  ~Job();
+  ~Job() { end(); }
 
   /// Chooses the device, sets up the process, and starts the back end. A collective.
   void connect(const WorldOptions& options);
@@ -37,6 +37,9 @@ class Job {
   /// Waits for all ranks to get here. Throws if any is still calling collectives. In a job of several ranks,
   /// `before_parting` runs while the watchdog still does.
   void finish(const std::function<void()>& before_parting = [] {});
+
+  /// What the destructor does, for when that would be too late.
+  void end() noexcept;
 
   /// Tells all ranks that this one failed with `exception`, and returns the cause that they agree on.
   Failure fail_with(const std::exception_ptr& exception);
@@ -64,5 +67,10 @@ class Job {
   int exceptions_at_start_ = std::uncaught_exceptions();
   Executor executor_;  ///< Last, so that its thread ends while the watchdog can still interrupt it.
 };
+
+/// A job that has met and connected. A collective.
+std::shared_ptr<Job> start_job(const LaunchInfo& launch, const WorldOptions& options);
+
+void check_timeout(Seconds timeout);
 
 }  // namespace lockstep::detail

@@ -113,8 +113,8 @@ void default_master_from_slurm(const Environment& environment, LaunchInfo& info)
 }  // namespace
 
 std::string_view to_string(Launcher launcher) {
-  return std::array{"none", "lockstep launch", "torchrun", "mpirun", "srun", "environment variables"}.at(
-      static_cast<size_t>(launcher));
+  return std::array{"none", "lockstep launch", "torchrun", "mpirun", "srun", "environment variables", "an MPI program"}
+      .at(static_cast<size_t>(launcher));
 }
 
 LaunchInfo detect_launch(const Environment& environment) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -9,7 +10,9 @@
 
 namespace lockstep::detail {
 
-enum class Launcher : uint8_t { None, Lockstep, Torchrun, Mpirun, Srun, Variables };
+struct MpiRanks;
+
+enum class Launcher : uint8_t { None, Lockstep, Torchrun, Mpirun, Srun, Variables, Host };
 
 std::string_view to_string(Launcher launcher);
 
@@ -21,8 +24,9 @@ struct LaunchInfo {
   std::string master_address;  ///< Empty when alone, and optional under `mpirun`.
   int master_port = 0;
   bool launcher_serves_store = false;
-  std::string job_id;  ///< The same in each attempt at one job.
-  int attempt = 0;     ///< How many times the launcher has restarted the job.
+  std::string job_id;                      ///< The same in each attempt at one job.
+  int attempt = 0;                         ///< How many times the launcher has restarted the job.
+  std::shared_ptr<MpiRanks> hosted_ranks;  ///< Those that a host program has handed over.
 };
 
 /// Reads the launcher's variables. Of nested launchers, the innermost counts. Throws, naming the variables, if they

@@ -3,7 +3,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <random>
+#include <thread>
 
 #include <nlohmann/json.hpp>
 
@@ -18,8 +20,6 @@
 namespace lockstep::detail {
 
 using nlohmann::json;
-
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Introduction, node, machine, cpus, version, attempt)
 
 /// Where rank 0 listens. The token tells this job's ranks from whatever else connects to, or listens on, that port.
 struct Meeting::Invitation {
@@ -46,39 +46,115 @@ std::string node_identity() {
   return concat(machine_identity(), ' ', network.st_ino, ' ', process_variable("LOCKSTEP_NODE").value_or(""));
 }
 
+/// What each rank says of itself when the job starts.
+struct Introduction {
+  std::string node;     ///< Equal exactly for ranks that can share memory and loopback.
+  std::string machine;  ///< Equal for nodes that share cores too.
+  CpusByCore cpus;
+  std::string version;
+  int attempt = 0;
+
+  NLOHMANN_DEFINE_TYPE_INTRUSIVE(Introduction, node, machine, cpus, version, attempt)
+};
+
+/// Each rank learns the details only of those on its own machine.
+std::vector<std::string> answer_introductions(const std::vector<std::string>& texts) {
+  std::vector<std::string> nodes;
+  std::vector<std::string> machines;
+  std::map<std::string, std::map<int, CpusByCore>> cpus;
+  int attempt = 0;
+  for (const std::string& text : texts) {
+    const json said = json::parse(text);
+    const auto rank = static_cast<int>(nodes.size());
+    if (const std::string its_version = said.at("version"); its_version != version())
+      fail("rank ", rank, " runs Lockstep ", its_version, ", but rank 0 runs ", version(),
+           ". Start the same build everywhere");
+    const auto introduction = said.get<Introduction>();
+    nodes.push_back(introduction.node);
+    machines.push_back(introduction.machine);
+    cpus[introduction.machine][rank] = introduction.cpus;
+    attempt = std::max(attempt, introduction.attempt);
+  }
+  const json node_of_rank = Layout(nodes).node_of_rank;
+  std::map<std::string, std::string> answers;
+  for (const auto& [machine, its_cpus] : cpus)
+    answers[machine] = json_text({{"nodes", node_of_rank}, {"cpus", its_cpus}, {"attempt", attempt}});
+  for (std::string& machine : machines) machine = answers.at(machine);
+  return machines;
+}
+
 }  // namespace
 
 Meeting::Meeting(LaunchInfo launch, Seconds timeout)
-    : launch_(std::move(launch)), timeout_(timeout), rank_zero_address_(kLoopback), own_address_(kLoopback) {
+    : launch_(std::move(launch)),
+      timeout_(timeout),
+      mpi_ranks_(launch_.hosted_ranks),
+      rank_zero_address_(kLoopback),
+      own_address_(kLoopback) {
   if (launch_.size > 1) open_rendezvous();
-  const Introduction own{node_identity(), machine_identity(), cpus_by_core(), std::string(version()), launch_.attempt};
-  const std::vector<std::string> texts = all_gather(json_text(own));
-  const std::string first_version = json::parse(texts.front()).at("version");
-  for (const std::string& text : texts) {
-    const json introduction = json::parse(text);
-    if (const std::string its_version = introduction.at("version"); its_version != first_version) {
-      fail("rank ", introductions_.size(), " runs Lockstep ", its_version, ", but rank 0 runs ", first_version,
-           ". Start the same build everywhere");
-    }
-    introductions_.push_back(introduction);
-  }
+  introduce();
   if (launch_.size > 1) connect_ranks();
 }
 
-Layout Meeting::layout() const {
-  std::vector<std::string> nodes;
-  nodes.reserve(introductions_.size());
-  for (const Introduction& introduction : introductions_) nodes.push_back(introduction.node);
-  return Layout(nodes);
+void Meeting::introduce() {
+  const Introduction own{node_identity(), machine_identity(), cpus_by_core(), std::string(version()), launch_.attempt};
+  const json answer = json::parse(consult(json_text(own), answer_introductions));
+  layout_ = Layout(answer.at("nodes").get<std::vector<int>>());
+  answer.at("cpus").get_to(cpus_on_machine_);
+  attempt_ = answer.at("attempt");
 }
 
-std::vector<std::string> Meeting::all_gather(const std::string& message) {
-  return rendezvous_ ? rendezvous_->all_gather(message, timeout_) : std::vector{message};
+/// A reply's first letter says whether it is the judge's error.
+std::string Meeting::consult(const std::string& message, const Rendezvous::Judge& judge) {
+  if (!rendezvous_) return judge({message}).front();
+  const auto marking = [&](const std::vector<std::string>& messages) {
+    try {
+      std::vector<std::string> replies = judge(messages);
+      for (std::string& reply : replies) reply.insert(0, "+");
+      return replies;
+    } catch (const Error& error) {
+      return std::vector(messages.size(), concat('-', error.what()));
+    }
+  };
+  const std::string reply = rendezvous_->consult(message, marking, timeout_);
+  if (reply.starts_with('+')) return reply.substr(1);
+  if (launch_.rank == 0) std::this_thread::sleep_for(Seconds(0.3));  // The others have yet to read it from our store.
+  fail(reply.substr(1));
+}
+
+std::string Meeting::decide(const std::string& message,
+                            const std::function<std::string(const std::vector<std::string>&)>& judge) {
+  return consult(message, [&](const std::vector<std::string>& all) { return std::vector(all.size(), judge(all)); });
+}
+
+std::string Meeting::broadcast(const std::string& message) {
+  return decide(launch_.rank == 0 ? message : "", [](const std::vector<std::string>& all) { return all.front(); });
+}
+
+std::vector<int> Meeting::gather_in_node(int number) {
+  return json::parse(consult(concat(number), [&](const std::vector<std::string>& numbers) {
+    std::vector<std::string> replies(numbers.size());
+    for (const std::vector<int>& ranks : layout_.ranks_of_node) {
+      json of_node = json::array();
+      for (const int rank : ranks) of_node.push_back(json::parse(numbers[rank]));
+      for (const int rank : ranks) replies[rank] = json_text(of_node);
+    }
+    return replies;
+  }));
+}
+
+const std::shared_ptr<MpiRanks>& Meeting::mpi_ranks() {
+  if (!mpi_ranks_) mpi_ranks_ = launched_mpi_ranks(launch_.rank, launch_.size, timeout_);
+  return mpi_ranks_;
+}
+
+void Meeting::close() {
+  if (mpi_ranks_) release_mpi_ranks(*mpi_ranks_);
 }
 
 void Meeting::open_rendezvous() {
-  if (launch_.launcher == Launcher::Mpirun && (mpi_version() || launch_.master_port == 0)) {
-    rendezvous_ = make_mpi_rendezvous(launch_.rank, launch_.size);
+  if (mpi_ranks_ || (launch_.launcher == Launcher::Mpirun && (mpi_version() || launch_.master_port == 0))) {
+    rendezvous_ = make_mpi_rendezvous(mpi_ranks());
     return;
   }
   if (launch_.launcher == Launcher::Srun && launch_.rank == 0 && process_variable("SLURM_PTY_PORT") &&
@@ -110,7 +186,7 @@ void Meeting::connect_ranks() {
     invitation = {.port = local_port(listener), .token = concat(std::hex, random(), random())};
     for (const Interface& interface : network_interfaces()) invitation.addresses.push_back(interface.address);
   }
-  json::parse(all_gather(json_text(invitation)).front()).get_to(invitation);
+  json::parse(broadcast(json_text(invitation))).get_to(invitation);
 
   if (launch_.rank == 0) {
     accept_ranks(listener, invitation);
@@ -118,7 +194,7 @@ void Meeting::connect_ranks() {
     call_rank_zero(invitation);
   }
   // Rank 0's node reached it over loopback. It has to offer the address at which the other nodes arrived.
-  const std::string address_of_rank_zero = all_gather(own_address_).front();
+  const std::string address_of_rank_zero = broadcast(own_address_);
   if (beside_rank_zero(launch_.rank)) own_address_ = address_of_rank_zero;
 }
 
@@ -161,13 +237,14 @@ void Meeting::call_rank_zero(const Invitation& invitation) {
     return;
   }
   fail("cannot reach rank 0 at ", join(candidates, " or "), ", port ", invitation.port, ": ", reason,
-       ". Set MASTER_ADDR to an address of its node that this one can reach");
+       launch_.hosted_ranks ? ". Ranks need to reach each other over TCP, so check for a firewall"
+                            : ". Set MASTER_ADDR to an address of its node that this one can reach");
 }
 
 std::shared_ptr<Store> Meeting::store() {
   if (!store_) {
     Descriptor listener = launch_.rank == 0 ? listen_on(0, is_loopback(own_address_)) : Descriptor();
-    const auto port = parse_integer(all_gather(listener ? concat(local_port(listener)) : "").front());
+    const auto port = parse_integer(broadcast(listener ? concat(local_port(listener)) : ""));
     store_ = open_store(rank_zero_address_, static_cast<int>(port.value_or(0)), std::move(listener), timeout_);
   }
   return store_;

@@ -12,22 +12,20 @@
 
 namespace lockstep::detail {
 
-/// What each rank says of itself when the job starts.
-struct Introduction {
-  std::string node;                      ///< Equal exactly for ranks that can share memory and loopback.
-  std::string machine;                   ///< Equal for nodes that share cores too, as containers do.
-  std::map<int, std::vector<int>> cpus;  ///< By core.
-  std::string version;
-  int attempt = 0;
-};
+using CpusByCore = std::map<int, std::vector<int>>;
 
 /// The first contact between the ranks of a job: who is where, and how to reach rank 0. Making one is a collective.
 class Meeting {
  public:
   Meeting(LaunchInfo launch, Seconds timeout);
 
-  [[nodiscard]] const std::vector<Introduction>& introductions() const { return introductions_; }
-  [[nodiscard]] Layout layout() const;
+  [[nodiscard]] const Layout& layout() const { return layout_; }
+
+  /// By rank, for those that share this one's cores. Containers do, although they are separate nodes.
+  [[nodiscard]] const std::map<int, CpusByCore>& cpus_on_machine() const { return cpus_on_machine_; }
+
+  /// The most restarts that any rank knows of. torchrun counts only those that a node's own ranks caused.
+  [[nodiscard]] int attempt() const { return attempt_; }
 
   /// The connections between rank 0 and each other rank, for the watchdog. Call it once.
   std::vector<Channel> take_channels() { return std::move(channels_); }
@@ -35,7 +33,18 @@ class Meeting {
   /// The address at which the other ranks can reach this one.
   [[nodiscard]] const std::string& own_address() const { return own_address_; }
 
-  std::vector<std::string> all_gather(const std::string& message);
+  /// Gives all ranks what `judge` makes of their messages on rank 0. If that throws, all do.
+  std::string decide(const std::string& message,
+                     const std::function<std::string(const std::vector<std::string>&)>& judge);
+
+  /// The numbers of this node's ranks, in their order.
+  std::vector<int> gather_in_node(int number);
+
+  /// It may start MPI, and is then a collective.
+  const std::shared_ptr<MpiRanks>& mpi_ranks();
+
+  /// For the good end of the job.
+  void close();
 
   /// A store for this job's Gloo and NCCL. Under `mpirun` there is none yet, so this is a collective.
   std::shared_ptr<Store> store();
@@ -44,17 +53,23 @@ class Meeting {
   struct Invitation;
 
   void open_rendezvous();
+  void introduce();
+  std::string consult(const std::string& message, const Rendezvous::Judge& judge);
+  std::string broadcast(const std::string& message);
   void connect_ranks();
   void accept_ranks(const Descriptor& listener, const Invitation& invitation);
   void call_rank_zero(const Invitation& invitation);
   [[nodiscard]] bool on_one_node() const { return layout().node_count() == 1; }
-  [[nodiscard]] bool beside_rank_zero(int rank) const { return introductions_[rank].node == introductions_[0].node; }
+  [[nodiscard]] bool beside_rank_zero(int rank) const { return layout_.node_of_rank[rank] == 0; }
 
   LaunchInfo launch_;
   Seconds timeout_;
   std::shared_ptr<Store> store_;
   std::unique_ptr<Rendezvous> rendezvous_;
-  std::vector<Introduction> introductions_;
+  std::shared_ptr<MpiRanks> mpi_ranks_;
+  Layout layout_{std::vector{0}};
+  std::map<int, CpusByCore> cpus_on_machine_;
+  int attempt_ = 0;
   std::vector<Channel> channels_;
   std::string rank_zero_address_;
   std::string own_address_;

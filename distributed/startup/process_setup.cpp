@@ -65,16 +65,6 @@ void remove_openmp_file() {
   shm_unlink(concat("/__KMP_REGISTERED_LIB_", getpid(), '_', getuid()).c_str());
 }
 
-/// That of each rank's GPU, or none on CPUs. A collective.
-std::vector<int> numa_nodes_of(Meeting& meeting, c10::Device device) {
-  std::vector<int> nodes;
-  if (device.is_cpu()) return nodes;
-  for (const std::string& node : meeting.all_gather(concat(gpu_platform()->numa_node(device.index())))) {
-    nodes.push_back(static_cast<int>(parse_integer(node).value_or(-1)));
-  }
-  return nodes;
-}
-
 }  // namespace
 
 void prepare_process(const LaunchInfo& launch, const WorldOptions& options) {
@@ -92,7 +82,8 @@ void prepare_process(const LaunchInfo& launch, const WorldOptions& options) {
 
 double set_up_process(const LaunchInfo& launch, Meeting& meeting, c10::Device device, const WorldOptions& options) {
   const ProcessSetup& wanted = options.process;
-  const std::vector<int> numa_nodes = numa_nodes_of(meeting, device);
+  const std::vector<int> numa_nodes =
+      device.is_cpu() ? std::vector<int>() : meeting.gather_in_node(gpu_platform()->numa_node(device.index()));
   const CoresByRank cores = wanted.set_threads ? bind_near_gpus(launch, meeting, numa_nodes) : cores_at_start(meeting);
   use_device(device);
   configure_cuda_libraries(options);

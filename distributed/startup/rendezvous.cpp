@@ -38,22 +38,26 @@ class StoreRendezvous final : public Rendezvous {
   StoreRendezvous(std::shared_ptr<Store> store, int rank, int size)
       : store_(std::move(store)), rank_(rank), size_(size) {}
 
-  std::vector<std::string> all_gather(const std::string& message, Seconds timeout) override {
-    std::vector<std::string> keys;
-    keys.reserve(size_);
-    for (int rank = 0; rank < size_; ++rank) keys.push_back(concat("round ", round_, '/', rank));
+  std::string consult(const std::string& message, const Judge& judge, Seconds timeout) override {
     ++round_;
-
     try {
-      if (store_->keys->add(keys[rank_] + "/claims", 1) > 1) {
+      if (store_->keys->add(key_of(rank_) + "/claims", 1) > 1) {
         give_up(concat("two processes claim to be rank ", rank_,
                        ". Give each node its own node rank, and each job its own port"));
       }
-      store_->keys->set(keys[rank_], message);
+      store_->keys->set(key_of(rank_), message);
+      if (rank_ != 0) {
+        wait_for({key_of(rank_) + "/reply"}, timeout);
+        return store_->keys->get_to_str(key_of(rank_) + "/reply");
+      }
+      std::vector<std::string> keys(size_);
+      for (int rank = 0; rank < size_; ++rank) keys[rank] = key_of(rank);
       wait_for(keys, timeout);
       std::vector<std::string> messages;
       for (const auto& bytes : store_->keys->multiGet(keys)) messages.emplace_back(bytes.begin(), bytes.end());
-      return messages;
+      const std::vector<std::string> replies = judge(messages);
+      for (int rank = 1; rank < size_; ++rank) store_->keys->set(keys[rank] + "/reply", replies[rank]);
+      return replies.front();
     } catch (const c10::Error& error) {
       fail("lost the connection to rank 0 while the job was starting: ", error.what_without_backtrace());
     }
@@ -61,6 +65,8 @@ class StoreRendezvous final : public Rendezvous {
 
  private:
   static constexpr const char* kFailureKey = "failure";
+
+  [[nodiscard]] std::string key_of(int rank) const { return concat("round ", round_, '/', rank); }
 
   /// Tells the other waiting ranks why, and gives them time to read it before the store goes.
   [[noreturn]] void give_up(const std::string& reason) const {
@@ -78,15 +84,17 @@ class StoreRendezvous final : public Rendezvous {
     if (poll_until(have_arrived, timeout)) return;
     std::vector<int> missing;
     for (int rank = 0; rank < size_; ++rank) {
-      if (!store_->keys->check({keys[rank]})) missing.push_back(rank);
+      if (!store_->keys->check({key_of(rank)})) missing.push_back(rank);
     }
     if (!missing.empty()) give_up(did_not_join(missing, size_, timeout));
+    // The last rank has only just come, or rank 0 has frozen since it did.
+    if (!poll_until(have_arrived, Seconds(2))) give_up(did_not_join({0}, size_, timeout));
   }
 
   std::shared_ptr<Store> store_;
   int rank_;
   int size_;
-  int round_ = 0;
+  int round_ = -1;
 };
 
 }  // namespace

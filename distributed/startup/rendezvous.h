@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -17,8 +18,12 @@ class Rendezvous {
  public:
   virtual ~Rendezvous() = default;
 
-  /// Every rank's message, in rank order. Throws after `timeout`.
-  virtual std::vector<std::string> all_gather(const std::string& message, Seconds timeout) = 0;
+  /// From every rank's message to every rank's reply, both in rank order.
+  using Judge = std::function<std::vector<std::string>(const std::vector<std::string>& messages)>;
+
+  /// Returns this rank's reply. Only rank 0 hears the messages and runs `judge`, so that the work is linear in the
+  /// ranks. Throws after `timeout`.
+  virtual std::string consult(const std::string& message, const Judge& judge, Seconds timeout) = 0;
 };
 
 /// Connects to the TCPStore at `host` and `port`. Given a `listener` on that port, this process also serves it.

@@ -17,11 +17,9 @@ namespace {
 
 /// Those of the ranks on this one's machine, its own first.
 CoresByRank cores_on_machine(const LaunchInfo& launch, const Meeting& meeting, const CoresByRank& cores) {
-  const std::vector<Introduction>& introductions = meeting.introductions();
   CoresByRank on_machine{cores[launch.rank]};
-  for (int rank = 0; rank < launch.size; ++rank) {
-    if (rank != launch.rank && introductions[rank].machine == introductions[launch.rank].machine)
-      on_machine.push_back(cores[rank]);
+  for (const int rank : std::views::keys(meeting.cpus_on_machine())) {
+    if (rank != launch.rank) on_machine.push_back(cores[rank]);
   }
   return on_machine;
 }
@@ -35,10 +33,10 @@ std::optional<double> own_quota(const LaunchInfo& launch, const Meeting& meeting
 }  // namespace
 
 CoresByRank cores_at_start(const Meeting& meeting) {
-  CoresByRank cores;
-  for (const Introduction& introduction : meeting.introductions()) {
-    const auto own = std::views::keys(introduction.cpus);
-    cores.emplace_back(own.begin(), own.end());
+  CoresByRank cores(meeting.layout().node_of_rank.size());
+  for (const auto& [rank, cpus] : meeting.cpus_on_machine()) {
+    const auto own = std::views::keys(cpus);
+    cores[rank].assign(own.begin(), own.end());
   }
   return cores;
 }
@@ -50,20 +48,16 @@ CoresByRank bind_near_gpus(const LaunchInfo& launch, const Meeting& meeting, con
   }
   const std::vector<int> neighbours = meeting.layout().neighbours_of(launch.rank);
   std::map<int, std::vector<int>> cpus_of_core;
-  std::vector<int> gpu_nodes;
-  for (const int rank : neighbours) {
-    cpus_of_core.merge(std::map(meeting.introductions()[rank].cpus));
-    gpu_nodes.push_back(numa_nodes[rank]);
-  }
+  for (const int rank : neighbours) cpus_of_core.merge(CpusByCore(meeting.cpus_on_machine().at(rank)));
   std::map<int, int> node_of_core;
-  for (const int node : std::set(gpu_nodes.begin(), gpu_nodes.end())) {
+  for (const int node : std::set(numa_nodes.begin(), numa_nodes.end())) {
     for (const auto& [core, cpus] : cpus_of_core) {
       std::error_code unknown;
       if (std::filesystem::exists(concat("/sys/devices/system/cpu/cpu", core, "/node", node), unknown))
         node_of_core[core] = node;
     }
   }
-  const CoresByRank shares = cores_near_gpus(node_of_core, gpu_nodes);
+  const CoresByRank shares = cores_near_gpus(node_of_core, numa_nodes);
   if (shares.empty()) return cores;
   // Where the GPUs crowd on few nodes, the cores that would stay idle are worth more than being near.
   for (size_t local_rank = 0; local_rank < shares.size(); ++local_rank) {

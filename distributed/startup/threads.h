@@ -8,13 +8,13 @@
 
 namespace lockstep::detail {
 
-/// The cores that each rank of the job may use.
+/// The cores that each rank of the job may use. Those of other machines have none here.
 using CoresByRank = std::vector<std::vector<int>>;
 
 CoresByRank cores_at_start(const Meeting& meeting);
 
 /// If `lockstep launch` has bound the ranks, divides its cores again, so that each rank runs beside its GPU.
-/// `numa_nodes` has that of each rank's GPU, and is empty on CPUs.
+/// `numa_nodes` has that of the GPU of each of this node's ranks, and is empty on CPUs.
 CoresByRank bind_near_gpus(const LaunchInfo& launch, const Meeting& meeting, const std::vector<int>& numa_nodes);
 
 /// How many cores this rank has to itself, which need be no whole number.

@@ -86,6 +86,7 @@ Reach Reducer::reach_needed() const {
 }
 
 void Reducer::begin_micro_batch(const MicroBatch& micro_batch, std::vector<at::Tensor>& trained) {
+  await_parameters();
   stage_ == Stage::Accumulating ? forget_cleared_gradients() : discard();
   const bool is_whole_step = std::exchange(stage_, Stage::Accumulating) == Stage::Empty && micro_batch.is_last;
   reach_ = reach_needed();
@@ -194,6 +195,7 @@ DeviceScalar Reducer::clip(double max_norm) {
 
 void Reducer::update_shards(const ShardUpdate& update) {
   const c10::NoGradGuard no_grad;
+  await_parameters();
   replicas_.excuse([&] {
     // Autograd then refuses a graph that saved the old values. It comes first, so that the replicas are compared if a
     // rule throws half way.

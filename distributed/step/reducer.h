@@ -61,6 +61,7 @@ class Reducer final : private GradientCollector::Listener {
   void finish_step(const DeviceScalar& is_finite);
 
   void discard();
+  void await_parameters() { route_.exchange->await_parameters(); }
 
   /// Collectives, for after `reduce_step`. The squares are those of the sums in the buckets.
   void make_whole(const char* reader);

@@ -5,20 +5,46 @@
 
 #include <ATen/ops/stack.h>
 
+#include <lockstep/distributed/collectives/agreement.h>
 #include <lockstep/distributed/collectives/dispatch.h>
 
 namespace lockstep::detail {
 namespace {
 
-/// One all-reduce for both.
+/// What travels with the call when the counts are too many to.
+struct Digest {
+  double first, second;
+  Consensus counts;  ///< Of their hash.
+
+  void take_in(const Digest& higher) {
+    first += higher.first;
+    second += higher.second;
+    counts.take_in(higher.counts);
+  }
+};
+
+/// One exchange for both, unless the counts are many and differ between the ranks.
 std::pair<double, double> sum_with_counts(const World& world, std::pair<double, double> numbers,
                                           std::vector<double>& counts) {
   const size_t first = counts.size();
   counts.insert(counts.end(), {numbers.first, numbers.second});
   const Buffer buffer{reinterpret_cast<std::byte*>(counts.data()), std::ssize(counts), at::kDouble};
-  const Call call = Call{.operation = Operation::AllReduce, .label = Label("the end of backward")}.on(
-      buffer.type, std::array{buffer.count});
-  Dispatch::run(world, Plan{call, [&](Group& group, const Call& checked) { group.all_reduce(checked, buffer); }});
+  const auto work = [&](Group& group, const Call& call) {
+    if (buffer.bytes() <= Attachment::kMostBytes) return group.all_reduce(call, buffer);
+    const std::string_view bytes(reinterpret_cast<const char*>(counts.data()), first * sizeof(double));
+    Digest digest{numbers.first, numbers.second, {std::hash<std::string_view>()(bytes)}};
+    group.checked_call(call, merging(digest), [&](Collectives& ranks) {
+      if (digest.counts.differs) {
+        ranks.all_reduce(buffer, {});
+      } else {
+        for (double& count : counts) count *= group.size();
+      }
+      counts[first] = digest.first;
+      counts[first + 1] = digest.second;
+    });
+  };
+  const Call call{.operation = Operation::AllReduce, .label = Label("the end of backward")};
+  Dispatch::run(world, Plan{call.on(buffer.type, std::array{buffer.count}), work});
   numbers = {counts[first], counts[first + 1]};
   counts.resize(first);
   return numbers;

@@ -92,7 +92,7 @@ void end_with(const char* name, const std::optional<std::string>& mark) {
 }  // namespace
 
 void end_with_launcher(const LaunchInfo& launch) {
-  if (launch.launcher == Launcher::None) return;
+  if (launch.launcher == Launcher::None || launch.launcher == Launcher::Host) return;
   static std::once_flag once;
   // One may have started the other, or `lockstep launch`, on each node.
   std::call_once(once, [] {

@@ -208,8 +208,10 @@ class Watchdog::Loop {
   [[nodiscard]] RankStatus own_status() const {
     const Activity activity = health_->activity();
     if (!activity.members) return {.state = State::Running};
+    const State state = activity.waiting ? State::Waiting : State::Running;
+    if (activity.call.operation >= Operation::Send) return {state, activity.call.describe()};
     const bool in_subgroup = activity.members->size() < node_of_rank_.size();
-    return {.state = activity.waiting ? State::Waiting : State::Running,
+    return {.state = state,
             .collective = concat(activity.call.describe(), " (collective ", activity.call.sequence,
                                  in_subgroup ? " of the group of " + name_ranks(*activity.members) : "", ')')};
   }

@@ -195,5 +195,19 @@ TEST(RanksModels, ABatchNormGivenOneRowNamesTheWaysOut) {
   EXPECT_TRUE(throws([&] { trainer.run(std::vector<Batch>{{row, row}}); }, advice));
 }
 
+TEST(RanksUnusedParameters, OneThatNoRankUsedHasOnlyItsOwnGradientLater) {
+  for (const int64_t idle : {0, 1}) {
+    DataParallel model(world(), module_of({{"first", at::zeros({2048})}, {"second", at::zeros({2048})}}));
+    SGD optimizer(model, {.lr = 1});
+    const std::vector<at::Tensor> weights = model.parameters();
+    model.backward(weights[1 - idle].sum(), 1);
+    optimizer.step();
+    optimizer.zero_grad();
+    model.backward(weights[world().rank() == 0 ? idle : 1 - idle].sum(), 1);
+    optimizer.step();
+    EXPECT_TRUE(close(weights[idle], at::full({2048}, -1.0 / world().size()), 1e-6));
+  }
+}
+
 }  // namespace
 }  // namespace lockstep::testing

@@ -11,7 +11,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include <lockstep/core/file.h>
-#include <lockstep/distributed/collectives/group.h>
+#include <lockstep/distributed/collectives/gate.h>
 
 #include "support/testing.h"
 
@@ -23,7 +23,7 @@ using enum ReduceOp;
 constexpr std::array kTypes{at::kFloat, at::kDouble, at::kHalf, at::kBFloat16, at::kLong,
                             at::kInt,   at::kShort,  at::kChar, at::kByte};
 
-constexpr int64_t kAttached = detail::Group::kAttachmentBytes;
+constexpr int64_t kAttached = detail::Attachment::kMostBytes;
 
 /// Lengths on both sides of what travels with a call, of one part, and of a shared-memory slot.
 constexpr std::array<int64_t, 7> kLengths{0, 1, kAttached / 4, kAttached / 4 + 1, 1025, 65537, 300001};
@@ -129,7 +129,7 @@ TEST(RanksAllReduce, EveryLength) {
     world().all_reduce(tensor);
     EXPECT_TRUE(close(tensor, expected_reduction(Sum, {length})));
   }
-  const at::Tensor large = at::arange(int64_t{3} << 20U, at::kInt).add(world().rank());  // Several network rounds.
+  const at::Tensor large = at::arange(int64_t{9} << 20U, at::kInt).add(world().rank());  // Too much to stage at once.
   world().all_reduce(large, Max);
   EXPECT_TRUE(close(large, at::arange(large.numel(), at::kInt).add(last_rank())));
 }
@@ -144,13 +144,52 @@ TEST(RanksAllReduce, AnyStridesEvenIfTheyDifferBetweenRanks) {
   EXPECT_EQ(storage.sum().item<float>(), view.sum().item<float>());
 }
 
-TEST(RanksAllReduce, AddsInRankOrderSoEveryBackEndGivesTheSameBits) {
-  const at::Tensor tensor = seeded({9999}, world().rank());
-  world().all_reduce(tensor);
-  at::Tensor expected = seeded({9999}, 0);
-  for (int rank = 1; rank < world().size(); ++rank) expected += seeded({9999}, rank);
-  EXPECT_TRUE(close(tensor, expected, world().node_count() == 1 ? 0 : 1e-6));
-  EXPECT_TRUE(close(tensor, world().all_gather(tensor).back()));
+/// Those of each node are added first, if they share memory.
+at::Tensor sum_in_rank_order(int64_t length) {
+  const std::vector<int> nodes = world().all_gather(world().uses_shared_memory() ? world().node() : 0);
+  at::Tensor sum = at::zeros({length});
+  for (int node = 0; node < world().node_count(); ++node) {
+    at::Tensor of_node = at::zeros({length});
+    for (int rank = 0; rank < world().size(); ++rank) {
+      if (nodes[rank] == node) of_node += seeded({length}, rank);
+    }
+    sum += of_node;
+  }
+  return sum;
+}
+
+TEST(RanksAllReduce, GivesAllRanksTheSameBitsEachTimeAndByOptionThoseOfRankOrder) {
+  const bool is_ordered = world().is_rank_ordered() || (world().uses_shared_memory() && world().node_count() == 1);
+  for (const int64_t length : {20, 99, 9999, 300001}) {
+    const at::Tensor tensor = seeded({length}, world().rank());
+    const at::Tensor again = tensor.clone();
+    const at::Tensor rows = world().reduce_scatter(tensor);
+    world().all_reduce(tensor);
+    world().all_reduce_async(again).get();
+    const at::Tensor expected = sum_in_rank_order(length);
+    const bool skips_the_nodes = length <= kAttached / 4 && world().node_count() > 1;
+    EXPECT_TRUE(close(tensor, expected, is_ordered && !skips_the_nodes ? 0 : 1e-6 * world().size()));
+    EXPECT_TRUE(close(rows, own_rows(expected), is_ordered ? 0 : 1e-6 * world().size()));
+    EXPECT_TRUE(close(tensor, again));
+    EXPECT_TRUE(close(tensor, world().all_gather(tensor).back()));
+  }
+}
+
+TEST(RanksAllReduce, SixteenBitFloatsAreSummedInFloat32AndNanSpreads) {
+  for (const int64_t length : {3, 5000}) {
+    // Adding 1 to 256 changes no bfloat16, so rounding after each rank would lose every one.
+    const at::Tensor tensor = at::full({length}, world().rank() == 0 ? 256 : 1, at::kBFloat16);
+    world().all_reduce(tensor);
+    const bool rounds_on_each_node = world().uses_shared_memory() && world().node_count() > 1;
+    EXPECT_TRUE(close(tensor, at::full({length}, 256 + last_rank(), at::kBFloat16), rounds_on_each_node ? 2 : 0));
+    for (const ReduceOp op : {Sum, Min, Max}) {
+      for (const int holder : {0, last_rank()}) {
+        const at::Tensor values = at::full({length}, world().rank() == holder ? NAN : 1.0F);
+        world().all_reduce(values, op);
+        EXPECT_TRUE(values.isnan().all().item<bool>());
+      }
+    }
+  }
 }
 
 TEST(RanksAllReduce, ExtremeValues) {

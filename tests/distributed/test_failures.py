@@ -16,12 +16,12 @@ LOOP = "waiting in all_reduce(sum, float32[100000]) for the loop"
 
 
 def fail(transport, case, *flags, within=10):
-    """Runs a job of 3 ranks that must end `within` so many seconds of its first iterations, with one message."""
+    """Runs a job of 3 ranks that must end `within` so many seconds of its first iterations, saying why."""
     with Job(on(transport, 3, "scenario", "--case", case, *flags)) as job:
         job.wait_for("looping")
         job.finish(within)
     assert job.status != 0
-    assert len(job.errors) == 1, job.output
+    assert 1 <= len(job.errors) <= (2 if transport.endswith("nodes") else 1), job.output
     return job
 
 
@@ -31,7 +31,7 @@ def test_a_rank_throws(transport, culprit):
     job = fail(transport, "throw", "--culprit", culprit)
     assert f"[rank {culprit}] error: out of cheese" in job.output
     assert f"rank {1 - culprit}, rank 2: {LOOP}" in job.output
-    if transport != "mpi":
+    if not transport.startswith("mpi"):
         assert f"lockstep: rank {culprit} exited with status 1" in job.output
 
 
@@ -47,7 +47,7 @@ def test_a_rank_dies(transport, culprit, case, status, report):
     assert job.errors[0].startswith(f"rank {culprit} died")
     assert LOOP in job.output
     assert set(Path("/dev/shm").iterdir()) <= files
-    if transport != "mpi":
+    if not transport.startswith("mpi"):
         assert job.status == status
         assert f"lockstep: rank {culprit} {report}" in job.output
 
@@ -76,6 +76,28 @@ def test_ranks_call_different_collectives(transport, case, call):
     output = fail(transport, case).output
     assert f"rank 1: {call}" in output
     assert "rank 0, rank 2: all_reduce(sum, float32[100000]) for the loop" in output
+
+
+@pytest.mark.parametrize("transport", ["gloo", "mpi", "gloo-nodes", "mpi-nodes"])
+@pytest.mark.parametrize(("case", "verdict"), [("freeze-within", "stopped responding"), ("crash-within", "died")])
+def test_a_rank_is_lost_within_the_back_ends_collective(transport, case, verdict):
+    job = fail(transport, case, "--timeout", 3, within=3 + 12)
+    assert job.errors[0].startswith(f"rank 1 {verdict}")
+
+
+@pytest.mark.parametrize("transport", ["gloo", "mpi"])
+@pytest.mark.parametrize(
+    ("case", "calls"),
+    [
+        ("send-other-size", ["rank 0: receive(float32[3], from rank 1)", "rank 1: send(float32[7], to rank 0)"]),
+        ("send-unreceived", ["rank 1: waiting in send(float32[7], to rank 0)", "rank 0: waiting in barrier()"]),
+    ],
+)
+def test_a_send_without_its_receive_is_named(transport, case, calls):
+    job = run(on(transport, 2, "scenario", "--case", case, "--timeout", 2), timeout=20)
+    assert job.status != 0
+    for call in calls:
+        assert call in job.output
 
 
 @every_transport
@@ -120,10 +142,12 @@ def test_a_busy_rank_ends_without_a_launcher():
         assert busy.finish(10).status == 76
 
 
-@pytest.mark.parametrize("stage", [[], ["--no-shared-memory"]])
-def test_waiting_ranks_are_woken_when_the_job_fails(stage):
+@pytest.mark.parametrize(
+    ("case", "stage"), [("freeze", []), ("freeze", ["--no-shared-memory"]), ("freeze-within", ["--no-shared-memory"])]
+)
+def test_waiting_ranks_are_woken_when_the_job_fails(case, stage):
     with ExitStack() as stack:
-        ranks = by_hand(stack, [0, 1], "--case", "freeze", "--timeout", 3, *stage)
+        ranks = by_hand(stack, [0, 1], "--case", case, "--timeout", 3, *stage)
         ranks[0].wait_for("rank 1 stopped responding")
         assert ranks[0].finish(3).status == 76  # Sooner than its process would be ended from within.
 

@@ -55,7 +55,7 @@ def test_a_cpu_tensor_does_not_meet_a_gpu_tensor():
         (2, "crash", "rank 1 died"),
         (2, "freeze", "rank 1 stopped responding"),
         (2, "other-size", "the ranks disagree"),
-        (2, "nccl-error", "failed on rank 1: reduce_scatter(sum, float32[128], on a GPU) for gradient bucket 0 failed"),
+        (2, "nccl-error", "rank 1: all_reduce(sum, float64[2], on a GPU) for the step's weight and loss failed"),
         (2, "stuck-gpu", "failed on rank 1: its GPU did not reach"),
         (1, "stuck-gpu", "gradient bucket 0 within the timeout of 2 s"),
     ],

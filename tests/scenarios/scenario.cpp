@@ -41,6 +41,21 @@ void loop_with(const World& world, const std::function<void()>& misbehave) {
   engine.run(std::views::iota(0));
 }
 
+/// The culprit comes last to a long transfer, and gets `signal` a moment into it.
+void signal_within_collective(const World& world, int signal) {
+  const at::Tensor values = at::ones({30'000'000});
+  world.all_reduce(values);
+  if (world.rank() == 0) std::cout << "looping\n";
+  if (world.rank() == culprit) {
+    std::this_thread::sleep_for(Seconds(0.5));
+    std::thread([signal] {
+      std::this_thread::sleep_for(Seconds(0.015));
+      kill(getpid(), signal);
+    }).detach();
+  }
+  while (true) world.all_reduce(values);
+}
+
 void sleep_forever() {
   while (true) pause();
 }
@@ -166,6 +181,11 @@ const std::map<std::string, std::function<void(const World&)>> kScenarios{
     {"exit", [](const World& world) { loop_with(world, [] { std::exit(7); }); }},
     {"crash", [](const World& world) { loop_with(world, [] { kill(getpid(), SIGKILL); }); }},
     {"freeze", [](const World& world) { loop_with(world, [] { kill(getpid(), SIGSTOP); }); }},
+    {"freeze-within", [](const World& world) { signal_within_collective(world, SIGSTOP); }},
+    {"crash-within", [](const World& world) { signal_within_collective(world, SIGKILL); }},
+    {"send-other-size",
+     [](const World& world) { world.rank() == 1 ? world.send(at::ones({7}), 0) : world.receive(at::ones({3}), 1); }},
+    {"send-unreceived", [](const World& world) { world.rank() == 1 ? world.send(at::ones({7}), 0) : world.barrier(); }},
     {"stuck", [](const World& world) { loop_with(world, sleep_forever); }},
     {"other-collective", [](const World& world) { loop_with(world, [&] { world.broadcast(at::ones({100000})); }); }},
     {"other-size",

@@ -13,8 +13,10 @@ from pathlib import Path
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe"]
 
-# The ways in which ranks can talk, each with its launcher.
-TRANSPORTS = ["gloo", "mpi", "shared-memory"]
+ON_NODES = Path(__file__).with_name("on_nodes.sh")
+
+# The ways in which ranks can talk, each with its launcher. "nodes" are two of unequal sizes.
+TRANSPORTS = ["gloo", "mpi", "shared-memory", "gloo-rank-ordered", "mpi-rank-ordered", "gloo-nodes", "mpi-nodes"]
 
 CPUS = [Path(f"/sys/devices/system/cpu/cpu{cpu}") for cpu in os.sched_getaffinity(0)]
 CORES = len({(cpu / "topology/thread_siblings_list").read_text() for cpu in CPUS})
@@ -31,8 +33,11 @@ def torchrun(ranks, *flags):
 
 def on(transport, ranks, *command):
     """`command` as a job of `ranks` that uses nothing but `transport`."""
-    launcher = [*MPIRUN, "--bind-to", "none", "-np", ranks] if transport == "mpi" else launch(ranks)
-    return [*launcher, *command, *([] if transport == "shared-memory" else ["--no-shared-memory"])]
+    launcher = [*MPIRUN, "--bind-to", "none", "-np", ranks] if transport.startswith("mpi") else launch(ranks)
+    if transport.endswith("nodes"):
+        return [*launcher, ON_NODES, "ab".ljust(ranks, "a"), *command]
+    flags = ["--rank-ordered"] if transport.endswith("rank-ordered") else []
+    return [*launcher, *command, *flags, *([] if transport == "shared-memory" else ["--no-shared-memory"])]
 
 
 def free_port():

@@ -11,14 +11,18 @@ namespace lockstep::testing {
 
 /// The names of the operators that `action` calls on this thread.
 inline std::set<std::string> operators_called(const std::function<void()>& action) {
-  static thread_local std::set<std::string> seen;
+  static thread_local std::set<std::string>* own = nullptr;  // Gloo's threads inherit the callback.
   const auto note = [](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
-    seen.insert(call.name());
+    if (own != nullptr) own->insert(call.name());
     return nullptr;
   };
-  seen.clear();
+  std::set<std::string> seen;
+  own = &seen;
   const at::CallbackHandle handle = at::addThreadLocalCallback(at::RecordFunctionCallback(note));
-  const auto remove = c10::make_scope_exit([&] { at::removeCallback(handle); });
+  const auto remove = c10::make_scope_exit([&] {
+    at::removeCallback(handle);
+    own = nullptr;
+  });
   action();
   return seen;
 }
