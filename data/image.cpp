@@ -10,6 +10,7 @@
 #include <lockstep/core/file.h>
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/data/images/encoded_image.h>
+#include <lockstep/data/images/rgb_kernels.h>
 
 namespace lockstep {
 
@@ -56,6 +57,13 @@ void Image::resize(int64_t new_height, int64_t new_width, Interpolation interpol
   if (new_height < 1 || new_width < 1) fail("an image cannot be resized to ", new_height, " x ", new_width);
   if (encoded_) *this = Image(encoded_->decode(region_, std::min(height() / new_height, width() / new_width)));
   if (new_height == height() && new_width == width()) return;
+  if (interpolation == Interpolation::Bilinear) {
+    if (const at::Tensor resized = detail::try_resizing(pixels_.permute({1, 2, 0}), new_height, new_width);
+        resized.defined()) {
+      *this = Image(resized.permute({2, 0, 1}));
+      return;
+    }
+  }
 
   // LibTorch's fast kernel for uint8 takes a batch in channels-last, and none takes uint16.
   const bool is_deep = pixels_.scalar_type() == at::kUInt16;

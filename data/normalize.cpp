@@ -17,6 +17,9 @@ constexpr size_t kRun = 48;
 using Factors = std::array<float, kRun>;
 
 /// One pass, where LibTorch's operators take three and cannot vectorise over three channels.
+#ifdef __x86_64__
+[[gnu::target_clones("avx2", "default")]]
+#endif
 void scale_bytes(const uint8_t* __restrict in, float* __restrict out, size_t count, const Factors scale,
                  const Factors shift) {
   size_t done = 0;

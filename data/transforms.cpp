@@ -2,11 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
-
-#include <ATen/ops/empty_like.h>
 
 #include <lockstep/data/images/colour.h>
+#include <lockstep/data/images/rgb_kernels.h>
 
 namespace lockstep {
 
@@ -45,20 +43,9 @@ Region place_at_random(ImageSize part, ImageSize whole, SampleRandom& random) {
   return {top, random.below(whole.width - part.width + 1), part.height, part.width};
 }
 
-/// LibTorch's flip takes each of the three bytes by itself.
 at::Tensor mirrored(const at::Tensor& image) {
-  constexpr int64_t kRgb = 3;
-  const at::Tensor pixels = image.permute({1, 2, 0});
-  if (image.scalar_type() != at::kByte || image.size(0) != kRgb || !image.is_cpu() || !pixels.is_contiguous())
-    return image.flip(2);
-  const at::Tensor result = at::empty_like(pixels);
-  const int64_t length = pixels.size(1) * kRgb;
-  for (int64_t row = 0; row < pixels.size(0); ++row) {
-    const uint8_t* in = pixels.const_data_ptr<uint8_t>() + row * length;
-    uint8_t* out = result.data_ptr<uint8_t>() + row * length;
-    for (int64_t place = 0; place < length; place += kRgb) std::memcpy(out + place, in + length - kRgb - place, kRgb);
-  }
-  return result.permute({2, 0, 1});
+  const at::Tensor pixels = detail::try_mirroring(image.permute({1, 2, 0}));
+  return pixels.defined() ? pixels.permute({2, 0, 1}) : image.flip(2);
 }
 
 }  // namespace

@@ -89,14 +89,12 @@ class JpegDecoder final : public Decoder {
     jpeg_skip_scanlines(&jpeg_, static_cast<JDIMENSION>(region.top));
 
     const int64_t channels = jpeg_.output_components;
-    at::Tensor pixels = at::empty({region.height, region.width, channels}, at::kByte);
-    std::vector<JSAMPLE> line(count * channels);
-    auto* out = pixels.data_ptr<uint8_t>();
-    for (int64_t row = 0; row < region.height; ++row) {
-      JSAMPROW start = line.data();
-      jpeg_read_scanlines(&jpeg_, &start, 1);
-      out = std::copy_n(start + (region.left - first) * channels, region.width * channels, out);
-    }
+    const at::Tensor lines = at::empty({region.height, count, channels}, at::kByte);
+    std::vector<JSAMPROW> rows(region.height);
+    for (int64_t row = 0; row < region.height; ++row) rows[row] = lines.data_ptr<uint8_t>() + row * count * channels;
+    for (JDIMENSION done = 0; done < rows.size();)
+      done += jpeg_read_scanlines(&jpeg_, &rows[done], static_cast<JDIMENSION>(rows.size()) - done);
+    const at::Tensor pixels = lines.narrow(1, region.left - first, region.width);
     return has_inks ? inks_as_rgb(pixels, jpeg_.saw_Adobe_marker != 0) : pixels;
   }
 

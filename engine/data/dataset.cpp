@@ -4,7 +4,6 @@
 #include <set>
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/stack.h>
 
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/engine/data/dataset_views.h>
@@ -41,18 +40,31 @@ Batch TensorDataset::fetch(const BatchRequest& request) const {
   return batch;
 }
 
-Batch detail::DefaultCollate::operator()(std::vector<ImageSample>&& samples) const {
-  const at::Tensor labels = at::empty({std::ssize(samples)}, at::kLong);
-  std::vector<at::Tensor> images;
-  for (const auto& [image, label] : samples) {
-    if (!image.defined() || image.dim() != 3 || image.sizes() != samples.front().image.sizes()) {
-      fail("images of ", describe(samples.front().image), " and ", describe(image),
-           " cannot be stacked. End the transforms with one that fixes the size, such as CenterCrop");
-    }
-    labels.data_ptr<int64_t>()[images.size()] = label;
-    images.push_back(image.permute({1, 2, 0}));
+void detail::ImageStack::push_back(const ImageSample& sample) {
+  const at::Tensor& image = sample.image;
+  if (!image.defined() || image.dim() != 3) fail("an image must be [channels, height, width], not ", describe(image));
+  if (empty()) {
+    images_ = image.new_empty({capacity_, image.size(1), image.size(2), image.size(0)}).permute({0, 3, 1, 2});
+    labels_ = at::empty({capacity_}, at::kLong);
   }
-  return {at::stack(images).permute({0, 3, 1, 2}), labels};
+  const at::Tensor place = images_[count_];
+  if (image.sizes() != place.sizes() || image.scalar_type() != place.scalar_type()) {
+    fail("images of ", describe(place), " and ", describe(image),
+         " cannot be stacked. End the transforms with one that fixes the size, such as CenterCrop");
+  }
+  place.copy_(image);
+  labels_.data_ptr<int64_t>()[count_++] = sample.label;
+}
+
+Batch detail::ImageStack::batch() const {
+  return empty() ? Batch() : Batch{images_.narrow(0, 0, count_), labels_.narrow(0, 0, count_)};
+}
+
+Batch detail::DefaultCollate::operator()(std::vector<ImageSample>&& samples) const {
+  ImageStack images;
+  images.reserve(samples.size());
+  for (const ImageSample& sample : samples) images.push_back(sample);
+  return images.batch();
 }
 
 void detail::check_indices(const std::vector<int64_t>& indices, int64_t size) {

@@ -81,9 +81,24 @@ Batch as_batch(const Sample& sample) {
   }
 }
 
+/// A batch of images in channels-last. Each is copied in as it comes, while it is in the cache.
+class ImageStack {
+ public:
+  void reserve(size_t count) { capacity_ = static_cast<int64_t>(count); }
+  void push_back(const ImageSample& sample);
+  [[nodiscard]] bool empty() const { return count_ == 0; }
+  [[nodiscard]] Batch batch() const;
+
+ private:
+  int64_t capacity_ = 0;
+  int64_t count_ = 0;
+  at::Tensor images_, labels_;
+};
+
 /// Stacks tensor samples and images into a Batch, and leaves samples of any other kind in their vector.
 struct DefaultCollate {
   Batch operator()(std::vector<ImageSample>&& samples) const;
+  Batch operator()(ImageStack&& images) const { return images.batch(); }
 
   template <class Sample>
   auto operator()(std::vector<Sample>&& samples) const {
@@ -136,7 +151,9 @@ auto load_batch(Dataset& dataset, Collate& collate, const ShareRequest& request)
     static_assert(std::same_as<Collate, DefaultCollate>, "a dataset that fetches whole batches needs no collation");
     return dataset.fetch(request);
   } else if constexpr (TakesRandom<Dataset> || requires { dataset.get(0); }) {
-    std::vector<decltype(load_sample(dataset, request, 0))> samples;
+    using Sample = decltype(load_sample(dataset, request, 0));
+    constexpr bool kStacksImages = std::same_as<Sample, ImageSample> && std::same_as<Collate, DefaultCollate>;
+    std::conditional_t<kStacksImages, ImageStack, std::vector<Sample>> samples;
     samples.reserve(request.indices.size());
     for (const int64_t& index : request.indices) {
       try {

@@ -58,6 +58,21 @@ def test_a_transform_agrees_with_torchvisions(transformed, ours, theirs):
     assert largest_difference(transformed(ours), theirs(PIXELS).numpy()) <= 1
 
 
+@pytest.mark.parametrize("suffix", ["png", "jpg"])
+def test_crops_of_any_size_are_resized_and_flipped_as_by_torchvision(ask, tmp_path, suffix):
+    choose = np.random.default_rng(0)
+    path = tmp_path / f"noise.{suffix}"
+    Image.fromarray(choose.integers(0, 256, (131, 150, 3), np.uint8)).save(path)
+    whole = torch.from_numpy(ask(image=path))
+    for _ in range(300):
+        crop, size = ([int(min(2 ** choose.uniform(0, 8), most)) for most in (131, 150)] for _ in range(2))
+        part = v2.CenterCrop(crop)(whole)
+        cropping, flipping = ["center_crop", *crop], ["horizontal_flip", 1]
+        assert np.array_equal(ask(image=path, transforms=[cropping, flipping]), part.flip(2))
+        resized = ask(image=path, transforms=[cropping, ["resize_to", *size, 0], flipping])
+        assert largest_difference(resized, v2.Resize(size)(part).flip(2).numpy()) <= 1, (crop, size)
+
+
 def test_normalisation_and_other_types_agree(transformed):
     floats = v2.ToDtype(torch.float32, scale=True)(PIXELS)
     for kind in ("uint8", "uint16", "float32"):
