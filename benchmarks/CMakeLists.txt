@@ -1,4 +1,4 @@
-foreach(name engine images loggers nodes training)
+foreach(name engine images loggers nodes recompute training)
   lockstep_program(bench_${name} ${name}.cpp)
   target_link_libraries(bench_${name} PRIVATE gpt)
 endforeach()

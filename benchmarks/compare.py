@@ -15,6 +15,7 @@ import collectives
 import costs
 import exported_models
 import nodes
+import sharding
 import steps
 from contest import BUILD, progress
 from findings import Findings, markdown
@@ -30,6 +31,7 @@ PARTS: dict[str, Callable[[int], Findings]] = {
     "nodes": nodes.count_traffic,
     "start": costs.start,
     "memory": costs.memory,
+    "sharding": sharding.beside_fsdp,
     "checkpoint": costs.checkpoint,
     "growth": costs.growth,
 }

@@ -109,15 +109,19 @@ class Job:
             process.wait()
 
     def mebibytes(self) -> float:
-        """The summed proportional set size of the launchers and ranks, in which shared pages count once."""
-        total = 0
-        waiting = [process.pid for process in self.processes]
-        while waiting:
-            folder = Path("/proc", str(waiting.pop()))
-            with contextlib.suppress(OSError):
-                total += sum(map(int, re.findall(r"^Pss: +(\d+)", (folder / "smaps_rollup").read_text(), re.MULTILINE)))
-                waiting += [int(child) for file in folder.glob("task/*/children") for child in file.read_text().split()]
-        return total / 1024
+        return summed_mebibytes([process.pid for process in self.processes])
+
+
+def summed_mebibytes(launchers: list[int]) -> float:
+    """The proportional set size of these processes and their descendants, in which shared pages count once."""
+    total = 0
+    waiting = list(launchers)
+    while waiting:
+        folder = Path("/proc", str(waiting.pop()))
+        with contextlib.suppress(OSError):
+            total += sum(map(int, re.findall(r"^Pss: +(\d+)", (folder / "smaps_rollup").read_text(), re.MULTILINE)))
+            waiting += [int(child) for file in folder.glob("task/*/children") for child in file.read_text().split()]
+    return total / 1024
 
 
 @contextlib.contextmanager

@@ -27,6 +27,7 @@ struct Settings {
   std::filesystem::path trace;
   std::string model = "mlp";
   std::string precision = "fp32";
+  std::string sharding = "optimizer";
   int64_t warm_up = 10;
   int64_t turns = 1;
   int64_t steps = 300;
@@ -66,7 +67,9 @@ Workload<torch::nn::Sequential> images(const lockstep::World& world, const Setti
 
 Workload<std::shared_ptr<gpt::Model>> text(const lockstep::World& world, const Settings& settings) {
   constexpr gpt::Shape kDistilGpt2{.layers = 6, .heads = 12, .width = 768, .context = 1024, .vocabulary = 50257};
-  const gpt::Shape shape = settings.model == "gpt" ? gpt::Shape() : kDistilGpt2;
+  constexpr gpt::Shape kDeep{.layers = 12, .heads = 12, .width = 768, .context = 16};
+  const gpt::Shape shape =
+      std::map<std::string, gpt::Shape>{{"gpt", {}}, {"distilgpt2", kDistilGpt2}, {"deep", kDeep}}.at(settings.model);
   const gpt::Corpus corpus = gpt::split(gpt::read_text(settings.text), std::min<int64_t>(shape.context, 128));
   return {std::make_shared<gpt::Model>(shape), gpt::next_token_loss,
           Loader(world, corpus.train, training_batches(settings.batch_size.value_or(16))),
@@ -167,7 +170,8 @@ void time_training(const lockstep::World& world, const Settings& settings, const
                                      {.bucket_bytes = settings.bucket_bytes,
                                       .overlap = !settings.no_overlap,
                                       .channels_last = true,
-                                      .overlap_parameters = settings.overlap_parameters});
+                                      .overlap_parameters = settings.overlap_parameters,
+                                      .sharding = lockstep::parse_sharding(settings.sharding)});
   lockstep::AdamW optimizer(model, {.lr = workload.lr});
   auto trainer =
       make_trainer(model, optimizer, workload.loss, {.precision = lockstep::parse_precision(settings.precision)});
@@ -225,8 +229,8 @@ int main(int argc, char** argv) {
   Settings settings;
   lockstep::Flags flags("Times training steps, and prints a line of JSON after the warm-up, each turn and the end.");
   flags.add("--data", settings.data, "Folder of Fashion-MNIST", "FASHION_MNIST_DIR");
-  flags.add("--text", settings.text, "File for gpt and distilgpt2");
-  flags.add("--model", settings.model, "Workload", {"mlp", "cnn", "gpt", "distilgpt2"});
+  flags.add("--text", settings.text, "File for the language models");
+  flags.add("--model", settings.model, "Workload", {"mlp", "cnn", "gpt", "distilgpt2", "deep"});
   flags.add("--exported", settings.exported, "A .pt2 file to train in its place");
   flags.add("--precision", settings.precision, "Of the forward pass", {"fp32", "bf16"});
   flags.add("--warm-up", settings.warm_up, "Steps before the first turn", 1);
@@ -241,6 +245,7 @@ int main(int argc, char** argv) {
   flags.add("--bucket-bytes", settings.bucket_bytes, "Size of the gradient buckets", 1);
   flags.add("--no-overlap", settings.no_overlap, "Send gradients only after backward");
   flags.add("--overlap-parameters", settings.overlap_parameters, "Send parameters behind the next forward pass");
+  flags.add("--shard", settings.sharding, "What the ranks divide", {"optimizer", "gradients", "parameters"});
   flags.add("--no-test", settings.no_test, "Do not report the test loss");
   flags.add("--floor", settings.floor, "Time forward and backward alone");
   return lockstep::run(argc, argv, flags, [&](const lockstep::World& world) {

@@ -4,9 +4,11 @@ lockstep_configure(lockstep_log)
 target_link_libraries(lockstep_log PRIVATE spdlog::spdlog)
 
 lockstep_layer(core
-  arrivals.cpp autocast.cpp checkpoint_format.cpp console.cpp csv.cpp environment.cpp error.cpp file.cpp flags.cpp generators.cpp
-  json.cpp large_tensor.cpp precision.cpp random.cpp safetensors.cpp sample_random.cpp state_dict.cpp stream.cpp table.cpp tensor_text.cpp
-  tensor_tree.cpp text.cpp timer.cpp trace.cpp version.cpp weight_files.cpp weights.cpp
+  arrivals.cpp autocast.cpp checkpoint_format.cpp checkpoint_parts.cpp console.cpp csv.cpp deferred_dispatch.cpp
+  deferred_tensor.cpp environment.cpp error.cpp file.cpp flags.cpp generators.cpp json.cpp large_tensor.cpp precision.cpp
+  random.cpp recompute.cpp safetensors.cpp sample_random.cpp saved_tensor_hooks.cpp sharding.cpp state_dict.cpp stream.cpp
+  surroundings.cpp table.cpp tensor_text.cpp tensor_tree.cpp text.cpp timer.cpp trace.cpp version.cpp weight_files.cpp
+  weights.cpp
   $<TARGET_OBJECTS:lockstep_log>)
 target_link_libraries(lockstep_core
   PUBLIC torch Threads::Threads

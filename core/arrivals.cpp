@@ -6,18 +6,14 @@
 
 #include <ATen/record_function.h>
 
+#include <lockstep/core/operator_arguments.h>
+
 namespace lockstep::detail {
 namespace {
 
-void await_within(const c10::IValue& value) {
-  if (value.isTensor()) await_arrival(value.toTensor());
-  if (!value.isList()) return;
-  for (const c10::IValue& element : value.toListRef()) await_within(element);
-}
-
 std::unique_ptr<at::ObserverContext> await_arguments(const at::RecordFunction& call) {
   try {
-    for (const c10::IValue& argument : call.inputs()) await_within(argument);
+    for (const c10::IValue& argument : call.inputs()) for_each_tensor_in(argument, await_arrival);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it may not throw, and the next collective will
   }
   return nullptr;

@@ -1,6 +1,7 @@
 #include <lockstep/core/checkpoint_format.h>
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <iomanip>
 
@@ -17,6 +18,7 @@ using nlohmann::json;
 
 constexpr std::string_view kKind = "lockstep checkpoint";
 constexpr size_t kMaxManifestNesting = 8;
+constexpr auto kPartKinds = std::to_array<std::string_view>({"replicated", "sharded", "per_rank"});
 
 uint32_t extend_crc(uint32_t crc, std::string_view bytes) {
   return static_cast<uint32_t>(crc32_z(crc, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
@@ -45,7 +47,45 @@ uint32_t crc_of_file(const InputFile& file) {
   return crc;
 }
 
+json encode_part(const Manifest::Part& part) {
+  json files = json::array();
+  for (const FileSum& file : part.files) files.push_back({{"bytes", file.bytes}, {"crc32", file.crc32}});
+  if (part.kind == PartKind::Replicated) return files.at(0);
+  return {{"kind", to_string(part.kind)}, {"ranks", files}};
+}
+
+Manifest::Part decode_part(const std::string& name, const json& object, int64_t ranks) {
+  const auto decode_file = [](const json& file) {
+    return FileSum{static_cast<uint64_t>(count_in(file, "bytes")),
+                   static_cast<uint32_t>(count_in(file, "crc32", UINT32_MAX))};
+  };
+  if (!object.contains("kind")) return {PartKind::Replicated, {decode_file(object)}};
+  Manifest::Part part{static_cast<PartKind>(index_of_choice("kind of part", text_in(object, "kind"), kPartKinds))};
+  const json files = object.value("ranks", json());
+  if (part.kind == PartKind::Replicated || !files.is_array() || files.empty() || std::ssize(files) != ranks)
+    fail("its part ", quote(name), " does not have a file for each rank");
+  std::ranges::transform(files, std::back_inserter(part.files), decode_file);
+  return part;
+}
+
+void verify_file(const fs::path& path, const FileSum& written) {
+  const InputFile file(path);
+  if (file.size() != written.bytes)
+    fail(quote(path.string()), " has ", file.size(), " bytes, but was written with ", written.bytes);
+  if (crc_of_file(file) != written.crc32)
+    fail(quote(path.string()), " has changed since it was written: its checksum does not match");
+}
+
 }  // namespace
+
+void FileSum::extend(std::string_view piece) {
+  bytes += piece.size();
+  if (!piece.empty()) crc32 = extend_crc(crc32, piece);
+}
+
+std::string_view to_string(PartKind kind) {
+  return kPartKinds.at(static_cast<size_t>(kind));
+}
 
 bool is_part_name(std::string_view name) {
   constexpr size_t kLongest = 100;
@@ -55,8 +95,12 @@ bool is_part_name(std::string_view name) {
   return !name.empty() && name.size() <= kLongest && !name.starts_with('.') && std::ranges::all_of(name, allowed);
 }
 
-fs::path part_path(const fs::path& checkpoint, const std::string& name) {
-  return checkpoint / (name + ".safetensors");
+fs::path rank_folder(const fs::path& checkpoint, size_t rank) {
+  return checkpoint / concat("rank-", rank);
+}
+
+fs::path part_path(const fs::path& checkpoint, const std::string& name, PartKind kind, size_t rank) {
+  return (kind == PartKind::Replicated ? checkpoint : rank_folder(checkpoint, rank)) / (name + ".safetensors");
 }
 
 std::string encode_manifest(const Manifest& manifest) {
@@ -69,8 +113,7 @@ std::string encode_manifest(const Manifest& manifest) {
               {"parts", json::object()}};
   if (manifest.score) object["score"] = *manifest.score;
   if (manifest.lower_is_better) object["lower_is_better"] = true;
-  for (const auto& [name, part] : manifest.parts)
-    object["parts"][name] = {{"bytes", part.bytes}, {"crc32", part.crc32}};
+  for (const auto& [name, part] : manifest.parts) object["parts"][name] = encode_part(part);
   object["crc32"] = extend_crc(0, object.dump());
   return object.dump(2) + '\n';
 }
@@ -96,8 +139,7 @@ Manifest decode_manifest(std::string_view text) {
   if (!object["parts"].is_object()) fail("it has no valid 'parts'");
   for (const auto& [name, part] : object["parts"].items()) {
     if (!is_part_name(name)) fail(quote(name), " is not a valid name for a part");
-    manifest.parts[name] = {static_cast<uint64_t>(count_in(part, "bytes")),
-                            static_cast<uint32_t>(count_in(part, "crc32", UINT32_MAX))};
+    manifest.parts[name] = decode_part(name, part, manifest.world_size);
   }
   return manifest;
 }
@@ -114,40 +156,13 @@ Manifest read_manifest(const fs::path& checkpoint) {
   }
 }
 
-Manifest verify_checkpoint(const fs::path& checkpoint) {
+Manifest verify_checkpoint(const fs::path& checkpoint, size_t reader, size_t readers) {
   Manifest manifest = read_manifest(checkpoint);
   for (const auto& [name, part] : manifest.parts) {
-    const fs::path path = part_path(checkpoint, name);
-    const InputFile file(path);
-    if (file.size() != part.bytes)
-      fail(quote(path.string()), " has ", file.size(), " bytes, but was written with ", part.bytes);
-    if (crc_of_file(file) != part.crc32)
-      fail(quote(path.string()), " has changed since it was written: its checksum does not match");
+    for (size_t rank = reader; rank < part.files.size(); rank += readers)
+      verify_file(part_path(checkpoint, name, part.kind, rank), part.files[rank]);
   }
   return manifest;
-}
-
-void write_checkpoint(const fs::path& checkpoint, Manifest manifest, const std::map<std::string, StateDict>& parts) {
-  const fs::path partial = checkpoint.parent_path() / concat(kPartialPrefix, checkpoint.filename().string());
-  try {
-    for (const auto& [name, state] : parts) {
-      const EncodedSafetensors encoded(state.contents());
-      Manifest::Part& part = manifest.parts[name];
-      for (const std::string_view piece : encoded.pieces())
-        part = {part.bytes + piece.size(), extend_crc(part.crc32, piece)};
-      write_pieces(part_path(partial, name), encoded.pieces());
-    }
-    const std::string text = encode_manifest(manifest);
-    if (text.size() > kMaxManifestBytes)
-      fail("a checkpoint of ", parts.size(), " parts is past the manifest's size limit");
-    write_file(partial / kManifestName, text);
-    if (rename(partial.c_str(), checkpoint.c_str()) != 0) fail_with_errno("cannot create ", quote(checkpoint.string()));
-  } catch (...) {
-    std::error_code ignored;
-    fs::remove_all(partial, ignored);
-    throw;
-  }
-  sync_folder(checkpoint.parent_path());
 }
 
 std::string checkpoint_name(int64_t serial, int64_t iteration) {

@@ -9,20 +9,22 @@
 #include <vector>
 
 #include <lockstep/core/error.h>
-#include <lockstep/core/state_dict.h>
 
-// One checkpoint on disk, as docs/checkpoints.md describes it: a folder with a manifest and a safetensors file for each
-// part.
+// One checkpoint on disk, as docs/checkpoints.md describes it: a folder with a manifest, and for each part one
+// safetensors file or one for each rank.
 
 namespace lockstep::detail {
 
-inline constexpr int64_t kCheckpointFormat = 1;
-inline constexpr uint64_t kMaxManifestBytes = uint64_t{1} << 20U;
+inline constexpr int64_t kCheckpointFormat = 2;
+inline constexpr uint64_t kMaxManifestBytes = uint64_t{16} << 20U;
 inline constexpr std::string_view kManifestName = "manifest.json";
 
 // The parts that every checkpoint has.
 inline constexpr const char* kEnginePart = "engine";
 inline constexpr const char* kGeneratorsPart = "generators";
+
+/// A supervised trainer's.
+inline constexpr const char* kModelPart = "model";
 
 /// The checkpoint is from a later Lockstep. It is not damaged, so an older one must not be taken in its place.
 class NewerFormatError : public Error {
@@ -30,10 +32,27 @@ class NewerFormatError : public Error {
   using Error::Error;
 };
 
+/// What tells that a file is as it was written.
+struct FileSum {
+  uint64_t bytes = 0;
+  uint32_t crc32 = 0;
+
+  void extend(std::string_view piece);
+  bool operator==(const FileSum&) const = default;
+};
+
+enum class PartKind : uint8_t {
+  Replicated,  ///< Rank 0's state, which every rank gets back.
+  Sharded,     ///< One state, of whose large tensors each rank has saved its share.
+  PerRank,     ///< Each rank's own.
+};
+
+std::string_view to_string(PartKind kind);
+
 struct Manifest {
   struct Part {
-    uint64_t bytes = 0;
-    uint32_t crc32 = 0;
+    PartKind kind = PartKind::Replicated;
+    std::vector<FileSum> files;  ///< One if it is replicated, and otherwise one for each rank.
 
     bool operator==(const Part&) const = default;
   };
@@ -54,18 +73,17 @@ struct Manifest {
 /// folder.
 bool is_part_name(std::string_view name);
 
-std::filesystem::path part_path(const std::filesystem::path& checkpoint, const std::string& name);
+std::filesystem::path rank_folder(const std::filesystem::path& checkpoint, size_t rank);
+std::filesystem::path part_path(const std::filesystem::path& checkpoint, const std::string& name,
+                                PartKind kind = PartKind::Replicated, size_t rank = 0);
 
 std::string encode_manifest(const Manifest& manifest);
 Manifest decode_manifest(std::string_view text);
 Manifest read_manifest(const std::filesystem::path& checkpoint);
 
-/// Reads the manifest, and throws unless every part has the size and checksum that it gives.
-Manifest verify_checkpoint(const std::filesystem::path& checkpoint);
-
-/// Writes the parts and their manifest. The folder appears only when all of it is synced.
-void write_checkpoint(const std::filesystem::path& checkpoint, Manifest manifest,
-                      const std::map<std::string, StateDict>& parts);
+/// Reads the manifest, and throws unless every file has the size and checksum that it gives. So many `readers` can
+/// divide the files among them.
+Manifest verify_checkpoint(const std::filesystem::path& checkpoint, size_t reader = 0, size_t readers = 1);
 
 struct CheckpointEntry {
   std::filesystem::path path;

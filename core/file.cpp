@@ -72,22 +72,33 @@ bool write_all(int descriptor, std::string_view bytes) {
   return true;
 }
 
-void write_pieces(const fs::path& path, std::span<const std::string_view> pieces) {
-  const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
+OutputFile::OutputFile(fs::path path) : path_(std::move(path)) {
+  const fs::path folder = path_.has_parent_path() ? path_.parent_path() : ".";
   prepare_folder(folder);
-  const fs::path partial = folder / concat(kPartialPrefix, std::hex, std::random_device()());
-  const Descriptor file(open(partial.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
-  if (!file) fail_with_errno("cannot write ", quote(path.string()));
+  partial_ = folder / concat(kPartialPrefix, std::hex, std::random_device()());
+  descriptor_ = Descriptor(open(partial_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  if (!descriptor_) fail_with_errno("cannot write ", quote(path_.string()));
+}
 
-  bool written = true;
-  for (const std::string_view piece : pieces) written = written && write_all(file.get(), piece);
-  if (!written || fsync(file.get()) != 0 || rename(partial.c_str(), path.c_str()) != 0) {
-    const int reason = errno;
-    unlink(partial.c_str());
-    errno = reason;
-    fail_with_errno("cannot write ", quote(path.string()));
-  }
-  sync_folder(folder);
+OutputFile::~OutputFile() {
+  if (descriptor_) unlink(partial_.c_str());
+}
+
+void OutputFile::append(std::string_view bytes) {
+  if (!write_all(descriptor_.get(), bytes)) fail_with_errno("cannot write ", quote(path_.string()));
+}
+
+void OutputFile::commit() {
+  if (fsync(descriptor_.get()) != 0 || rename(partial_.c_str(), path_.c_str()) != 0)
+    fail_with_errno("cannot write ", quote(path_.string()));
+  descriptor_.close();
+  sync_folder(partial_.parent_path());
+}
+
+void write_pieces(const fs::path& path, std::span<const std::string_view> pieces) {
+  OutputFile file(path);
+  for (const std::string_view piece : pieces) file.append(piece);
+  file.commit();
 }
 
 void sync_folder(const fs::path& folder) {

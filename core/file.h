@@ -55,6 +55,25 @@ inline std::atomic<bool> may_ignore_signals = true;
 /// Writes all of `bytes`. On failure it returns false and leaves the reason in `errno`.
 bool write_all(int descriptor, std::string_view bytes);
 
+/// A file that replaces `path` when it is committed, and otherwise leaves nothing. Errors name it.
+class OutputFile {
+ public:
+  explicit OutputFile(std::filesystem::path path);
+  OutputFile(OutputFile&&) = default;
+  OutputFile& operator=(OutputFile&&) = delete;
+  ~OutputFile();
+
+  void append(std::string_view bytes);
+
+  /// Waits for the disk.
+  void commit();
+
+ private:
+  std::filesystem::path path_;
+  std::filesystem::path partial_;
+  Descriptor descriptor_;
+};
+
 /// `write_file` for contents that lie in several pieces.
 void write_pieces(const std::filesystem::path& path, std::span<const std::string_view> pieces);
 

@@ -6,12 +6,12 @@
 #include <cstring>
 #include <functional>
 
-#include <ATen/ops/empty.h>
-
 #include <lockstep/core/arrivals.h>
+#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/error.h>
 #include <lockstep/core/file.h>
 #include <lockstep/core/json.h>
+#include <lockstep/core/large_tensor.h>
 #include <lockstep/core/tensor_text.h>
 
 namespace lockstep {
@@ -157,13 +157,38 @@ Safetensors decode(uint64_t size, const ReadAt& read, const PlaceTensor& place) 
   return contents;
 }
 
+at::Tensor read_tensor(const ReadAt& read, uint64_t offset, at::IntArrayRef shape, at::ScalarType type) {
+  const at::Tensor tensor = large_tensor(shape, TensorLayout::contiguous(type, shape).strides, type);
+  if (tensor.numel() > 0) read(offset, tensor.data_ptr(), tensor.nbytes());
+  // A bool that holds any byte but 0 or 1 is undefined behaviour.
+  return type == at::kBool ? tensor.view(at::kByte).ne(0) : tensor;
+}
+
 Safetensors decode(uint64_t size, const ReadAt& read) {
-  return decode(size, read, [&](uint64_t offset, at::IntArrayRef shape, at::ScalarType type) {
-    const at::Tensor tensor = at::empty(shape, type);
-    if (tensor.numel() > 0) read(offset, tensor.data_ptr(), tensor.nbytes());
-    // A bool that holds any byte but 0 or 1 is undefined behaviour.
-    return type == at::kBool ? tensor.view(at::kByte).ne(0) : tensor;
-  });
+  return decode(size, read, std::bind_front(read_tensor, read));
+}
+
+at::Tensor tensor_in_file(const ReadAt& read, uint64_t offset, at::IntArrayRef shape, at::ScalarType type) {
+  if (c10::multiply_integers(shape) <= 1) return read_tensor(read, offset, shape, type);
+  const auto read_range = [=](int64_t start, const at::Tensor& destination) {
+    constexpr int64_t kPiece = int64_t{1} << 18U;
+    for (int64_t done = 0; done < destination.numel(); done += kPiece) {
+      const at::Tensor piece = destination.slice(0, done, done + kPiece);
+      piece.copy_(read_tensor(read, offset + (start + done) * c10::elementSize(type), piece.sizes(), type));
+    }
+  };
+  const auto load = [=, sizes = shape.vec()] { return read_tensor(read, offset, sizes, type); };
+  return loaded_on_use(TensorLayout::contiguous(type, shape), at::kCPU, load, read_range);
+}
+
+Safetensors decode_file(const std::filesystem::path& path, bool defers) {
+  const auto file = std::make_shared<InputFile>(path);
+  const ReadAt read = std::bind_front(&InputFile::read, file);
+  try {
+    return decode(file->size(), read, std::bind_front(defers ? tensor_in_file : read_tensor, read));
+  } catch (const Error& error) {
+    fail(quote(path.string()), " is not a valid safetensors file: ", error.what());
+  }
 }
 
 std::string_view code_for(const std::string& name, const at::Tensor& tensor) {
@@ -188,8 +213,8 @@ EncodedSafetensors::EncodedSafetensors(const Safetensors& contents) {
   std::ranges::stable_sort(ordered, std::greater(), [](const auto& item) { return item.second.element_size(); });
   uint64_t offset = 0;
   for (const auto& [name, tensor] : ordered) {
-    detail::await_arrival(tensor);
-    tensors_.push_back(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous());
+    await_arrival(tensor);
+    if (tensor.numel() > 0) tensors_.push_back(tensor.detach());
     header[name]["shape"] = tensor.sizes().vec();
     header[name]["data_offsets"] = {offset, offset + tensor.nbytes()};
     offset += tensor.nbytes();
@@ -208,19 +233,28 @@ EncodedSafetensors::EncodedSafetensors(const Safetensors& contents) {
   }
   const auto length = std::bit_cast<std::array<char, kLengthBytes>>(uint64_t{text.size()});
   header_ = std::string(length.begin(), length.end()) + text;
+  size_ = header_.size() + offset;
 }
 
-std::vector<std::string_view> EncodedSafetensors::pieces() const {
-  std::vector<std::string_view> pieces{header_};
-  for (const at::Tensor& tensor : tensors_) {
-    if (tensor.numel() > 0) pieces.emplace_back(static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes());
+std::string_view EncodedSafetensors::next(uint64_t most) {
+  if (piece_ > tensors_.size()) return {};
+  std::string_view piece = header_;
+  if (piece_ > 0) {
+    if (offset_in_piece_ == 0) {
+      plain_.reset();
+      plain_ = with_memory(tensors_[piece_ - 1].cpu().resolve_conj().resolve_neg().contiguous());
+    }
+    piece = {static_cast<const char*>(plain_.const_data_ptr()), plain_.nbytes()};
   }
-  return pieces;
+  const std::string_view taken = piece.substr(offset_in_piece_, most);
+  offset_in_piece_ = (offset_in_piece_ + taken.size()) % piece.size();
+  if (offset_in_piece_ == 0) ++piece_;
+  return taken;
 }
 
 std::string EncodedSafetensors::bytes() const {
   std::string bytes;
-  for (const std::string_view piece : pieces()) bytes += piece;
+  for (EncodedSafetensors rest = *this; bytes.size() < size_;) bytes += rest.next();
   return bytes;
 }
 
@@ -234,19 +268,21 @@ Safetensors place_safetensors(const InputFile& file, const PlaceTensor& place) {
   return decode(file.size(), std::bind_front(&InputFile::read, &file), place);
 }
 
+Safetensors open_safetensors(const std::filesystem::path& path) {
+  return decode_file(path, /*defers=*/true);
+}
+
 }  // namespace detail
 
 void save_safetensors(const std::filesystem::path& path, const Safetensors& contents) {
-  detail::write_pieces(path, detail::EncodedSafetensors(contents).pieces());
+  detail::EncodedSafetensors encoded(contents);
+  detail::OutputFile file(path);
+  for (std::string_view piece; !(piece = encoded.next()).empty();) file.append(piece);
+  file.commit();
 }
 
 Safetensors load_safetensors(const std::filesystem::path& path) {
-  const detail::InputFile file(path);
-  try {
-    return detail::decode(file.size(), std::bind_front(&detail::InputFile::read, &file));
-  } catch (const Error& error) {
-    detail::fail(quote(path.string()), " is not a valid safetensors file: ", error.what());
-  }
+  return detail::decode_file(path, /*defers=*/false);
 }
 
 }  // namespace lockstep

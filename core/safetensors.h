@@ -28,18 +28,26 @@ Safetensors load_safetensors(const std::filesystem::path& path);
 
 namespace detail {
 
-/// A file's bytes, without a copy of the tensors that are already contiguous and on the CPU.
+/// A file's bytes, in pieces. It copies no tensor that is contiguous and on the CPU, and the others one at a time.
 class EncodedSafetensors {
  public:
   explicit EncodedSafetensors(const Safetensors& contents);
 
-  /// Valid while this object lives.
-  [[nodiscard]] std::vector<std::string_view> pieces() const;
+  [[nodiscard]] uint64_t size() const { return size_; }
+
+  /// The next bytes, which are valid until the next call. They are empty only at the end.
+  std::string_view next(uint64_t most = UINT64_MAX);
+
   [[nodiscard]] std::string bytes() const;
 
  private:
   std::string header_;
-  std::vector<at::Tensor> tensors_;
+  std::vector<at::Tensor> tensors_;  ///< Those that have elements.
+  uint64_t size_ = 0;
+
+  size_t piece_ = 0;  ///< The header is 0.
+  uint64_t offset_in_piece_ = 0;
+  at::Tensor plain_;  ///< Of that piece.
 };
 
 Safetensors decode_safetensors(std::string_view bytes);
@@ -51,6 +59,9 @@ using PlaceTensor = std::function<at::Tensor(uint64_t offset, at::IntArrayRef sh
 
 /// Checks a file's header, and leaves it to `place` how its tensors get into memory.
 Safetensors place_safetensors(const InputFile& file, const PlaceTensor& place);
+
+/// As `load_safetensors`, but tensors of several elements stay in the file, and are read whenever they are used.
+Safetensors open_safetensors(const std::filesystem::path& path);
 
 }  // namespace detail
 }  // namespace lockstep

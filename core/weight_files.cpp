@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include <lockstep/core/checkpoint_parts.h>
 #include <lockstep/core/error.h>
 #include <lockstep/core/file.h>
 #include <lockstep/core/json.h>
@@ -24,7 +25,7 @@ bool file_starts_with(const std::filesystem::path& path, std::string_view mark) 
 }
 
 TensorMap read_one(const std::filesystem::path& path) try {
-  return load_safetensors(path).tensors;
+  return open_safetensors(path).tensors;
 } catch (const Error&) {
   constexpr std::string_view kOldPickle = "\x80\x02\x8a\x0a";
   if (is_zip(path) || file_starts_with(path, kOldPickle)) fail_on_pickle(path);
@@ -78,6 +79,7 @@ TensorMap read_weight_files(const std::filesystem::path& path) {
        {"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"}) {
     if (std::filesystem::exists(path / name)) return read_weight_files(path / name);
   }
+  if (std::filesystem::exists(path / kManifestName)) return open_part(path, read_manifest(path), kModelPart).tensors;
   fail("the folder ", quote(path.string()), " holds neither model.safetensors nor model.safetensors.index.json");
 }
 

@@ -3,6 +3,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/error.h>
 #include <lockstep/core/tensor_text.h>
 
@@ -48,12 +49,25 @@ TensorMap renamed(const TensorMap& sources, const LoadOptions& options, const st
 
 at::Tensor converted(const at::Tensor& source, at::ScalarType type, const std::string& name,
                      const std::string& source_name) {
-  at::Tensor result = source.to(type);
-  const bool narrows = result.element_size() <= source.element_size();
-  if (narrows && result.isinf().logical_and(source.isfinite()).any().item<bool>()) {
-    fail(quote(name), " of ", quote(source_name), " holds values that are too large for the model's ", type_name(type));
+  if (std::cmp_less_equal(c10::elementSize(type), source.element_size())) {
+    const at::Tensor values = with_memory(source);
+    if (values.to(type).isinf().logical_and(values.isfinite()).any().item<bool>())
+      fail(quote(name), " of ", quote(source_name), " holds values that are too large for the model's ",
+           type_name(type));
   }
-  return result;
+  return loaded_on_use(TensorLayout::contiguous(type, source.sizes()), source.device(),
+                       [source, type] { return source.to(type).contiguous(); });
+}
+
+void copy_whole_or_share(const at::Tensor& target, const at::Tensor& source) {
+  if (const std::optional<Share> share = share_of(target)) {
+    DeferredStorage& storage = *deferred_storage_of(target);
+    storage.await_readers();
+    storage.edit_share([&] { fill_share(*share, storage.layout(), source); });
+    target.unsafeGetTensorImpl()->bump_version();
+  } else {
+    distinct_elements(target, target).copy_(distinct_elements(source, target));
+  }
 }
 
 }  // namespace
@@ -77,10 +91,7 @@ void copy_by_name(const TensorMap& targets, const TensorMap& sources, const std:
   if (const auto differences = list_differences(targets, sources); !differences.empty()) {
     fail(quote(source_name), " does not fit the model:\n  ", join(differences, "\n  "));
   }
-  for (const auto& [name, source] : sources) {
-    const at::Tensor& target = targets.at(name);
-    distinct_elements(target, target).copy_(distinct_elements(source, target));
-  }
+  for (const auto& [name, source] : sources) copy_whole_or_share(targets.at(name), source);
 }
 
 LoadReport load_by_name(const TensorMap& targets, const TensorMap& sources, const std::string& source_name,

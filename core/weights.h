@@ -71,14 +71,15 @@ void copy_by_name(const TensorMap& targets, const TensorMap& sources, const std:
 }  // namespace detail
 
 /// Writes a safetensors file that Python's `load_state_dict(load_file(path))` accepts. It is not a collective, so
-/// call it on one rank.
+/// call it on one rank. Sharded parameters come from the other ranks, one at a time, while those wait in a collective.
 template <ModuleLike Module>
 void save_weights(const Module& module, const std::filesystem::path& path) {
   save_safetensors(path, {.tensors = weights_of(module), .metadata = {{"format", "pt"}}});
 }
 
 /// Copies a safetensors file's tensors into a module by name, in place. If they do not fit, it changes nothing and
-/// throws a list of the differences. It is not a collective: call it before wrapping, or on every rank.
+/// throws a list of the differences. Call it before wrapping, or on every rank. It holds one of the file's tensors at a
+/// time, and is a collective only for sharded parameters.
 ///
 /// `path` may also be Hugging Face's index of several such files, or a model's or a checkpoint's folder.
 template <ModuleLike Module>

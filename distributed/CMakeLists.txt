@@ -10,8 +10,11 @@ lockstep_layer(distributed
   parallel/batch_norm.cpp parallel/buffers.cpp parallel/gradient_sum.cpp parallel/model_check.cpp
   parallel/replica_check.cpp
   route/aten_math.cpp route/batched_writer.cpp route/bucket_traffic.cpp route/direct_writer.cpp route/host_loops.cpp
-  route/host_math.cpp route/parameter_traffic.cpp route/route.cpp route/shard_exchange.cpp route/shared_memory_exchange.cpp
-  startup/cores.cpp startup/job.cpp startup/launch_info.cpp startup/meeting.cpp startup/process_setup.cpp
+  route/host_math.cpp route/parameter_traffic.cpp route/route.cpp route/shard_exchange.cpp route/sharded_gradient_exchange.cpp
+  route/shared_memory_exchange.cpp
+  sharding/parameter_shards.cpp sharding/shard_buckets.cpp sharding/shard_owners.cpp sharding/sharded_model.cpp
+  sharding/sharded_parameter.cpp
+  startup/allocator.cpp startup/cores.cpp startup/job.cpp startup/launch_info.cpp startup/meeting.cpp startup/process_setup.cpp
   startup/processes.cpp startup/rendezvous.cpp startup/slurm_hosts.cpp startup/sockets.cpp startup/threads.cpp
   step/buckets.cpp step/device_scalar.cpp step/gradient_collector.cpp step/gradient_reads.cpp step/gradient_store.cpp
   step/loss_graph.cpp step/parameter_bindings.cpp step/reducer.cpp step/spare_memory.cpp step/step_scale.cpp step/step_totals.cpp

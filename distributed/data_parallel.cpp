@@ -7,6 +7,8 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/core/AutogradState.h>
 
+#include <lockstep/core/arrivals.h>
+#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/core/trace.h>
 #include <lockstep/core/weights.h>
@@ -14,6 +16,7 @@
 #include <lockstep/distributed/parallel/buffers.h>
 #include <lockstep/distributed/parallel/gradient_sum.h>
 #include <lockstep/distributed/parallel/model_check.h>
+#include <lockstep/distributed/sharding/sharded_model.h>
 #include <lockstep/distributed/step/reducer.h>
 
 namespace lockstep {
@@ -113,7 +116,7 @@ void close_step(const std::vector<Reducer*>& reducers) {
 
 void broadcast_each(const World& world, const std::vector<NamedTensor>& tensors, int root) {
   for (const auto& [name, tensor] : detail::without_repeats(tensors)) {
-    world.labelled(name).broadcast(detail::distinct_elements(tensor, tensor), root);
+    if (!detail::share_of(tensor)) world.labelled(name).broadcast(detail::distinct_elements(tensor, tensor), root);
   }
 }
 
@@ -154,7 +157,8 @@ DataParallelBase::DataParallelBase(World world, std::shared_ptr<detail::ModuleAc
   }
   effective.holds_collectives = options.holds_collectives || module_->holds_collectives() || !hooks.empty();
   detail::check_same_model(world_, *module_, effective);
-  detail::move_model(*module_, world_.device());
+  detail::shards_parameters(world_, options) ? detail::move_sharded_model(world_, *module_, options)
+                                             : detail::move_model(*module_, world_.device());
   reducer_ = std::make_shared<Reducer>(world_, module_, effective);
   broadcast_weights();
 }
@@ -279,6 +283,15 @@ void DataParallelBase::load_state_dict(const StateDict& state) {
   for (const detail::Slot& slot : reducer_->memory().slots) {
     slot.parameter.requires_grad_(!state.contents().metadata.contains("frozen." + slot.name));
   }
+}
+
+GatheredParameters::GatheredParameters(const std::vector<at::Tensor>& parameters) {
+  const auto held = std::make_shared<detail::HeldStorages>();
+  for (const at::Tensor& parameter : parameters) {
+    detail::await_arrival(parameter);
+    held->add(parameter);
+  }
+  held_ = held;
 }
 
 }  // namespace lockstep

@@ -2,12 +2,14 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include <lockstep/core/module.h>
 #include <lockstep/core/precision.h>
+#include <lockstep/core/sharding.h>
 #include <lockstep/core/state_dict.h>
 #include <lockstep/core/tensor_tree.h>
 #include <lockstep/distributed/parallel/module_access.h>
@@ -45,6 +47,16 @@ struct DataParallelOptions {
   /// Each operator then waits for those that it uses, and the results are the same. Code that reads a parameter's
   /// memory itself must first call `await_parameters`: that is `data_ptr`, `accessor`, `torch::save` and `pickle_save`.
   bool overlap_parameters = false;
+
+  /// What the ranks divide among them, for a model that does not fit otherwise. It needs one of Lockstep's optimizers.
+  ///
+  /// Sharded gradients travel in every micro-batch, and `.grad()` is undefined until `finish_gradients`. Sharded
+  /// parameters are gathered, a bucket at a time, when an operator uses them. Ranks may differ in which they use: one
+  /// that waits in a collective of the model's world serves the others meanwhile. Writing to one is a collective.
+  Sharding sharding = Sharding::Optimizer;
+
+  /// Divides among the ranks of each node, and repeats that on every node, so that only gradients leave it.
+  bool shard_within_node = false;
 };
 
 /// How much a mean loss counts: the number of samples or tokens that it is the mean of, as a number or a tensor.
@@ -82,6 +94,16 @@ class Reducer;
 /// Adds advice to an error of a forward pass that comes from dividing the batch.
 void add_ways_out(c10::Error& error, const World& world);
 
+/// Runs `build`, in which `block_built` shards parameters if the options say so.
+void build_in_blocks(const World& world, const DataParallelOptions& options, const std::function<void()>& build);
+
+template <class Module, class Build>
+Module built_in_blocks(const World& world, const DataParallelOptions& options, Build& build) {
+  std::optional<Module> module;
+  build_in_blocks(world, options, [&] { module.emplace(build()); });
+  return std::move(module).value();
+}
+
 }  // namespace detail
 
 /// The part of DataParallel that does not depend on the module's type. Copies refer to the same model.
@@ -90,8 +112,8 @@ void add_ways_out(c10::Error& error, const World& world);
 /// their losses on all ranks, so it does not depend on how the samples were divided. Each step starts from zero.
 class DataParallelBase {
  public:
-  /// Adds a micro-batch to the step, without communication. Only this model's parameters get gradients. With a weight
-  /// of 0 the loss is ignored, and may be NaN. It may be undefined too. But see
+  /// Adds a micro-batch to the step, without communication unless gradients are sharded. Only this model's parameters
+  /// get gradients. With a weight of 0 the loss is ignored, and may be NaN. It may be undefined too. But see
   /// `DataParallelOptions::holds_collectives`, with which it is a collective.
   void accumulate(const at::Tensor& mean_loss, const Weight& weight, const BackwardOptions& options = {});
 
@@ -135,7 +157,8 @@ class DataParallelBase {
   /// a cache's may, is left alone. A collective.
   void sync_buffers();
 
-  /// Gives all ranks the parameters and buffers of `root`, as after loading weights there. A collective.
+  /// Gives all ranks the parameters and buffers of `root`, as after loading weights there. Sharded parameters have one
+  /// value already. A collective.
   void broadcast_weights(int root = 0);
 
   [[nodiscard]] std::vector<NamedTensor> named_parameters() const { return module_->parameters(); }
@@ -152,6 +175,8 @@ class DataParallelBase {
   void load_state_dict(const StateDict& state);
 
   // For the rest of the library.
+  [[nodiscard]] StateDict detail_state_in_shares() const { return state_dict(); }
+  [[nodiscard]] static bool detail_loads_shares() { return true; }
   [[nodiscard]] const std::shared_ptr<detail::Reducer>& detail_reducer() const { return reducer_; }
   [[nodiscard]] detail::ModuleAccess& detail_module() const { return *module_; }
 
@@ -178,6 +203,13 @@ class DataParallel : public DataParallelBase {
   DataParallel(const World& world, Module module, const DataParallelOptions& options = {})
       : DataParallelBase(world, std::make_shared<detail::HeldModule<Module>>(std::move(module)), options) {}
 
+  /// Wraps what `build()` returns. With sharded parameters no rank then holds the whole model, if it is an
+  /// ExportedModel or calls `block_built` as it goes.
+  template <class Build>
+    requires(!ModuleLike<Build> && std::is_invocable_r_v<Module, Build&>)
+  DataParallel(const World& world, Build build, const DataParallelOptions& options = {})
+      : DataParallel(world, detail::built_in_blocks<Module>(world, options, build), options) {}
+
   [[nodiscard]] auto& module() const { return static_cast<detail::HeldModule<Module>&>(detail_module()).get(); }
   auto* operator->() const { return &module(); }
 
@@ -201,6 +233,20 @@ class DataParallel : public DataParallelBase {
   decltype(auto) operator()(std::initializer_list<TensorTree::Field> inputs) const {
     return (*this)(TensorTree(inputs));
   }
+};
+
+template <class Build>
+  requires(!ModuleLike<Build> && std::invocable<Build&>)
+DataParallel(const World&, Build, const DataParallelOptions& = {}) -> DataParallel<std::invoke_result_t<Build&>>;
+
+/// While it lives, these parameters are whole on this rank even if they are sharded. That is for code that reads their
+/// memory itself, as `data_ptr` and `torch::save` do, or that would gather them again and again. It is no collective.
+class GatheredParameters {
+ public:
+  explicit GatheredParameters(const std::vector<at::Tensor>& parameters);
+
+ private:
+  std::shared_ptr<void> held_;
 };
 
 }  // namespace lockstep

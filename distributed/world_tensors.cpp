@@ -5,6 +5,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include <lockstep/core/arrivals.h>
+#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/distributed/parallel/gradient_sum.h>
@@ -17,6 +18,8 @@ Call call_on(const at::Tensor& tensor, const Call& call, bool any_length = false
   if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_quantized()) {
     fail(call.describe(), " needs a dense tensor, but got ", tensor.defined() ? tensor.toString() : "an undefined one");
   }
+  if (deferred_storage_of(tensor) != nullptr)
+    fail(call.describe(), " was given a sharded parameter. Pass a clone of it");
   await_arrival(tensor);
   return call.on(tensor.scalar_type(), {tensor.sizes().data(), tensor.sizes().size()}, any_length);
 }

@@ -18,6 +18,7 @@
 #include <lockstep/engine/handler_table.h>
 #include <lockstep/engine/hooks.h>
 #include <lockstep/engine/state.h>
+#include <lockstep/engine/tracking.h>
 
 namespace lockstep {
 namespace detail {
@@ -118,8 +119,15 @@ class EngineBase {
   /// must outlive the engine's runs.
   template <Stateful Object>
   void track(const std::string& name, Object& object) {
+    track(name, object, Tracking::Shared);
+  }
+
+  /// With `per_rank`, each rank's own object is kept, such as its replay buffer.
+  template <Stateful Object>
+  void track(const std::string& name, Object& object, Tracking tracking) {
     add_tracked(name, {[&object] { return StateDict(object.state_dict()); },
                        [&object](const StateDict& saved) { object.load_state_dict(saved); }});
+    tracking_details_[name] = detail::TrackingDetails::of(object, tracking);
     tracked_objects_.insert(std::addressof(object));
   }
 
@@ -138,6 +146,7 @@ class EngineBase {
 
   EngineHooks& hooks() { return hooks_; }
 
+  [[nodiscard]] const auto& detail_tracking() const { return tracking_details_; }
   detail::HandlerTable& detail_handlers() { return handlers_; }
 
   /// During a run, each number of rows that some rank's share of some batch has, as far as the data knows.
@@ -216,6 +225,7 @@ class EngineBase {
   detail::HandlerTable handlers_;
   EngineHooks hooks_;
   std::map<std::string, TrackedState> tracked_;
+  std::map<std::string, detail::TrackingDetails> tracking_details_;
   std::set<const void*> tracked_objects_;
   unsigned requests_ = 0;
   detail::Feed feed_;

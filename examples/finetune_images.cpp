@@ -173,7 +173,7 @@ void train(const lockstep::World& world, const Settings& settings) {
   batches.drop_last = data.train.size() > run.batch_size;  // A batch of a few would give batch norms poor statistics.
   const lockstep::DataLoader train_set(world, data.train, batches);
 
-  const lockstep::DataParallel model(world, network, {.channels_last = true});
+  const lockstep::DataParallel model(world, network, run.sharded({.channels_last = true}));
   lockstep::AdamW optimizer(model, {.lr = settings.lr});
   auto trainer =
       lockstep::supervised_trainer(model, optimizer, lockstep::cross_entropy, {.precision = run.precision()});

@@ -16,6 +16,7 @@ struct Settings {
   fs::path data;
   fs::path model;
   double lr = 3e-5;
+  bool recompute = false;
   bool in_order = false;
 };
 
@@ -41,7 +42,8 @@ void train(const lockstep::World& world, const Settings& settings) {
                                             {.global_batch_size = run.batch_size});
 
   const fs::path file = settings.model.empty() ? settings.data / "model.pt2" : settings.model;
-  const lockstep::DataParallel model(world, lockstep::ExportedModel(file));
+  const lockstep::DataParallel model(
+      world, [&] { return lockstep::ExportedModel(file, {.recompute = settings.recompute}); }, run.sharded());
   lockstep::AdamW optimizer(model, {.lr = settings.lr});
   auto trainer = lockstep::supervised_trainer(model, optimizer, lockstep::cross_entropy,
                                               {.max_grad_norm = 1.0, .precision = run.precision()});
@@ -75,6 +77,7 @@ int main(int argc, char** argv) {
   flags.add("--data", settings.data, "Folder of train.safetensors and validation.safetensors, from prepare_text.py");
   flags.add("--model", settings.model, "Exported model: model.pt2 in that folder");
   flags.add("--lr", settings.lr, "Peak learning rate, after a tenth of the run. It decays to 0", 0);
+  flags.add("--recompute", settings.recompute, "Compute each block's activations again in backward, to save memory");
   flags.add("--in-order", settings.in_order, "Do not shuffle the samples");
   settings.run.add_to(flags);
   return lockstep::run(argc, argv, flags, [&](const lockstep::World& world) { train(world, settings); });

@@ -20,6 +20,8 @@ struct RunSettings {
   std::optional<int64_t> checkpoint_every;
   bool resume = false;
   std::string precision_name = "fp32";
+  std::string sharding = "optimizer";
+  bool shard_within_node = false;
   std::string log = "none";
   bool profile = false;
 
@@ -33,11 +35,20 @@ struct RunSettings {
     flags.add("--resume", resume, "Go on from the newest checkpoint in the --out folder");
     flags.add("--precision", precision_name, "Of matrix products and convolutions. Weights stay float32",
               {"fp32", "bf16", "fp16"});
+    flags.add("--shard", sharding, "What the ranks divide among them. Each choice includes those before it",
+              {"optimizer", "gradients", "parameters"});
+    flags.add("--shard-within-node", shard_within_node, "Divide among each node's ranks, with replicas across nodes");
     flags.add("--log", log, "Any of tensorboard,mlflow,wandb,clearml,visdom,polyaxon,neptune,jsonl,csv");
     flags.add("--profile", profile, "Say where the time goes, and write trace.json and profile.csv");
   }
 
   [[nodiscard]] lockstep::Precision precision() const { return lockstep::parse_precision(precision_name); }
+
+  [[nodiscard]] lockstep::DataParallelOptions sharded(lockstep::DataParallelOptions options = {}) const {
+    options.sharding = lockstep::parse_sharding(sharding);
+    options.shard_within_node = shard_within_node;
+    return options;
+  }
 
   [[nodiscard]] lockstep::RunOptions limits() const {
     return {.max_epochs = max_iterations ? epochs : epochs.value_or(usual_epochs), .max_iterations = max_iterations};

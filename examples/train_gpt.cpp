@@ -29,6 +29,7 @@ struct Settings {
   std::optional<int64_t> warm_up;
   int64_t accumulate = 1;
   double clip = 1;
+  bool recompute = false;
   bool in_order = false;
   int64_t sample = 64;
 
@@ -94,9 +95,9 @@ void train(const lockstep::World& world, const Settings& settings) {
                                        {.global_batch_size = run.batch_size, .shuffle = !settings.in_order});
   const lockstep::DataLoader validation_set(world, corpus.validation, {.global_batch_size = run.batch_size});
 
-  const auto network = std::make_shared<gpt::Model>(shape, settings.dropout);
-  if (settings.fine_tunes() && world.rank() == 0) gpt::load_pretrained(*network, settings.pretrained);
-  lockstep::DataParallel model(world, network);
+  const lockstep::DataParallel model(
+      world, [&] { return std::make_shared<gpt::Model>(shape, settings.dropout, settings.recompute); }, run.sharded());
+  if (settings.fine_tunes()) gpt::load_pretrained(model.module(), settings.pretrained);
 
   const double rate = settings.lr.value_or(settings.fine_tunes() ? 5e-5 : 1e-3);
   lockstep::AdamW optimizer(model,
@@ -132,11 +133,11 @@ void train(const lockstep::World& world, const Settings& settings) {
   summary["validation_samples"] = evaluator.state().samples;
   summary["validation_loss"] = static_cast<double>(evaluator.state().metrics.at("loss"));
   summary["validation_perplexity"] = perplexity;
-  gpt::save_pretrained(*network, run.out, settings.pretrained);
+  gpt::save_pretrained(model.module(), run.out, settings.pretrained);
   lockstep::write_file(run.out / "summary.json", summary.dump(2) + '\n');
   lockstep::log::info("Validation perplexity ", perplexity, ". The model and its summary are in ", run.out);
-  network->eval();
-  if (settings.sample > 0) print_sample(*network, tokens, settings);
+  model->eval();
+  if (settings.sample > 0) print_sample(model.module(), tokens, settings);
 }
 
 }  // namespace
@@ -158,6 +159,7 @@ int main(int argc, char** argv) {
   flags.add("--warm-up", settings.warm_up, "Optimizer steps up to the peak: a twentieth of all", 0);
   flags.add("--accumulate", settings.accumulate, "Iterations in an optimizer step", 1);
   flags.add("--clip", settings.clip, "Largest norm of a step's gradient. 0 does not clip", 0);
+  flags.add("--recompute", settings.recompute, "Compute each block's activations again in backward, to save memory");
   flags.add("--in-order", settings.in_order, "Do not shuffle the samples");
   flags.add("--sample", settings.sample, "Tokens to generate at the end", 0);
   settings.run.add_to(flags);

@@ -4,7 +4,8 @@
 #include <lockstep/core/weights.h>
 #include <lockstep/distributed/parallel/buffers.h>
 #include <lockstep/handlers/checkpoint/folder.h>
-#include <lockstep/handlers/checkpoint/run_state.h>
+#include <lockstep/handlers/checkpoint/rank_zero.h>
+#include <lockstep/handlers/checkpoint/reader.h>
 
 namespace lockstep {
 
@@ -20,7 +21,8 @@ std::optional<ScoredCheckpoint> best_checkpoint(const std::filesystem::path& fol
   return std::nullopt;
 }
 
-ScoredCheckpoint load_best_weights(DataParallelBase model, const std::filesystem::path& folder) {
+ScoredCheckpoint load_best_weights(DataParallelBase model,  // NOLINT(performance-unnecessary-value-param): as released
+                                   const std::filesystem::path& folder) {
   const World world = model.world().labelled("load_best_weights");
   ScoredCheckpoint best;
   const std::string path = detail::on_rank_zero_for_all(world, [&] {
@@ -28,11 +30,11 @@ ScoredCheckpoint load_best_weights(DataParallelBase model, const std::filesystem
     if (!found)
       detail::fail("no checkpoint in ", quote(folder.string()), " has a score. Set the Checkpointer's keep_best");
     best = *found;
-    detail::load_growing_buffers(model.detail_module(), detail::all_weights_of(model),
-                                 load_safetensors(detail::part_path(best.path, "model")).tensors);
     return best.path.string();
   });
-  model.broadcast_weights();
+  model.await_parameters();
+  const StateDict saved = detail::CheckpointReader(world, path, /*is_shared=*/false).open(detail::kModelPart);
+  detail::load_growing_buffers(model.detail_module(), detail::all_weights_of(model), saved.contents().tensors);
   return {path, world.broadcast(best.score), world.broadcast(best.iteration), world.broadcast(best.epoch)};
 }
 

@@ -6,6 +6,7 @@
 #include <lockstep/core/log.h>
 #include <lockstep/core/version.h>
 #include <lockstep/distributed/collectives/dispatch.h>
+#include <lockstep/handlers/checkpoint/rank_zero.h>
 #include <lockstep/handlers/checkpoint/run_state.h>
 #include <lockstep/handlers/checkpoint/saving_event.h>
 #include <lockstep/handlers/checkpoint/stop_signals.h>
@@ -62,35 +63,43 @@ class Checkpointer::Keeper {
           "raise max_epochs or max_iterations");
     }
     detail::check_run_can_be_saved(engine, world_);
-    const std::string path = detail::on_rank_zero_for_all(world_, [&] { return choose_checkpoint(); });
-    if (path.empty()) return;
-    generators_ = detail::restore_run(engine, world_, path, options_.strict);
-    log::info("Resuming from ", quote(path), ", after iteration ", engine.state().iteration);
+    writer_.reset();
+    std::shared_ptr<const detail::CheckpointFolder> locked;
+    const bool resumes = !detail::on_rank_zero_for_all(world_, [&] {
+                            locked = std::make_shared<detail::CheckpointFolder>(options_.folder);
+                            return take_over(*locked) ? "resume" : "";
+                          }).empty();
+    const auto folder = detail::SharedFolder::probe(world_, options_.folder);
+    const int64_t keep_best = options_.keep_best ? options_.keep_best->count : 0;
+    writer_.emplace(world_, folder, locked,
+                    detail::CheckpointWriter::Options{options_.keep_last, keep_best, options_.in_background});
+    if (resumes) resume(engine, folder);
   }
 
-  std::string choose_checkpoint() {
-    const int64_t keep_best = options_.keep_best ? options_.keep_best->count : 0;
-    const detail::CheckpointFolder& folder =
-        writer_
-            .emplace(options_.folder,
-                     detail::CheckpointWriter::Options{options_.keep_last, keep_best, world_.size() > 1})
-            .folder();
+  void resume(EngineBase& engine, const detail::SharedFolder& folder) {
+    const std::optional<std::string> newest = detail::newest_whole(world_, folder);
+    if (!newest) {
+      return log::info("There is no checkpoint in ", quote(options_.folder.string()),
+                       " to resume from, so starting from the beginning");
+    }
+    const detail::CheckpointReader checkpoint(world_, folder.path / *newest, folder.is_shared);
+    generators_ = detail::restore_run(engine, world_, checkpoint, options_.strict);
+    log::info("Resuming from ", quote(checkpoint.path().string()), ", after iteration ", engine.state().iteration);
+  }
+
+  /// Returns whether the run is to go on from the folder's checkpoints.
+  [[nodiscard]] bool take_over(const detail::CheckpointFolder& folder) const {
     const detail::LaunchInfo& launch = detail::Dispatch::job(world_).launch();
-    const bool resume =
+    const bool resumes =
         options_.resume || (launch.attempt > 0 && !launch.job_id.empty() && folder.owner() == launch.job_id);
-    if (!resume && !detail::list_checkpoints(options_.folder).empty()) {
+    if (!resumes && !detail::list_checkpoints(options_.folder).empty()) {
       folder.set_owner("");  // torchrun gives many jobs one id, and a restart of this one must be refused too.
       fail(quote(options_.folder.string()),
            " holds checkpoints of an earlier run. Pass --resume to go on from the newest, or choose another folder, or "
            "remove that one to start afresh");
     }
     folder.set_owner(launch.job_id);
-    if (!resume) return "";
-    const auto newest = folder.newest_whole();
-    if (!newest)
-      log::info("There is no checkpoint in ", quote(options_.folder.string()),
-                " to resume from, so starting from the beginning");
-    return newest.value_or("").string();
+    return resumes;
   }
 
   /// Signals and clocks differ between ranks, so they go through the engine's exchange.
@@ -154,24 +163,19 @@ class Checkpointer::Keeper {
                      manifest.iteration, ", so this checkpoint cannot be among the best");
       }
     }
-    if (writer_) writer_->wait();  // So that no two snapshots are in memory at once.
-    auto parts = detail::snapshot_run(engine, world_);
+    writer_.value().wait();  // So that no two snapshots are in memory at once.
+    writer_.value().start(manifest, detail::snapshot_run(engine, world_, differing_objects_));
     last_saved_ = engine.now();
-    if (writer_) writer_->start(manifest, std::move(parts));
-  }
-
-  std::string finish_writing() {
-    return detail::on_rank_zero_for_all(world_, [&] { return writer_.value().finish(); });
   }
 
   void finish(EngineBase& engine, bool is_saved) {
-    std::string path = finish_writing();
+    std::string path = writer_.value().finish();
     // A signal since the last iteration must not be swallowed, or the program would go on to its next phase.
     if (!stopping_ && world_.labelled("the Checkpointer's last signals").all_reduce(has_signal(), ReduceOp::Max)) {
       stopping_ = true;
       if (!is_saved) {
         is_saved = save(engine);
-        path = finish_writing();
+        path = writer_.value().finish();
       }
     }
     signals_.reset();
@@ -184,7 +188,8 @@ class Checkpointer::Keeper {
 
   CheckpointOptions options_;
   World world_ = World::alone();
-  std::optional<detail::CheckpointWriter> writer_;  ///< On rank 0.
+  std::optional<detail::CheckpointWriter> writer_;
+  std::set<std::string> differing_objects_;
   std::optional<detail::StopSignals> signals_;
   std::optional<StateDict> generators_;
   Seconds last_saved_{0};

@@ -28,7 +28,7 @@ struct KeepBest {
 };
 
 struct CheckpointOptions {
-  /// Only rank 0 uses it, so the other nodes need not have it.
+  /// If every rank can reach it, each writes and reads its own share. Otherwise all goes through rank 0.
   std::filesystem::path folder;
 
   /// Goes on from the folder's newest whole checkpoint, or starts from the beginning if it has none. Without this, a
@@ -52,13 +52,17 @@ struct CheckpointOptions {
 
   /// Whether a checkpoint must hold exactly the objects that the engine tracks. Otherwise that is a warning.
   bool strict = true;
+
+  /// Whether the state is copied, and written while training goes on. Otherwise training waits until the operating
+  /// system has it, and no memory is needed. By default that is so only if parameters are sharded.
+  std::optional<bool> in_background;
 };
 
 /// Saves an engine's run, and resumes it exactly: the engine's state and position in the data, the random generators,
 /// attached handlers and all that the engine tracks, as a supervised trainer does its model and optimizer.
 ///
-/// A checkpoint is taken after all of an event's handlers, and not before the optimizer's next step. It is written in
-/// the background. If that fails, training goes on with an error in the log, but a run's last checkpoint throws.
+/// A checkpoint is taken after all of an event's handlers, and not before the optimizer's next step. If writing
+/// it fails, training goes on with an error in the log, but a run's last checkpoint throws.
 class Checkpointer {
  public:
   explicit Checkpointer(CheckpointOptions options);

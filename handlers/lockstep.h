@@ -2,9 +2,11 @@
 
 // All of Lockstep's public interface, included as <lockstep/lockstep.h>. It leaves out LibTorch's slow headers.
 
+#include <lockstep/core/blocks.h>
 #include <lockstep/core/csv.h>
 #include <lockstep/core/file.h>
 #include <lockstep/core/log.h>
+#include <lockstep/core/recompute.h>
 #include <lockstep/core/version.h>
 #include <lockstep/core/weights.h>
 #include <lockstep/data/arrays.h>

@@ -7,5 +7,6 @@ namespace lockstep::launch {
 int launch(int argc, const char* const* argv);
 int doctor(int argc, const char* const* argv);
 int inspect(int argc, const char* const* argv);
+int export_part(int argc, const char* const* argv);
 
 }  // namespace lockstep::launch

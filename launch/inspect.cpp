@@ -1,10 +1,11 @@
 #include <iostream>
 
-#include <lockstep/core/checkpoint_format.h>
+#include <lockstep/core/checkpoint_parts.h>
 #include <lockstep/core/exit_status.h>
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/core/weight_files.h>
 #include <lockstep/launch/commands.h>
+#include <lockstep/launch/tool_arguments.h>
 #include <lockstep/models/summary.h>
 
 namespace lockstep::launch {
@@ -19,9 +20,8 @@ std::string summarise(const at::Tensor& tensor) {
   return detail::describe(tensor);
 }
 
-void list_contents(const fs::path& file) {
+void list_contents(const Safetensors& contents) {
   constexpr size_t kLongestText = 200;
-  const Safetensors contents = load_safetensors(file);
   for (const auto& [name, tensor] : contents.tensors) {
     std::cout << "    " << printable(name) << "  " << summarise(tensor) << '\n';
   }
@@ -40,8 +40,11 @@ bool report(const fs::path& checkpoint, bool with_contents) {
               << manifest.format << ", from " << manifest.world_size << " ranks of Lockstep "
               << printable(manifest.written_by) << '\n';
     for (const auto& [name, part] : with_contents ? manifest.parts : decltype(manifest.parts)()) {
-      std::cout << "  " << name << ", " << part.bytes << " bytes\n";
-      list_contents(detail::part_path(checkpoint, name));
+      uint64_t bytes = 0;
+      for (const detail::FileSum& file : part.files) bytes += file.bytes;
+      constexpr std::array kKinds{"", ", sharded", ", per rank, of which rank 0 has"};
+      std::cout << "  " << name << ", " << bytes << " bytes" << kKinds.at(static_cast<size_t>(part.kind)) << '\n';
+      list_contents(detail::open_part(checkpoint, manifest, name));
     }
     return true;
   } catch (const detail::NewerFormatError& error) {
@@ -55,30 +58,27 @@ bool report(const fs::path& checkpoint, bool with_contents) {
 }  // namespace
 
 int inspect(int argc, const char* const* argv) {
-  const std::string_view argument = argc == 2 ? argv[1] : "";
-  if (const bool wants_help = argument == "--help" || argument == "-h"; wants_help || argument.empty()) {
-    (wants_help ? std::cout : std::cerr) << "Usage: lockstep inspect PATH\n\nLists and verifies a checkpoint, a folder "
-                                            "of checkpoints, a safetensors file or an exported model.\n";
-    return wants_help ? kExitSuccess : kExitUsage;
-  }
+  CLI::App app("Lists and verifies a checkpoint, a folder of checkpoints, a safetensors file or an exported model.",
+               "lockstep inspect");
+  fs::path path;
+  std::optional<int64_t> ranks;
+  app.add_option("PATH", path)->required();
+  app.add_option("--ranks", ranks, "For a model: the memory on each of so many ranks, for each choice of sharding")
+      ->check(CLI::Range(1, 1 << 20));
+  if (const auto status = parse_command(app, argc, argv)) return *status;
 
-  fs::path path = argument;
+  const bool is_model = !fs::is_directory(path) && (path.extension() == ".pt2" || detail::is_zip(path));
+  if (is_model) return detail::summarise_model(path, ranks, std::cout) ? kExitSuccess : kExitFailure;
+  if (ranks) detail::fail("--ranks is for an exported model, which ", quote(path.string()), " is not");
   if (path.filename() == detail::kManifestName) path = fs::absolute(path).parent_path();
   if (!fs::is_directory(path)) {
-    if (path.extension() == ".pt2" || detail::is_zip(path))
-      return detail::summarise_model(path, std::cout) ? kExitSuccess : kExitFailure;
-    list_contents(path);
+    list_contents(detail::open_safetensors(path));
     return kExitSuccess;
   }
-  if (fs::exists(path / detail::kManifestName) || fs::exists(detail::part_path(path, detail::kEnginePart))) {
-    return report(path, true) ? kExitSuccess : kExitFailure;
-  }
-
-  std::vector<detail::CheckpointEntry> entries = detail::list_checkpoints(path);
-  if (entries.empty()) entries = detail::list_checkpoints(path / "checkpoints");
-  if (entries.empty()) detail::fail(quote(path.string()), " is not a checkpoint, and holds none");
+  const std::vector<fs::path> checkpoints = checkpoints_at(path);
   bool all_whole = true;
-  for (const auto& entry : entries) all_whole = report(entry.path, &entry == entries.data()) && all_whole;
+  for (const fs::path& checkpoint : checkpoints)
+    all_whole = report(checkpoint, &checkpoint == checkpoints.data()) && all_whole;
   return all_whole ? kExitSuccess : kExitFailure;
 }
 

@@ -17,7 +17,8 @@ constexpr std::string_view kUsage = R"(Usage: lockstep COMMAND
 
   launch -n N PROGRAM ARGS...  start the ranks of a job on this node
   doctor                       describe this machine or job, and try an all-reduce
-  inspect PATH                 list and verify checkpoints
+  inspect PATH                 list and verify checkpoints, or plan a model's memory
+  export CHECKPOINT            write a checkpoint's model as one file, for Python
 
 Each command has its own --help. --version prints the version.
 )";
@@ -32,7 +33,7 @@ Each command has its own --help. --version prints the version.
 int dispatch(int argc, char* const* argv) {
   const std::string_view command = argc > 1 ? argv[1] : "";
   if (command == "launch") return lockstep::launch::launch(argc - 1, argv + 1);
-  if (command == "doctor" || command == "inspect") hand_over_to_tools(argv);
+  if (command == "doctor" || command == "inspect" || command == "export") hand_over_to_tools(argv);
   if (command == "--version") {
     std::cout << "lockstep " << lockstep::version() << '\n';
     return lockstep::kExitSuccess;

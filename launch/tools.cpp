@@ -13,6 +13,7 @@ int main(int argc, char** argv) {
     const std::string_view command = argc > 1 ? argv[1] : "";
     if (command == "doctor") return lockstep::launch::doctor(argc - 1, argv + 1);
     if (command == "inspect") return lockstep::launch::inspect(argc - 1, argv + 1);
+    if (command == "export") return lockstep::launch::export_part(argc - 1, argv + 1);
     if (command == "count-gpus") {
       const auto& platform = lockstep::detail::gpu_platform();
       std::cout << (platform ? platform->device_count() : 0) << std::flush;

@@ -3,7 +3,8 @@ lockstep_layer(models
   exported/aliases.cpp exported/archive.cpp exported/arithmetic.cpp exported/expression.cpp exported/functions.cpp
   exported/graph.cpp exported/graph_reader.cpp exported/higher_order.cpp exported/input_check.cpp
   exported/interpreter.cpp exported/loss_weight.cpp exported/model_file.cpp exported/modes.cpp exported/operators.cpp
-  exported/portability.cpp exported/program.cpp exported/schema.cpp exported/stored_tensors.cpp exported/structure.cpp)
+  exported/portability.cpp exported/program.cpp exported/recomputation.cpp
+  exported/schema.cpp exported/stored_tensors.cpp exported/structure.cpp)
 target_link_libraries(lockstep_models
   PUBLIC lockstep::core
   PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> ZLIB::ZLIB)

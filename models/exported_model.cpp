@@ -62,7 +62,9 @@ class ExportedModel::Root final : public torch::nn::Module, public detail::Batch
     }
     const Program& chosen = program();
     std::vector<at::Tensor> outputs;
-    naming_model([&] { outputs = run_program(chosen, flatten(chosen.parameters, inputs), device_, batch_norm_); });
+    naming_model([&] {
+      outputs = run_program(chosen, flatten(chosen.parameters, inputs), device_, batch_norm_, shared_from_this());
+    });
     return {unflatten(chosen.results, outputs), chosen.loss ? outputs[*chosen.loss] : at::Tensor(),
             chosen.weighs_loss ? outputs.back() : at::Tensor()};
   }

@@ -29,6 +29,10 @@ enum class BatchNormMode : uint8_t {
 
 struct ExportedModelOptions {
   BatchNormMode batch_norm = BatchNormMode::PerRank;
+
+  /// Runs each block as `lockstep::recompute` does. The blocks are the elements of the outermost ModuleLists and
+  /// Sequentials, such as "encoder.layer.0".
+  bool recompute = false;
 };
 
 /// An input or output of an exported model.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include <lockstep/core/sharding.h>
 #include <lockstep/core/table.h>
 #include <lockstep/core/text.h>
 #include <lockstep/models/exported/model_file.h>
@@ -45,6 +46,31 @@ Rows list_sizes(const exported::ModelFile& file) {
   return rows;
 }
 
+Rows list_memory(const exported::ModelFile& file, int64_t ranks) {
+  constexpr int64_t kAdamMoments = 2;
+  ModelMemory whole;
+  std::set<const c10::TensorImpl*> seen;
+  for (const auto* tensors : {&file.training.held, &file.unused}) {
+    for (const exported::HeldInput& held : *tensors) {
+      const at::Tensor& tensor = held.tensor;
+      if (held.kind != exported::HeldInput::Kind::Parameter || !tensor.defined()) continue;
+      if (!seen.insert(tensor.unsafeGetTensorImpl()).second) continue;
+      const int64_t parts = tensor.is_complex() ? 2 : 1;
+      if (tensor.requires_grad())
+        whole.add_trainable(tensor.numel() * parts, tensor.element_size() / parts, kAdamMoments);
+      if (!tensor.requires_grad()) whole.parameters += static_cast<double>(tensor.numel() * tensor.element_size());
+    }
+  }
+  Rows rows{{"sharding", "parameters", "gradients", "state", "total"}};
+  for (const Sharding sharding : {Sharding::Optimizer, Sharding::Gradients, Sharding::Parameters}) {
+    const ModelMemory own = whole.for_each_of(ranks, sharding);
+    std::vector<std::string>& row = rows.emplace_back(1, std::string(to_string(sharding)));
+    for (const double bytes : {own.parameters, own.gradients, own.state, own.total()})
+      row.push_back(fixed(bytes / 0x1p20, 1));
+  }
+  return rows;
+}
+
 std::string describe_evaluation(const exported::ModelFile& file) {
   if (file.has_evaluation_graph) return "eval() has a graph of its own";
   if (file.evaluation_obstacle.empty()) return "eval() runs the one graph without dropout and batch statistics";
@@ -53,11 +79,15 @@ std::string describe_evaluation(const exported::ModelFile& file) {
 
 }  // namespace
 
-bool summarise_model(const std::filesystem::path& path, std::ostream& out) {
+bool summarise_model(const std::filesystem::path& path, std::optional<int64_t> ranks, std::ostream& out) {
   const exported::ModelFile file = exported::read_model_file(path, {}, /*with_values=*/false);
   out << printable(path.string()) << ": a model from " << file.training.written_by << "\n\n"
       << format_table(list_inputs_and_outputs(file.training), 3) << '\n'
       << format_table(list_sizes(file)) << '\n';
+  if (ranks) {
+    out << "MiB on each of " << *ranks << (*ranks == 1 ? " rank" : " ranks") << " with AdamW, without activations:\n"
+        << format_table(list_memory(file, *ranks)) << '\n';
+  }
   if (!file.problems.empty()) {
     out << "This build cannot run it:\n  " << join(file.problems, "\n  ") << '\n';
     return false;

@@ -25,7 +25,7 @@ fuzz() {
 }
 
 # A file that lies about its sizes must be refused before anything is allocated, hence the low limit.
-fuzz readers tests/fixtures 64 core/{checkpoint_format,safetensors}.cpp
+fuzz readers tests/fixtures 64 core/{arrivals,checkpoint_format,deferred_dispatch,deferred_tensor,large_tensor,safetensors,stream}.cpp
 
 # LibTorch's zip reader reserves what a record claims, and touches only what is there. So resident memory is the limit.
 ASAN_OPTIONS=allocator_may_return_null=1:max_allocation_size_mb=256 \

@@ -108,6 +108,12 @@ foreach(nodes aaab abaab)
     ${suites} --expect "${count} ranks on 2 nodes, over gloo and shared memory")
 endforeach()
 
+# Sharding within a node needs nodes of one size.
+foreach(backend IN LISTS backends)
+  lockstep_test(ranks.${backend}.equal_nodes ${start_${backend}} 4 ${CMAKE_CURRENT_SOURCE_DIR}/support/on_nodes.sh abab
+    ${gtest} --gtest_filter=RanksShard* --expect "4 ranks on 2 nodes, over ${backend} and shared memory")
+endforeach()
+
 # The collectives alone, on the other routes between ranks. Three nodes and six ranks are no powers of two.
 set(collectives ${gtest}
   --gtest_filter=RanksAllReduce*:RanksAsync*:RanksBroadcast*:RanksG*:RanksMessages*:RanksOverlap*:RanksReduce*:RanksSca*)

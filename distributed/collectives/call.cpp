@@ -54,9 +54,9 @@ std::string Call::describe() const {
     arguments.push_back(concat(operation >= Operation::Send ? role : "root ", root));
   }
 
-  constexpr std::array kNames{"barrier",        "all_reduce", "broadcast", "all_gather", "reduce",
-                              "reduce_scatter", "gather",     "scatter",   "split",      "update",
-                              "finish",         "all_to_all", "send",      "receive"};
+  constexpr std::array kNames{"barrier", "all_reduce", "broadcast", "all_gather", "reduce", "reduce_scatter",
+                              "gather",  "scatter",    "split",     "update",     "finish", "all_to_all",
+                              "fetch",   "contribute", "send",      "receive"};
   return concat(kNames.at(static_cast<size_t>(operation)), '(', join(arguments), ')',
                 label.text().empty() ? "" : " for " + printable(label.text()));
 }

@@ -25,6 +25,8 @@ enum class Operation : uint8_t {
   Update,
   Finish,
   AllToAll,
+  Fetch,
+  Contribute,
   Send,
   Receive
 };
@@ -62,6 +64,9 @@ struct Call {
 
   /// Such as "all_reduce(sum, float32[3, 4]) for gradients".
   [[nodiscard]] std::string describe() const;
+
+  /// Whether a rank may make it alone. See ShardServer.
+  [[nodiscard]] bool is_request() const { return operation == Operation::Fetch || operation == Operation::Contribute; }
 
   /// Of all but `sequence`. Never 0.
   [[nodiscard]] uint64_t hash() const;

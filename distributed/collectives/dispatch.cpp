@@ -8,12 +8,35 @@ namespace lockstep::detail {
 void Dispatch::admit(const World& world, Call& call, c10::Device device) {
   if (call.label.text().empty()) call.label = world.label_;
   call.on_gpu = !device.is_cpu();
-  NarrowScope::check(*world.group_, call);
+  if (!call.is_request()) NarrowScope::check(*world.group_, call);
   NoCollectives::check(call);
   if (call.on_gpu && world.backend() == Backend::Nccl && device != world.device()) {
     fail(call.describe(), " was given a tensor on ", device, ", but NCCL connects this rank's ", world.device(),
          ". Move the tensor there, or to the CPU");
   }
+}
+
+int64_t Dispatch::add_server(const World& world, const std::shared_ptr<ShardServer>& server) {
+  int64_t number = 0;
+  checked_call(world, {.label = Label("sharding a model")},
+               [&](Collectives& /*ranks*/) { number = world.group_->add_server(server); });
+  return number;
+}
+
+std::shared_future<StreamEvent> Dispatch::request(const World& world, const ShardRequest& request,
+                                                  const at::Tensor& whole, bool in_background) {
+  const auto work = [whole](Group& group, const Call& call) {
+    group.request(call, whole);
+    return StreamEvent(whole.device());
+  };
+  Plan plan{request.call(), work, whole.device()};
+  if (in_background) return launch(world, plan).share();
+  admit(world, plan.call, plan.device);
+  const Span span(SpanKind::Collective, [&] { return plan.call.describe(); });
+  std::promise<StreamEvent> done;
+  // It names no group, since it must not overtake: the other ranks' next call may be another.
+  done.set_value(world.job_->executor().run([&] { return work(*world.group_, plan.call); }));
+  return done.get_future().share();
 }
 
 void Dispatch::pass_messages(const World& world, std::optional<Group::Message> outgoing,

@@ -6,6 +6,7 @@
 #include <lockstep/core/stream.h>
 #include <lockstep/core/trace.h>
 #include <lockstep/distributed/backends/tensor_collectives.h>
+#include <lockstep/distributed/collectives/shard_server.h>
 #include <lockstep/distributed/startup/job.h>
 #include <lockstep/distributed/world.h>
 
@@ -30,6 +31,7 @@ struct Dispatch {
   static World world_of(const std::shared_ptr<Job>& job) { return {job, job->everyone()}; }
   static Job& job(const World& world) { return *world.job_; }
   static const Group& group(const World& world) { return *world.group_; }
+  static const std::shared_ptr<Group>& shared_group(const World& world) { return world.group_; }
 
   /// On a GPU, it is the caller's stream that waits for the work, and not the caller.
   template <class Work>
@@ -59,6 +61,13 @@ struct Dispatch {
   static void checked_call(const World& world, const Call& call, const Body& body) {
     run(world, Plan{call, [&](Group& group, const Call& checked) { group.checked_call(checked, {}, body); }});
   }
+
+  /// A collective. See `Group::add_server`.
+  static int64_t add_server(const World& world, const std::shared_ptr<ShardServer>& server);
+
+  /// See ShardServer. What follows the result, on the host and on the current stream, follows the request.
+  static std::shared_future<StreamEvent> request(const World& world, const ShardRequest& request,
+                                                 const at::Tensor& whole, bool in_background);
 
   /// Runs the work on the communication thread. On a GPU, the result is there once the work is queued.
   ///

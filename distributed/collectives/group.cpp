@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <array>
 
+#include <ATen/record_function.h>
+
 #include <lockstep/core/log.h>
 #include <lockstep/core/stream.h>
 #include <lockstep/distributed/backends/tensor_collectives.h>
 #include <lockstep/distributed/backends/two_level.h>
+#include <lockstep/distributed/collectives/shard_server.h>
 #include <lockstep/distributed/gpu/nccl_link.h>
 #include <lockstep/distributed/job_error.h>
 
@@ -100,19 +103,73 @@ bool Group::in_scope(Scope scope, int rank) const {
   return scope == Scope::EveryRank || (scope == Scope::RankZero ? rank : layout_.local_rank_of_rank[rank]) == 0;
 }
 
-void Group::enter(Call call, const Attachment& attachment) {
+Call Group::begin(Call call) {
   fabric_->health->check();
-  if (fabric_->link) set_leads_group(speaks_for(*members_, fabric_->rank));
   call.sequence = ++sequence_;
   fabric_->health->enter(call, members_);
+  return call;
+}
+
+void Group::enter(const Call& call, const Attachment& attachment) {
+  Call numbered = begin(call);
+  if (fabric_->link) set_leads_group(speaks_for(*members_, fabric_->rank));
   if (cleared_call_ != 0 && attachment.value.count == 0 && cleared_call_ == call.hash()) {
     cleared_call_ = 0;
     return;
   }
   const uint64_t announcement = std::exchange(announcement_, 0);
-  const Gate::Passage passage = gate_->pass(call, attachment, announcement);
-  if (!passage.calls_agree) report_mismatch();
+  Gate::Passage passage{};
+  while (!(passage = gate_->pass(numbered, attachment, announcement)).calls_agree) {
+    const std::vector<Call> requests = requests_at_gate();
+    if (requests.empty()) report_mismatch();
+    for (const Call& request : requests) serve(request, {});
+    numbered = begin(call);
+  }
   if (!passage.announcements_agree || announcement != 0) cleared_call_ = passage.announcements_agree ? announcement : 0;
+  std::erase_if(servers_, [](const auto& entry) { return entry.second.use_count() == 1; });
+}
+
+/// Those to serve now. Which ranks' contributions meet decides the order of their sum, so it must not depend on what
+/// each has had to fetch: they wait until no rank fetches. The earliest then goes alone, for its rank to catch up.
+std::vector<Call> Group::requests_at_gate() const {
+  std::vector<Call> fetches;
+  std::vector<Call> contributions;
+  for (int rank = 0; rank < size(); ++rank) {
+    const Call& call = gate_->call_of(rank);
+    if (call.operation == Operation::Fetch && std::ranges::count(fetches, call) == 0) fetches.push_back(call);
+    if (call.operation == Operation::Contribute) contributions.push_back(call);
+  }
+  if (!fetches.empty() || contributions.empty()) return fetches;
+  return {std::ranges::min(contributions, {}, &Call::leading_shape)};
+}
+
+int64_t Group::add_server(std::shared_ptr<ShardServer> server) {
+  servers_[++added_servers_] = std::move(server);
+  return added_servers_;
+}
+
+void Group::request(const Call& call, const at::Tensor& whole) {
+  try {
+    for (bool is_served = false; !is_served;) {
+      const Call own = begin(call);
+      const bool is_unanimous = gate_->pass(own, {}, 0).calls_agree;
+      for (const Call& request : is_unanimous ? std::vector{own} : requests_at_gate()) {
+        serve(request, request == own ? whole : at::Tensor());
+        is_served = is_served || request == own;
+      }
+    }
+    fabric_->health->leave();
+  } catch (...) {
+    abandon();
+  }
+}
+
+void Group::serve(const Call& request, const at::Tensor& whole) {
+  const auto server = servers_.find(ShardRequest::of(request).server);
+  if (server == servers_.end())
+    fail("another rank still uses a sharded model that this one has destroyed. Keep it alive on every rank");
+  const at::DisableRecordFunctionGuard unobserved;  // It is no part of the code that it interrupts.
+  server->second->serve(*this, request, whole);
 }
 
 void Group::report_mismatch() const {

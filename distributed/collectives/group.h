@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -17,9 +18,14 @@
 #include <lockstep/distributed/scope.h>
 #include <lockstep/distributed/watchdog/health.h>
 
+namespace at {
+class Tensor;
+}
+
 namespace lockstep::detail {
 
 class NcclLink;
+class ShardServer;
 class TensorCollectives;
 
 /// What all the groups of a process share.
@@ -71,9 +77,19 @@ class Group {
                  [&](Collectives& /*host*/) { std::forward<Body>(body)(tensor_collectives_for(call)); });
   }
 
+  /// For the body of a call that all these ranks are in, be it another group's.
+  [[nodiscard]] TensorCollectives& tensor_collectives_for(const Call& call) const;
+
+  /// For a call's body. It returns the number by which requests name the server, the same on all ranks. The group keeps
+  /// the server until all ranks have met after its last other owner has gone.
+  int64_t add_server(std::shared_ptr<ShardServer> server);
+
+  /// Returns when all ranks have served it.
+  void request(const Call& call, const at::Tensor& whole);
+
   /// Lets the next gate check a `later` call too. If all ranks announce the same, that call needs no gate of its own,
-  /// unless it has an attachment. So nothing that can keep a rank from making it may come between.
-  void announce(const Call& later) { announcement_ = later.hash(); }
+  /// unless it has an attachment. So nothing that can keep a rank from making it may come between, as a request could.
+  void announce(const Call& later) { announcement_ = servers_.empty() ? later.hash() : 0; }
 
   /// Takes that back. All ranks call it.
   void withdraw_announcement() { cleared_call_ = 0; }
@@ -121,8 +137,10 @@ class Group {
   [[nodiscard]] std::unique_ptr<DirectCollectives> over_network(const std::vector<int>& ranks) const;
   void add_shared_memory_stage();
   [[nodiscard]] std::optional<Gate::Levels> gate_levels() const;
-  [[nodiscard]] TensorCollectives& tensor_collectives_for(const Call& call) const;
-  void enter(Call call, const Attachment& attachment);
+  void enter(const Call& call, const Attachment& attachment);
+  [[nodiscard]] Call begin(Call call);
+  [[nodiscard]] std::vector<Call> requests_at_gate() const;
+  void serve(const Call& request, const at::Tensor& whole);
   void check_message(const Call& own, const Call& of_peer) const;
   [[noreturn]] void report_mismatch() const;
   [[noreturn]] void abandon() const;
@@ -138,6 +156,8 @@ class Group {
   Collectives* collectives_;  ///< The best of those three.
   std::optional<Gate> gate_;
   std::shared_ptr<TensorCollectives> through_host_;
+  std::map<int64_t, std::shared_ptr<ShardServer>> servers_;
+  int64_t added_servers_ = 0;
   uint64_t sequence_ = 0;
   uint64_t announcement_ = 0;
   uint64_t cleared_call_ = 0;  ///< The hash that all ranks announced last, until that call is made.

@@ -31,6 +31,10 @@ class Optimizer {
   /// whole on rank 0.
   [[nodiscard]] virtual StateDict state_dict() const = 0;
   virtual void load_state_dict(const StateDict& state) = 0;
+
+  // For checkpoints. See `TrackingDetails`.
+  [[nodiscard]] virtual StateDict detail_state_in_shares() const { return state_dict(); }
+  [[nodiscard]] virtual bool detail_loads_shares() const { return false; }
 };
 
 namespace detail {

@@ -5,7 +5,9 @@
 
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
+#include <lockstep/core/log.h>
 #include <lockstep/core/random.h>
+#include <lockstep/core/table.h>
 #include <lockstep/distributed/optim/shard_plan.h>
 #include <lockstep/distributed/step/reducer.h>
 
@@ -62,8 +64,28 @@ ShardedOptimizerBase::ShardedOptimizerBase(const DataParallelBase& model, std::v
     groups_[group].rule->check();
   }
   if (group_of_slot.empty()) fail("the optimizer was given no trainable parameter");
-  shards_ = plan_shards(reducer_->memory(), groups_, group_of_slot, reducer_->world().size());
+  shards_ = plan_shards(reducer_->memory(), groups_, group_of_slot, reducer_->memory().owners.size());
   for (const Shard& shard : shards_) reducer_->set_claimed(shard.slot, true);
+  report_memory();
+}
+
+void ShardedOptimizerBase::report_memory() const {
+  constexpr double kMebibyte = 0x1p20;
+  const Buckets& memory = reducer_->memory();
+  ModelMemory whole{.parameters = static_cast<double>(reducer_->bindings().frozen_bytes())};
+  for (const Shard& shard : shards_) {
+    const Slot& slot = memory.slots[shard.slot];
+    whole.add_trainable(slot.length, slot.own_parameter.element_size(),
+                        counts_steps(shard.group) ? std::ssize(groups_[shard.group].state_names) : 0);
+  }
+  if (reducer_->world().size() == 1 || whole.total() < kMebibyte) return;
+  std::vector<std::string> choices;
+  for (const Sharding sharding : {Sharding::Optimizer, Sharding::Gradients, Sharding::Parameters}) {
+    choices.push_back(concat(to_string(sharding), ' ',
+                             fixed(whole.for_each_of(memory.owners.size(), sharding).total() / kMebibyte, 1),
+                             sharding == reducer_->options().sharding ? " (in use)" : ""));
+  }
+  log::info("MiB of parameters, gradients and state on each rank, by sharding: ", join(choices));
 }
 
 ShardedOptimizerBase::~ShardedOptimizerBase() {
@@ -71,6 +93,11 @@ ShardedOptimizerBase::~ShardedOptimizerBase() {
 }
 
 void ShardedOptimizerBase::zero_grad() {
+  if (reducer_->stage() == Reducer::Stage::Accumulating && reducer_->options().sharding != Sharding::Optimizer) {
+    fail(
+        "an optimizer's zero_grad() cannot clear sharded gradients between accumulate() and backward(). Call the "
+        "model's, on every rank");
+  }
   for (const Shard& shard : shards_) reducer_->discard(shard.slot);
   reducer_->release_memory();
 }
@@ -118,7 +145,7 @@ ShardUpdate ShardedOptimizerBase::plan_update() {
     if (!reducer_->gradients().has_gradient(shard.slot)) continue;
     const Slot& slot = reducer_->memory().slots[shard.slot];
     const RuleGroup& group = groups_[shard.group];
-    shard.allocate(slot, reducer_->world().rank(), counts_steps(shard.group) ? group.state_names.size() : 0);
+    shard.allocate(slot, reducer_->memory().owners.rank(), counts_steps(shard.group) ? group.state_names.size() : 0);
     if (const auto fused = group.rule->fused_step(shard.state.steps + 1)) {
       update.fused.push_back({shard.slot, shard.group, *fused, &shard.state});
     } else {

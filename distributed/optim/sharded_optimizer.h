@@ -96,6 +96,8 @@ class ShardedOptimizerBase : public Optimizer {
 
   [[nodiscard]] StateDict state_dict() const override;
   void load_state_dict(const StateDict& state) override;
+  [[nodiscard]] StateDict detail_state_in_shares() const override;
+  [[nodiscard]] bool detail_loads_shares() const override { return true; }
 
  protected:
   ShardedOptimizerBase(const DataParallelBase& model, std::vector<RuleGroup> groups);
@@ -112,6 +114,7 @@ class ShardedOptimizerBase : public Optimizer {
   [[nodiscard]] bool must_know_of_skip() const;
   [[nodiscard]] uint64_t fingerprint() const;
   [[nodiscard]] ShardUpdate plan_update();
+  void report_memory() const;
   [[nodiscard]] StateDict options_state() const;
 
   std::shared_ptr<Reducer> reducer_;

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/large_tensor.h>
 #include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/distributed/optim/shard_plan.h>
@@ -11,23 +12,16 @@
 namespace lockstep::detail {
 namespace {
 
-/// On rank 0, a new tensor of every rank's `own` elements, in the parameter's shape. It is on the host, since a GPU may
-/// have no room for them all.
-at::Tensor gather_state(Collectives& ranks, const Slot& slot, const Shard& shard, const at::Tensor& own) {
-  const at::Tensor part = own.cpu();
+TensorLayout layout_of_state(const Slot& slot) {
   const at::Tensor like = as_real(slot.gradient);
-  at::Tensor whole;
-  if (ranks.rank() == 0) whole = large_tensor(like.sizes(), like.strides(), own.scalar_type());
-  ranks.gather(buffer_of(part), buffer_of(whole.defined() ? whole : part), shard.parts, 0);
-  return whole;
+  return {moment_type(like.scalar_type()), like.sizes().vec(), like.strides().vec()};
 }
 
-/// The saved tensor is in the parameter's logical order, and `own` is in that of its memory.
-void load_own_part(const at::Tensor& own, const at::Tensor& saved, const Slot& slot, const Shard& shard, int rank) {
-  if (own.numel() == 0) return;
-  const at::Tensor flat = at::empty({slot.length}, own.scalar_type());
-  slot.shaped(flat).copy_(saved);
-  own.copy_(part_of(flat, shard.parts, rank));
+/// The elements of the parameter that this rank updates, flat.
+at::Tensor updated_part(const Slot& slot, const Shard& shard, int rank) {
+  if (!shard.owner) return slot.own_parameter;
+  return shard.owner == rank ? with_memory(flat_view(as_real(slot.parameter.detach())))
+                             : slot.own_parameter.new_empty({0});
 }
 
 }  // namespace
@@ -40,33 +34,56 @@ StateDict ShardedOptimizerBase::options_state() const {
   return state;
 }
 
+StateDict ShardedOptimizerBase::detail_state_in_shares() const {
+  const Buckets& memory = reducer_->memory();
+  const int rank = memory.owners.rank();
+  StateDict state = options_state();
+  for (const Shard& shard : shards_) {
+    const Slot& slot = memory.slots[shard.slot];
+    const auto save = [&](std::string_view entry, const at::Tensor& own) {
+      const Share share{shard.parts.start(rank), own, memory.owners.are_repeats()};
+      state.set(state_key(slot.name, entry),
+                reducer_->world().size() == 1 ? slot.shaped(own) : share_only(layout_of_state(slot), share));
+    };
+    state.set(state_key(slot.name, "group"), shard.group);
+    if (shard.has_master) save("master", shard.state.current_master(updated_part(slot, shard, rank)));
+    if (shard.state.steps == 0) continue;
+    const std::vector<std::string>& names = groups_[shard.group].state_names;
+    for (size_t i = 0; i < names.size(); ++i) save(names[i], shard.state.tensors[i]);
+    const at::Tensor& on_device = shard.state.steps_on_device;
+    state.set(state_key(slot.name, "step"), on_device.defined() ? on_device.item<int64_t>() : shard.state.steps);
+  }
+  return state;
+}
+
+/// The whole tensors are new, and on the host, since a GPU may have no room for them all.
 StateDict ShardedOptimizerBase::state_dict() const {
   const Buckets& memory = reducer_->memory();
-  StateDict state = options_state();
-  const auto gather_all = [&](Collectives& ranks) {
+  const bool is_first = reducer_->world().rank() == 0;
+  Safetensors state = ShardedOptimizerBase::detail_state_in_shares().contents();
+  const auto gather_all = [&](TensorCollectives& owners) {
     for (const Shard& shard : shards_) {
       const Slot& slot = memory.slots[shard.slot];
-      const auto save = [&](std::string_view entry, const at::Tensor& own) {
-        const at::Tensor whole = gather_state(ranks, slot, shard, own);
-        if (whole.defined()) state.set(state_key(slot.name, entry), whole);
-      };
-      state.set(state_key(slot.name, "group"), shard.group);
-      if (shard.has_master) {
-        const at::Tensor parameter = slot.part_of(memory.buckets[slot.bucket].parameters);
-        save("master", shard.state.current_master(part_of(parameter, shard.parts, ranks.rank())));
+      std::vector<std::string> entries = groups_[shard.group].state_names;
+      entries.emplace_back("master");
+      for (const std::string& entry : entries) {
+        auto found = state.tensors.extract(state_key(slot.name, entry));
+        if (!found || memory.owners.are_repeats()) continue;
+        const std::optional<Share> share = share_of(found.mapped());
+        const at::Tensor own = (share ? share->values : flat_view(found.mapped())).cpu();
+        const at::Tensor whole = large_tensor({is_first ? slot.length : 0}, {1}, own.scalar_type());
+        owners.gather(own, whole, shard.parts, 0);
+        if (is_first) state.tensors[found.key()] = slot.shaped(whole);
       }
-      if (shard.state.steps == 0) continue;
-      const std::vector<std::string>& names = groups_[shard.group].state_names;
-      for (size_t i = 0; i < names.size(); ++i) save(names[i], shard.state.tensors[i]);
-      if (ranks.rank() != 0) continue;
-      const at::Tensor& on_device = shard.state.steps_on_device;
-      state.set(state_key(slot.name, "step"), on_device.defined() ? on_device.item<int64_t>() : shard.state.steps);
+      if (!is_first) state.tensors.erase(state_key(slot.name, "step"));
     }
   };
-  Dispatch::checked_call(reducer_->world(),
-                         {.operation = Operation::Gather, .root = 0, .label = Label("the optimizer's state")},
-                         gather_all);
-  return state;
+  const auto work = [&](Group& group, const Call& call) {
+    group.checked_call(call, {}, [&](Collectives& /*all*/) { gather_all(memory.owners.collectives(group, call)); });
+  };
+  Dispatch::run(reducer_->world(),
+                Plan{Call{.operation = Operation::Gather, .root = 0, .label = Label("the optimizer's state")}, work});
+  return StateDict(std::move(state));
 }
 
 void ShardedOptimizerBase::load_state_dict(const StateDict& state) {
@@ -91,12 +108,12 @@ void ShardedOptimizerBase::load_state_dict(const StateDict& state) {
     for (const RuleOption& option : groups_[group].options)
       option.set(state.get<double>(group_key(group, option.name())));
   }
-  const int rank = reducer_->world().rank();
+  const int rank = memory.owners.rank();
   for (Shard& shard : shards_) {
     const Slot& slot = memory.slots[shard.slot];
     const std::vector<std::string>& names = groups_[shard.group].state_names;
     const auto load = [&](std::string_view entry, const at::Tensor& own) {
-      load_own_part(own, state.get<at::Tensor>(key(shard, entry)), slot, shard, rank);
+      fill_share({shard.parts.start(rank), own}, layout_of_state(slot), state.get<at::Tensor>(key(shard, entry)));
     };
     shard.state = {.steps = state.contains(key(shard, "step")) ? state.get<int64_t>(key(shard, "step")) : 0};
     shard.allocate(slot, rank, shard.state.steps > 0 ? names.size() : 0);

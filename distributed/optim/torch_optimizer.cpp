@@ -13,6 +13,12 @@ namespace lockstep {
 
 TorchOptimizer::TorchOptimizer(DataParallelBase model, torch::optim::Optimizer& optimizer)
     : model_(std::move(model)), optimizer_(&optimizer) {
+  if (const Sharding sharding = model_.detail_reducer()->options().sharding; sharding != Sharding::Optimizer) {
+    detail::fail(
+        "an optimizer of torch::optim needs whole gradients and state on every rank, so it does not go with "
+        "sharded ",
+        to_string(sharding), ". Use one of Lockstep's, or write its rule for ShardedOptimizer");
+  }
   check_parameters();
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/log.h>
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/core/weights.h>
@@ -40,12 +41,13 @@ std::vector<NamedTensor> common_buffers(const World& world, const ModuleAccess& 
   return buffers;
 }
 
-void load_growing_buffers(const ModuleAccess& module, const TensorMap& weights, const TensorMap& saved) {
+void load_growing_buffers(const ModuleAccess& module, const TensorMap& weights, TensorMap saved) {
   TensorMap targets = weights;
   std::vector<NamedTensor> grown = module.buffers();
   for (const auto& [name, buffer] : grown) {
-    if (saved.contains(name) && extends(buffer, saved.at(name)))
-      targets[name] = buffer.new_empty(saved.at(name).sizes());
+    if (!saved.contains(name)) continue;
+    saved[name] = with_memory(saved[name]);  // Reading it may be a collective, and only some ranks compare it.
+    if (extends(buffer, saved[name])) targets[name] = buffer.new_empty(saved[name].sizes());
   }
   std::erase_if(grown, [&](const NamedTensor& buffer) {
     return !saved.contains(buffer.name) || !has_outgrown(saved.at(buffer.name), buffer.tensor);

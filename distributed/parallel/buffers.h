@@ -13,6 +13,6 @@ std::vector<NamedTensor> common_buffers(const World& world, const ModuleAccess& 
 
 /// Copies `saved` into the model's `weights`, whose buffers grow to fit. One that only extends the saved one stays. If
 /// that leaves any difference, it changes nothing and throws a list.
-void load_growing_buffers(const ModuleAccess& module, const TensorMap& weights, const TensorMap& saved);
+void load_growing_buffers(const ModuleAccess& module, const TensorMap& weights, TensorMap saved);
 
 }  // namespace lockstep::detail

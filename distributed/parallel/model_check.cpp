@@ -7,16 +7,18 @@
 
 #include <c10/core/GradMode.h>
 
+#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/tensor_text.h>
 
 namespace lockstep::detail {
 namespace {
 
 std::string outline(const ModuleAccess& module, const DataParallelOptions& options) {
-  std::string lines = concat("the options bucket_bytes ", options.bucket_bytes, ", channels_last ",
-                             options.channels_last, ", nominal_weight ", options.nominal_weight, ", compression ",
-                             to_string(options.compression), ", holds_collectives ", options.holds_collectives,
-                             ", overlap_parameters ", options.overlap_parameters, '\n');
+  std::string lines =
+      concat("the options bucket_bytes ", options.bucket_bytes, ", channels_last ", options.channels_last,
+             ", nominal_weight ", options.nominal_weight, ", compression ", to_string(options.compression),
+             ", holds_collectives ", options.holds_collectives, ", overlap_parameters ", options.overlap_parameters,
+             ", sharding ", to_string(options.sharding), ", shard_within_node ", options.shard_within_node, '\n');
   std::unordered_map<const c10::TensorImpl*, std::string> first_names;
   for (const auto& [name, tensor] : module.parameters()) {
     const auto [first, is_first] = first_names.try_emplace(tensor.unsafeGetTensorImpl(), name);
@@ -36,26 +38,31 @@ void check_supported(const NamedTensor& entry) {
   }
 }
 
-/// Separate parameters over one memory would be untied by the move into buckets, and train apart from then on.
+}  // namespace
+
 void check_no_shared_memory(std::vector<NamedTensor> parameters) {
   std::erase_if(parameters, [](const NamedTensor& entry) {
     return entry.tensor.numel() == 0 || !entry.tensor.is_non_overlapping_and_dense();
   });
+  // A sharded tensor has no address, but a place in its own storage.
   const auto start = [](const NamedTensor& entry) {
-    return reinterpret_cast<uintptr_t>(entry.tensor.const_data_ptr());
+    const DeferredStorage* const sharded = deferred_storage_of(entry.tensor);
+    return std::pair(reinterpret_cast<uintptr_t>(sharded),
+                     sharded != nullptr
+                         ? static_cast<uintptr_t>(entry.tensor.storage_offset() * entry.tensor.element_size())
+                         : reinterpret_cast<uintptr_t>(entry.tensor.const_data_ptr()));
   };
   std::ranges::stable_sort(parameters, {}, start);
   for (size_t i = 1; i < parameters.size(); ++i) {
     const NamedTensor& before = parameters[i - 1];
-    if (start(before) + before.tensor.nbytes() > start(parameters[i]) &&
+    const auto [storage, place] = start(before);
+    if (std::pair(storage, place + before.tensor.nbytes()) > start(parameters[i]) &&
         (before.tensor.requires_grad() || parameters[i].tensor.requires_grad())) {
       fail(quote(before.name), " and ", quote(parameters[i].name),
            " are separate parameters that share memory. To tie them, register the same tensor under both names");
     }
   }
 }
-
-}  // namespace
 
 std::vector<NamedTensor> without_repeats(std::vector<NamedTensor> tensors) {
   std::unordered_set<const c10::TensorImpl*> seen;

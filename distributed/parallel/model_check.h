@@ -13,6 +13,9 @@ std::vector<NamedTensor> without_repeats(std::vector<NamedTensor> tensors);
 /// frozen parameters and options. Also refuses what cannot be trained. A collective.
 void check_same_model(const World& world, const ModuleAccess& module, const DataParallelOptions& options);
 
+/// Separate parameters over one memory would be untied by the move into buckets, and train apart from then on.
+void check_no_shared_memory(std::vector<NamedTensor> parameters);
+
 /// Moves the parameters and buffers to `device`, unless they are all there. Handles to them stay valid.
 void move_model(ModuleAccess& module, at::Device device);
 

@@ -6,12 +6,6 @@
 namespace lockstep::detail {
 namespace {
 
-/// By more than the rounding in which two kinds of processor may differ.
-bool differs(const at::Tensor& own, const at::Tensor& first) {
-  const double tolerance = own.element_size() < 4 ? 2e-2 : 1e-3;
-  return own.numel() > 0 && own.sub(first).abs_().max().gt(first.abs().max().mul(tolerance)).item<bool>();
-}
-
 void compare_replicas(const World& world, const Buckets& memory) {
   size_t culprit = memory.slots.size();
   for (const Bucket& bucket : memory.buckets) {
@@ -20,7 +14,8 @@ void compare_replicas(const World& world, const Buckets& memory) {
     if (first.equal(bucket.parameters)) continue;
     for (const size_t index : bucket.slots) {
       const Slot& slot = memory.slots[index];
-      if (slot.parameter.requires_grad() && differs(slot.part_of(bucket.parameters), slot.part_of(first))) {
+      if (slot.parameter.requires_grad() &&
+          differs_past_rounding(slot.part_of(bucket.parameters), slot.part_of(first))) {
         culprit = std::min(culprit, index);
       }
     }
@@ -35,6 +30,11 @@ void compare_replicas(const World& world, const Buckets& memory) {
 }
 
 }  // namespace
+
+bool differs_past_rounding(const at::Tensor& own, const at::Tensor& first) {
+  const double tolerance = own.element_size() < 4 ? 2e-2 : 1e-3;
+  return own.numel() > 0 && own.sub(first).abs().max().gt(first.abs().max().mul(tolerance)).item<bool>();
+}
 
 void ReplicaCheck::note_versions() {
   for (size_t slot = 0; slot < versions_.size(); ++slot) versions_[slot] = memory_.slots[slot].parameter._version();

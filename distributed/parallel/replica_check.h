@@ -6,6 +6,9 @@
 
 namespace lockstep::detail {
 
+/// By more than the rounding in which two kinds of processor may differ.
+bool differs_past_rounding(const at::Tensor& own, const at::Tensor& first);
+
 /// Notices edits of a model's trainable parameters, as `Embedding` makes with `max_norm`, and refuses those that leave
 /// the ranks with different values.
 class ReplicaCheck {

@@ -75,7 +75,8 @@ class AtenMath final : public ShardMath {
     std::map<at::ScalarType, std::vector<at::Tensor>> shards_by_type;  // One kernel serves a list of one type.
     for (size_t slot = 0; slot < memory_.slots.size(); ++slot) {
       const at::Tensor& shard = memory_.slots[slot].own_gradient;
-      if (shard.numel() > 0 && gradients_.has_gradient(slot)) shards_by_type[shard.scalar_type()].push_back(shard);
+      if (shard.numel() > 0 && gradients_.has_gradient(slot) && !memory_.owners.are_repeats())
+        shards_by_type[shard.scalar_type()].push_back(shard);
     }
     const at::Tensor total = DeviceScalar(0).tensor(world_.device());
     for (const auto& [type, shards] : shards_by_type) {
@@ -103,10 +104,9 @@ class AtenMath final : public ShardMath {
     for (const FusedShard& shard : shards) by_bucket[memory_.slots[shard.slot].bucket].push_back(shard);
     for (const auto& [index, of_bucket] : by_bucket) {
       const Bucket& bucket = memory_.buckets[index];
-      const int64_t start = bucket.shards.start(world_.rank());
-      const at::Tensor scaled = factor.times(bucket.gradients.narrow(0, start, bucket.shards.length(world_.rank())));
+      const at::Tensor scaled = factor.times(bucket.own_gradients);
       const auto gradient_of = [&](const Slot& slot) {
-        return scaled.narrow(0, slot.offset + slot.shards.start(world_.rank()) - start, slot.own_gradient.numel());
+        return slot.own_part_of(scaled, bucket, memory_.owners.rank());
       };
       for (const auto& [key, call] : calls_for(of_bucket, gradient_of)) call.run(std::nullopt, skips);
     }

@@ -35,9 +35,10 @@ class BatchedWriter final : public GradientWriter {
     Writes additions;
     bool was_empty = true;
     for (const size_t slot : bucket.slots) {
-      was_empty = was_empty && !gradients_.has_gradient(slot);
+      was_empty = was_empty && !gradients_.is_in_bucket(slot);
       if (!held_[slot].defined()) continue;
-      Writes& writes = gradients_.has_gradient(slot) ? additions : copies;
+      gradients_.acquire(index);
+      Writes& writes = gradients_.is_in_bucket(slot) ? additions : copies;
       writes.gradients.push_back(as_real(std::exchange(held_[slot], {})));
       writes.places.push_back(as_real(memory_.slots[slot].gradient));
       gradients_.set_has_gradient(slot, true);

@@ -12,14 +12,17 @@ auto plan_for(const World& world, const BucketTraffic::Shipment& shipment) {
       Call{.operation = shipment.operation, .label = Label("gradient bucket " + std::to_string(shipment.index))}.on(
           compresses ? scalar_type(shipment.compression) : gradients.scalar_type(), std::array{gradients.numel()});
 
-  const auto work = [gradients, parts = shipment.bucket.shards](Group& group, const Call& checked) {
-    const at::Tensor sent = gradients.to(checked.type);
+  const auto work = [gradients, own = shipment.bucket.own_gradients, parts = shipment.bucket.shards,
+                     owners = shipment.owners, compression = shipment.compression](Group& group, const Call& checked) {
     if (checked.operation == Operation::AllReduce) {
+      const at::Tensor sent = gradients.to(checked.type);
       all_reduce_tensor(group, checked, sent);
       if (!sent.is_same(gradients)) gradients.copy_(sent);
     } else {
-      group.checked_tensor_call(checked, {}, [&](TensorCollectives& ranks) { ranks.reduce_scatter(sent, parts, {}); });
-      if (!sent.is_same(gradients)) part_of(gradients, parts, group.rank()).copy_(part_of(sent, parts, group.rank()));
+      group.checked_call(checked, {}, [&](Collectives& /*all*/) {
+        const at::Tensor sum = owners.sum_own_part(group, checked, gradients, parts, compression);
+        if (sum.dtype() != own.dtype()) own.copy_(sum);
+      });
     }
     return StreamEvent(gradients.device());
   };

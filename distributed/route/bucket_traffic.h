@@ -14,6 +14,7 @@ class BucketTraffic {
   /// `operation` is AllReduce or ReduceScatter. It follows what is now on the current stream.
   struct Shipment {
     const Bucket& bucket;
+    const ShardOwners& owners;
     size_t index;
     Operation operation;
     Precision compression;

@@ -15,7 +15,7 @@ class DirectWriter final : public GradientWriter {
   /// costs only a copy, when the loan is recalled.
   at::Tensor lend_for(size_t slot, const at::Tensor& left, const at::Tensor& right) override {
     const Slot& place = memory_.slots[slot];
-    if (gradients_.has_gradient(slot) || loans_[slot].is_made() || place.gradient.dim() != 2 ||
+    if (gradients_.is_in_bucket(slot) || loans_[slot].is_made() || place.gradient.dim() != 2 ||
         place.gradient.options().dtype() != left.dtype() || left.is_alias_of(place.parameter) ||
         right.is_alias_of(place.parameter)) {
       return {};
@@ -36,7 +36,7 @@ class DirectWriter final : public GradientWriter {
     at::Tensor place = as_real(home);
     const at::Tensor values = as_real(gradient);
     const DeviceScalar& factor = weighting.factor;
-    if (gradients_.has_gradient(slot)) {
+    if (gradients_.is_in_bucket(slot)) {
       // A 16-bit type would round the factor itself.
       place.element_size() < 4 ? place.add_(factor.times(values)) : place.add_(values, factor.value());
     } else if (is_in_place) {

@@ -7,6 +7,13 @@
 
 namespace lockstep::detail {
 
+/// When a bucket leaves, once it has all the gradients of a backward pass.
+enum class Departure : uint8_t {
+  AfterStep,  ///< Not before the step's last pass has ended.
+  InOrder,    ///< In that last pass, after the buckets before it.
+  AtOnce,     ///< In every pass, and in any order.
+};
+
 /// Puts autograd's gradients into their slots, times their weight. A step's first gradient of a slot replaces what is
 /// there, which spares clearing it, and later ones are added.
 class GradientWriter {

@@ -23,14 +23,15 @@ class HostMath final : public ShardMath {
   [[nodiscard]] DeviceScalar sum_of_squares() const override {
     double squares = 0;
     for (size_t slot = 0; slot < memory_.slots.size(); ++slot) {
-      if (gradients_.has_gradient(slot)) squares += sum_squares(buffer_of(memory_.slots[slot].own_gradient));
+      if (gradients_.has_gradient(slot) && !memory_.owners.are_repeats())
+        squares += sum_squares(buffer_of(memory_.slots[slot].own_gradient));
     }
     return world_.labelled("the gradient's norm").all_reduce(squares);
   }
 
   void update(std::span<const FusedShard> shards, StepScale& scale) const override {
     const double factor = scale.factor().value();
-    for (const FusedShard& shard : shards) update_on_host(memory_, world_.rank(), shard, factor, {});
+    for (const FusedShard& shard : shards) update_on_host(memory_, memory_.owners.rank(), shard, factor, {});
   }
 
  private:
@@ -49,7 +50,7 @@ void update_on_host(const Buckets& memory, int rank, const FusedShard& shard, do
 
   const auto update_range = [&](int64_t begin, int64_t end) {
     const auto start_in = [&](const at::Tensor& flat) { return buffer_of(flat).slice(begin, 0).data; };
-    const ptrdiff_t offset = start_in(slot.own_parameter) - buffer_of(bucket.parameters).data;
+    const ptrdiff_t offset = (slot.offset + slot.shards.start(rank) + begin) * slot.own_parameter.element_size();
     std::vector<const std::byte*> gradients;
     gradients.reserve(peers.factors.size());
     std::vector<std::byte*> replicas;

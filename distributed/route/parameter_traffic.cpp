@@ -26,16 +26,16 @@ bool give_way_if_awaited(Group& group, Executor& executor, const Call& next) {
 }
 
 /// The votes grow rarer while nothing waits.
-void deliver(Group& group, Executor& executor, std::vector<Delivery>& deliveries) {
+void deliver(Group& group, const ShardOwners& owners, Executor& executor, std::vector<Delivery>& deliveries) {
   size_t done = 0;
   try {
     for (size_t stretch = 1; done < deliveries.size();) {
       const Call& call = deliveries[done].call;
       if (done > 0) stretch = give_way_if_awaited(group, executor, call) ? 1 : 2 * stretch;
-      group.checked_tensor_call(call, {}, [&](TensorCollectives& ranks) {
+      group.checked_call(call, {}, [&](Collectives& /*all*/) {
         for (const size_t end = std::min(done + stretch, deliveries.size()); done < end; ++done) {
           Delivery& delivery = deliveries[done];
-          ranks.all_gather(delivery.parameters, delivery.shards);
+          owners.collectives(group, call).all_gather(delivery.parameters, delivery.shards);
           delivery.arrival.set_value(StreamEvent(delivery.parameters.device()));
         }
       });
@@ -73,9 +73,9 @@ void ParameterTraffic::send(const World& world, const std::vector<size_t>& bucke
     delivery.call.on_gpu = !world.device().is_cpu();
     arrivals.push_back(delivery.arrival.get_future().share());
   }
-  const auto work = [deliveries, &executor = Dispatch::job(world).executor(), device = world.device()](
-                        Group& group, const Call& /*first*/) {
-    deliver(group, executor, *deliveries);
+  const auto work = [deliveries, owners = memory_.owners, &executor = Dispatch::job(world).executor(),
+                     device = world.device()](Group& group, const Call& /*first*/) {
+    deliver(group, owners, executor, *deliveries);
     return StreamEvent(device);
   };
   all_sent_ = Dispatch::launch(world, Plan{call_for(buckets.front()), work, world.device()}).share();

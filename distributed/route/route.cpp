@@ -1,5 +1,6 @@
 #include <lockstep/distributed/route/route.h>
 
+#include <lockstep/distributed/route/sharded_gradient_exchange.h>
 #include <lockstep/distributed/route/shared_memory_exchange.h>
 #include <lockstep/distributed/startup/overrides.h>
 
@@ -12,22 +13,28 @@ constexpr BucketLayout kHostLayout{.alignment = kCacheLine, .equal_shards = fals
 /// Only ATen's operators touch it. A GPU's fastest matrix kernels need this alignment, and NCCL needs equal shards.
 constexpr BucketLayout kAtenLayout{.alignment = 256, .equal_shards = true, .tries_shared_memory = false};
 
-bool needs_aten(const World& world) {
-  return !world.device().is_cpu() || Overrides().updates_through_aten;
+bool needs_aten(at::Device device) {
+  return !device.is_cpu() || Overrides().updates_through_aten;
 }
 
 }  // namespace
 
+BucketLayout bucket_layout(at::Device device) {
+  return needs_aten(device) ? kAtenLayout : kHostLayout;
+}
+
 Route::Route(const World& world, const std::vector<NamedTensor>& parameters, const DataParallelOptions& options)
-    : memory(world, parameters, options, needs_aten(world) ? kAtenLayout : kHostLayout) {
-  if (needs_aten(world)) {
+    : memory(world, parameters, options, bucket_layout(world.device())) {
+  if (needs_aten(world.device())) {
     writer = make_batched_writer(memory, gradients);
     math = make_aten_math(world, memory, gradients);
   } else {
     writer = make_direct_writer(memory, gradients);
     math = make_host_math(world, memory, gradients);
   }
-  if (memory.is_shared) {
+  if (memory.shards_gradients) {
+    exchange = std::make_unique<ShardedGradientExchange>(world, memory, gradients, *math, options);
+  } else if (memory.is_shared) {
     exchange = std::make_unique<SharedMemoryExchange>(world, memory, *math, options);
   } else {
     exchange = std::make_unique<ShardExchange>(world, memory, *math, options);

@@ -9,6 +9,8 @@
 
 namespace lockstep::detail {
 
+BucketLayout bucket_layout(at::Device device);
+
 /// A model's flat memory, with the parts of a step that depend on where that lies. They are chosen here, once, and no
 /// other code asks which they are.
 struct Route {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include <lockstep/distributed/route/bucket_traffic.h>
+#include <lockstep/distributed/route/gradient_writer.h>
 #include <lockstep/distributed/route/parameter_traffic.h>
 #include <lockstep/distributed/route/shard_math.h>
 
@@ -28,12 +29,12 @@ class ShardExchange {
 
   struct MicroBatchPlan {
     Weighting on_arrival;  ///< The part of the weighting that the exchange does not apply itself.
-    bool can_overlap;      ///< Whether it has a use for buckets before backward has ended.
+    Departure departure;   ///< The earliest that it has a use for.
   };
 
   virtual MicroBatchPlan begin_micro_batch(const Weighting& weighting, Reach reach, bool is_whole_step);
 
-  /// Starts to sum a bucket's gradients over the ranks. All call it for each bucket, in index order.
+  /// Starts to sum a bucket's gradients over the ranks. All call it for each bucket, as their plan's `departure` says.
   virtual void reduce(size_t bucket, Reach reach, bool in_background);
 
   /// Makes what follows wait for those sums. Returns the totals of all ranks, and adds up `counts` in place.
@@ -46,7 +47,7 @@ class ShardExchange {
   virtual void complete_shards(const char* /*reader*/) {}
 
   /// Gives every rank the others' shards of the gradients.
-  void all_gather_gradients(const char* reader);
+  virtual void all_gather_gradients(const char* reader);
 
   /// Updates each element on one rank, and gives the result to all.
   virtual void update(const ShardUpdate& update, StepScale& scale);
@@ -64,7 +65,12 @@ class ShardExchange {
                 const std::optional<Call>& next = {}) const;
 
  private:
-  [[nodiscard]] std::vector<at::Tensor> gather_on_owners(const std::vector<RuleShard>& shards) const;
+  void exchange_tensors(Operation operation, const char* label,
+                        const std::function<void(TensorCollectives&)>& body) const;
+  void apply(const ShardUpdate& update, StepScale& scale);
+  [[nodiscard]] std::vector<at::Tensor> gather_on_owners(const std::vector<RuleShard>& shards,
+                                                         at::Tensor Slot::* own) const;
+  void return_from_owners(const std::vector<RuleShard>& shards, const std::vector<at::Tensor>& parameters) const;
   [[nodiscard]] std::vector<size_t> buckets_to_gather(const ShardUpdate& update) const;
   void all_gather_parameters(const ShardUpdate& update, const std::vector<size_t>& buckets);
 

@@ -11,7 +11,8 @@ ShardExchange::MicroBatchPlan SharedMemoryExchange::begin_micro_batch(const Weig
                                                                       bool is_whole_step) {
   const bool takes_weight = is_whole_step && reach == Reach::Shards;
   own_factor_ = takes_weight ? weighting.factor.value() : 1;
-  return {takes_weight ? Weighting() : weighting, reach == Reach::EveryRank};
+  return {takes_weight ? Weighting() : weighting,
+          reach == Reach::EveryRank ? Departure::InOrder : Departure::AfterStep};
 }
 
 void SharedMemoryExchange::reduce(size_t bucket, Reach reach, bool in_background) {

@@ -1,6 +1,5 @@
 #include <lockstep/distributed/startup/process_setup.h>
 
-#include <malloc.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -18,6 +17,7 @@
 #include <lockstep/core/stream.h>
 #include <lockstep/distributed/backends/link.h>
 #include <lockstep/distributed/gpu/platform.h>
+#include <lockstep/distributed/startup/allocator.h>
 #include <lockstep/distributed/startup/sockets.h>
 #include <lockstep/distributed/startup/threads.h>
 #include <lockstep/kernels/kernels.h>
@@ -31,14 +31,6 @@ void configure_cuda_libraries(const WorldOptions& options) {
     at::globalContext().setAllowTF32CuDNN(*options.cuda_tf32);
   }
   if (options.cuda_autotune) at::globalContext().setBenchmarkCuDNN(true);
-}
-
-/// Its own MALLOC_ variables win.
-void keep_freed_memory() {
-#ifdef __GLIBC__
-  if (!process_variable("MALLOC_MMAP_THRESHOLD_")) mallopt(M_MMAP_THRESHOLD, 32 << 20);  // glibc's largest
-  if (!process_variable("MALLOC_TRIM_THRESHOLD_")) mallopt(M_TRIM_THRESHOLD, 1 << 30);
-#endif
 }
 
 /// cuDNN's recurrent layers give one at every forward pass of a wrapped model.
@@ -88,7 +80,7 @@ double set_up_process(const LaunchInfo& launch, Meeting& meeting, c10::Device de
   use_device(device);
   configure_cuda_libraries(options);
   if (wanted.filter_warnings && !device.is_cpu()) print_warnings_once();
-  if (wanted.tune_allocator) keep_freed_memory();
+  if (wanted.tune_allocator) tune_allocator();
   if (wanted.replace_kernels) replace_kernels();
   if (wanted.set_threads) set_thread_count(launch, meeting, cores, device);
   return own_core_share(launch, meeting, cores);

@@ -5,20 +5,28 @@
 
 #include <lockstep/distributed/backends/buffer.h>
 #include <lockstep/distributed/data_parallel.h>
+#include <lockstep/distributed/sharding/shard_owners.h>
 
 namespace lockstep::detail {
+
+class ParameterShards;
 
 /// A complex tensor as pairs of real numbers, which is how buckets and optimizers take it. Any other as it is.
 at::Tensor as_real(const at::Tensor& tensor);
 
 /// Parameters of one type, side by side in flat memory, and their gradients at the same offsets.
 struct Bucket {
-  at::Tensor parameters;
-  at::Tensor gradients;
+  at::ScalarType type;
+  at::Tensor parameters;  ///< Undefined if they are sharded.
+  at::Tensor gradients;   ///< If they are sharded, defined only while it fills, and once they are made whole.
   std::vector<size_t> slots;
 
-  /// Which rank reduces and updates which elements.
+  /// Which of the owners reduces and updates which elements.
   Partition shards;
+
+  /// This rank's.
+  at::Tensor own_parameters;
+  at::Tensor own_gradients;
 
   /// Where each rank has this bucket, in rank order, if all can address each other's. Otherwise empty.
   std::vector<std::byte*> parameters_by_rank;
@@ -29,7 +37,7 @@ struct Bucket {
 struct Slot {
   std::string name;
   at::Tensor parameter;
-  at::Tensor gradient;  ///< Lies in the bucket, with the parameter's strides.
+  at::Tensor gradient;  ///< Lies in the bucket, with the parameter's strides. A meta tensor while that has no memory.
   size_t bucket = 0;
   int64_t offset = 0;
   int64_t length = 0;  ///< In the bucket's real numbers.
@@ -43,6 +51,9 @@ struct Slot {
 
   /// Its elements of `flat`, which is laid out as the bucket is.
   [[nodiscard]] at::Tensor part_of(const at::Tensor& flat) const { return flat.narrow(0, offset, length); }
+
+  /// The same for `own`, which is laid out as that rank's shard of the bucket is.
+  [[nodiscard]] at::Tensor own_part_of(const at::Tensor& own, const Bucket& home, int rank) const;
 
   /// A view of all its elements, given `flat` and in the order of memory, in the shape of `as_real(parameter)`.
   [[nodiscard]] at::Tensor shaped(const at::Tensor& flat) const {
@@ -60,6 +71,7 @@ struct BucketLayout {
 
 /// A model's trainable parameters in flat memory. The layout depends only on the model and the options.
 struct Buckets {
+  ShardOwners owners;
   std::vector<Slot> slots;      ///< In the model's order.
   std::vector<Bucket> buckets;  ///< From the model's end to its start, as backward tends to fill them.
   bool is_shared = false;       ///< Whether every rank can address the others' buckets. So can a lone rank.
@@ -67,9 +79,21 @@ struct Buckets {
   /// Whether the gradients have memory only during a step. See spare_memory.h.
   bool spares_gradients = false;
 
-  /// Moves `parameters` there. A collective.
+  bool shards_gradients = false;
+  std::shared_ptr<ParameterShards> parameter_shards;  ///< Null unless they are sharded.
+
+  /// Moves `parameters` there. Sharded ones get rank 0's values. A collective.
   Buckets(const World& world, const std::vector<NamedTensor>& parameters, const DataParallelOptions& options,
           const BucketLayout& layout);
+
+  /// Makes `block` the memory of a bucket's sharded gradients. It may be undefined.
+  void set_gradients(size_t bucket, const at::Tensor& block);
 };
+
+/// Gives each slot its place, and returns the buckets, which have no memory yet.
+std::vector<Bucket> cut_buckets(std::vector<Slot>& slots, int64_t bucket_bytes, const BucketLayout& layout, int owners);
+
+/// Those with which a parameter is stored.
+std::vector<int64_t> strides_for(const at::Tensor& parameter, bool channels_last);
 
 }  // namespace lockstep::detail

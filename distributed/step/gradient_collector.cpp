@@ -41,9 +41,10 @@ GradientCollector::~GradientCollector() {
   for (const Slot& slot : memory_.slots) torch::autograd::impl::set_post_acc_grad_hooks(slot.parameter, nullptr);
 }
 
-void GradientCollector::begin_backward(const Weighting& weighting, bool overlaps, std::vector<at::Tensor>& trained) {
+void GradientCollector::begin_backward(const Weighting& weighting, Departure departure,
+                                       std::vector<at::Tensor>& trained) {
   weighting_ = weighting;
-  overlaps_ = overlaps;
+  departure_ = departure;
   stream_ = current_stream(device_);
   is_awaited_.clear();
   awaited_slots_.assign(memory_.buckets.size(), 0);
@@ -57,7 +58,7 @@ void GradientCollector::begin_backward(const Weighting& weighting, bool overlaps
 }
 
 void GradientCollector::expect(const LossGraph& graph) {
-  if (!overlaps_ || memory_.buckets.size() < 2) return;
+  if (departure_ == Departure::AfterStep || memory_.buckets.size() < 2) return;
   std::vector<bool> is_unreached = is_awaited_;
   for (const at::Tensor& leaf : graph.leaves()) {
     const auto* const hook = dynamic_cast<const Hook*>(supplier_of(leaf));
@@ -113,17 +114,23 @@ void GradientCollector::stop_waiting_for(size_t slot) {
   const size_t bucket = memory_.slots[slot].bucket;
   if (is_awaited_[slot]) --awaited_slots_[bucket];
   is_awaited_[slot] = false;
-  if (awaited_slots_[bucket] == 0) writer_.flush(bucket, weighting_);
+  if (awaited_slots_[bucket] == 0) flush(bucket);
+}
+
+void GradientCollector::flush(size_t bucket) {
+  writer_.flush(bucket, weighting_);
+  if (departure_ == Departure::AtOnce) listener_.on_bucket_complete(bucket);
 }
 
 void GradientCollector::complete_full_buckets() {
-  while (overlaps_ && complete_buckets_ < awaited_slots_.size() && awaited_slots_[complete_buckets_] == 0) {
+  while (departure_ == Departure::InOrder && complete_buckets_ < awaited_slots_.size() &&
+         awaited_slots_[complete_buckets_] == 0) {
     listener_.on_bucket_complete(complete_buckets_++);
   }
 }
 
 void GradientCollector::end_backward() {
-  for (size_t bucket = complete_buckets_; bucket < memory_.buckets.size(); ++bucket) writer_.flush(bucket, weighting_);
+  for (size_t bucket = complete_buckets_; bucket < memory_.buckets.size(); ++bucket) flush(bucket);
   leave_backward();
 }
 

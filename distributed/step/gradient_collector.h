@@ -18,7 +18,8 @@ class GradientCollector {
    public:
     virtual ~Listener() = default;
 
-    /// Called once in a step for each bucket, in index order. Nothing is written to that bucket afterwards.
+    /// Called once in a step for each bucket, in index order, and nothing is written to that bucket afterwards. Those
+    /// that leave at once may be complete many times, also with nothing in them.
     virtual void on_bucket_complete(size_t bucket) = 0;
 
     /// The program has read a `.grad()` that is undefined.
@@ -31,8 +32,8 @@ class GradientCollector {
   GradientCollector& operator=(const GradientCollector&) = delete;
   ~GradientCollector();
 
-  /// Adds the parameters that autograd is to fill to `trained`. With `overlaps`, buckets are completed as they fill.
-  void begin_backward(const Weighting& weighting, bool overlaps, std::vector<at::Tensor>& trained);
+  /// Adds the parameters that autograd is to fill to `trained`.
+  void begin_backward(const Weighting& weighting, Departure departure, std::vector<at::Tensor>& trained);
 
   /// Keeps the parameters that the pass will not reach from holding back their buckets, and all later ones.
   void expect(const LossGraph& graph);
@@ -52,6 +53,7 @@ class GradientCollector {
   void on_gradient(size_t slot);
   [[nodiscard]] at::Tensor lend_for(size_t slot, const at::Tensor& left, const at::Tensor& right);
   void stop_waiting_for(size_t slot);
+  void flush(size_t bucket);
   void complete_full_buckets();
   void leave_backward();
 
@@ -63,7 +65,7 @@ class GradientCollector {
 
   // Of the present backward pass.
   bool is_in_backward_ = false;
-  bool overlaps_ = false;
+  Departure departure_ = Departure::AfterStep;
   Weighting weighting_;
   std::optional<c10::Stream> stream_;  ///< The one on which it was called.
   std::vector<bool> is_awaited_;       ///< For each slot.

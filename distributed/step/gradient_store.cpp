@@ -4,6 +4,8 @@
 
 #include <c10/core/GradMode.h>
 
+#include <lockstep/distributed/backends/tensor_collectives.h>
+
 namespace lockstep::detail {
 
 size_t GradientStore::gradient_count() const {
@@ -12,23 +14,58 @@ size_t GradientStore::gradient_count() const {
 
 void GradientStore::set_has_gradient(size_t slot, bool has_gradient) {
   states_[slot].has_gradient = has_gradient;
+  states_[slot].has_left = false;
   if (has_gradient) note_written(slot);
 }
 
-void GradientStore::acquire_all() {
-  for (size_t bucket = 0; bucket < memory_.buckets.size(); ++bucket) acquire(bucket);
+void GradientStore::acquire(size_t bucket) {
+  const Bucket& it = memory_.buckets[bucket];
+  if (!memory_.shards_gradients) return acquire_gradient_memory(memory_, bucket);
+  if (it.gradients.defined()) return;
+  memory_.set_gradients(bucket, it.own_gradients.new_empty({it.shards.total()}));
+  for (const size_t slot : it.slots) note_written(slot);
+}
+
+void GradientStore::acquire_shards() {
+  for (size_t bucket = 0; bucket < memory_.buckets.size(); ++bucket) acquire_gradient_memory(memory_, bucket);
 }
 
 void GradientStore::release_if_empty() {
-  if (!memory_.spares_gradients || gradient_count() > 0) return;
-  for (size_t bucket = 0; bucket < memory_.buckets.size(); ++bucket) release_gradient_memory(memory_, bucket);
+  if (!(memory_.spares_gradients || memory_.shards_gradients) || gradient_count() > 0) return;
+  for (size_t bucket = 0; bucket < memory_.buckets.size(); ++bucket) {
+    memory_.shards_gradients ? static_cast<void>(hand_over(bucket)) : release_gradient_memory(memory_, bucket);
+  }
 }
 
 void GradientStore::zero_unused(size_t bucket) {
   if (memory_.spares_gradients) return acquire(bucket);  // There is no other rank.
+  if (!memory_.buckets[bucket].gradients.defined()) return;
   for (const size_t slot : memory_.buckets[bucket].slots) {
-    if (!has_gradient(slot) && !std::exchange(states_[slot].is_zero, true)) memory_.slots[slot].gradient.zero_();
+    if (!is_in_bucket(slot) && !std::exchange(states_[slot].is_zero, true)) memory_.slots[slot].gradient.zero_();
   }
+}
+
+at::Tensor GradientStore::hand_over(size_t bucket) {
+  at::Tensor block = memory_.buckets[bucket].gradients;
+  if (!block.defined()) return block;
+  memory_.set_gradients(bucket, {});
+  for (const size_t slot : memory_.buckets[bucket].slots) states_[slot].has_left = true;
+  return block;
+}
+
+void GradientStore::spread_own_shards() {
+  for (size_t index = 0; index < memory_.buckets.size(); ++index) {
+    acquire(index);
+    const Bucket& bucket = memory_.buckets[index];
+    part_of(bucket.gradients, bucket.shards, memory_.owners.rank()).copy_(bucket.own_gradients);
+  }
+}
+
+/// Sharded gradients that have been made whole have a second copy of this rank's shards, from which they are applied.
+void GradientStore::keep_own_shards() const {
+  if (!memory_.shards_gradients) return;
+  for (const Bucket& bucket : memory_.buckets)
+    bucket.own_gradients.copy_(part_of(bucket.gradients, bucket.shards, memory_.owners.rank()));
 }
 
 void GradientStore::discard(size_t slot) {
@@ -44,6 +81,7 @@ void GradientStore::scale(const DeviceScalar& factor) {
     return;
   }
   for (const Bucket& bucket : memory_.buckets) factor.scale(bucket.gradients);
+  keep_own_shards();
   // A factor of NaN, from clipping a NaN gradient, has also reached the slots that held zeroes.
   if (factor.is_known() && factor.is_finite().is(1)) return;
   for (SlotState& state : states_) state.is_zero = false;
@@ -51,7 +89,7 @@ void GradientStore::scale(const DeviceScalar& factor) {
 
 void GradientStore::attach() const {
   for (size_t slot = 0; slot < states_.size(); ++slot) {
-    if (has_gradient(slot)) memory_.slots[slot].parameter.mutable_grad() = memory_.slots[slot].gradient;
+    if (is_in_bucket(slot)) memory_.slots[slot].parameter.mutable_grad() = memory_.slots[slot].gradient;
   }
 }
 
@@ -80,18 +118,20 @@ bool GradientStore::is_edited(bool were_attached) const {
 
 void GradientStore::discard_cleared() {
   for (size_t slot = 0; slot < states_.size(); ++slot) {
-    if (!has_gradient(slot)) continue;
+    if (!is_in_bucket(slot)) continue;
     if (!is_attached(slot) || (is_rewritten(slot) && !memory_.slots[slot].gradient.any().item<bool>())) discard(slot);
   }
 }
 
 void GradientStore::adopt_edits() {
   const c10::NoGradGuard no_grad;
+  for (size_t bucket = 0; bucket < memory_.buckets.size(); ++bucket) acquire(bucket);
   for (size_t slot = 0; slot < states_.size(); ++slot) {
     at::Tensor& gradient = memory_.slots[slot].parameter.mutable_grad();
     set_has_gradient(slot, gradient.defined());
     if (gradient.defined() && !is_attached(slot)) gradient = memory_.slots[slot].gradient.copy_(gradient);
   }
+  keep_own_shards();
 }
 
 }  // namespace lockstep::detail

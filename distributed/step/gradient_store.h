@@ -17,14 +17,19 @@ class GradientStore {
   [[nodiscard]] bool has_gradient(size_t slot) const { return states_[slot].has_gradient; }
   [[nodiscard]] size_t gradient_count() const;
 
+  /// The same, but not for a sharded one that has left its bucket.
+  [[nodiscard]] bool is_in_bucket(size_t slot) const { return has_gradient(slot) && !states_[slot].has_left; }
+
   void set_has_gradient(size_t slot, bool has_gradient);
 
   /// For a slot whose memory may have been written, though it holds no gradient yet.
   void note_written(size_t slot) { states_[slot].is_zero = false; }
 
   /// Call it before touching a bucket's gradients.
-  void acquire(size_t bucket) { acquire_gradient_memory(memory_, bucket); }
-  void acquire_all();
+  void acquire(size_t bucket);
+
+  /// The same for reading this rank's shards.
+  void acquire_shards();
 
   /// The same for a slot that is about to take `gradient`, which may then lie in place already.
   void acquire_for(size_t slot, const at::Tensor& gradient) {
@@ -37,6 +42,12 @@ class GradientStore {
 
   /// Clears the bucket's slots that hold no gradient, so that it can be summed with other ranks'.
   void zero_unused(size_t bucket);
+
+  /// Takes the memory of a bucket of sharded gradients away from it. Undefined if it has none.
+  [[nodiscard]] at::Tensor hand_over(size_t bucket);
+
+  /// Gives each bucket of sharded gradients memory, with this rank's shard in its place.
+  void spread_own_shards();
 
   void discard(size_t slot);
   void scale(const DeviceScalar& factor);
@@ -61,10 +72,12 @@ class GradientStore {
  private:
   struct SlotState {
     bool has_gradient = false;
+    bool has_left = false;
     bool is_zero = true;  ///< Spares an unused parameter's memory from being cleared at each step.
     int64_t version = 0;
   };
 
+  void keep_own_shards() const;
   [[nodiscard]] bool is_attached(size_t slot) const;
   [[nodiscard]] bool is_rewritten(size_t slot) const;
 

@@ -1,10 +1,19 @@
 #include <lockstep/distributed/step/parameter_bindings.h>
 
+#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/error.h>
 #include <lockstep/distributed/parallel/spot_check.h>
 #include <lockstep/distributed/step/gradient_reads.h>
 
 namespace lockstep::detail {
+namespace {
+
+const void* memory_of(const at::Tensor& parameter) {
+  const DeferredStorage* const sharded = deferred_storage_of(parameter);
+  return sharded != nullptr ? sharded : parameter.const_data_ptr();
+}
+
+}  // namespace
 
 ParameterBindings::ParameterBindings(std::shared_ptr<const ModuleAccess> module, const Buckets& memory)
     : module_(std::move(module)) {
@@ -12,7 +21,7 @@ ParameterBindings::ParameterBindings(std::shared_ptr<const ModuleAccess> module,
     slots_[memory.slots[slot].parameter.unsafeGetTensorImpl()] = slot;
   }
   for (const NamedTensor& parameter : module_->parameters()) {
-    bindings_.push_back({parameter, parameter.tensor.const_data_ptr(), slots_[parameter.tensor.unsafeGetTensorImpl()]});
+    bindings_.push_back({parameter, memory_of(parameter.tensor), slots_[parameter.tensor.unsafeGetTensorImpl()]});
   }
 }
 
@@ -22,12 +31,20 @@ std::optional<size_t> ParameterBindings::slot_of(const at::Tensor& parameter) co
   return found->second;
 }
 
+int64_t ParameterBindings::frozen_bytes() const {
+  int64_t bytes = 0;
+  for (const auto& [parameter, slot] : slots_) {
+    if (!slot) bytes += parameter->numel() * static_cast<int64_t>(parameter->itemsize());
+  }
+  return bytes;
+}
+
 void ParameterBindings::check_binding(const Binding& binding, const at::Tensor& present) {
   if (!binding.slot && present.requires_grad()) {
     fail(quote(binding.parameter.name),
          " was frozen when DataParallel wrapped the model, so it cannot be trained. Wrap first, then freeze");
   }
-  if (binding.slot && (!present.is_same(binding.parameter.tensor) || present.const_data_ptr() != binding.data)) {
+  if (binding.slot && (!present.is_same(binding.parameter.tensor) || memory_of(present) != binding.data)) {
     fail(quote(binding.parameter.name),
          " was moved, converted or replaced after DataParallel wrapped the model. Call to() and torch::load "
          "before wrapping; lockstep::load_weights copies in place, and works at any time");

@@ -19,6 +19,9 @@ class ParameterBindings {
   /// Nothing for a parameter that was frozen when wrapped. Throws if it is not the model's.
   [[nodiscard]] std::optional<size_t> slot_of(const at::Tensor& parameter) const;
 
+  /// Of the parameters that were frozen when wrapped.
+  [[nodiscard]] int64_t frozen_bytes() const;
+
   /// Throws if a parameter has been moved, replaced, added or thawed. Listing a model's parameters is slow, so it is
   /// done if the loss has a `stray_leaf`, which a new parameter would be, and otherwise in only a few of the calls.
   void check(bool has_stray_leaf);

@@ -91,14 +91,16 @@ void Reducer::begin_micro_batch(const MicroBatch& micro_batch, std::vector<at::T
   const bool is_whole_step = std::exchange(stage_, Stage::Accumulating) == Stage::Empty && micro_batch.is_last;
   reach_ = reach_needed();
   const Weighting weighting = scale_.weigh(micro_batch.weighting, is_whole_step && world_.size() == 1);
-  const auto [on_arrival, can_overlap] = route_.exchange->begin_micro_batch(weighting, reach_, is_whole_step);
+  auto [on_arrival, departure] = route_.exchange->begin_micro_batch(weighting, reach_, is_whole_step);
   gradients().detach();  // Autograd would add to the bucket without the weight.
-  collector_.begin_backward(on_arrival, micro_batch.overlaps && options_.overlap && can_overlap, trained);
+  if (departure == Departure::InOrder && !(micro_batch.overlaps && options_.overlap)) departure = Departure::AfterStep;
+  collector_.begin_backward(on_arrival, departure, trained);
 }
 
 void Reducer::on_bucket_complete(size_t bucket) {
   route_.gradients.zero_unused(bucket);
-  const bool has_work_to_overlap = collector_.is_in_backward() && bucket + 1 < memory().buckets.size();
+  const bool has_work_to_overlap =
+      options_.overlap && collector_.is_in_backward() && bucket + 1 < memory().buckets.size();
   route_.exchange->reduce(bucket, reach_, /*in_background=*/has_work_to_overlap && world_.size() > 1);
 }
 
@@ -121,7 +123,7 @@ bool Reducer::reduce_step(const DeviceScalar& loss_factor) {
   counts.push_back(replicas_.take_edits() ? 1 : 0);
   const StepTotals totals = route_.exchange->finish_reductions(totals_, reach_, counts);
   for (size_t slot = 0; slot < claims_.size(); ++slot) route_.gradients.set_has_gradient(slot, counts[slot] > 0);
-  replicas_.compare_if_due(world_, counts.back() > 0);
+  if (!memory().parameter_shards) replicas_.compare_if_due(world_, counts.back() > 0);
 
   scale_.close(totals, loss_factor);
   stage_ = reach_ == Reach::Shards ? Stage::Sharded : Stage::Whole;
@@ -169,7 +171,7 @@ void Reducer::prepare_to_read(const char* reader) {
          " was called after accumulate(), before the step's gradients are combined. Pass the last micro-batch to "
          "backward()");
   }
-  if (stage_ != Stage::Empty) route_.gradients.acquire_all();
+  if (stage_ != Stage::Empty) route_.gradients.acquire_shards();
   if (stage_ == Stage::Whole) route_.gradients.adopt_edits();
 }
 

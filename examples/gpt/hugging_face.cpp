@@ -88,8 +88,12 @@ Shape read_shape(const std::filesystem::path& folder) {
 void load_pretrained(const Model& model, const std::filesystem::path& folder) {
   const std::filesystem::path path = folder / "model.safetensors";
   // The embedding and the head are tied, so a file may hold either name.
-  const bool has_embedding = std::ranges::any_of(lockstep::load_safetensors(path).tensors,
-                                                 [](const auto& entry) { return entry.first.ends_with("wte.weight"); });
+  bool has_embedding = false;
+  const auto only_look = [&](const std::string& name) {
+    has_embedding = has_embedding || name.ends_with("wte.weight");
+    return std::optional<std::string>();
+  };
+  lockstep::load_weights(model, path, {.strict = false, .rename = only_look});
   const auto rename = [&](const std::string& name) -> std::optional<std::string> {
     const bool is_mask = name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
     if (name == "lm_head.weight" && !has_embedding) return "transformer.wte.weight";

@@ -1,6 +1,8 @@
 #include <cmath>
 
+#include <lockstep/core/blocks.h>
 #include <lockstep/core/error.h>
+#include <lockstep/core/recompute.h>
 
 #include "gpt/model.h"
 
@@ -21,7 +23,8 @@ at::Tensor add_embedding(Module& parent, const std::string& name, int64_t count,
 
 }  // namespace
 
-Model::Model(const Shape& shape, double dropout) : shape_(shape), dropout_(dropout) {
+Model::Model(const Shape& shape, double dropout, bool recomputes)
+    : shape_(shape), dropout_(dropout), recomputes_(recomputes) {
   if (shape.width % shape.heads != 0) {
     throw lockstep::Error("the width, ", shape.width, ", must be a multiple of the number of heads, ", shape.heads);
   }
@@ -41,6 +44,7 @@ Model::Model(const Shape& shape, double dropout) : shape_(shape), dropout_(dropo
   Module& transformer = child(*this, "transformer");
   token_embedding_ = add_embedding(transformer, "wte", shape.vocabulary, width);
   position_embedding_ = add_embedding(transformer, "wpe", shape.context, width);
+  lockstep::block_built(transformer);
   Module& layers = child(transformer, "h");
   for (int64_t index = 0; index < shape.layers; ++index) {
     Module& layer = child(layers, std::to_string(index));
@@ -53,6 +57,7 @@ Model::Model(const Shape& shape, double dropout) : shape_(shape), dropout_(dropo
     Module& mlp = child(layer, "mlp");
     block.mlp_in = add(mlp, "c_fc", matrix(width, 4 * width, kDeviation));
     block.mlp_out = add(mlp, "c_proj", matrix(4 * width, width, out_deviation));
+    lockstep::block_built(layer);
   }
   final_norm_ = add(transformer, "ln_f", at::ones({width}));
 }
@@ -76,15 +81,20 @@ at::Tensor Model::attend(const at::Tensor& states, const Block& block, int64_t b
                    block.attention_out.weight);
 }
 
+at::Tensor Model::run_block(const at::Tensor& states, const Block& block, int64_t batch) const {
+  const at::Tensor attended = states + drop(attend(normalise(states, block.attention_norm), block, batch));
+  const at::Tensor hidden = at::addmm(block.mlp_in.bias, normalise(attended, block.mlp_norm), block.mlp_in.weight);
+  return attended + drop(at::addmm(block.mlp_out.bias, at::gelu(hidden, "tanh"), block.mlp_out.weight));
+}
+
 at::Tensor Model::forward(const at::Tensor& tokens) const {
   const int64_t batch = tokens.size(0);
   const int64_t time = tokens.size(1);
   at::Tensor states =
       drop(at::embedding(token_embedding_, tokens) + position_embedding_.narrow(0, 0, time)).flatten(0, 1);
   for (const Block& block : blocks_) {
-    states = states + drop(attend(normalise(states, block.attention_norm), block, batch));
-    const at::Tensor hidden = at::addmm(block.mlp_in.bias, normalise(states, block.mlp_norm), block.mlp_in.weight);
-    states = states + drop(at::addmm(block.mlp_out.bias, at::gelu(hidden, "tanh"), block.mlp_out.weight));
+    const auto run = [this, &block, batch](const at::Tensor& inputs) { return run_block(inputs, block, batch); };
+    states = recomputes_ ? lockstep::recompute(run, states) : run(states);
   }
   return normalise(states, final_norm_).mm(token_embedding_.t()).view({batch, time, shape_.vocabulary});
 }

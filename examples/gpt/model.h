@@ -23,7 +23,7 @@ struct Shape {
 /// GPT-2, with the parameter names and shapes of Hugging Face's GPT2LMHeadModel. The head is the token embedding.
 class Model : public torch::nn::Module {
  public:
-  explicit Model(const Shape& shape, double dropout = 0);
+  explicit Model(const Shape& shape, double dropout = 0, bool recomputes = false);
 
   /// From tokens [batch, time] to the logits of each one's successor, [batch, time, vocabulary].
   [[nodiscard]] at::Tensor forward(const at::Tensor& tokens) const;
@@ -41,10 +41,12 @@ class Model : public torch::nn::Module {
 
   [[nodiscard]] at::Tensor normalise(const at::Tensor& states, const Weights& norm) const;
   [[nodiscard]] at::Tensor attend(const at::Tensor& states, const Block& block, int64_t batch) const;
+  [[nodiscard]] at::Tensor run_block(const at::Tensor& states, const Block& block, int64_t batch) const;
   [[nodiscard]] at::Tensor drop(const at::Tensor& states) const;
 
   Shape shape_;
   double dropout_;
+  bool recomputes_;
   at::Tensor token_embedding_, position_embedding_;
   std::vector<Block> blocks_;
   Weights final_norm_;

@@ -5,9 +5,11 @@
 
 #include <algorithm>
 #include <fstream>
+#include <random>
 #include <set>
 
 #include <lockstep/core/log.h>
+#include <lockstep/handlers/checkpoint/rank_zero.h>
 
 namespace lockstep::detail {
 namespace {
@@ -32,6 +34,31 @@ std::optional<Manifest> manifest_if_sound(const fs::path& checkpoint) {
   } catch (const std::exception&) {
     return std::nullopt;
   }
+}
+
+/// So many ranks check its files. Throws if it has a newer format.
+bool is_whole(const World& world, const fs::path& checkpoint, int readers) {
+  std::exception_ptr newer;
+  std::string damage;
+  try {
+    if (world.rank() < readers) verify_checkpoint(checkpoint, world.rank(), readers);
+  } catch (const NewerFormatError&) {
+    newer = std::current_exception();
+  } catch (const Error& error) {
+    damage = error.what();
+  }
+  std::vector<std::string> damages = world.labelled("the checkpoint's check").all_gather(damage);
+  std::erase(damages, "");
+  on_rank_zero_for_all(world, [&] {
+    if (newer) std::rethrow_exception(newer);
+    std::error_code ignored;
+    if (damages.empty()) fs::remove(checkpoint / kDamageNote, ignored);  // It has been repaired.
+    if (damages.empty()) return "";
+    log::warning("passing over the damaged checkpoint ", quote(checkpoint.string()), ", which is kept: ", damages[0]);
+    std::ofstream(checkpoint / kDamageNote) << damages[0] << '\n';
+    return "";
+  });
+  return damages.empty();
 }
 
 }  // namespace
@@ -69,32 +96,9 @@ void CheckpointFolder::set_owner(const std::string& job_id) const {
   }
 }
 
-std::optional<fs::path> CheckpointFolder::newest_whole() const {
+fs::path CheckpointFolder::next_path(int64_t iteration) const {
   const std::vector<CheckpointEntry> entries = list_checkpoints(path_);
-  for (const CheckpointEntry& entry : entries) {
-    try {
-      verify_checkpoint(entry.path);
-      std::error_code ignored;
-      fs::remove(entry.path / kDamageNote, ignored);  // It has been repaired.
-      return entry.path;
-    } catch (const NewerFormatError&) {
-      throw;
-    } catch (const Error& error) {
-      log::warning("passing over the damaged checkpoint ", quote(entry.path.string()),
-                   ", which is kept: ", error.what());
-      std::ofstream(entry.path / kDamageNote) << error.what() << '\n';
-    }
-  }
-  if (entries.empty()) return std::nullopt;
-  fail("every checkpoint in ", quote(path_.string()),
-       " is damaged. Restore one, or move them away to start from the beginning");
-}
-
-fs::path CheckpointFolder::add(const Manifest& manifest, const std::map<std::string, StateDict>& parts) const {
-  const std::vector<CheckpointEntry> entries = list_checkpoints(path_);
-  fs::path checkpoint = path_ / checkpoint_name(entries.empty() ? 1 : entries.front().serial + 1, manifest.iteration);
-  write_checkpoint(checkpoint, manifest, parts);
-  return checkpoint;
+  return path_ / checkpoint_name(entries.empty() ? 1 : entries.front().serial + 1, iteration);
 }
 
 void CheckpointFolder::prune(int64_t keep_last, int64_t keep_best) const {
@@ -109,6 +113,39 @@ void CheckpointFolder::prune(int64_t keep_last, int64_t keep_best) const {
   const std::vector<fs::path> ranked = rank_by_score(path_);
   for (int64_t place = 0; place < std::min(keep_best, std::ssize(ranked)); ++place) unwanted.erase(ranked[place]);
   for (const fs::path& checkpoint : unwanted) remove_checkpoint(checkpoint);
+}
+
+std::string draft_name() {
+  std::random_device random;
+  return concat(kPartialPrefix, "checkpoint-", std::hex, random(), random());
+}
+
+SharedFolder SharedFolder::probe(const World& world, const fs::path& path) {
+  if (world.size() == 1) return {path, true};
+  const World ranks = world.labelled("the checkpoint folder's probe");
+  const std::string name = draft_name();
+  std::error_code ignored;
+  if (ranks.rank() == 0) fs::create_directory(path / name, ignored);
+  const fs::path probe = path / ranks.broadcast(name);
+  const bool is_shared = ranks.all_reduce(access(probe.c_str(), W_OK | X_OK) == 0, ReduceOp::Min);
+  if (ranks.rank() == 0) fs::remove(probe, ignored);
+  return {path, is_shared};
+}
+
+std::optional<std::string> newest_whole(const World& world, const SharedFolder& folder) {
+  const std::string names = on_rank_zero_for_all(world, [&] {
+    std::vector<std::string> found;
+    for (const CheckpointEntry& entry : list_checkpoints(folder.path)) found.push_back(entry.path.filename());
+    return join(found, " ");
+  });
+  if (names.empty()) return std::nullopt;
+  for (const std::string& name : split(names, ' ')) {
+    if (is_whole(world, folder.path / name, folder.is_shared ? world.size() : 1)) return name;
+  }
+  return on_rank_zero_for_all(world, [&]() -> std::string {
+    fail("every checkpoint in ", quote(folder.path.string()),
+         " is damaged. Restore one, or move them away to start from the beginning");
+  });
 }
 
 std::vector<fs::path> rank_by_score(const fs::path& folder) {

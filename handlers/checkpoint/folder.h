@@ -1,13 +1,13 @@
 #pragma once
 
 #include <filesystem>
-#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include <lockstep/core/checkpoint_format.h>
 #include <lockstep/core/file.h>
+#include <lockstep/distributed/world.h>
 
 namespace lockstep::detail {
 
@@ -23,12 +23,7 @@ class CheckpointFolder {
   [[nodiscard]] std::string owner() const;
   void set_owner(const std::string& job_id) const;
 
-  /// The newest whole checkpoint, or nothing if the folder has none. Damaged ones are named, marked and passed over,
-  /// and it is an error if there are no others.
-  [[nodiscard]] std::optional<std::filesystem::path> newest_whole() const;
-
-  [[nodiscard]] std::filesystem::path add(const Manifest& manifest,
-                                          const std::map<std::string, StateDict>& parts) const;
+  [[nodiscard]] std::filesystem::path next_path(int64_t iteration) const;
 
   /// Keeps the newest checkpoint of each of the last `keep_last` iterations, the `keep_best` with the best scores,
   /// and any that is damaged or cannot be read. Removes the rest.
@@ -40,6 +35,22 @@ class CheckpointFolder {
   std::filesystem::path path_;
   Descriptor lock_;
 };
+
+/// A new name for a checkpoint that is being written. A killed job's rank may still be writing under an old one.
+std::string draft_name();
+
+/// The folder of a job's checkpoints, as this rank names it.
+struct SharedFolder {
+  std::filesystem::path path;
+  bool is_shared = false;  ///< Whether every rank can write to rank 0's. Otherwise only that rank uses it.
+
+  /// A collective, for a folder that rank 0 has made.
+  static SharedFolder probe(const World& world, const std::filesystem::path& path);
+};
+
+/// The name of the newest whole checkpoint, or nothing if the folder has none. Damaged ones are named, marked and
+/// passed over, and it is an error if there are no others. A collective.
+std::optional<std::string> newest_whole(const World& world, const SharedFolder& folder);
 
 /// The checkpoints that have a score, best first, and of equals the older. Those that were scored in the other
 /// direction than the newest are of another measure, and come last.

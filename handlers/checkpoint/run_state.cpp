@@ -1,18 +1,14 @@
 #include <lockstep/handlers/checkpoint/run_state.h>
 
-#include <ranges>
+#include <algorithm>
 
-#include <ATen/ops/empty.h>
-#include <c10/util/strides.h>
-
-#include <lockstep/core/checkpoint_format.h>
-#include <lockstep/core/file.h>
+#include <lockstep/core/checkpoint_parts.h>
+#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/generators.h>
-#include <lockstep/core/large_tensor.h>
 #include <lockstep/core/log.h>
 #include <lockstep/core/random.h>
 #include <lockstep/distributed/collectives/agreement.h>
-#include <lockstep/distributed/collectives/dispatch.h>
+#include <lockstep/handlers/checkpoint/difference.h>
 
 namespace lockstep::detail {
 namespace {
@@ -30,45 +26,60 @@ StateDict save_generators(const World& world) {
   return state;
 }
 
-std::map<std::string, EngineBase::TrackedState> parts_of(EngineBase& engine) {
-  std::map<std::string, EngineBase::TrackedState> parts = engine.tracked_states();
-  parts[kEnginePart] = {[&] { return engine.state_dict(); },
-                        [&](const StateDict& saved) { engine.load_state_dict(saved); }};
+struct RunPart : EngineBase::TrackedState, TrackingDetails {
+  [[nodiscard]] bool is_per_rank() const { return tracking == Tracking::PerRank; }
+
+  /// Its state as this rank has it, and how that is to be kept.
+  [[nodiscard]] Snapshot::Part state() const {
+    if (is_per_rank()) return {PartKind::PerRank, save().contents()};
+    if (!save_shares) return {PartKind::Replicated, save().contents()};
+    Safetensors contents = save_shares().contents();
+    const bool is_divided =
+        std::ranges::any_of(contents.tensors, [](const auto& entry) { return share_of(entry.second).has_value(); });
+    return {is_divided ? PartKind::Sharded : PartKind::Replicated, std::move(contents)};
+  }
+};
+
+std::map<std::string, RunPart> tracked_parts(const EngineBase& engine) {
+  std::map<std::string, RunPart> parts;
+  for (const auto& [name, state] : engine.tracked_states()) parts[name] = {state, engine.detail_tracking().at(name)};
   return parts;
 }
 
-/// Whether nothing else can reach its memory. That of `from_blob` is not resizable.
-bool is_unshared(const at::Tensor& tensor) {
-  return tensor.use_count() == 1 && tensor.storage().use_count() == 1 && tensor.storage().resizable();
+std::map<std::string, RunPart> parts_of(EngineBase& engine) {
+  std::map<std::string, RunPart> parts = tracked_parts(engine);
+  parts[kEnginePart].save = [&] { return engine.state_dict(); };
+  parts[kEnginePart].load = [&](const StateDict& saved) { engine.load_state_dict(saved); };
+  return parts;
 }
 
-/// The state in host memory that training will not change.
-StateDict detached(const StateDict& state) {
-  Safetensors contents{.metadata = state.contents().metadata};
-  for (const auto& [name, tensor] : state.contents().tensors) {
-    if (!tensor.defined() || tensor.layout() != at::kStrided)
-      fail("cannot save ", quote(name), ": it is not a dense tensor");
-    const bool is_ready = is_unshared(tensor) && tensor.is_cpu() && tensor.is_contiguous() && !tensor.requires_grad();
-    contents.tensors[name] =
-        is_ready ? tensor
-                 : large_tensor(tensor.sizes(), c10::contiguous_strides(tensor.sizes()), tensor.scalar_type())
-                       .copy_(tensor.detach());
+/// What keeps a saved part from being loaded as it is tracked.
+std::optional<std::string> mismatch_of(const std::string& name, const RunPart& part, const Manifest::Part& saved,
+                                       int ranks) {
+  if (part.is_per_rank() != (saved.kind == PartKind::PerRank)) {
+    return concat(quote(name),
+                  part.is_per_rank() ? " is tracked per rank and was saved as shared"
+                                     : " is tracked as shared and was saved per rank",
+                  ", so that without 'strict' every rank gets rank 0's");
   }
-  return StateDict(std::move(contents));
+  if (!part.is_per_rank() || part.merge || std::cmp_less_equal(saved.files.size(), ranks)) return std::nullopt;
+  return concat(quote(name), " was saved by each of ", saved.files.size(), " ranks, and has no merge_state_dict for ",
+                ranks, ", so that without 'strict' the rest is dropped");
 }
 
-/// Parts travel one at a time, so that a rank holds at most one of them twice.
-StateDict receive_part(const World& world, const std::filesystem::path& path) {
-  at::Tensor bytes;
-  const std::string size = on_rank_zero_for_all(world, [&] {
-    const InputFile file(path);
-    bytes = at::empty({static_cast<int64_t>(file.size())}, at::kByte);
-    file.read(0, bytes.data_ptr(), file.size());
-    return concat(file.size());
+void load_part(const CheckpointReader& checkpoint, const std::string& name, const RunPart& part, int ranks) {
+  if (!part.is_per_rank() || checkpoint.manifest().parts.at(name).kind != PartKind::PerRank)
+    return part.load(part.save_shares ? checkpoint.open(name) : checkpoint.read(name));
+  std::exception_ptr failure;  // It waits, since the other ranks may still have theirs to get.
+  checkpoint.read_own(name, [&](int saved_by, const StateDict& state) {
+    try {
+      const auto& take = saved_by < ranks ? part.load : part.merge;
+      if (take && !failure) take(state);
+    } catch (...) {
+      failure = std::current_exception();
+    }
   });
-  if (!bytes.defined()) bytes = at::empty({parse_integer(size).value_or(0)}, at::kByte);
-  world.labelled("a part of the checkpoint").broadcast(bytes);
-  return StateDict(decode_safetensors({static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()}));
+  if (failure) std::rethrow_exception(failure);
 }
 
 std::string indented(const std::string& text) {
@@ -77,62 +88,66 @@ std::string indented(const std::string& text) {
 
 }  // namespace
 
-std::string on_rank_zero_for_all(const World& world, const std::function<std::string()>& work) {
-  std::string reply;
-  try {
-    if (world.rank() == 0) reply = '+' + work();
-  } catch (...) {
-    reply = '-' + message_of();
-  }
-  reply = world.labelled("rank 0's work on checkpoints").broadcast(reply);
-  if (reply.starts_with('-')) throw SharedError(reply.substr(1), Dispatch::group(world).members().front());
-  return reply.substr(1);
-}
-
 void check_run_can_be_saved(EngineBase& engine, const World& world) {
-  const auto& tracked = engine.tracked_states();
-  if (const auto other = find_dissent(world.labelled("the Checkpointer's check"), join(std::views::keys(tracked)))) {
+  const std::map<std::string, RunPart> tracked = tracked_parts(engine);
+  std::vector<std::string> names;
+  names.reserve(tracked.size());
+  for (const auto& [name, part] : tracked) names.push_back(name + (part.is_per_rank() ? " per rank" : ""));
+  if (const auto other = find_dissent(world.labelled("the Checkpointer's check"), join(names))) {
     fail("rank ", other->rank, " tracks [", other->text, "] for checkpoints, but rank 0 tracks [",
          other->text_of_rank_zero, "]. Attach and track objects with state on every rank");
   }
   for (const auto& [name, part] : tracked) {
-    const StateDict state = part.save();
-    for (const auto& [key, tensor] : state.contents().tensors) {
+    const Snapshot::Part state = part.state();
+    for (const auto& [key, tensor] : state.file.tensors) {
       if (tensor.defined() && tensor.is_complex() && tensor.scalar_type() != at::kComplexFloat)
         fail("cannot save ", quote(key), " of ", quote(name), ": safetensors has complex64, and no other complex type");
+      if (const auto share = share_of(tensor); share && !share->is_parameter && state.kind != PartKind::Sharded)
+        fail("cannot save ", quote(key), " of ", quote(name),
+             ", which is sharded. Track its owner by itself, as shared");
     }
   }
 }
 
-std::map<std::string, StateDict> snapshot_run(EngineBase& engine, const World& world) {
-  std::map<std::string, StateDict> snapshot;
-  const auto add = [&](const std::string& name, const StateDict& state) {
-    if (world.rank() == 0) snapshot[name] = detached(state);
-  };
-  for (const auto& [name, part] : parts_of(engine)) add(name, part.save());
-  add(kGeneratorsPart, save_generators(world));
+Snapshot snapshot_run(EngineBase& engine, const World& world, std::set<std::string>& warned_of) {
+  Snapshot snapshot;
+  for (const auto& [name, part] : parts_of(engine)) {
+    Snapshot::Part state = part.state();
+    if (part.is_users && !part.is_per_rank() && !warned_of.contains(name) &&
+        warn_if_ranks_differ(world, name, state.file))
+      warned_of.insert(name);
+    for (const auto& [key, tensor] : state.file.tensors)
+      snapshot.has_sharded_parameters |=
+          state.kind == PartKind::Sharded && share_of(tensor).value_or(Share()).is_parameter;
+    if (state.kind == PartKind::Sharded) state.file = file_of_shares(state.file, world.rank());
+    if (state.kind != PartKind::Replicated || world.rank() == 0) snapshot.parts[name] = std::move(state);
+  }
+  const StateDict generators = save_generators(world);
+  if (world.rank() == 0) snapshot.parts[kGeneratorsPart] = {PartKind::Replicated, generators.contents()};
   return snapshot;
 }
 
 std::function<void()> remember_run(EngineBase& engine, const World& world) {
-  const std::map<std::string, StateDict> snapshot = snapshot_run(engine, world);
-  const auto receive = [&](const std::string& name) {
-    const std::string bytes = world.rank() == 0 ? EncodedSafetensors(snapshot.at(name).contents()).bytes() : "";
-    return StateDict(decode_safetensors(world.broadcast(bytes)));
+  const auto from_rank_zero = [&](const Safetensors& state) {
+    return decode_safetensors(world.broadcast(world.rank() == 0 ? EncodedSafetensors(state).bytes() : ""));
   };
-  std::vector<std::pair<EngineBase::TrackedState, StateDict>> parts;
-  for (const auto& [name, part] : engine.tracked_states()) parts.emplace_back(part, receive(name));
-  return [parts = std::move(parts), generators = receive(kGeneratorsPart), world] {
+  std::vector<std::pair<RunPart, StateDict>> parts;
+  for (const auto& [name, part] : tracked_parts(engine)) {
+    auto [kind, state] = part.state();
+    parts.emplace_back(part, kind == PartKind::Replicated
+                                 ? from_rank_zero(state)
+                                 : detached(std::move(state), /*keeps_shares=*/kind == PartKind::Sharded));
+  }
+  return [parts = std::move(parts), generators = StateDict(from_rank_zero(save_generators(world).contents())), world] {
     for (const auto& [part, state] : parts) part.load(state);
     restore_generators(generators, world, 0);
   };
 }
 
-StateDict restore_run(EngineBase& engine, const World& world, const std::filesystem::path& path, bool strict) {
-  const Manifest manifest =
-      decode_manifest(on_rank_zero_for_all(world, [&] { return encode_manifest(read_manifest(path)); }));
+StateDict restore_run(EngineBase& engine, const World& world, const CheckpointReader& checkpoint, bool strict) {
+  const Manifest& manifest = checkpoint.manifest();
   StateDict generators;
-  std::map<std::string, EngineBase::TrackedState> parts = parts_of(engine);
+  std::map<std::string, RunPart> parts = parts_of(engine);
   parts[kGeneratorsPart].load = [&](const StateDict& saved) { generators = saved; };
 
   std::vector<std::string> problems;
@@ -149,8 +164,9 @@ StateDict restore_run(EngineBase& engine, const World& world, const std::filesys
       note_unmatched(concat("the checkpoint has no ", quote(name)));
       continue;
     }
+    if (const auto mismatch = mismatch_of(name, part, manifest.parts.at(name), world.size())) note_unmatched(*mismatch);
     try {
-      part.load(receive_part(world, part_path(path, name)));
+      load_part(checkpoint, name, part, world.size());
     } catch (const JobError&) {
       throw;
     } catch (...) {
@@ -158,7 +174,7 @@ StateDict restore_run(EngineBase& engine, const World& world, const std::filesys
     }
   }
   if (!problems.empty())
-    fail("the checkpoint ", quote(path.string()), " does not fit this run:\n  ", join(problems, "\n  "));
+    fail("the checkpoint ", quote(checkpoint.path().string()), " does not fit this run:\n  ", join(problems, "\n  "));
   return generators;
 }
 

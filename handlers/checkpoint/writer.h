@@ -4,40 +4,55 @@
 #include <memory>
 #include <thread>
 
+#include <lockstep/distributed/world.h>
+#include <lockstep/handlers/checkpoint/draft.h>
 #include <lockstep/handlers/checkpoint/folder.h>
 
 namespace lockstep::detail {
 
-/// Writes snapshots to a folder and prunes it, one at a time, on a thread that calls no collective.
+/// Writes snapshots to a folder and prunes it, one at a time. Each rank has a thread for that, which calls no
+/// collective: rank 0's finds the others' receipts in the folder, and then makes the checkpoint appear.
+///
+/// All but the destructor are collectives.
 class CheckpointWriter {
  public:
   struct Options {
     int64_t keep_last;
     int64_t keep_best;
-    bool has_peers;  ///< Other ranks learn of an exception here only once it has unwound past this object.
+    std::optional<bool> in_background;  ///< As the Checkpointer's.
   };
 
-  CheckpointWriter(const std::filesystem::path& folder, Options options);
+  /// Only rank 0 has the `locked` folder.
+  CheckpointWriter(World world, SharedFolder folder, std::shared_ptr<const CheckpointFolder> locked, Options options);
   CheckpointWriter(const CheckpointWriter&) = delete;
   CheckpointWriter& operator=(const CheckpointWriter&) = delete;
 
   /// Waits for the write under way, but only briefly if that would hold up the news of a failure.
   ~CheckpointWriter();
 
-  [[nodiscard]] const CheckpointFolder& folder() const { return *folder_; }
-
-  /// Waits for the write under way. If that fails, it has logged why.
+  /// Waits for the write under way. If that fails, rank 0 has logged why.
   void wait();
 
-  void start(const Manifest& manifest, std::map<std::string, StateDict> parts);
+  /// When it returns, the snapshot's tensors may change.
+  void start(const Manifest& manifest, Snapshot snapshot);
 
   /// Waits, and returns the path of the latest checkpoint or throws that it was not saved. Empty if there was none.
   std::string finish();
 
  private:
-  std::shared_ptr<const CheckpointFolder> folder_;
+  using Receipts = std::vector<std::string>;
+
+  void stream_to_rank_zero(const std::string& name, const Snapshot::Part& part, Draft& draft) const;
+  [[nodiscard]] std::function<std::string(const std::string&)> publisher(const Manifest& manifest, const Draft& draft);
+
+  World world_;
+  SharedFolder folder_;
+  std::shared_ptr<const CheckpointFolder> locked_;
   Options options_;
-  std::shared_future<std::string> result_;
+
+  bool awaits_receipts_ = false;            ///< Whether every rank is writing.
+  std::promise<Receipts> receipts_;         ///< For rank 0's thread, in case one never appears in the folder.
+  std::shared_future<std::string> result_;  ///< The checkpoint's path on rank 0, and elsewhere the rank's receipt.
   std::thread thread_;
 };
 

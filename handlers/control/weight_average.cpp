@@ -4,6 +4,7 @@
 
 #include <ATen/ops/_foreach_lerp.h>
 
+#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/weights.h>
 #include <lockstep/handlers/schedulers/step_event.h>
 
@@ -13,13 +14,35 @@ using detail::fail;
 
 namespace {
 
-at::Tensor first_average(const at::Tensor& weight) {
-  return weight.to(c10::promoteTypes(weight.scalar_type(), at::kFloat), /*non_blocking=*/false, /*copy=*/true);
+/// This rank's share of a sharded weight or average, and any other as it is.
+at::Tensor own_values(const at::Tensor& weight) {
+  const std::optional<detail::Share> share = detail::share_of(weight);
+  return share ? share->values : weight;
 }
 
-/// A buffer that has changed its shape, as a cache does, keeps its values.
-void copy_if_alike(const at::Tensor& weight, const at::Tensor& source) {
-  if (weight.sizes() == source.sizes()) weight.copy_(source);
+at::Tensor first_average(const at::Tensor& weight) {
+  const at::ScalarType type = c10::promoteTypes(weight.scalar_type(), at::kFloat);
+  at::Tensor values = own_values(weight).to(type, /*non_blocking=*/false, /*copy=*/true);
+  const std::optional<detail::Share> share = detail::share_of(weight);
+  if (!share) return values;
+  return detail::share_only({type, weight.sizes().vec(), weight.strides().vec()},
+                            {share->start, values, share->is_repeat});
+}
+
+/// `values` are as `own_values` gives them. A buffer that has changed its shape, as a cache does, keeps its own.
+void copy_if_alike(const at::Tensor& weight, const at::Tensor& values) {
+  const at::Tensor own = own_values(weight);
+  if (own.sizes() != values.sizes()) return;
+  if (own.is_same(weight)) return static_cast<void>(own.copy_(values));
+  detail::deferred_storage_of(weight)->edit_share([&] { own.copy_(values); });
+  weight.unsafeGetTensorImpl()->bump_version();
+}
+
+/// Another rank may still be evaluating or saving sharded weights that are about to change.
+void await_readers(const TensorMap& weights) {
+  for (const auto& [name, weight] : weights) {
+    if (detail::share_of(weight)) return detail::deferred_storage_of(weight)->await_readers();
+  }
 }
 
 }  // namespace
@@ -87,8 +110,8 @@ void WeightAverage::update() {
   std::vector<at::Tensor> weights;
   for (auto& [name, average] : averages_) {
     if (average.sizes() != weights_.at(name).sizes()) average = first_average(weights_.at(name));
-    averages.push_back(average);
-    weights.push_back(weights_.at(name).to(average.scalar_type()));
+    averages.push_back(own_values(average));
+    weights.push_back(own_values(weights_.at(name)).to(average.scalar_type()));
   }
   at::_foreach_lerp_(averages, weights, 1 - decay());
   ++updates_;
@@ -97,19 +120,26 @@ void WeightAverage::update() {
 
 void WeightAverage::install() {
   check_not_installed("swap them in again");
+  const TensorMap weights = averaged_weights();
+  await_readers(weights);
   TensorMap own;
-  for (const auto& [name, weight] : averaged_weights()) {
-    own[name] = weight.clone();
-    copy_if_alike(weight, averages_.at(name));
+  for (const auto& [name, weight] : weights) {
+    own[name] = own_values(weight).clone();
+    copy_if_alike(weight, own_values(averages_.at(name)));
   }
   displaced_ = std::move(own);
   if (options_.buffers) model_.sync_buffers();
 }
 
 void WeightAverage::restore() {
-  if (const auto own = std::exchange(displaced_, std::nullopt)) {
-    for (const auto& [name, weight] : averaged_weights()) copy_if_alike(weight, own->at(name));
+  const auto own = std::exchange(displaced_, std::nullopt);
+  if (!own) return;
+  const TensorMap weights = averaged_weights();
+  try {
+    if (std::uncaught_exceptions() == 0 && !std::current_exception()) await_readers(weights);  // Others may not come.
+  } catch (const JobError&) {  // NOLINT(bugprone-empty-catch): a destructor calls this, and the next collective throws
   }
+  for (const auto& [name, weight] : weights) copy_if_alike(weight, own->at(name));
 }
 
 void WeightAverage::check_not_installed(const char* action) const {

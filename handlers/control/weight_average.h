@@ -22,7 +22,7 @@ struct WeightAverageOptions {
 
 /// An exponential moving average of a model's weights, kept beside them in at least float32. It starts as a copy of
 /// them, and again with each run that is not resumed, or whose checkpoint lacks it. Use it in the same way on every
-/// rank.
+/// rank. It is sharded if the parameters are, and its state is then only for a Checkpointer.
 class WeightAverage {
  public:
   /// While it lives, the model has the averaged weights. Afterwards it has its own again, to the bit.
@@ -48,7 +48,7 @@ class WeightAverage {
   /// Moves the average towards the model's weights, without waiting for a GPU. For a loop of one's own.
   void update();
 
-  /// With `buffers` on it is a collective, which gives all ranks rank 0's.
+  /// With `buffers` on it is a collective, which gives all ranks rank 0's. So are both swaps of sharded parameters.
   [[nodiscard]] Swap swap_in() & { return Swap(*this); }
 
   /// Makes each run of `evaluator` use the averaged weights.
@@ -56,6 +56,10 @@ class WeightAverage {
 
   [[nodiscard]] StateDict state_dict() const;
   void load_state_dict(const StateDict& state);
+
+  // For checkpoints.
+  [[nodiscard]] StateDict detail_state_in_shares() const { return state_dict(); }
+  [[nodiscard]] static bool detail_loads_shares() { return true; }
 
  private:
   void restart();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/engine/engine_base.h>
 #include <lockstep/handlers/checkpoint/saving_event.h>
@@ -50,7 +51,7 @@ void Logger::log_histogram(std::string_view name, const at::Tensor& values, int6
   if (!is_writing()) return;
   if (!values.defined() || values.is_complex() || values.layout() != at::kStrided)
     detail::fail("the histogram ", quote(name), " needs a dense tensor of real numbers");
-  const at::Tensor numbers = values.detach().cpu().to(at::kDouble).contiguous();
+  const at::Tensor numbers = detail::with_memory(values.detach().cpu().to(at::kDouble).contiguous());
   session_->log_histogram(trackers_, name, {numbers.const_data_ptr<double>(), static_cast<size_t>(numbers.numel())},
                           step);
 }

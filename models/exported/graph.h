@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -69,6 +70,9 @@ struct Call {
 
   /// Empty unless the batch norms are synchronised.
   const BatchNormFunction& batch_norm;
+
+  /// Of that function and the graph. A recomputed block keeps it until backward.
+  std::shared_ptr<const void> owner;
 };
 
 struct Graph;
@@ -79,6 +83,9 @@ struct Node {
 
   /// The module and the line of Python that it came from, as far as the archive says.
   std::string origin;
+
+  /// The outermost element of a list of modules that it is in, such as "encoder.layer.0". Empty if there is none.
+  std::string block;
 
   /// With one, `inputs` follows its schema.
   std::optional<c10::OperatorHandle> op;
@@ -108,11 +115,19 @@ struct Node {
   [[nodiscard]] std::string describe() const;
 };
 
+/// Consecutive nodes whose activations are dropped, and computed again in backward.
+struct RecomputedNodes {
+  size_t first;
+  size_t end;
+  std::vector<ValueId> inputs;  ///< What they take from before them.
+};
+
 struct Graph {
   std::vector<Value> values;
   std::vector<ValueId> inputs;
   std::vector<Node> nodes;
   std::vector<Operand> outputs;
+  std::vector<RecomputedNodes> recomputed;  ///< In order.
 
   /// Calls `visit` on each node, those of subgraphs too, with the graph that holds it.
   void for_each_node(const std::function<void(Node&, Graph&)>& visit);

@@ -31,13 +31,25 @@ std::optional<Value::Kind> number_kind(const std::string& kind) {
   return kind == "as_sym_bool" ? std::optional(Value::Kind::Bool) : std::nullopt;
 }
 
+/// The path of the innermost module, such as "encoder.layer.0.attention".
+std::string module_of(const Json& metadata) {
+  const std::string modules = metadata.value("nn_module_stack", "");
+  const std::vector<std::string> innermost = split(modules.substr(modules.rfind(';') + 1), ',');
+  return innermost.size() > 1 ? innermost[1] : "";
+}
+
+std::string block_of(const Json& metadata) {
+  std::vector<std::string> names = split(module_of(metadata), '.');
+  const auto number =
+      std::ranges::find_if(names, [](const std::string& name) { return parse_integer(name).has_value(); });
+  return number == names.end() ? "" : join(std::span(names.begin(), number + 1), ".");
+}
+
 /// Such as "encoder.layer.0, at model.py:31", from the innermost module and the innermost line outside PyTorch.
 std::string origin_of(const Json& metadata) {
   constexpr size_t kLongest = 200;
   std::vector<std::string> parts;
-  const std::string modules = metadata.value("nn_module_stack", "");
-  const std::vector<std::string> innermost = split(modules.substr(modules.rfind(';') + 1), ',');
-  if (innermost.size() > 1 && !innermost[1].empty()) parts.push_back(innermost[1]);
+  if (std::string module = module_of(metadata); !module.empty()) parts.push_back(std::move(module));
   std::string place;
   for (const std::string& line : split(metadata.value("stack_trace", ""), '\n')) {
     const size_t end = line.find("\", line ");
@@ -158,7 +170,9 @@ class GraphReader {
     constexpr std::string_view kOperators = "torch.ops.";
     const std::string target = name_of(json.at("target"));
     const bool is_operator = target.starts_with(kOperators);
-    Node node{.target = target.substr(is_operator ? kOperators.size() : 0), .origin = origin_of(json.at("metadata"))};
+    Node node{.target = target.substr(is_operator ? kOperators.size() : 0),
+              .origin = origin_of(json.at("metadata")),
+              .block = block_of(json.at("metadata"))};
     // It asserts the type and device of the export, which autocast and a GPU rightly change.
     if (node.target == "aten._assert_tensor_metadata.default") return;
 

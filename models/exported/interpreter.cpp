@@ -4,6 +4,8 @@
 #include <ranges>
 
 #include <lockstep/core/error.h>
+#include <lockstep/core/recompute.h>
+#include <lockstep/models/exported/operators.h>
 
 namespace lockstep::detail::exported {
 namespace {
@@ -55,6 +57,39 @@ void store_results(const Node& node, Stack& results, Stack& values) {
   }
 }
 
+void run_nodes(const Graph& graph, size_t first, size_t end, Stack& values, const Call& call) {
+  Stack stack;
+  for (size_t place = first; place < end; ++place) {
+    const Node& node = graph.nodes[place];
+    try {
+      for (const Operand& input : node.inputs) stack.push_back(value_of(input, values, call));
+      node.run ? node.run(node, stack, call) : node.op->callBoxed(stack);
+    } catch (c10::Error& error) {
+      error.add_context("in " + node.describe());
+      throw;
+    }
+    store_results(node, stack, values);
+    stack.clear();
+    for (const ValueId id : node.last_uses) values[id] = {};
+  }
+}
+
+void run_recomputed_nodes(const Graph& graph, const RecomputedNodes& nodes, Stack& values, const Call& call) {
+  Stack inputs;
+  for (const ValueId id : nodes.inputs) inputs.push_back(std::exchange(values[id], {}));
+  const auto run = [&graph, &nodes, call](const Stack& given) {
+    const VmapScope vmap;
+    Stack own(graph.values.size());
+    for (size_t place = 0; place < given.size(); ++place) own[nodes.inputs[place]] = given[place];
+    run_nodes(graph, nodes.first, nodes.end, own, call);
+    return own;
+  };
+  Stack still_needed = recompute(run, std::move(inputs));
+  for (ValueId id = 0; id < values.size(); ++id) {
+    if (!still_needed[id].isNone()) values[id] = std::move(still_needed[id]);
+  }
+}
+
 }  // namespace
 
 void plan_lifetimes(Graph& graph) {
@@ -81,19 +116,13 @@ Stack run_graph(const Graph& graph, Stack inputs, const Call& call) {
     if (graph.inputs[place] != kNoValue) values[graph.inputs[place]] = std::move(inputs[place]);
   }
 
-  Stack stack;
-  for (const Node& node : graph.nodes) {
-    try {
-      for (const Operand& input : node.inputs) stack.push_back(value_of(input, values, call));
-      node.run ? node.run(node, stack, call) : node.op->callBoxed(stack);
-    } catch (c10::Error& error) {
-      error.add_context("in " + node.describe());
-      throw;
-    }
-    store_results(node, stack, values);
-    stack.clear();
-    for (const ValueId id : node.last_uses) values[id] = {};
+  size_t done = 0;
+  for (const RecomputedNodes& nodes : graph.recomputed) {
+    run_nodes(graph, std::exchange(done, nodes.end), nodes.first, values, call);
+    run_recomputed_nodes(graph, nodes, values, call);
   }
+  run_nodes(graph, done, graph.nodes.size(), values, call);
+  Stack stack;
   for (const Operand& output : graph.outputs) stack.push_back(value_of(output, values, call));
   return stack;
 }

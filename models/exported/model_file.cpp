@@ -11,6 +11,7 @@
 #include <lockstep/models/exported/loss_weight.h>
 #include <lockstep/models/exported/modes.h>
 #include <lockstep/models/exported/portability.h>
+#include <lockstep/models/exported/recomputation.h>
 #include <lockstep/models/exported/stored_tensors.h>
 
 namespace lockstep::detail::exported {
@@ -104,8 +105,12 @@ bool prepare_to_run(Program& program, const ExportedModelOptions& options) {
   add_loss_weight(program);
   plan_lifetimes(program.graph);
   const Aliases aliases(program.graph);
-  for (HeldInput& held : program.held)
+  std::vector<ValueId> buffers;
+  for (HeldInput& held : program.held) {
     held.is_written = aliases.last_write(program.graph.inputs[held.place]).has_value();
+    if (held.kind != HeldInput::Kind::Parameter) buffers.push_back(program.graph.inputs[held.place]);
+  }
+  if (options.recompute) plan_recomputation(program.graph, buffers);
   return has_batch_norm;
 }
 
@@ -141,6 +146,8 @@ ModelFile read_archive(const Archive& archive, const ExportedModelOptions& optio
   }
   const bool has_batch_norm = prepare_to_run(file.training, options);
   prepare_to_run(file.evaluation, options);
+  if (options.recompute && file.training.graph.recomputed.empty())
+    fail("it has no block to recompute. Put its layers in a ModuleList or a Sequential, and export it again");
   file.has_synchronized_batch_norm = has_batch_norm && options.batch_norm == BatchNormMode::Synchronized;
   return file;
 }

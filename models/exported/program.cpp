@@ -163,8 +163,8 @@ std::vector<std::pair<std::string, TensorMeta>> tensor_outputs(const Program& pr
 }
 
 std::vector<at::Tensor> run_program(const Program& program, std::vector<at::Tensor> inputs, c10::Device device,
-                                    const BatchNormFunction& batch_norm) {
-  const Call call{device, program.check.check(inputs), batch_norm};
+                                    const BatchNormFunction& batch_norm, std::shared_ptr<const void> owner) {
+  const Call call{device, program.check.check(inputs), batch_norm, std::move(owner)};
   Stack stack(program.graph.inputs.size());
   for (const HeldInput& held : program.held) {
     // Written through an alias, a buffer takes on no history, which would tie each step's graph to the last one's.

@@ -52,8 +52,9 @@ Program read_program(const Json& json, std::vector<std::string>& problems);
 /// The path and the type of each of the caller's outputs that is a tensor.
 std::vector<std::pair<std::string, TensorMeta>> tensor_outputs(const Program& program);
 
-/// The graph's outputs, with numbers as tensors of no dimensions, for the flat `inputs` of a caller.
+/// The graph's outputs, with numbers as tensors of no dimensions, for the flat `inputs` of a caller. See `Call` for the
+/// rest.
 std::vector<at::Tensor> run_program(const Program& program, std::vector<at::Tensor> inputs, c10::Device device,
-                                    const BatchNormFunction& batch_norm);
+                                    const BatchNormFunction& batch_norm, std::shared_ptr<const void> owner = nullptr);
 
 }  // namespace lockstep::detail::exported

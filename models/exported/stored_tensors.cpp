@@ -6,6 +6,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 
+#include <lockstep/core/blocks.h>
 #include <lockstep/core/error.h>
 #include <lockstep/core/large_tensor.h>
 
@@ -44,10 +45,19 @@ class TensorReader {
         concat(record, ' ', meta.type, ' ', tensor.sizes(), tensor.strides(), offset, ' ', is_parameter);
     if (const auto tied = tensors_.find(identity); tied != tensors_.end()) return tied->second;
 
+    if (sharded_.contains(record)) {
+      fail(quote(sharded_[record]), " and ", quote(name),
+           " are separate tensors that share memory, so the first cannot be sharded. Tie them, or clone one");
+    }
     const at::Tensor& bytes = bytes_of(record);
     if (with_values_) {
       if (meta.type == at::kBool) bytes.clamp_max_(1);  // Any other byte is undefined behaviour.
       tensor = at::empty({0}, meta.type).set_(bytes.storage(), offset, sizes, strides);
+    }
+    if (is_parameter && with_values_ && block_taker != nullptr && tensor.nbytes() == held) {
+      (*block_taker)({{name, tensor}});
+      records_[record].reset();
+      sharded_[record] = name;
     }
     return tensors_[identity] = tensor;
   }
@@ -69,6 +79,7 @@ class TensorReader {
   uint64_t total_bytes_ = 0;
   std::map<std::string, at::Tensor> records_;
   std::map<std::string, at::Tensor> tensors_;
+  std::map<std::string, std::string> sharded_;  ///< The parameter that each such record has become.
 };
 
 }  // namespace

@@ -52,6 +52,16 @@ TEST(RanksExportedModel, FromEachReleaseTrainsAndPredictsAsInPython) {
   }
 }
 
+TEST(RanksExportedModel, IsShardedAsItLoadsAndTrainsAsInPython) {
+  const DataParallel model(world(), [] { return captioner(); },
+                           {.bucket_bytes = 128, .channels_last = true, .sharding = Sharding::Parameters});
+  SGD optimizer(model, {.lr = 0.2, .momentum = 0.9});
+  supervised_trainer(model, optimizer).run(caption_batches());
+  expect_trained_as_in_python(weights_of(model));
+  EXPECT_TRUE(close(predict(model, caption_batches())["logits"], fixture_tensors("evaluated").at("logits"),
+                    10 * exported_tolerance()));
+}
+
 TEST(RanksExportedModel, TakesTensorsByPositionOrByName) {
   DataParallel model(world(), captioner());
   load_weights(model, exported_fixture("trained.safetensors"));

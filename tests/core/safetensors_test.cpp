@@ -8,6 +8,7 @@
 
 #include <lockstep/core/checkpoint_format.h>
 #include <lockstep/core/file.h>
+#include <lockstep/core/state_dict.h>
 #include <lockstep/core/weights.h>
 
 #include "support/testing.h"
@@ -131,7 +132,9 @@ const detail::Manifest kManifest{.written_by = "0.1.0",
                                  .epoch = 2,
                                  .world_size = 3,
                                  .score = 0.1 + 0.2,
-                                 .parts = {{"model", {123, 4000000000}}, {"Accuracy.top-1", {0, 0}}}};
+                                 .parts = {{"model", {.files = {{123, 4000000000}}}},
+                                           {"optimizer", {detail::PartKind::Sharded, {{1, 2}, {3, 4}, {5, 6}}}},
+                                           {"Accuracy.top-1", {.files = {{0, 0}}}}}};
 
 TEST(Manifest, RandomDamageIsRefusedOrChangesNothing) {
   const std::string text = detail::encode_manifest(kManifest);
@@ -150,12 +153,13 @@ TEST(Manifest, RandomDamageIsRefusedOrChangesNothing) {
 
 TEST(Manifest, RefusesNewerFormatsStrayPathsAndHugeFiles) {
   detail::Manifest newer = kManifest;
-  newer.format = 2;
+  newer.format = 3;
   newer.written_by = "9.0.0";
   EXPECT_THROW(detail::decode_manifest(detail::encode_manifest(newer)), detail::NewerFormatError);
-  EXPECT_TRUE(throws([&] { detail::decode_manifest(detail::encode_manifest(newer)); }, {"format 2", "9.0.0"}));
-  EXPECT_TRUE(throws([] { detail::decode_manifest(detail::encode_manifest({.parts = {{"../outside", {}}}})); },
-                     {"'../outside'"}));
+  EXPECT_TRUE(throws([&] { detail::decode_manifest(detail::encode_manifest(newer)); }, {"format 3", "9.0.0"}));
+  EXPECT_TRUE(
+      throws([] { detail::decode_manifest(detail::encode_manifest({.parts = {{"../outside", {.files = {{}}}}}})); },
+             {"'../outside'"}));
 
   const TemporaryFolder folder;
   write_file(folder / "manifest.json", std::string(detail::kMaxManifestBytes + 1, ' '));

@@ -88,6 +88,17 @@ def test_any_rank_count_accumulation_and_a_stop_give_the_same_model(text, tmp_pa
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
+def test_each_sharding_and_recomputation_give_the_same_model(text, tmp_path):
+    def weights(*choice):
+        train(3, tmp_path, "--text", text, *TINY, "--dropout", 0.1, "--batch-size", 5, "--max-iters", 4, *choice)
+        return load_file(tmp_path / "model.safetensors")
+
+    expected = weights()
+    torch.testing.assert_close(weights("--recompute"), expected, rtol=0, atol=0)
+    for sharding in ("gradients", "parameters"):
+        torch.testing.assert_close(weights("--shard", sharding, "--recompute"), expected, rtol=0, atol=2e-5)
+
+
 def test_distilgpt2s_logits_agree(distilgpt2, tmp_path):
     tokens = AutoTokenizer.from_pretrained(distilgpt2)(TEXT[:300], return_tensors="pt")["input_ids"]
     with torch.no_grad():

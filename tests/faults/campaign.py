@@ -5,6 +5,7 @@ A fault holds if the job ends by its deadline, names the rank, leaves no process
 
 import argparse
 import contextlib
+import itertools
 import os
 import random
 import re
@@ -28,6 +29,7 @@ KINDS = [
     ("launcher", signal.SIGKILL),
     ("launcher", signal.SIGTERM),
 ]
+SHARDINGS = ["optimizer", "gradients", "parameters"]
 
 # Start-up and exit are short, so each phase gets its share of faults. One begins when the output matches its pattern.
 PHASES = {"start-up": "", "training": "from iteration", "exit": "has finished"}
@@ -48,31 +50,41 @@ class Fault:
     rank: int
     phase: str
     fraction: float
+    sharding: str = "optimizer"
 
     @classmethod
     def draw(cls, seed, number):
         chance = random.Random(f"{seed} {number}")
         launcher = list(LAUNCHERS)[number // len(KINDS) % len(LAUNCHERS)]
         phase = chance.choices(list(PHASES), [3, 5, 2])[0]
-        return cls(launcher, *KINDS[number % len(KINDS)], chance.randrange(RANKS), phase, chance.random())
+        return cls(
+            launcher,
+            *KINDS[number % len(KINDS)],
+            chance.randrange(RANKS),
+            phase,
+            chance.random(),
+            SHARDINGS[number % len(SHARDINGS)],
+        )
 
     def __str__(self):
         victim = f"rank {self.rank} under" if self.target == "rank" else "the launcher,"
-        return f"{self.signal.name} of {victim} {self.launcher}, {self.fraction:.0%} into {self.phase}"
+        moment = f"{self.fraction:.0%} into {self.phase}"
+        return f"{self.signal.name} of {victim} {self.launcher}, {moment}, with sharded {self.sharding}"
 
 
-def command(launcher, out):
+def command(launcher, sharding, out):
+    """Each rank has much to write, so that many faults strike in a save."""
     flags = ["--epochs", 5, "--pause", 0.01, "--ballast", 1 << 20, "--timeout", TIMEOUT, "--resume"]
-    return [*LAUNCHERS[launcher], "resumable", "--out", out, *flags]
+    return [*LAUNCHERS[launcher], "resumable", "--out", out, *flags, "--per-rank", "--shard", sharding]
 
 
 def result_in(out):
     return (out / "model.safetensors").read_bytes(), (out / "accuracy.txt").read_text()
 
 
-def rehearse(launcher, out):
+def rehearse(launcher, sharding, out):
     """The length of each phase of an undisturbed job."""
-    with Job(command(launcher, out)) as job:
+    with Job(command(launcher, sharding, out)) as job:
         moments = [job.wait_for(pattern) and time.monotonic() for pattern in PHASES.values()]
         job.process.wait(60)
         moments.append(time.monotonic())
@@ -104,7 +116,7 @@ def strike(job, fault):
 
 def try_fault(fault, lengths, expected, out):
     """Raises unless the fault holds. Returns false if it came too late to touch the job."""
-    with Job(command(fault.launcher, out)) as job:
+    with Job(command(fault.launcher, fault.sharding, out)) as job:
         job.wait_for(PHASES[fault.phase])
         time.sleep(fault.fraction * lengths[fault.phase])
         has_struck = strike(job, fault)
@@ -123,7 +135,7 @@ def try_fault(fault, lengths, expected, out):
         assert any(re.search(blame.format(f"rank {fault.rank}"), job.output) for blame in BLAMES), (
             f"the rank is not named:\n{job.output}"
         )
-    resumed = succeed(command(fault.launcher, out), timeout=60)
+    resumed = succeed(command(fault.launcher, fault.sharding, out), timeout=60)
     assert "damaged" not in resumed.output, resumed.output
     assert result_in(out) == expected, "the resumed run has other bits"
     return has_struck
@@ -133,15 +145,16 @@ def run_campaign(numbers, seed):
     """Prints each fault, and returns how many held."""
     held = Counter()
     with tempfile.TemporaryDirectory() as scratch:
-        rehearse("lockstep launch", Path(scratch, "cold"))
-        lengths = {launcher: rehearse(launcher, Path(scratch, launcher)) for launcher in LAUNCHERS}
-        expected = result_in(Path(scratch, "cold"))
+        rehearse("lockstep launch", SHARDINGS[0], Path(scratch, "cold"))
+        kinds = list(itertools.product(LAUNCHERS, SHARDINGS))
+        lengths = {kind: rehearse(*kind, Path(scratch, *kind)) for kind in kinds}
+        expected = {sharding: result_in(Path(scratch, "lockstep launch", sharding)) for sharding in SHARDINGS}
     for number in numbers:
         fault = Fault.draw(seed, number)
         try:
             while True:
                 with tempfile.TemporaryDirectory() as out:
-                    if try_fault(fault, lengths[fault.launcher], expected, Path(out)):
+                    if try_fault(fault, lengths[fault.launcher, fault.sharding], expected[fault.sharding], Path(out)):
                         break
                 assert fault.fraction > 0.001, "the job always ends before it"
                 fault.fraction /= 2

@@ -7,6 +7,7 @@
 
 #include <lockstep/core/checkpoint_format.h>
 #include <lockstep/core/json.h>
+#include <lockstep/core/safetensors.h>
 
 namespace {
 

@@ -225,7 +225,10 @@ void on_newest(const fs::path& folder, const std::function<void(const fs::path&)
 TEST(RanksCheckpoints, ADamagedOneIsKeptAndPassedOver) {
   const std::vector<std::function<void(const fs::path&)>> damages{
       [](const fs::path& path) { std::fstream(path / "model.safetensors").seekp(-5, std::ios::end) << "?"; },
-      [](const fs::path& path) { fs::resize_file(path / "optimizer.safetensors", 100); },
+      [](const fs::path& path) {
+        const auto kind = world().size() == 1 ? detail::PartKind::Replicated : detail::PartKind::Sharded;
+        fs::resize_file(detail::part_path(path, "optimizer", kind, last_rank()), 100);
+      },
       [](const fs::path& path) { fs::remove(path / "diary.safetensors"); },
       [](const fs::path& path) { fs::resize_file(path / "manifest.json", 0); }};
   for (const auto& damage : damages) {

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 from jobs import MPIRUN, Job, free_port, launch, run, succeed, torchrun, wait_until
@@ -45,7 +46,7 @@ def assert_same_result(out, expected, tolerance=0):
 
 @pytest.mark.alone
 def test_twenty_kills_change_no_bit(tmp_path):
-    flags = ["--epochs", 100, "--checkpoint-every", 3]
+    flags = ["--epochs", 100, "--checkpoint-every", 3, "--per-rank"]
     succeed(command(2, tmp_path / "whole", *flags, "--checkpoint-every", 10_000))
     out = tmp_path / "killed"
     chance = random.Random(11)
@@ -58,9 +59,8 @@ def test_twenty_kills_change_no_bit(tmp_path):
             if kill % 2 == 0:
                 wait_until(lambda: any(out.glob("checkpoints/.partial-*")), "a save")
                 time.sleep(chance.uniform(0, 0.005))
-            # A save is cut short only if rank 0 or the launcher dies.
             victims = [job.process.pid, *(int(rank[1]) for rank in ranks)]
-            os.kill(chance.choice(victims[:2] if kill % 2 == 0 else victims), signal.SIGKILL)
+            os.kill(chance.choice(victims), signal.SIGKILL)
             assert job.finish(15).status != 0
         assert "damaged" not in job.output
         kills_during_a_save += any(out.glob("checkpoints/.partial-*"))
@@ -168,15 +168,25 @@ def test_a_second_ctrl_c_ends_a_lone_process_at_once(tmp_path):
         assert job.finish(5).status == 130
 
 
+# How each was written, on 2 ranks and with --dropout 0 --max-iters 24.
+FIXTURE_FLAGS = {
+    "sharded": [],
+    "torch": ["--optimizer", "torch"],
+    "parameters": ["--shard", "parameters", "--per-rank", "--ballast", 8],
+}
+
+
 @pytest.mark.parametrize(
     "fixture", sorted(FIXTURES.glob("format-*/*")), ids=lambda path: f"{path.parent.name}-{path.name}"
 )
 def test_checkpoints_of_every_format_still_resume(tmp_path, fixture):
-    flags = ["--dropout", 0, "--optimizer", fixture.name]
+    flags = ["--dropout", 0, *FIXTURE_FLAGS[fixture.name]]
     succeed(command(2, tmp_path / "whole", *flags))
-    shutil.copytree(fixture, tmp_path / "old/checkpoints")
-    assert "from iteration 24" in succeed(command(2, tmp_path / "old", *flags, "--resume")).output
-    assert_same_result(tmp_path / "old", tmp_path / "whole", 1e-5)
+    for ranks, more in [(2, []), (3, [] if fixture.name == "torch" else ["--shard", "parameters"])]:
+        out = tmp_path / str(ranks)
+        shutil.copytree(fixture, out / "checkpoints")
+        assert "from iteration 24" in succeed(command(ranks, out, *flags, *more, "--resume")).output
+        assert_same_result(out, tmp_path / "whole", 1e-5)
 
 
 def test_the_format_is_as_documented_and_has_a_fixture(tmp_path):
@@ -186,18 +196,76 @@ def test_the_format_is_as_documented_and_has_a_fixture(tmp_path):
     assert manifest.pop("crc32") == zlib.crc32(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode())
     assert any((FIXTURES / f"format-{manifest['format']}").iterdir())
     assert set(manifest["parts"]) == {"engine", "generators", "model", "optimizer", "ballast", "Accuracy.accuracy"}
+    assert manifest["parts"].pop("optimizer") == {
+        "kind": "sharded",
+        "ranks": [sum_of(checkpoint / f"rank-{rank}/optimizer.safetensors") for rank in range(2)],
+    }
     for name, part in manifest["parts"].items():
-        contents = (checkpoint / f"{name}.safetensors").read_bytes()
-        assert part == {"bytes": len(contents), "crc32": zlib.crc32(contents)}
+        assert part == sum_of(checkpoint / f"{name}.safetensors")
     torch.testing.assert_close(load_file(checkpoint / "model.safetensors"), load_file(tmp_path / "model.safetensors"))
-    assert load_file(checkpoint / "optimizer.safetensors")["state.head.exp_avg"].shape == (11, 3)
+
+
+def sum_of(path):
+    return {"bytes": path.stat().st_size, "crc32": zlib.crc32(path.read_bytes())}
+
+
+def join_shares(checkpoint, part):
+    """As the manual describes it."""
+    whole, pieces = {}, defaultdict(list)
+    for path in checkpoint.glob(f"rank-*/{part}.safetensors"):
+        with safe_open(path, "pt") as file:
+            places = json.loads(file.metadata()["lockstep.shares"])
+        for name, values in load_file(path).items():
+            if name in places:
+                pieces[name].append(places[name] | {"values": values})
+            else:
+                whole[name] = values
+    for name, shares in pieces.items():
+        flat = torch.cat([share["values"] for share in sorted(shares, key=lambda share: share["start"])])
+        whole[name] = flat.as_strided(shares[0]["shape"], shares[0]["strides"])
+    return whole
+
+
+def test_export_joins_the_shares_for_python(tmp_path):
+    succeed(command(3, tmp_path, "--max-iters", 5, "--shard", "parameters", "--per-rank"))
+    checkpoint = tmp_path / "checkpoints/checkpoint-000002-iteration-5"
+    export = ["lockstep", "export", tmp_path]
+    assert "exists" in run(export, cwd=tmp_path).output
+    succeed([*export, tmp_path / "exported"])
+    for found in (load_file(tmp_path / "exported"), join_shares(checkpoint, "model")):
+        torch.testing.assert_close(found, load_file(tmp_path / "model.safetensors"), rtol=0, atol=0)
+
+    succeed([*export, "--part", "optimizer"], cwd=tmp_path)
+    state = load_file(tmp_path / "optimizer.safetensors")
+    assert state["state.head.exp_avg"].shape == (11, 3)
+    torch.testing.assert_close(state, join_shares(checkpoint, "optimizer"), rtol=0, atol=0)
+    assert "rank-0/ballast.safetensors" in run([*export, "--part", "ballast"], cwd=tmp_path).output
+    assert re.search(
+        r"model, \d+ bytes, sharded\n.*\n.*head  float32\[11, 3\]", succeed(["lockstep", "inspect", checkpoint]).output
+    )
+
+    os.truncate(checkpoint / "rank-1/model.safetensors", 9)
+    refused = run([*export, tmp_path / "torn"])
+    assert (refused.status, (tmp_path / "torn").exists()) == (1, False)
+    assert "rank-1/model.safetensors" in refused.output
+
+
+def test_a_share_that_one_rank_cannot_write_is_named_and_loses_nothing(tmp_path):
+    flags = ["--shard", "parameters", "--per-rank", "--ballast", 1 << 20, "--resume", "--no-shared-memory"]
+    succeed(command(2, tmp_path, *flags, "--max-iters", 4))
+    limited = ["sh", "-c", '[ "$RANK" = 0 ] || ulimit -f 100; exec "$@"', "sh"]
+    job = run([*launch(2), *limited, "resumable", "--out", tmp_path, *flags])
+    assert job.status == 1
+    assert re.search(r"iteration 8 was not saved, and earlier ones are intact: on rank 1, .*ballast", job.output)
+    assert not any(tmp_path.glob("checkpoints/.partial-*"))
+    assert "from iteration 4" in succeed(command(2, tmp_path, *flags)).output
 
 
 def test_damage_is_named_by_inspect_and_on_resume(tmp_path):
     succeed(command(1, tmp_path, "--max-iters", 5))
     newest = tmp_path / "checkpoints/checkpoint-000002-iteration-5"
     listing = succeed(["lockstep", "inspect", newest]).output
-    assert ": ok, iteration 5, epoch 1, format 1" in listing
+    assert ": ok, iteration 5, epoch 1, format 2" in listing
     assert "hidden  float32[6, 11]" in listing
     assert "hidden  float32[6, 11]" in succeed(["lockstep", "inspect", tmp_path / "model.safetensors"]).output
 

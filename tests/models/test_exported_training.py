@@ -85,6 +85,23 @@ def test_both_graphs_have_pythons_dropout(exported, name):
     assert_same_call(path, copy.deepcopy(model).eval(), samples(name, rows=2), "--eval")
 
 
+@pytest.mark.parametrize("name", real_models.NAMES)
+def test_recomputed_blocks_change_no_bit_and_go_with_sharding_and_a_simulated_gpu(exported, name):
+    (_, path), fields = exported(name, dropout=0.2), samples(name)
+    flags = ["--batch-size", BATCH, "--lr", RATE / 20, "--batch-norm", "synchronized"]
+    rough = [weights_after(path, fields, *flags, "--precision", "bf16", *more) for more in ([], ["--recompute"])]
+    torch.testing.assert_close(*rough, rtol=0, atol=0)
+    options = {"ranks": 3, "variables": {"SIMULATED_GPUS": 3}}
+    choices = ([], ["--recompute", "--shard", "parameters"])
+    on_gpus = [weights_after(path, fields, *flags, "--device", "cuda", *more, **options) for more in choices]
+    torch.testing.assert_close(*on_gpus, rtol=0, atol=1e-6)
+
+
+def test_a_model_without_blocks_cannot_be_recomputed(tmp_path):
+    lockstep_export.export(nn.Linear(3, 5), vectors()["input"], tmp_path / "model.pt2")
+    assert_one_error(start(tmp_path / "model.pt2", vectors(), *TRAIN, "--recompute"), "no block", "ModuleList")
+
+
 def test_a_stock_archive_trains_and_evaluates(tmp_path):
     model, fields = real_models.small("distilgpt2", dropout=0.2), samples("distilgpt2")
     shapes = {name: {0: Dim.DYNAMIC} for name in fields}

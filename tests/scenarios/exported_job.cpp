@@ -24,6 +24,8 @@ struct Settings {
   std::optional<int64_t> max_iterations;
   int64_t accumulate = 1;
   double lr = 0.1;
+  std::string sharding = "optimizer";
+  bool recompute = false;
   bool eval = false;
   bool channels_last = false;
   bool checkpoints = false;
@@ -113,6 +115,8 @@ int main(int argc, char** argv) {
   flags.add("--max-iters", settings.max_iterations, "Stop early", 1);
   flags.add("--accumulate", settings.accumulate, "Iterations in a step", 1);
   flags.add("--lr", settings.lr, "Of SGD", 0);
+  flags.add("--shard", settings.sharding, "What the ranks divide");
+  flags.add("--recompute", settings.recompute, "Each block");
   flags.add("--eval", settings.eval, "Call in evaluation mode");
   flags.add("--channels-last", settings.channels_last, "Of the parameters");
   flags.add("--checkpoints", settings.checkpoints, "Resume, and save at the end");
@@ -120,8 +124,12 @@ int main(int argc, char** argv) {
     using enum lockstep::BatchNormMode;
     const std::map<std::string, lockstep::BatchNormMode> modes{
         {"per-rank", PerRank}, {"synchronized", Synchronized}, {"frozen", Frozen}};
-    Model model(world, ExportedModel(settings.model, {.batch_norm = modes.at(settings.batch_norm)}),
-                {.channels_last = settings.channels_last});
+    const auto load = [&] {
+      return ExportedModel(settings.model,
+                           {.batch_norm = modes.at(settings.batch_norm), .recompute = settings.recompute});
+    };
+    Model model(world, load,
+                {.channels_last = settings.channels_last, .sharding = lockstep::parse_sharding(settings.sharding)});
     if (!settings.weights.empty()) lockstep::load_weights(model, settings.weights);
     const TensorMap results = settings.batch_size ? train(model, settings) : call(model, settings);
     if (world.rank() == 0) lockstep::save_safetensors(settings.out / "results.safetensors", {.tensors = results});

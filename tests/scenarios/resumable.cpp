@@ -23,6 +23,7 @@ using lockstep::detail::concat;
 struct Settings {
   std::filesystem::path out;
   std::string optimizer = "sharded";
+  std::string sharding = "optimizer";
   double dropout = 0.2;
   int64_t epochs = 3;
   int64_t checkpoint_every = 4;
@@ -30,6 +31,7 @@ struct Settings {
   std::optional<int64_t> crash_at;
   double pause = 0;
   int64_t ballast = 0;
+  bool per_rank = false;
   bool resume = false;
 };
 
@@ -60,14 +62,17 @@ struct Ballast {
 
   [[nodiscard]] lockstep::StateDict state_dict() const { return lockstep::StateDict({.tensors = {{"bytes", bytes}}}); }
   void load_state_dict(const lockstep::StateDict& state) { bytes = state.get<at::Tensor>("bytes"); }
+  void merge_state_dict(const lockstep::StateDict& state) { bytes = bytes.maximum(state.get<at::Tensor>("bytes")); }
 };
 
 void train(const lockstep::World& world, const Settings& settings) {
-  const lockstep::DataParallel model(world, std::make_shared<Model>());
+  const lockstep::DataParallel model(world, std::make_shared<Model>(),
+                                     {.sharding = lockstep::parse_sharding(settings.sharding)});
   model->dropout = settings.dropout;
   torch::optim::Adam adam(
       {torch::optim::OptimizerParamGroup({model->hidden}), torch::optim::OptimizerParamGroup({model->head})}, 0.01);
-  std::unique_ptr<lockstep::Optimizer> optimizer = std::make_unique<lockstep::TorchOptimizer>(model, adam);
+  std::unique_ptr<lockstep::Optimizer> optimizer;
+  if (settings.optimizer == "torch") optimizer = std::make_unique<lockstep::TorchOptimizer>(model, adam);
   if (settings.optimizer == "sharded")
     optimizer = std::make_unique<lockstep::AdamW>(model, lockstep::AdamWOptions{.lr = 0.01});
   if (settings.optimizer == "rms_prop") optimizer = std::make_unique<lockstep::ShardedOptimizer<RmsProp>>(model);
@@ -80,7 +85,7 @@ void train(const lockstep::World& world, const Settings& settings) {
   std::ofstream seen(settings.out / concat("samples-", world.rank(), ".txt"), std::ios::app);
   Ballast ballast{at::zeros({settings.ballast}, at::kByte)};
   auto trainer = lockstep::supervised_trainer(model, *optimizer, lockstep::cross_entropy);
-  trainer.track("ballast", ballast);
+  trainer.track("ballast", ballast, settings.per_rank ? lockstep::per_rank : lockstep::Tracking::Shared);
   trainer.attach("accuracy", lockstep::Accuracy());
   trainer.attach(lockstep::Checkpointer({.folder = settings.out / "checkpoints",
                                          .resume = settings.resume,
@@ -120,6 +125,8 @@ int main(int argc, char** argv) {
   lockstep::Flags flags;
   flags.add("--out", settings.out, "");
   flags.add("--optimizer", settings.optimizer, "", {"sharded", "torch", "rms_prop", "muon"});
+  flags.add("--shard", settings.sharding, "");
+  flags.add("--per-rank", settings.per_rank, "Each rank saves its own ballast");
   flags.add("--dropout", settings.dropout, "");
   flags.add("--epochs", settings.epochs, "");
   flags.add("--checkpoint-every", settings.checkpoint_every, "");

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <lockstep/core/checkpoint_format.h>
+#include <lockstep/core/safetensors.h>
+
+// What the files of a checkpoint's part hold.
+
+namespace lockstep::detail {
+
+/// This rank's file of a sharded part. It has the rank's shares of the divided tensors of `state`, and on rank 0 all
+/// the other entries too. Nothing is copied.
+Safetensors file_of_shares(const Safetensors& state, int rank);
+
+/// A replicated or sharded part, with its tensors whole, or what `rank` saved of a per-rank one. The tensors stay in
+/// their files, as with `open_safetensors`.
+Safetensors open_part(const std::filesystem::path& checkpoint, const Manifest& manifest, const std::string& name,
+                      size_t rank = 0);
+
+}  // namespace lockstep::detail

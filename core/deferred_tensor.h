@@ -1,0 +1,105 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+// Tensors that have memory only while an operator uses them, such as sharded parameters and weights that are still in
+// their file. They and their views carry a dispatch key, whose fallback holds their storages around each call.
+
+namespace lockstep::detail {
+
+/// This rank's elements of a tensor that is divided among ranks.
+struct Share {
+  int64_t start = 0;  ///< In the order of the tensor's memory.
+  at::Tensor values;  ///< Flat, and perhaps empty.
+
+  bool is_repeat = false;     ///< Whether a lower rank has the same elements.
+  bool is_parameter = false;  ///< A job that shards those has no memory to spare.
+};
+
+/// A dense tensor without its values.
+struct TensorLayout {
+  at::ScalarType type = at::kFloat;
+  std::vector<int64_t> sizes;
+  std::vector<int64_t> strides;
+
+  static TensorLayout of(const at::Tensor& tensor);
+  static TensorLayout contiguous(at::ScalarType type, at::IntArrayRef sizes);
+
+  [[nodiscard]] int64_t numel() const { return c10::multiply_integers(sizes); }
+  bool operator==(const TensorLayout&) const = default;
+};
+
+class DeferredStorage : public c10::StorageImpl {
+ public:
+  DeferredStorage(TensorLayout layout, at::Device device);
+
+  [[nodiscard]] const TensorLayout& layout() const { return layout_; }
+
+  /// It has memory from `hold` until `release`. They nest, and any thread may call them.
+  virtual void hold() = 0;
+  virtual void release() noexcept = 0;
+
+  /// Called while it is held, after an operator has written to it.
+  virtual void keep_edit();
+
+  /// Fills the flat `destination` with the elements from `start` on, if that takes less than holding them all.
+  virtual bool read(int64_t start, const at::Tensor& destination) const;
+
+  [[nodiscard]] virtual std::optional<Share> share() const { return std::nullopt; }
+
+  /// A collective, after which no rank is still to read the old values of this one's shares.
+  virtual void await_readers() const {}
+
+  /// Runs what writes to `share()`.
+  virtual void edit_share(const std::function<void()>& edit) { edit(); }
+
+  /// Gives it the memory at that byte of `block`, which it keeps alive.
+  void point_into(const at::Tensor& block, int64_t offset);
+  void drop_memory() noexcept;
+
+ private:
+  TensorLayout layout_;
+};
+
+/// The tensor that covers `storage`.
+at::Tensor deferred_tensor(c10::intrusive_ptr<DeferredStorage> storage);
+
+/// A read-only tensor whose values `load` makes whenever they are needed, with that layout. `read` is as the storage's.
+at::Tensor loaded_on_use(TensorLayout layout, at::Device device, std::function<at::Tensor()> load,
+                         std::function<void(int64_t start, const at::Tensor& destination)> read = {});
+
+/// A tensor of which this rank has its `share`, and can get no more. Checkpoints take those.
+at::Tensor share_only(TensorLayout layout, Share share);
+
+/// Null for an ordinary tensor.
+DeferredStorage* deferred_storage_of(const at::Tensor& tensor);
+
+/// Nothing unless the tensor is divided among ranks, and is no mere view of such a one.
+std::optional<Share> share_of(const at::Tensor& tensor);
+
+/// Fills a share of a tensor of that layout from `whole`, of which it reads as little as it can. Call it even for an
+/// empty share, since loading `whole` may be a collective.
+void fill_share(const Share& share, const TensorLayout& layout, const at::Tensor& whole);
+
+/// The tensor itself, or a copy if it is deferred.
+at::Tensor with_memory(const at::Tensor& tensor);
+
+/// While it lives, the deferred ones among the tensors that it has been given have memory.
+class HeldStorages {
+ public:
+  HeldStorages() = default;
+  HeldStorages(const HeldStorages&) = delete;
+  HeldStorages& operator=(const HeldStorages&) = delete;
+  ~HeldStorages();
+
+  void add(const at::Tensor& tensor);
+
+ private:
+  c10::SmallVector<c10::intrusive_ptr<DeferredStorage>, 4> storages_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include <lockstep/core/arrivals.h>
+#include <lockstep/distributed/route/shard_exchange.h>
+
+namespace lockstep::detail {
+
+/// For sharded gradients. A bucket has memory only from its first gradient to its last, in each micro-batch. It is then
+/// added to the sums that the ranks keep of their shards.
+class ShardedGradientExchange final : public ShardExchange {
+ public:
+  /// A collective.
+  ShardedGradientExchange(World world, const Buckets& memory, GradientStore& gradients, const ShardMath& math,
+                          const DataParallelOptions& options);
+  ShardedGradientExchange(const ShardedGradientExchange&) = delete;
+  ShardedGradientExchange& operator=(const ShardedGradientExchange&) = delete;
+  ~ShardedGradientExchange() override;
+
+  MicroBatchPlan begin_micro_batch(const Weighting& weighting, Reach reach, bool is_whole_step) override;
+  void reduce(size_t bucket, Reach reach, bool in_background) override;
+  StepTotals finish_reductions(const StepTotals& own, Reach reach, std::vector<double>& counts) override;
+  void abandon() noexcept override;
+  void all_gather_gradients(const char* reader) override;
+
+ private:
+  class Server;
+
+  struct Contribution {
+    at::Tensor gradients;
+    Arrival added;
+  };
+
+  void await_all_but(size_t latest);
+
+  GradientStore& gradients_;
+  std::shared_ptr<Server> server_;
+  int64_t server_number_;
+  std::deque<Contribution> in_flight_;
+
+  /// Counts steps, dropped ones too. A rank may serve a step that it has not yet begun, so each request names its own.
+  int64_t step_ = 1;
+  bool is_in_step_ = false;
+};
+
+}  // namespace lockstep::detail
