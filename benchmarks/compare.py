@@ -13,6 +13,7 @@ from pathlib import Path
 import chart
 import collectives
 import costs
+import exact_mode
 import exported_models
 import nodes
 import sharding
@@ -27,6 +28,7 @@ PARTS: dict[str, Callable[[int], Findings]] = {
     **{name: partial(exported_models.on_two_ranks, name) for name in exported_models.ON_TWO_RANKS},
     "eager": exported_models.beside_eager,
     "all-reduce": collectives.all_reduce,
+    "exact": exact_mode.beside_default,
     "hosts": steps.on_two_hosts,
     "nodes": nodes.count_traffic,
     "start": costs.start,

@@ -113,6 +113,8 @@ std::string encode_manifest(const Manifest& manifest) {
               {"parts", json::object()}};
   if (manifest.score) object["score"] = *manifest.score;
   if (manifest.lower_is_better) object["lower_is_better"] = true;
+  if (!manifest.exact_terms.empty()) object["exact"] = manifest.exact_terms;
+  if (!manifest.fingerprint.empty()) object["fingerprint"] = manifest.fingerprint;
   for (const auto& [name, part] : manifest.parts) object["parts"][name] = encode_part(part);
   object["crc32"] = extend_crc(0, object.dump());
   return object.dump(2) + '\n';
@@ -133,6 +135,8 @@ Manifest decode_manifest(std::string_view text) {
 
   manifest.iteration = count_in(object, "iteration");
   manifest.epoch = count_in(object, "epoch");
+  manifest.exact_terms = text_in(object, "exact");
+  manifest.fingerprint = text_in(object, "fingerprint");
   manifest.world_size = count_in(object, "world_size");
   if (object["score"].is_number()) manifest.score = object["score"].get<double>();
   manifest.lower_is_better = object["lower_is_better"] == true;

@@ -66,6 +66,10 @@ struct Manifest {
   bool lower_is_better = false;
   std::map<std::string, Part> parts;
 
+  // In exact mode: all that a run must share with this one to have its bits, and the fingerprint of the weights.
+  std::string exact_terms = {};
+  std::string fingerprint = {};
+
   bool operator==(const Manifest&) const = default;
 };
 

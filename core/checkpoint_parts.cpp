@@ -21,6 +21,7 @@ struct SavedShares {
 bool is_dense(const TensorLayout& layout) {
   if (layout.sizes.size() != layout.strides.size()) return false;
   std::vector<std::pair<int64_t, int64_t>> axes;
+  axes.reserve(layout.sizes.size());
   for (size_t axis = 0; axis < layout.sizes.size(); ++axis) axes.emplace_back(layout.strides[axis], layout.sizes[axis]);
   std::ranges::sort(axes);
   const bool is_empty = std::ranges::count(layout.sizes, 0) > 0;

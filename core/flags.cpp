@@ -113,6 +113,10 @@ void Flags::detail_ignore_unknown() {
   parser_->app.allow_extras()->set_help_flag();
 }
 
+bool Flags::detail_ignores_unknown() const {
+  return parser_->app.get_allow_extras();
+}
+
 std::optional<std::string> Flags::parse(int argc, const char* const* argv) {
   try {
     parser_->app.parse(argc, argv);

@@ -40,6 +40,7 @@ class Flags {
 
   /// Makes `parse` pass over flags that were not added, `--help` included.
   void detail_ignore_unknown();
+  [[nodiscard]] bool detail_ignores_unknown() const;
 
   /// Sets the variables, or throws an Error that names the flag. Returns the help text if it was asked for.
   std::optional<std::string> parse(int argc, const char* const* argv);

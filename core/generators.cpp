@@ -34,6 +34,10 @@ void seed_generator(at::Device device, uint64_t seed) {
   with_generator(device, [&](at::Generator& generator) { generator.set_current_seed(seed); });
 }
 
+void seed_generators_of(at::Device device, uint64_t seed) {
+  for (const at::Device drawn : random_devices(device)) seed_generator(drawn, seed);
+}
+
 KeepGenerators::KeepGenerators(at::Device device) {
   for (const at::Device drawn : random_devices(device)) states_.emplace_back(drawn, generator_state(drawn));
 }

@@ -14,6 +14,9 @@ at::Tensor generator_state(at::Device device);
 void set_generator_state(at::Device device, const at::Tensor& state);
 void seed_generator(at::Device device, uint64_t seed);
 
+/// Those of all the `random_devices`.
+void seed_generators_of(at::Device device, uint64_t seed);
+
 /// Puts the generators of a rank on `device` back as they are now, when it is destroyed.
 class KeepGenerators {
  public:

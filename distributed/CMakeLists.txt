@@ -4,10 +4,11 @@ lockstep_layer(distributed
   backends/shared_memory.cpp backends/shared_regions.cpp backends/through_host.cpp backends/two_level.cpp
   collectives/agreement.cpp collectives/call.cpp collectives/core_sharing.cpp collectives/dispatch.cpp collectives/executor.cpp collectives/gate.cpp collectives/group.cpp
   collectives/messages.cpp collectives/shared_tensor.cpp
+  exact/exact_exchange.cpp exact/exact_math.cpp exact/piece.cpp exact/piece_buffers.cpp exact/terms.cpp
   gpu/fault_handler.cpp gpu/nccl_collectives.cpp gpu/nccl_link.cpp gpu/placement.cpp
   optim/adam.cpp optim/muon.cpp optim/optimizer.cpp optim/sgd.cpp optim/shard_plan.cpp optim/sharded_optimizer.cpp
   optim/sharded_state.cpp optim/torch_optimizer.cpp optim/torch_state.cpp optim/update_rule.cpp
-  parallel/batch_norm.cpp parallel/buffers.cpp parallel/gradient_sum.cpp parallel/model_check.cpp
+  parallel/batch_norm.cpp parallel/buffers.cpp parallel/fingerprint.cpp parallel/gradient_sum.cpp parallel/model_check.cpp
   parallel/replica_check.cpp
   route/aten_math.cpp route/batched_writer.cpp route/bucket_traffic.cpp route/direct_writer.cpp route/host_loops.cpp
   route/host_math.cpp route/parameter_traffic.cpp route/route.cpp route/shard_exchange.cpp route/sharded_gradient_exchange.cpp

@@ -12,8 +12,10 @@
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/core/trace.h>
 #include <lockstep/core/weights.h>
+#include <lockstep/distributed/exact/piece_buffers.h>
 #include <lockstep/distributed/parallel/batch_norm.h>
 #include <lockstep/distributed/parallel/buffers.h>
+#include <lockstep/distributed/parallel/fingerprint.h>
 #include <lockstep/distributed/parallel/gradient_sum.h>
 #include <lockstep/distributed/parallel/model_check.h>
 #include <lockstep/distributed/sharding/sharded_model.h>
@@ -32,6 +34,8 @@ void check_options(const DataParallelOptions& options) {
   if (!std::isfinite(options.nominal_weight) || options.nominal_weight <= 0) {
     fail("DataParallel's nominal_weight must be more than 0, not ", options.nominal_weight);
   }
+  if (options.compare_replicas_every.value_or(1) < 1)
+    fail("DataParallel's compare_replicas_every must be 1 or more, not ", options.compare_replicas_every.value_or(1));
 }
 
 void check_micro_batch(const at::Tensor& mean_loss, const DeviceScalar& weight, at::Device device) {
@@ -156,10 +160,16 @@ DataParallelBase::DataParallelBase(World world, std::shared_ptr<detail::ModuleAc
     });
   }
   effective.holds_collectives = options.holds_collectives || module_->holds_collectives() || !hooks.empty();
+  if (world_.exact() && effective.holds_collectives) {
+    fail(
+        "exact mode does not go with synchronised batch norms or with holds_collectives, which join the samples of as "
+        "many pieces as there are ranks. A plain batch norm is exact, and takes the statistics of its piece");
+  }
   detail::check_same_model(world_, *module_, effective);
   detail::shards_parameters(world_, options) ? detail::move_sharded_model(world_, *module_, options)
                                              : detail::move_model(*module_, world_.device());
   reducer_ = std::make_shared<Reducer>(world_, module_, effective);
+  if (world_.exact()) detail::PieceBuffers::add_model(reducer_, module_);
   broadcast_weights();
 }
 
@@ -169,6 +179,8 @@ void DataParallelBase::accumulate(const at::Tensor& mean_loss, const Weight& wei
 
 void DataParallelBase::backward(const at::Tensor& mean_loss, const Weight& weight, const BackwardOptions& options) {
   add_micro_batch(mean_loss, weight, options, true);
+  const std::optional<int64_t> period = reducer_->options().compare_replicas_every;
+  if (period && ++reducer_->closed_steps % *period == 0) compare_replicas();
 }
 
 void DataParallelBase::add_micro_batch(const at::Tensor& mean_loss, const Weight& count, const BackwardOptions& options,
@@ -182,7 +194,10 @@ void DataParallelBase::add_micro_batch(const at::Tensor& mean_loss, const Weight
   const bool has_collectives = coupled != reducers.end();
   const detail::LossGraph graph(mean_loss);
   const at::Tensor stray_leaf = detail::find_stray_leaf(graph);
-  for (Reducer* reducer : reducers) reducer->check_ready_for_micro_batch(stray_leaf.defined());
+  for (Reducer* reducer : reducers) {
+    reducer->check_fits_exact_mode(!weight.is(0), last);
+    reducer->check_ready_for_micro_batch(stray_leaf.defined());
+  }
 
   try {
     const detail::Span span(detail::SpanKind::Compute, "backward");
@@ -193,7 +208,7 @@ void DataParallelBase::add_micro_batch(const at::Tensor& mean_loss, const Weight
     const DeviceScalar share = has_collectives ? (weight / unit).where(has_weight, 0) : 1;
     const detail::Weighting weighting{unit / reducer_->options().nominal_weight, has_collectives ? 1 : has_weight};
     // With several models, or a model's own collectives, the order of the calls could differ between ranks.
-    const bool overlaps = last && reducers.size() == 1 && !has_collectives;
+    const bool overlaps = (last || reducer_->is_in_piece()) && reducers.size() == 1 && !has_collectives;
     std::vector<at::Tensor> trained;
     for (Reducer* reducer : reducers) reducer->begin_micro_batch({weighting, last, overlaps}, trained);
     if (!weighting.counts.is(0) && mean_loss.requires_grad() && !trained.empty()) {
@@ -256,6 +271,17 @@ void DataParallelBase::sync_buffers() {
 void DataParallelBase::broadcast_weights(int root) {
   broadcast_each(world_, module_->parameters(), root);
   broadcast_each(world_, detail::common_buffers(world_, *module_), root);
+}
+
+std::string DataParallelBase::fingerprint() const {
+  await_parameters();
+  return world_.labelled("the weights' fingerprint")
+      .broadcast(world_.rank() == 0 ? detail::fingerprint_of(weights_of(*this)) : "");
+}
+
+void DataParallelBase::compare_replicas() const {
+  await_parameters();
+  detail::compare_fingerprints(world_, detail::without_repeats(module_->parameters()));
 }
 
 std::vector<at::Tensor> DataParallelBase::parameters() const {

@@ -57,6 +57,9 @@ struct DataParallelOptions {
 
   /// Divides among the ranks of each node, and repeats that on every node, so that only gradients leave it.
   bool shard_within_node = false;
+
+  /// Calls `compare_replicas` in one of every so many steps.
+  std::optional<int64_t> compare_replicas_every = {};
 };
 
 /// How much a mean loss counts: the number of samples or tokens that it is the mean of, as a number or a tensor.
@@ -114,7 +117,7 @@ class DataParallelBase {
  public:
   /// Adds a micro-batch to the step, without communication unless gradients are sharded. Only this model's parameters
   /// get gradients. With a weight of 0 the loss is ignored, and may be NaN. It may be undefined too. But see
-  /// `DataParallelOptions::holds_collectives`, with which it is a collective.
+  /// `DataParallelOptions::holds_collectives`, with which it is a collective, as it is in exact mode.
   void accumulate(const at::Tensor& mean_loss, const Weight& weight, const BackwardOptions& options = {});
 
   /// Adds the step's last micro-batch, and combines the gradients of all ranks. A collective: a rank with no samples
@@ -160,6 +163,13 @@ class DataParallelBase {
   /// Gives all ranks the parameters and buffers of `root`, as after loading weights there. Sharded parameters have one
   /// value already. A collective.
   void broadcast_weights(int root = 0);
+
+  /// A checksum of rank 0's weights, in eight hexadecimal digits, by which to compare runs. A collective.
+  [[nodiscard]] std::string fingerprint() const;
+
+  /// Throws, naming the ranks and a parameter, if some replica differs from the others in any bit, as one on faulty
+  /// hardware comes to. Only checksums travel. A collective.
+  void compare_replicas() const;
 
   [[nodiscard]] std::vector<NamedTensor> named_parameters() const { return module_->parameters(); }
   [[nodiscard]] std::vector<NamedTensor> named_buffers() const { return module_->buffers(); }

@@ -56,6 +56,15 @@ struct ProcessSetup {
   static constexpr ProcessSetup none() { return {false, false, false, false, false, false, false, false}; }
 };
 
+/// Gives a run the same bits on any number of ranks. See docs/exact.md.
+struct ExactMode {
+  /// Each global batch is cut into pieces of so many samples, and each piece is computed by itself.
+  int64_t piece_size = 1;
+
+  /// Of each rank, whatever its cores, since LibTorch's kernels round differently with another number.
+  int threads = 1;
+};
+
 struct WorldOptions {
   Backend backend = Backend::Auto;
 
@@ -83,6 +92,8 @@ struct WorldOptions {
   /// Sums CPU tensors in the order of the ranks, so that Gloo, MPI and shared memory give the same bits. The back end
   /// then only carries bytes, with a message for each pair of nodes, which is slow on many of them.
   bool rank_ordered = false;
+
+  std::optional<ExactMode> exact = {};
 };
 
 namespace detail {

@@ -180,6 +180,8 @@ int run(int argc, const char* const* argv, Flags& flags, const ProcessSetup& pro
   std::string tf32 = "auto";
   bool autotune = false;
   bool rank_ordered = false;
+  std::optional<int64_t> piece_size;
+  int64_t exact_threads = 1;
   try {
     flags.add("--seed", seed, "Seed of the initial weights, the data order and dropout", 0);
     flags.add("--device", device, "What the ranks compute on. auto is cuda if a GPU is visible",
@@ -199,6 +201,12 @@ int run(int argc, const char* const* argv, Flags& flags, const ProcessSetup& pro
     if (!flags.detail_has("--rank-ordered")) {
       flags.add("--rank-ordered", rank_ordered, "Sum in rank order, for the same bits on every back end");
     }
+    // One that reads its own arguments may have this name too, and could not tell us.
+    if (!flags.detail_has("--exact") && !flags.detail_has("--exact-threads") && !flags.detail_ignores_unknown()) {
+      flags.add("--exact", piece_size, "Compute in pieces of so many samples, for the same bits on any number of ranks",
+                1);
+      flags.add("--exact-threads", exact_threads, "Threads of each rank under --exact", 1);
+    }
     if (const auto help = flags.parse(argc, argv)) {
       if (detail::detect_launch().rank == 0) std::cout << *help << std::flush;
       return kExitSuccess;
@@ -207,9 +215,11 @@ int run(int argc, const char* const* argv, Flags& flags, const ProcessSetup& pro
     return detail::run_job({.process = process}, program, error.what());
   }
   if (log_all_ranks) log::set_all_ranks(true);
+  std::optional<ExactMode> exact;
+  if (piece_size) exact = {*piece_size, static_cast<int>(std::min<int64_t>(exact_threads, INT32_MAX))};
   return run({detail::parse_backend(backend), !no_shared_memory, Seconds(timeout), static_cast<uint64_t>(seed),
               detail::parse_device_kind(device), tf32 == "auto" ? std::nullopt : std::optional(tf32 == "on"), autotune,
-              process, rank_ordered},
+              process, rank_ordered, exact},
              program);
 }
 

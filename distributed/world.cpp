@@ -70,6 +70,10 @@ bool World::uses_shared_memory() const {
   return group_->uses_shared_memory();
 }
 
+const std::optional<ExactMode>& World::exact() const {
+  return job_->options().exact;
+}
+
 bool World::is_rank_ordered() const {
   return job_->options().rank_ordered;
 }
@@ -101,6 +105,7 @@ std::ostream& operator<<(std::ostream& stream, const World& world) {
   if (world.node_count() > 1) stream << " on " << world.node_count() << " nodes";
   stream << ", over " << to_string(world.backend()) << (world.uses_shared_memory() ? " and shared memory" : "");
   if (!world.device().is_cpu()) stream << ", using " << c10::DeviceTypeName(world.device().type(), true);
+  if (const auto& exact = world.exact()) stream << ", in exact pieces of " << exact->piece_size;
   return stream;
 }
 

@@ -68,6 +68,7 @@ class World {
   [[nodiscard]] Backend backend() const;
   [[nodiscard]] bool uses_shared_memory() const;
   [[nodiscard]] bool is_rank_ordered() const;
+  [[nodiscard]] const std::optional<ExactMode>& exact() const;
   [[nodiscard]] Seconds timeout() const;
 
   [[nodiscard]] uint64_t seed() const;

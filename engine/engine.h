@@ -8,32 +8,10 @@
 #include <variant>
 
 #include <lockstep/engine/data/data_stream.h>
-#include <lockstep/engine/data/for_each_tensor.h>
+#include <lockstep/engine/data/sample_count.h>
 #include <lockstep/engine/engine_base.h>
 
 namespace lockstep {
-
-/// How many samples a batch holds, for throughput: its own `sample_count()`, or the rows of its first tensor, or the
-/// length of a vector of samples that hold tensors. Other batches count as none.
-template <class Batch>
-int64_t sample_count(const Batch& batch) {
-  if constexpr (requires { batch.sample_count(); }) {
-    return batch.sample_count();
-  } else if constexpr (std::same_as<Batch, at::Tensor>) {
-    return batch.defined() && batch.dim() > 0 ? batch.size(0) : 0;
-  } else if constexpr (requires { batch.first; }) {
-    return sample_count(batch.first);
-  } else {
-    std::optional<int64_t> rows;
-    detail::for_each_tensor(const_cast<Batch&>(batch), [&](const at::Tensor& tensor) {
-      if (!rows && tensor.dim() > 0) rows = tensor.size(0);
-    });
-    if constexpr (requires { requires std::same_as<Batch, std::vector<typename Batch::value_type>>; }) {
-      if (rows && !std::same_as<typename Batch::value_type, at::Tensor>) return std::ssize(batch);
-    }
-    return rows.value_or(0);
-  }
-}
 
 namespace detail {
 
@@ -119,7 +97,12 @@ class Engine : public EngineBase {
   [[nodiscard]] const EngineState& state() const { return static_cast<const EngineState&>(EngineBase::state()); }
 
   /// The state's batch and output. They throw at events that have none.
-  Batch& batch() { return present(state().batch, "batch", "GetBatchCompleted"); }
+  Batch& batch() {
+    if (state().detail_pieces) {
+      detail::fail("in exact mode a rank's batch is in pieces, which only the step function sees. Read the output");
+    }
+    return present(state().batch, "batch", "GetBatchCompleted");
+  }
   StoredOutput& output() { return present(state().output, "output", "IterationCompleted"); }
 
   [[nodiscard]] NamedValues output_values() const override {

@@ -102,6 +102,7 @@ StateDict EngineBase::state_dict() const {
   saved.set("samples", state_->samples);
   saved.set("in_epoch", phase_ != Phase::BetweenEpochs);
   saved.set("epoch_cut_short", phase_ == Phase::EpochCutShort);
+  if (state_->detail_latest_loss.defined()) saved.set("loss", state_->detail_latest_loss.cpu());
   saved.set("data", feed_.state_dict());
   for (const auto& [name, count] : handlers_.firings) saved.set("firings." + name, count);
   for (const auto& [name, value] : state_->metrics) saved.set("metrics." + name, value.tensor());
@@ -120,6 +121,9 @@ void EngineBase::load_state_dict(const StateDict& saved) {
   state_->samples = saved.get<int64_t>("samples");
   phase_ = saved.get<bool>("in_epoch") ? Phase::InEpoch : Phase::BetweenEpochs;
   if (saved.get<bool>("epoch_cut_short")) phase_ = Phase::EpochCutShort;
+  state_->detail_latest_loss.reset();
+  if (saved.contains("loss"))
+    state_->detail_latest_loss = saved.get<at::Tensor>("loss").to(world_ ? world_->device() : at::kCPU);
   feed_.load_state_dict(saved.get<StateDict>("data"));
 
   const auto entries = [&](const char* prefix) { return saved.get<StateDict>(prefix).contents().tensors; };

@@ -152,6 +152,11 @@ class EngineBase {
   /// During a run, each number of rows that some rank's share of some batch has, as far as the data knows.
   [[nodiscard]] std::vector<int64_t> detail_share_sizes() const { return feed_.share_sizes(); }
 
+  /// For exact mode. `step` then takes the place of the engine's own, and returns the number of this rank's samples.
+  using PieceStep = std::function<int64_t(EngineBase&, const detail::AnyPieces&)>;
+  void detail_step_by_piece(PieceStep step) { piece_step_ = std::move(step); }
+  [[nodiscard]] bool detail_steps_by_piece() const { return static_cast<bool>(piece_step_); }
+
   /// The clock of this engine's work: its world's device's, unless `set_clock` has replaced it.
   [[nodiscard]] detail::Timepiece detail_timepiece() const;
 
@@ -229,6 +234,7 @@ class EngineBase {
   std::set<const void*> tracked_objects_;
   unsigned requests_ = 0;
   detail::Feed feed_;
+  PieceStep piece_step_;
   HostClock clock_;
   DeferredTimer fetch_timer_{at::kCPU};
   DeferredTimer step_timer_{at::kCPU};

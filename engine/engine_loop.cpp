@@ -18,6 +18,12 @@ void EngineBase::run_source(std::unique_ptr<detail::Source> source, const void* 
         std::pair("epoch_length", options.epoch_length)}) {
     if (value && *value < 1) fail(name, " must be 1 or more, not ", *value);
   }
+  if (piece_step_) source = source->in_pieces();
+  if (!source) {
+    fail(
+        "exact mode needs a DataLoader. A stream, a ShardLoader, a generator or a range has no global batches to cut "
+        "into pieces");
+  }
   thread_local std::set<const void*> streams_in_use;
   const bool claims_stream = source->is_stream() && data != nullptr;
   if (claims_stream && !streams_in_use.insert(data).second)
@@ -206,6 +212,7 @@ bool EngineBase::run_iteration(bool timed) {
   using Kind = detail::Part::Kind;
   if (timed) fetch_timer_.start();
   clear_batch();
+  state_->detail_pieces.reset();
   fire(Event::GetBatchStarted);
   bool has_batch = false;
   detail::observe(handlers_.observers, {Kind::Fetch}, "fetch", [&] { has_batch = fetch(); });
@@ -221,7 +228,8 @@ bool EngineBase::run_iteration(bool timed) {
   ++state_->iteration_in_epoch;
   fire(Event::IterationStarted);
   if (timed) step_timer_.start();
-  detail::observe(handlers_.observers, {Kind::Step}, "step", [&] { unreported_samples_ += step(); });
+  detail::observe(handlers_.observers, {Kind::Step}, "step",
+                  [&] { unreported_samples_ += piece_step_ ? piece_step_(*this, *state_->detail_pieces) : step(); });
   if (timed) {
     step_timer_.stop();
     add_times(/*wait=*/false);

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <string>
 #include <vector>
 
 namespace lockstep {
@@ -45,6 +46,9 @@ struct EngineHooks {
   /// fire `kOptimizerStepped`: checkpoints and time limits then wait for the step's end, and schedulers follow it.
   std::function<bool()> is_mid_step;
   [[nodiscard]] bool is_between_steps() const { return !is_mid_step || !is_mid_step(); }
+
+  /// Of the weights, for checkpoints to record and log. A collective. A supervised trainer sets it in exact mode.
+  std::function<std::string()> fingerprint = {};
 };
 
 }  // namespace lockstep

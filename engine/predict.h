@@ -45,8 +45,11 @@ template <class AnyBatch, std::invocable<AnyBatch&> Function>
 TensorTree predict(const DataParallelBase& model, const DataLoader<AnyBatch>& loader, Function function,
                    const PredictOptions& options = {}) {
   detail::Predictor predictor(model, options.precision);
-  for (AnyBatch& batch : loader.detail_in_order().pass(0))
-    predictor.add(detail::micro_batch<TensorTree>(std::move(batch), function, model.world().device()));
+  for (const Pieces<AnyBatch>& pieces : loader.detail_in_order().in_pieces().pass(0)) {
+    pieces.for_each([&](AnyBatch& batch) {
+      predictor.add(detail::micro_batch<TensorTree>(std::move(batch), function, model.world().device()));
+    });
+  }
   return predictor.finish(loader.detail_samples());
 }
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <exception>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -13,6 +14,9 @@
 #include <lockstep/core/text.h>
 
 namespace lockstep {
+namespace detail {
+struct AnyPieces;
+}
 
 /// A metric's result: a number, or a tensor such as one value for each class.
 class MetricValue {
@@ -72,6 +76,12 @@ struct State {
 
   /// During ExceptionRaised, what was thrown.
   std::exception_ptr exception;
+
+  /// A supervised trainer's, which its outputs repeat until the next optimizer step.
+  at::Tensor detail_latest_loss;
+
+  /// In place of the batch, for an engine that steps by piece.
+  std::shared_ptr<const detail::AnyPieces> detail_pieces;
 };
 
 namespace detail {

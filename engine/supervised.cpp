@@ -2,7 +2,9 @@
 
 #include <c10/core/GradMode.h>
 
+#include <lockstep/core/log.h>
 #include <lockstep/distributed/step/reducer.h>
+#include <lockstep/engine/piece_outputs.h>
 
 namespace lockstep::detail {
 namespace {
@@ -70,9 +72,15 @@ class TrainingStep final : public SupervisedStep {
     trainer.on(Event::EpochCompleted | Event::Terminate, "supervised_trainer",
                [this](EngineBase& engine) { finish(engine); });
     trainer.on(Event::Interrupt, "supervised_trainer", [this] { model_.await_parameters(); });
+    if (!model_.world().exact()) return;
+    trainer.hooks().fingerprint = [this] { return model_.fingerprint(); };
+    trainer.on(Event::EpochCompleted, "supervised_trainer", [this](const EngineBase& engine) {
+      const std::string fingerprint = model_.fingerprint();
+      log::info("After epoch ", engine.state().epoch, ", the weights' fingerprint is ", fingerprint);
+    });
   }
 
-  SupervisedOutput run(EngineBase& engine, MicroBatch<StepResult> batch) override {
+  SupervisedOutput run(EngineBase& engine, const StepBatch& batch) override {
     // A model that is already training may have parts in evaluation mode on purpose.
     if (!model_.detail_module().is_training()) model_.train();
     const State& state = engine.state();
@@ -81,14 +89,14 @@ class TrainingStep final : public SupervisedStep {
     if (line_searcher_ != nullptr) step_batches_.push_back(batch);
     SupervisedOutput output = add_batch(batch, last);
     if (last) apply_gradients(engine);
-    output.loss = latest_loss_;
+    output.loss = state.detail_latest_loss;
+    for (SupervisedOutput& piece : output.pieces) piece.loss = output.loss;
     return output;
   }
 
  private:
   void start() {
     model_.zero_grad();
-    latest_loss_.reset();
     step_batches_.clear();
   }
 
@@ -101,9 +109,17 @@ class TrainingStep final : public SupervisedStep {
     model_.await_parameters();  // What follows may be torch::save, which reads their memory itself.
   }
 
-  SupervisedOutput add_batch(const MicroBatch<StepResult>& batch, bool last) {
+  SupervisedOutput add_batch(const StepBatch& batch, bool last) {
+    if (batch.rounds.empty()) return add_part(batch.parts.front(), last);
+    SupervisedOutput output = run_by_piece(batch, [this](const auto& part) { return add_part(part, /*last=*/false); });
+    if (last) model_.backward({}, 0);
+    return output;
+  }
+
+  SupervisedOutput add_part(const MicroBatch<StepResult>& batch, bool last) {
     StepResult result = run_step(model_, batch, options_.precision);
     if (batch.rows > 0 && !result.loss) fail("a trainer's step function must return a loss");
+    if (!options_.keeps_predictions) result.predictions.reset();
     SupervisedOutput output = output_of(result, batch.rows, options_.precision);
     const WeightedLoss loss = result.loss.value_or(WeightedLoss({}, 0));
     last ? model_.backward(loss.mean, *loss.weight) : model_.accumulate(loss.mean, *loss.weight);
@@ -121,7 +137,7 @@ class TrainingStep final : public SupervisedStep {
 
   void apply_gradients(EngineBase& engine) {
     clip();
-    note_loss();
+    note_loss(engine.state().detail_latest_loss);
     line_searcher_ != nullptr ? line_searcher_->step([this] { evaluate_again(); }) : optimizer_.step();
     step_batches_.clear();
     engine.fire(kOptimizerStepped);
@@ -129,15 +145,14 @@ class TrainingStep final : public SupervisedStep {
   }
 
   /// A step without weight has no loss, so it keeps the one before.
-  void note_loss() {
+  void note_loss(at::Tensor& latest) const {
     const DeviceScalar& has_weight = model_.detail_reducer()->scale().has_weight();
     if (has_weight.is(0)) return;
     const at::Tensor loss = model_.loss();
     if (has_weight.is_known()) {
-      latest_loss_ = loss;
+      latest = loss;
     } else {
-      latest_loss_ = loss.where(has_weight.tensor(loss.device(), at::kBool),
-                                latest_loss_.defined() ? latest_loss_ : loss.new_zeros({}));
+      latest = loss.where(has_weight.tensor(loss.device(), at::kBool), latest.defined() ? latest : loss.new_zeros({}));
     }
   }
 
@@ -146,9 +161,8 @@ class TrainingStep final : public SupervisedStep {
   std::shared_ptr<void> owner_;
   TrainerOptions options_;
   std::optional<GradScaler> scaler_;
-  at::Tensor latest_loss_;
   TorchOptimizer* line_searcher_ = nullptr;  ///< The optimizer, if it needs `step_batches_` evaluated again.
-  std::vector<MicroBatch<StepResult>> step_batches_;
+  std::vector<StepBatch> step_batches_;
 };
 
 class EvaluationStep final : public SupervisedStep {
@@ -169,10 +183,13 @@ class EvaluationStep final : public SupervisedStep {
     });
   }
 
-  SupervisedOutput run(EngineBase& /*engine*/, MicroBatch<StepResult> batch) override {
+  SupervisedOutput run(EngineBase& /*engine*/, const StepBatch& batch) override {
     const c10::NoGradGuard no_grad;
-    StepResult result = run_step(model_, batch, precision_);
-    return output_of(result, batch.rows, precision_);
+    const auto evaluate = [this](const MicroBatch<StepResult>& part) {
+      StepResult result = run_step(model_, part, precision_);
+      return output_of(result, part.rows, precision_);
+    };
+    return batch.rounds.empty() ? evaluate(batch.parts.front()) : run_by_piece(batch, evaluate);
   }
 
  private:

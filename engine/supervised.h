@@ -4,10 +4,12 @@
 #include <memory>
 #include <optional>
 #include <tuple>
+#include <vector>
 
 #include <lockstep/distributed/data_parallel.h>
 #include <lockstep/distributed/optim/torch_optimizer.h>
 #include <lockstep/engine/data/batch.h>
+#include <lockstep/engine/data/pieces.h>
 #include <lockstep/engine/engine.h>
 #include <lockstep/engine/grad_scaler.h>
 #include <lockstep/engine/loss.h>
@@ -29,6 +31,11 @@ struct SupervisedOutput {
 
   /// This rank's loss on this batch, with its weight, if one was computed. The metric OwnLoss averages it.
   std::optional<WeightedLoss> own_loss = {};
+
+  /// In exact mode, the output of each of this rank's pieces, which is what metrics take in. The members above then
+  /// join those. Predictions and targets are undefined if the pieces' shapes do not allow that.
+  std::vector<SupervisedOutput> pieces = {};
+  std::optional<detail::Piece> detail_piece = {};  ///< Of one of those.
 
   [[nodiscard]] NamedValues named_values() const {
     return loss.defined() ? NamedValues{{"loss", loss.item<double>()}} : NamedValues();
@@ -71,6 +78,10 @@ struct TrainerOptions {
   /// A 16-bit one runs the model and the loss under Autocast. Float16 adds a GradScaler, which checkpoints hold.
   Precision precision = Precision::Float32;
   GradScalerOptions scaler;
+
+  /// Whether the output has the predictions. Without them no metric can read them, but a language model's logits are
+  /// freed during backward, and in exact mode do not add up over a rank's pieces.
+  bool keeps_predictions = true;
 };
 
 struct EvaluatorOptions {
@@ -88,11 +99,17 @@ inline const Event kOptimizerStepped("OptimizerStepped");
 
 namespace detail {
 
+/// A rank's share of a global batch: one micro-batch, or in exact mode one for each of `rounds`.
+struct StepBatch {
+  std::vector<MicroBatch<StepResult>> parts;
+  std::vector<Piece> rounds = {};
+};
+
 /// The part of a trainer or an evaluator that does not depend on the batch type.
 class SupervisedStep {
  public:
   virtual ~SupervisedStep() = default;
-  virtual SupervisedOutput run(EngineBase& engine, MicroBatch<StepResult> batch) = 0;
+  virtual SupervisedOutput run(EngineBase& engine, const StepBatch& batch) = 0;
 
   /// The engine must keep this object alive.
   virtual void attach_to(EngineBase& engine) = 0;
@@ -133,10 +150,20 @@ auto make_engine(const World& world, const std::shared_ptr<SupervisedStep>& step
       return {.loss = function(batch)};
     }
   };
-  Engine<AnyBatch, SupervisedOutput> engine(world, [step, as_result = std::move(as_result), device = world.device()](
-                                                       EngineBase& running, AnyBatch& batch) mutable {
-    return step->run(running, micro_batch<StepResult>(batch, as_result, device));
-  });
+  const auto part_of = [held = std::make_shared<decltype(as_result)>(std::move(as_result)), device = world.device()](
+                           const AnyBatch& batch) { return micro_batch<StepResult>(batch, *held, device); };
+  using Made = Engine<AnyBatch, SupervisedOutput>;
+  Made engine(world, [=](EngineBase& running, AnyBatch& batch) { return step->run(running, {{part_of(batch)}}); });
+  if (world.exact()) {
+    engine.detail_step_by_piece([=](EngineBase& running, const AnyPieces& pieces) {
+      StepBatch batch{.rounds = pieces.detail_rounds};
+      int64_t samples = 0;
+      for (const std::shared_ptr<void>& piece : pieces.detail_batches)
+        samples += batch.parts.emplace_back(part_of(*static_cast<const AnyBatch*>(piece.get()))).rows;
+      static_cast<Made&>(running).state().output = step->run(running, batch);
+      return samples;
+    });
+  }
   step->attach_to(engine);
   return engine;
 }

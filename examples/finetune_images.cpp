@@ -143,7 +143,8 @@ size_t count_skipped(const lockstep::World& world, const Data& data) {
 
 lockstep::ExportedModel load_classifier(const lockstep::World& world, const Settings& settings) {
   using enum lockstep::BatchNormMode;
-  const auto mode = settings.batch_norm == "synchronized" && world.size() > 1 ? Synchronized : PerRank;
+  const auto mode =
+      settings.batch_norm == "synchronized" && world.size() > 1 && !world.exact() ? Synchronized : PerRank;
   lockstep::ExportedModel network(settings.model, {.batch_norm = settings.batch_norm == "frozen" ? Frozen : mode});
   const std::vector<lockstep::TensorInfo> inputs = network.inputs();
   if (inputs.size() != 1 || inputs[0].sizes.size() != 4 || (inputs[0].sizes[1] != 1 && inputs[0].sizes[1] != 3))
@@ -173,7 +174,7 @@ void train(const lockstep::World& world, const Settings& settings) {
   batches.drop_last = data.train.size() > run.batch_size;  // A batch of a few would give batch norms poor statistics.
   const lockstep::DataLoader train_set(world, data.train, batches);
 
-  const lockstep::DataParallel model(world, network, run.sharded({.channels_last = true}));
+  const lockstep::DataParallel model(world, network, run.parallel({.channels_last = true}));
   lockstep::AdamW optimizer(model, {.lr = settings.lr});
   auto trainer =
       lockstep::supervised_trainer(model, optimizer, lockstep::cross_entropy, {.precision = run.precision()});
@@ -230,7 +231,8 @@ int main(int argc, char** argv) {
   flags.add("--lr", settings.lr, "Peak learning rate, after a tenth of the run. It decays to 0", 0);
   flags.add("--freeze-epochs", settings.freeze_epochs, "Epochs at first in which only the last layer learns", 0);
   flags.add("--least-crop", settings.least_crop, "Smallest share of a picture that a random crop takes", 0);
-  flags.add("--batch-norm", settings.batch_norm, "per-rank is faster, and depends on the rank count",
+  flags.add("--batch-norm", settings.batch_norm,
+            "per-rank is faster, and depends on the rank count. --exact normalises each piece, unless frozen",
             {"synchronized", "per-rank", "frozen"});
   flags.add("--workers", settings.workers, "Threads of each rank that decode", 0);
   flags.add("--skip-damaged", settings.skip_damaged, "Leave out pictures that cannot be read");

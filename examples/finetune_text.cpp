@@ -43,7 +43,7 @@ void train(const lockstep::World& world, const Settings& settings) {
 
   const fs::path file = settings.model.empty() ? settings.data / "model.pt2" : settings.model;
   const lockstep::DataParallel model(
-      world, [&] { return lockstep::ExportedModel(file, {.recompute = settings.recompute}); }, run.sharded());
+      world, [&] { return lockstep::ExportedModel(file, {.recompute = settings.recompute}); }, run.parallel());
   lockstep::AdamW optimizer(model, {.lr = settings.lr});
   auto trainer = lockstep::supervised_trainer(model, optimizer, lockstep::cross_entropy,
                                               {.max_grad_norm = 1.0, .precision = run.precision()});

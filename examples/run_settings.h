@@ -22,6 +22,7 @@ struct RunSettings {
   std::string precision_name = "fp32";
   std::string sharding = "optimizer";
   bool shard_within_node = false;
+  std::optional<int64_t> compare_replicas_every;
   std::string log = "none";
   bool profile = false;
 
@@ -38,15 +39,18 @@ struct RunSettings {
     flags.add("--shard", sharding, "What the ranks divide among them. Each choice includes those before it",
               {"optimizer", "gradients", "parameters"});
     flags.add("--shard-within-node", shard_within_node, "Divide among each node's ranks, with replicas across nodes");
+    flags.add("--compare-replicas", compare_replicas_every, "Steps between checks that no rank's weights have drifted",
+              1);
     flags.add("--log", log, "Any of tensorboard,mlflow,wandb,clearml,visdom,polyaxon,neptune,jsonl,csv");
     flags.add("--profile", profile, "Say where the time goes, and write trace.json and profile.csv");
   }
 
   [[nodiscard]] lockstep::Precision precision() const { return lockstep::parse_precision(precision_name); }
 
-  [[nodiscard]] lockstep::DataParallelOptions sharded(lockstep::DataParallelOptions options = {}) const {
+  [[nodiscard]] lockstep::DataParallelOptions parallel(lockstep::DataParallelOptions options = {}) const {
     options.sharding = lockstep::parse_sharding(sharding);
     options.shard_within_node = shard_within_node;
+    options.compare_replicas_every = compare_replicas_every;
     return options;
   }
 

@@ -96,7 +96,7 @@ void train(const lockstep::World& world, const Settings& settings) {
   const lockstep::DataLoader validation_set(world, corpus.validation, {.global_batch_size = run.batch_size});
 
   const lockstep::DataParallel model(
-      world, [&] { return std::make_shared<gpt::Model>(shape, settings.dropout, settings.recompute); }, run.sharded());
+      world, [&] { return std::make_shared<gpt::Model>(shape, settings.dropout, settings.recompute); }, run.parallel());
   if (settings.fine_tunes()) gpt::load_pretrained(model.module(), settings.pretrained);
 
   const double rate = settings.lr.value_or(settings.fine_tunes() ? 5e-5 : 1e-3);
@@ -106,7 +106,8 @@ void train(const lockstep::World& world, const Settings& settings) {
       lockstep::supervised_trainer(model, optimizer, gpt::next_token_loss,
                                    {.accumulation_steps = settings.accumulate,
                                     .max_grad_norm = settings.clip > 0 ? std::optional(settings.clip) : std::nullopt,
-                                    .precision = run.precision()});
+                                    .precision = run.precision(),
+                                    .keeps_predictions = false});
   trainer.attach(make_scheduler(settings, rate, count_steps(settings, train_set.size())));
 
   auto evaluator = lockstep::supervised_evaluator(model, {.precision = run.precision()});

@@ -49,7 +49,7 @@ void train(const lockstep::World& world, const Settings& settings) {
   const RunSettings& run = settings.run;
   const lockstep::DataLoader train_set = training_data(world, settings);
   const lockstep::DataLoader test_set(world, fashion_mnist(settings.data, "t10k"), {.global_batch_size = 250});
-  const lockstep::DataParallel model(world, image_model(settings.model), run.sharded({.channels_last = true}));
+  const lockstep::DataParallel model(world, image_model(settings.model), run.parallel({.channels_last = true}));
   const auto optimizer = make_optimizer(model, settings);
   auto trainer =
       lockstep::supervised_trainer(model, *optimizer, lockstep::cross_entropy, {.precision = run.precision()});

@@ -9,6 +9,7 @@
 #include <lockstep/handlers/checkpoint/rank_zero.h>
 #include <lockstep/handlers/checkpoint/run_state.h>
 #include <lockstep/handlers/checkpoint/saving_event.h>
+#include <lockstep/handlers/checkpoint/second_copy.h>
 #include <lockstep/handlers/checkpoint/stop_signals.h>
 #include <lockstep/handlers/checkpoint/writer.h>
 
@@ -64,17 +65,27 @@ class Checkpointer::Keeper {
     }
     detail::check_run_can_be_saved(engine, world_);
     writer_.reset();
+    second_copy_.reset();
     std::shared_ptr<const detail::CheckpointFolder> locked;
-    const bool resumes = !detail::on_rank_zero_for_all(world_, [&] {
-                            locked = std::make_shared<detail::CheckpointFolder>(options_.folder);
-                            return take_over(*locked) ? "resume" : "";
-                          }).empty();
+    const bool resumes_own = !detail::on_rank_zero_for_all(world_, [&] {
+                                locked = std::make_shared<detail::CheckpointFolder>(options_.folder);
+                                return take_over(*locked) ? "resume" : "";
+                              }).empty();
+    const detail::CopyClaim claim{options_.resume, launch().attempt > 0 ? launch().job_id : ""};
+    const bool resumes = detail::fetch_copies(world_, options_.folder, locked.get(), claim) || resumes_own;
+
     const auto folder = detail::SharedFolder::probe(world_, options_.folder);
-    const int64_t keep_best = options_.keep_best ? options_.keep_best->count : 0;
-    writer_.emplace(world_, folder, locked,
-                    detail::CheckpointWriter::Options{options_.keep_last, keep_best, options_.in_background});
+    const detail::CheckpointWriter::Options writing{
+        options_.keep_last, options_.keep_best ? options_.keep_best->count : 0, options_.in_background};
+    writer_.emplace(world_, folder, locked, writing);
+    const bool has_copies = !folder.is_shared && options_.second_copy.value_or(launch().is_elastic);
+    const detail::Lineage lineage =
+        locked ? detail::Lineage::note_start(options_.folder, has_copies) : detail::Lineage();
+    if (has_copies) second_copy_.emplace(world_, folder, lineage, writing);
     if (resumes) resume(engine, folder);
   }
+
+  [[nodiscard]] const detail::LaunchInfo& launch() const { return detail::Dispatch::job(world_).launch(); }
 
   void resume(EngineBase& engine, const detail::SharedFolder& folder) {
     const std::optional<std::string> newest = detail::newest_whole(world_, folder);
@@ -85,20 +96,30 @@ class Checkpointer::Keeper {
     const detail::CheckpointReader checkpoint(world_, folder.path / *newest, folder.is_shared);
     generators_ = detail::restore_run(engine, world_, checkpoint, options_.strict);
     log::info("Resuming from ", quote(checkpoint.path().string()), ", after iteration ", engine.state().iteration);
+    // It may have been saved by a lone node, or its copy by one that has gone.
+    if (second_copy_ && !second_copy_->has(engine.state().iteration)) wanted_ = true;
+    const std::string& then = checkpoint.manifest().exact_terms;
+    const std::string& now = detail::Dispatch::job(world_).exact_terms();
+    if (then == now || world_.rank() != 0) return;
+    const auto told = [](const std::string& terms) {
+      return terms.empty() ? "not exact" : "exact with " + printable(terms);
+    };
+    log::warning("this run will not have the bits of one that was never stopped. It is ", told(now),
+                 ", and its checkpoint was ", told(then));
   }
 
   /// Returns whether the run is to go on from the folder's checkpoints.
   [[nodiscard]] bool take_over(const detail::CheckpointFolder& folder) const {
-    const detail::LaunchInfo& launch = detail::Dispatch::job(world_).launch();
-    const bool resumes =
-        options_.resume || (launch.attempt > 0 && !launch.job_id.empty() && folder.owner() == launch.job_id);
+    const std::string& job_id = launch().job_id;
+    const bool resumes = options_.resume || (launch().attempt > 0 && !job_id.empty() &&
+                                             detail::CheckpointFolder::owner_of(folder.path()) == job_id);
     if (!resumes && !detail::list_checkpoints(options_.folder).empty()) {
       folder.set_owner("");  // torchrun gives many jobs one id, and a restart of this one must be refused too.
       fail(quote(options_.folder.string()),
            " holds checkpoints of an earlier run. Pass --resume to go on from the newest, or choose another folder, or "
            "remove that one to start afresh");
     }
-    folder.set_owner(launch.job_id);
+    folder.set_owner(job_id);
     return resumes;
   }
 
@@ -110,7 +131,7 @@ class Checkpointer::Keeper {
   }
 
   void catch_signals() {
-    if (options_.on_signal && !signals_) signals_.emplace();
+    if (options_.on_signal && !signals_) signals_.emplace(launch().is_elastic);
   }
 
   [[nodiscard]] bool has_signal() const { return signals_ && detail::StopSignals::received(); }
@@ -153,7 +174,13 @@ class Checkpointer::Keeper {
     detail::Manifest manifest{.written_by = std::string(version()),
                               .iteration = engine.state().iteration,
                               .epoch = engine.state().epoch,
-                              .world_size = world_.size()};
+                              .world_size = world_.size(),
+                              .exact_terms = detail::Dispatch::job(world_).exact_terms()};
+    if (engine.hooks().fingerprint) {
+      manifest.fingerprint = engine.hooks().fingerprint();
+      log::info("At the checkpoint of iteration ", manifest.iteration, ", the weights' fingerprint is ",
+                manifest.fingerprint);
+    }
     if (std::exchange(wants_score_, false) && options_.keep_best) {
       if (const double score = options_.keep_best->score(); std::isfinite(score)) {
         manifest.score = score;
@@ -164,7 +191,9 @@ class Checkpointer::Keeper {
       }
     }
     writer_.value().wait();  // So that no two snapshots are in memory at once.
-    writer_.value().start(manifest, detail::snapshot_run(engine, world_, differing_objects_));
+    detail::Snapshot snapshot = detail::snapshot_run(engine, world_, differing_objects_);
+    if (second_copy_) second_copy_->start(manifest, snapshot);
+    writer_.value().start(manifest, std::move(snapshot));
     last_saved_ = engine.now();
   }
 
@@ -178,17 +207,19 @@ class Checkpointer::Keeper {
         path = writer_.value().finish();
       }
     }
+    if (second_copy_) second_copy_->wait();
     signals_.reset();
     if (stopping_) {
       throw Stopped(concat("Stopped by a signal after iteration ", engine.state().iteration,
                            is_saved ? ", and saved " + quote(path) : ", and did not save since the run has diverged",
-                           ". Pass --resume to go on"));
+                           launch().is_elastic ? "" : ". Pass --resume to go on"));
     }
   }
 
   CheckpointOptions options_;
   World world_ = World::alone();
   std::optional<detail::CheckpointWriter> writer_;
+  std::optional<detail::SecondCopy> second_copy_;
   std::set<std::string> differing_objects_;
   std::optional<detail::StopSignals> signals_;
   std::optional<StateDict> generators_;

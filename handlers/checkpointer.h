@@ -56,6 +56,10 @@ struct CheckpointOptions {
   /// Whether the state is copied, and written while training goes on. Otherwise training waits until the operating
   /// system has it, and no memory is needed. By default that is so only if parameters are sharded.
   std::optional<bool> in_background;
+
+  /// Whether a second node keeps a copy of each checkpoint, if the folder is not shared. A resume then survives the
+  /// loss of rank 0's disk. By default that is so only in an elastic job.
+  std::optional<bool> second_copy = {};
 };
 
 /// Saves an engine's run, and resumes it exactly: the engine's state and position in the data, the random generators,

@@ -39,6 +39,8 @@ bool report(const fs::path& checkpoint, bool with_contents) {
               << manifest.epoch << (manifest.score ? concat(", score ", *manifest.score) : "") << ", format "
               << manifest.format << ", from " << manifest.world_size << " ranks of Lockstep "
               << printable(manifest.written_by) << '\n';
+    if (!manifest.exact_terms.empty()) std::cout << "  exact, with " << printable(manifest.exact_terms) << '\n';
+    if (!manifest.fingerprint.empty()) std::cout << "  fingerprint " << printable(manifest.fingerprint) << '\n';
     for (const auto& [name, part] : with_contents ? manifest.parts : decltype(manifest.parts)()) {
       uint64_t bytes = 0;
       for (const detail::FileSum& file : part.files) bytes += file.bytes;

@@ -2,12 +2,11 @@
 
 #include <array>
 #include <map>
-#include <thread>
 
 #include <lockstep/core/error.h>
-#include <lockstep/core/random.h>
 #include <lockstep/distributed/startup/sockets.h>
 #include <lockstep/distributed/watchdog/channel.h>
+#include <lockstep/launch/endpoint.h>
 
 namespace lockstep::launch {
 
@@ -40,12 +39,6 @@ std::optional<std::array<int, 4>> parse_line(const std::string& line, std::strin
   return numbers;
 }
 
-int job_number(const Options& options) {
-  uint64_t hash = 0;
-  for (const unsigned char letter : options.job_name) hash = detail::derive_seed(hash, letter);
-  return static_cast<int>(hash % (INT32_MAX / 2));
-}
-
 struct Guest {
   Channel channel;
   int ranks;
@@ -54,20 +47,6 @@ struct Guest {
 [[noreturn]] void turn_away(std::map<int, Guest>& guests, const std::string& reason) {
   for (auto& [node, guest] : guests) guest.channel.send(reason);
   fail(reason);
-}
-
-detail::Descriptor listen_for_nodes(const Options& options) {
-  return detail::listen_on(options.master_port, detail::is_loopback(options.master_address), options.master_address);
-}
-
-/// Empty if the address is another machine's, or another launcher here has the port.
-detail::Descriptor claim_endpoint(const Options& options) {
-  if (!detail::is_own_address(options.master_address)) return {};
-  try {
-    return listen_for_nodes(options);
-  } catch (const Error&) {
-    return {};
-  }
 }
 
 std::map<int, Guest> receive_nodes(const Options& options, const detail::Descriptor& listener) {
@@ -105,9 +84,11 @@ std::map<int, Guest> receive_nodes(const Options& options, const detail::Descrip
   return guests;
 }
 
-Placement host(const Options& options, const detail::Descriptor& listener) {
+NodeMeeting host(const Options& options, const detail::Descriptor& listener) {
   std::map<int, Guest> guests = receive_nodes(options, listener);
-  Placement placement{.world_size = options.ranks};
+  NodeMeeting meeting;
+  Placement& placement = meeting.placement;
+  placement.world_size = options.ranks;
   placement.reservation = detail::reserve_port(options.nodes > 1 ? 0 : options.master_port,
                                                detail::is_loopback(options.master_address), options.master_address);
   placement.store_port = detail::local_port(placement.reservation);
@@ -118,12 +99,12 @@ Placement host(const Options& options, const detail::Descriptor& listener) {
     guest.channel.send(
         concat(kAnswer, ' ', first_rank, ' ', placement.world_size, ' ', placement.store_port, ' ', node));
     first_rank += guest.ranks;
-    placement.launchers[node] = std::move(guest.channel);
+    meeting.launchers[node] = std::move(guest.channel);
   }
-  return placement;
+  return meeting;
 }
 
-Placement visit(const Options& options, Channel channel) {
+NodeMeeting visit(const Options& options, Channel channel) {
   const Seconds timeout(options.join_timeout);
   channel.send(concat(kGreeting, ' ', options.nodes, ' ', options.node_rank.value_or(0), ' ', options.ranks, ' ',
                       job_number(options)));
@@ -133,28 +114,15 @@ Placement visit(const Options& options, Channel channel) {
                         : "node 0 went away before the job started");
   const auto answer = parse_line(*line, kAnswer);
   if (!answer) fail(printable(line->substr(0, 1000)));
-  Placement placement{(*answer)[0], (*answer)[1], (*answer)[2], (*answer)[3]};
-  placement.launchers[0] = std::move(channel);
-  return placement;
-}
-
-/// Both are tried until one works, since on Kubernetes even node 0's own name may take a while to resolve.
-Placement host_or_visit(const Options& options) {
-  const Seconds timeout(options.join_timeout);
-  std::string reason;
-  for (const auto start = Clock::now(); Clock::now() - start < timeout; std::this_thread::sleep_for(Seconds(0.1))) {
-    if (const detail::Descriptor listener = claim_endpoint(options)) return host(options, listener);
-    detail::Descriptor connection =
-        detail::try_connect(options.master_address, options.master_port, std::min(timeout, Seconds(5)), reason);
-    if (connection) return visit(options, Channel(std::move(connection)));
-  }
-  fail("no launcher listened at ", quote(options.master_address), ", port ", options.master_port, ", within ",
-       timeout.count(), " s: ", reason, ". --rdzv-endpoint must be an address of one of the job's nodes");
+  NodeMeeting meeting;
+  meeting.placement = {(*answer)[0], (*answer)[1], (*answer)[2], (*answer)[3]};
+  meeting.launchers[0] = std::move(channel);
+  return meeting;
 }
 
 }  // namespace
 
-std::optional<Failure> Placement::failure_elsewhere() {
+std::optional<Failure> NodeMeeting::failure_elsewhere() {
   for (auto& [node, channel] : launchers) {
     const std::optional<std::string> line = channel.receive();
     if (!line && channel.open()) continue;
@@ -166,15 +134,19 @@ std::optional<Failure> Placement::failure_elsewhere() {
   return std::nullopt;
 }
 
-void Placement::announce(const std::optional<Failure>& failure) {
+void NodeMeeting::announce(const std::optional<Failure>& failure) {
   const std::string line = failure ? concat(failure->is_final ? kFinal : "", failure->report) : std::string(kDone);
   for (auto& [node, channel] : std::exchange(launchers, {})) channel.send(line);
 }
 
-Placement meet_nodes(const Options& options, std::optional<int> earlier_node_rank) {
+NodeMeeting meet_nodes(const Options& options, std::optional<int> earlier_node_rank) {
   if (options.nodes == 1) return host(options, {});
   const std::optional<int> known = options.node_rank ? options.node_rank : earlier_node_rank;
-  if (!known) return host_or_visit(options);
+  if (!known) {
+    Endpoint endpoint = reach_endpoint(options, Seconds(options.join_timeout), /*may_host=*/true);
+    return endpoint.listener ? host(options, endpoint.listener)
+                             : visit(options, Channel(std::move(endpoint.connection)));
+  }
   if (*known == 0) return host(options, listen_for_nodes(options));
   return visit(options,
                Channel(detail::connect_to(options.master_address, options.master_port, Seconds(options.join_timeout))));

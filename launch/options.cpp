@@ -57,15 +57,15 @@ void read_variables(CLI::App& app, const Cluster& cluster, std::vector<std::stri
   }
 }
 
-int count_nodes(const std::string& text) {
+void take_node_range(const std::string& text, Options& options) {
   const std::vector<std::string> bounds = detail::split(text, ':');
   const auto least = parse_integer(bounds.front());
   const auto most = parse_integer(bounds.back());
   if (bounds.size() > 2 || !least || !most || *least < 1 || *least > *most || *most > kMostRanks) {
-    fail("--nnodes must be a number from 1 to ", kMostRanks, ", not ", quote(text));
+    fail("--nnodes must be a number from 1 to ", kMostRanks, ", or MIN:MAX, not ", quote(text));
   }
-  if (*least < *most) fail("--nnodes is ", text, ", but a job cannot change its number of nodes. Give one number");
-  return static_cast<int>(*least);
+  options.least_nodes = static_cast<int>(*least);
+  options.nodes = static_cast<int>(*most);
 }
 
 /// Each of several launchers would otherwise start a job of its own, in silence and into the same folder.
@@ -104,10 +104,10 @@ void take_endpoint(const Cluster& cluster, Options& options) {
 
 void place_node(const Cluster& cluster, Options& options) {
   if (cluster.nodes.empty() && !cluster.is_standalone) check_launcher_is_alone();
-  if (!cluster.nodes.empty()) options.nodes = count_nodes(cluster.nodes);
+  if (!cluster.nodes.empty()) take_node_range(cluster.nodes, options);
   if (cluster.is_standalone && options.nodes > 1) fail("--standalone is for one node, but --nnodes is ", options.nodes);
   if (!cluster.endpoint.empty()) take_endpoint(cluster, options);
-  const bool numbers_nodes = cluster.backend == "c10d";
+  const bool numbers_nodes = cluster.backend == "c10d" || options.is_elastic();
   if (!numbers_nodes && options.node_rank >= options.nodes) {
     fail("--node-rank is ", options.node_rank.value_or(0), ", but must be below --nnodes, which is ", options.nodes);
   }
@@ -141,7 +141,8 @@ std::optional<Options> parse_flags(int argc, const char* const* argv, std::vecto
   app.option_defaults()->always_capture_default()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
   app.add_option("-n,--nproc-per-node,--nproc_per_node", ranks,
                  "Ranks on this node: a number, one for each gpu or cpu core, or auto for the GPUs if there are any");
-  app.add_option("--nnodes", cluster.nodes, "Nodes in the job, each with its own lockstep launch");
+  app.add_option("--nnodes", cluster.nodes,
+                 "Nodes in the job, each with its own lockstep launch. With MIN:MAX they may come and go");
   app.add_option("--node-rank,--node_rank", node_rank, "This node's number, from 0")->check(CLI::Range(0, kMostRanks));
   app.add_flag("--standalone", cluster.is_standalone, "A job of this node alone, even among other launchers");
   app.add_option("--rdzv-endpoint,--rdzv_endpoint", cluster.endpoint, "HOST:PORT, in place of the next two");
@@ -160,6 +161,10 @@ std::optional<Options> parse_flags(int argc, const char* const* argv, std::vecto
   app.add_option("--join-timeout", options.join_timeout, "Seconds to wait for the other nodes")
       ->check(CLI::Range(0.1, kLongestTimeout));
   app.add_option("--stop-timeout", options.stop_timeout, "Seconds that ranks have to save after SIGTERM or Ctrl-C")
+      ->check(CLI::Range(0.0, kLongestTimeout));
+  app.add_option("--node-timeout", options.node_timeout, "Seconds of silence after which an elastic job drops a node")
+      ->check(CLI::Range(1.0, kLongestTimeout));
+  app.add_option("--last-call", options.last_call, "Seconds without a new node after which an elastic job starts")
       ->check(CLI::Range(0.0, kLongestTimeout));
   try {
     app.parse(argc, argv);

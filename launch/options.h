@@ -9,7 +9,8 @@ namespace lockstep::launch {
 
 struct Options {
   int ranks = 1;  ///< On this node.
-  int nodes = 1;
+  int nodes = 1;  ///< The most, in an elastic job.
+  int least_nodes = 1;
   std::optional<int> node_rank = 0;  ///< Empty if the nodes are numbered when they meet.
   std::string job_name;              ///< Nodes that differ in it do not meet.
   std::string master_address;
@@ -19,7 +20,11 @@ struct Options {
   bool bind = true;
   double join_timeout = 600;
   double stop_timeout = 60;
+  double node_timeout = 10;
+  double last_call = 5;
   std::vector<std::string> command;
+
+  [[nodiscard]] bool is_elastic() const { return least_nodes < nodes; }
 };
 
 /// Parses the arguments of `lockstep launch`, of which `argv[0]` is the word "launch", and torchrun's PET_ variables.

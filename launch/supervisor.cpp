@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/prctl.h>
-#include <sys/signalfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -13,10 +12,12 @@
 #include <lockstep/core/exit_status.h>
 #include <lockstep/distributed/backends/buffer.h>
 #include <lockstep/distributed/startup/cores.h>
+#include <lockstep/distributed/startup/resize_signal.h>
 #include <lockstep/distributed/startup/sockets.h>
 #include <lockstep/launch/output.h>
 #include <lockstep/launch/process.h>
 #include <lockstep/launch/relay.h>
+#include <lockstep/launch/signal_queue.h>
 
 namespace lockstep::launch {
 namespace {
@@ -29,37 +30,8 @@ using detail::Descriptor;
 constexpr Seconds kTimeToEnd{3};
 constexpr Seconds kTimeToTerminate{2};
 
-/// While it lives, the signals that the launcher acts on arrive through a descriptor.
-class SignalQueue {
- public:
-  SignalQueue() {
-    sigset_t handled;
-    sigemptyset(&handled);
-    for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP}) sigaddset(&handled, signal);
-    // Under nohup it is ignored, and a blocked signal would be queued all the same.
-    if (struct sigaction hangup{}; sigaction(SIGHUP, nullptr, &hangup) == 0 && hangup.sa_handler != SIG_IGN)
-      sigaddset(&handled, SIGHUP);
-    static_cast<void>(std::signal(SIGCHLD, SIG_DFL));
-    sigprocmask(SIG_BLOCK, &handled, &previous_);
-    queue_ = Descriptor(signalfd(-1, &handled, SFD_CLOEXEC | SFD_NONBLOCK));
-    if (!queue_) detail::fail_with_errno("cannot receive signals");
-  }
-  SignalQueue(const SignalQueue&) = delete;
-  SignalQueue& operator=(const SignalQueue&) = delete;
-  ~SignalQueue() { sigprocmask(SIG_SETMASK, &previous_, nullptr); }
-
-  [[nodiscard]] int descriptor() const { return queue_.get(); }
-
-  /// The next signal, or 0.
-  [[nodiscard]] int take() const {
-    signalfd_siginfo info{};
-    return read(queue_.get(), &info, sizeof(info)) == sizeof(info) ? static_cast<int>(info.ssi_signo) : 0;
-  }
-
- private:
-  sigset_t previous_{};
-  Descriptor queue_;
-};
+/// The cause is known then, and the ranks may be waiting for one that is frozen.
+constexpr Seconds kTimeAfterLoss{1};
 
 /// The CPUs of each local rank: an even share of the cores, or no binding if there are too few.
 std::vector<std::vector<int>> divide_cpus(const Options& options) {
@@ -86,7 +58,8 @@ std::shared_ptr<Descriptor> open_log(const std::filesystem::path& folder, int ra
 
 class Supervisor {
  public:
-  Supervisor(const Options& options, Placement placement) : options_(options), placement_(std::move(placement)) {
+  Supervisor(const Options& options, const Placement& placement, OtherNodes& others)
+      : options_(options), placement_(placement), others_(others) {
     prctl(PR_SET_CHILD_SUBREAPER, 1);
   }
   Supervisor(const Supervisor&) = delete;
@@ -107,6 +80,7 @@ class Supervisor {
                                              {"MASTER_ADDR", options_.master_address},
                                              {"MASTER_PORT", concat(placement_.store_port)},
                                              {"LOCKSTEP_BIND", cpus[local_rank].empty() ? "none" : "cores"},
+                                             {"LOCKSTEP_ELASTIC", options_.is_elastic() ? "1" : "0"},
                                              {"LOCKSTEP_JOB_ID", attempt.job_id},
                                              {"LOCKSTEP_RESTART_COUNT", concat(attempt.number)}},
                                .cpus = cpus[local_rank],
@@ -119,7 +93,7 @@ class Supervisor {
   }
 
   void announce_own(const std::string& report, bool is_final) {
-    placement_.announce(Failure{concat("on node ", placement_.node_rank, ", ", report), is_final});
+    others_.announce(Failure{concat("on node ", placement_.node_rank, ", ", report), is_final});
   }
 
   Ending wait() {
@@ -127,15 +101,15 @@ class Supervisor {
       relay_output();
       while (const int signal = signals_.take()) handle(signal);
       reap();
-      if (const auto failure = placement_.failure_elsewhere()) note_failure_elsewhere(*failure);
+      if (const auto failure = others_.failure_elsewhere()) note_failure_elsewhere(*failure);
+      if (others_.wants_resize()) ask_for_resize();
       enforce_deadlines();
     }
     kill_strays(earlier_children_);
     if (!culprit_status_ && has_bystanders_) say("the ranks here ended because of a failure elsewhere in the job");
-    placement_.announce(std::nullopt);
+    others_.announce(std::nullopt);
     const int status = culprit_status_.value_or(has_bystanders_ ? kExitFailure : calm_status_);
-    return {status,
-            status != kExitSuccess && status != kExitStopped && status != kExitUsage && !asked_to_stop_ && !is_final_};
+    return {status, asked_to_stop_, is_final_ || status == kExitUsage};
   }
 
  private:
@@ -198,6 +172,7 @@ class Supervisor {
     if (signal == SIGUSR1 || signal == SIGUSR2) return;  // The program may have its own use for these, and go on.
     if (signal == SIGINT) say("stopping the ranks. Press Ctrl-C again to end them at once");
     asked_to_stop_ = true;
+    others_.announce_leaving();
     status_if_killed_ = kSignalStatusBase + signal;
     set_deadline(kill_at_, Seconds(options_.stop_timeout));
   }
@@ -241,10 +216,18 @@ class Supervisor {
 
   void note_failure_elsewhere(const Failure& failure) {
     say(failure.report);
-    is_final_ = failure.is_final;
-    placement_.announce(failure);
+    is_final_ = is_final_ || failure.is_final;
+    others_.announce(failure);
     has_bystanders_ = true;
     wind_down();
+    if (failure.is_loss) set_deadline(kill_at_, kTimeAfterLoss);
+  }
+
+  /// Only a running Checkpointer hears it, so it is repeated, and does no harm at any other time.
+  void ask_for_resize() {
+    if (Clock::now() < ask_again_at_) return;
+    send(detail::kResizeSignal);
+    ask_again_at_ = Clock::now() + std::chrono::milliseconds(200);
   }
 
   void wind_down() {
@@ -265,7 +248,8 @@ class Supervisor {
   }
 
   const Options& options_;
-  Placement placement_;
+  const Placement& placement_;
+  OtherNodes& others_;
   SignalQueue signals_;
   Guardian guardian_;  ///< If `start` throws, it kills the ranks started so far.
   std::vector<pid_t> earlier_children_ = own_children();
@@ -273,6 +257,7 @@ class Supervisor {
 
   Clock::time_point terminate_at_ = Clock::time_point::max();
   Clock::time_point kill_at_ = Clock::time_point::max();
+  Clock::time_point ask_again_at_;
   std::optional<int> culprit_status_;
   int calm_status_ = kExitSuccess;
   int status_if_killed_ = kExitFailure;
@@ -285,8 +270,8 @@ class Supervisor {
 
 }  // namespace
 
-Ending supervise(const Options& options, Placement placement, const Attempt& attempt) {
-  Supervisor supervisor(options, std::move(placement));
+Ending supervise(const Options& options, const Placement& placement, OtherNodes& others, const Attempt& attempt) {
+  Supervisor supervisor(options, placement, others);
   try {
     supervisor.start(attempt);
   } catch (const Error& error) {

@@ -2,8 +2,8 @@
 
 #include <string>
 
-#include <lockstep/launch/node_meeting.h>
 #include <lockstep/launch/options.h>
+#include <lockstep/launch/placement.h>
 
 namespace lockstep::launch {
 
@@ -17,10 +17,11 @@ struct Attempt {
 
 struct Ending {
   int status = 0;
-  bool is_worth_retrying = false;  ///< Not after a stop that was asked for, or a mistake in the flags.
+  bool was_asked_to_stop = false;
+  bool is_final = false;  ///< Whether a mistake in the command, on any node, would end another attempt too.
 };
 
 /// Starts this node's ranks, relays their output and the launcher's signals, and returns when nothing of them is left.
-Ending supervise(const Options& options, Placement placement, const Attempt& attempt);
+Ending supervise(const Options& options, const Placement& placement, OtherNodes& others, const Attempt& attempt);
 
 }  // namespace lockstep::launch

@@ -124,6 +124,13 @@ def gloo_on_two_ranks(machine: Machine) -> str:
     return suites(machine, ["lockstep", "launch", "-n", 2], "gloo")
 
 
+def exact_mode_has_one_ranks_bits(machine: Machine) -> str:
+    launcher: list[object] = ["lockstep", "launch", "-n", 3]
+    if machine.simulated:
+        return suites(machine, launcher, "gloo", "--gtest_filter=Exact.*", "--exact", "3")
+    return suites(machine, [*launcher, *AS_SEPARATE_HOSTS], "nccl", "--gtest_filter=Exact.*", "--exact", "3")
+
+
 def under_mpirun(machine: Machine) -> str:
     if machine.is_packed or not shutil.which("mpirun"):
         raise SkippedError("the MPI that the programs were built with is not here")
@@ -209,6 +216,7 @@ CHECKS: list[Callable[[Machine], str]] = [
     nccl_on_several_gpus,
     nccl_on_ranks_that_share_a_gpu,
     gloo_on_two_ranks,
+    exact_mode_has_one_ranks_bits,
     under_mpirun,
     two_nccl_ranks_on_one_gpu,
     failures_end_the_job,

@@ -14,7 +14,7 @@ endfunction()
 # LibTorch's headers are slow, so there are few programs.
 add_library(test_support OBJECT support/testing.cpp)
 add_executable(lockstep_tests
-  core/safetensors_test.cpp core/tensor_tree_test.cpp core/weights_test.cpp
+  core/exact_sum_test.cpp core/safetensors_test.cpp core/tensor_tree_test.cpp core/weights_test.cpp
   distributed/collectives_test.cpp distributed/data_parallel_test.cpp distributed/optimizers_test.cpp
   distributed/placement_test.cpp distributed/startup_test.cpp distributed/torch_optimizers_test.cpp
   kernels/gradient_loan_test.cpp kernels/images_test.cpp kernels/matmul_test.cpp kernels/sequences_test.cpp
@@ -64,7 +64,7 @@ set(gtest $<TARGET_FILE:lockstep_tests> --gtest_brief=1 --timeout 60)
 set(launch $<TARGET_FILE:lockstep_cli> launch -n)
 set(mpirun ${MPIEXEC_EXECUTABLE} --allow-run-as-root --oversubscribe --bind-to none -np)
 
-lockstep_test(unit ${gtest} --gtest_filter=-Ranks*:Operators*)
+lockstep_test(unit ${gtest} --gtest_filter=-Ranks*:Operators*:Exact.*)
 if(LOCKSTEP_WITH_KERNELS)
   function(operators_test choice threads)
     lockstep_test(operators.${choice}.${threads} ${CMAKE_COMMAND} -E env LOCKSTEP_OPERATORS=${choice}
@@ -113,6 +113,17 @@ foreach(backend IN LISTS backends)
   lockstep_test(ranks.${backend}.equal_nodes ${start_${backend}} 4 ${CMAKE_CURRENT_SOURCE_DIR}/support/on_nodes.sh abab
     ${gtest} --gtest_filter=RanksShard* --expect "4 ranks on 2 nodes, over ${backend} and shared memory")
 endforeach()
+
+# Exact mode: in shared memory, over each back end alone, and on two nodes.
+set(exact ${gtest} --gtest_filter=Exact.* --exact 3)
+set(in_pieces "in exact pieces of 3")
+lockstep_test(ranks.exact.shared_memory ${launch} 3 ${exact} --expect "3 ranks, over gloo and shared memory, ${in_pieces}")
+foreach(backend IN LISTS backends)
+  lockstep_test(ranks.exact.${backend} ${start_${backend}} 2 ${exact} --no-shared-memory
+    --expect "2 ranks, over ${backend}, ${in_pieces}")
+endforeach()
+lockstep_test(ranks.exact.nodes ${launch} 4 ${CMAKE_CURRENT_SOURCE_DIR}/support/on_nodes.sh abab ${exact}
+  --expect "4 ranks on 2 nodes, over gloo and shared memory, ${in_pieces}")
 
 # The collectives alone, on the other routes between ranks. Three nodes and six ranks are no powers of two.
 set(collectives ${gtest}
@@ -164,5 +175,5 @@ endforeach()
 # What `./run test` leaves out without --all.
 get_property(slow DIRECTORY PROPERTY TESTS)
 list(FILTER slow INCLUDE REGEX
-  "\\.alone$|^jobs\\.(exported_training|failures|finetune_|hosts|mpi_host|packaging|shards|trackers|train_|vision)|^ranks\\.(gloo\\.(2|17|under_mpirun)|.*\\.6|.*rank_ordered|nodes\\.abaab)$")
+  "\\.alone$|^jobs\\.(elastic|exact|exported_training|failures|finetune_|hosts|mpi_host|packaging|shards|trackers|train_|vision)|^ranks\\.(gloo\\.(2|17|under_mpirun)|.*\\.6|.*rank_ordered|nodes\\.abaab|exact\\.(gloo|nodes))$")
 set_tests_properties(${slow} PROPERTIES LABELS slow)

@@ -59,6 +59,10 @@ class CudaPlatform final : public GpuPlatform {
         parse_integer(first_line_of("/sys/bus/pci/devices/" + address + "/numa_node")).value_or(-1));
   }
 
+  [[nodiscard]] std::string model(c10::DeviceIndex index) const override {
+    return at::cuda::getDeviceProperties(index)->name;
+  }
+
   [[nodiscard]] std::string identity(c10::DeviceIndex index) const override {
     const cudaDeviceProp& properties = *at::cuda::getDeviceProperties(index);
     std::string uuid;

@@ -37,6 +37,9 @@ class GpuPlatform {
   /// A name that is equal exactly for one physical GPU, whichever index a process sees it at.
   [[nodiscard]] virtual std::string identity(c10::DeviceIndex index) const = 0;
 
+  /// Such as "NVIDIA H100".
+  [[nodiscard]] virtual std::string model(c10::DeviceIndex /*index*/) const { return "a GPU"; }
+
   /// Sets the environment that `communicator` needs. It is called before the job starts any thread.
   virtual void set_variables() const = 0;
 

@@ -26,6 +26,6 @@ struct Shard {
 
 /// A parameter is divided as its bucket is. Whole ones are dealt out so that each rank has about as many elements.
 std::vector<Shard> plan_shards(const Buckets& memory, const std::vector<RuleGroup>& groups,
-                               const std::map<size_t, size_t>& group_of_slot, int ranks);
+                               const std::map<size_t, size_t>& group_of_slot, int ranks, bool is_exact);
 
 }  // namespace lockstep::detail

@@ -35,7 +35,9 @@ void apply_rule(const AnyRule& rule, const Slot& slot, Shard& shard, const at::T
                 const at::Tensor& gradient) {
   ShardState& state = shard.state;
   if (state.master.defined()) state.master = state.current_master(parameter);
-  const auto view = [&](const at::Tensor& flat) { return shard.owner ? slot.shaped(flat) : flat.alias(); };
+  const auto view = [&](const at::Tensor& flat) {
+    return rule.needs_whole_parameters() ? slot.shaped(flat) : flat.alias();
+  };
   ParameterSlice slice{slot.name, view(state.master.defined() ? state.master : parameter), view(gradient)};
   for (const at::Tensor& tensor : state.tensors) slice.state.push_back(view(tensor));
   slice.step = state.steps + 1;
@@ -64,7 +66,8 @@ ShardedOptimizerBase::ShardedOptimizerBase(const DataParallelBase& model, std::v
     groups_[group].rule->check();
   }
   if (group_of_slot.empty()) fail("the optimizer was given no trainable parameter");
-  shards_ = plan_shards(reducer_->memory(), groups_, group_of_slot, reducer_->memory().owners.size());
+  shards_ = plan_shards(reducer_->memory(), groups_, group_of_slot, reducer_->memory().owners.size(),
+                        model.world().exact().has_value());
   for (const Shard& shard : shards_) reducer_->set_claimed(shard.slot, true);
   report_memory();
 }
@@ -93,10 +96,10 @@ ShardedOptimizerBase::~ShardedOptimizerBase() {
 }
 
 void ShardedOptimizerBase::zero_grad() {
-  if (reducer_->stage() == Reducer::Stage::Accumulating && reducer_->options().sharding != Sharding::Optimizer) {
-    fail(
-        "an optimizer's zero_grad() cannot clear sharded gradients between accumulate() and backward(). Call the "
-        "model's, on every rank");
+  const bool have_left = reducer_->options().sharding != Sharding::Optimizer || reducer_->world().exact();
+  if (reducer_->stage() == Reducer::Stage::Accumulating && have_left) {
+    fail("an optimizer's zero_grad() cannot clear ", reducer_->world().exact() ? "exact mode's" : "sharded",
+         " gradients between accumulate() and backward(). Call the model's, on every rank");
   }
   for (const Shard& shard : shards_) reducer_->discard(shard.slot);
   reducer_->release_memory();

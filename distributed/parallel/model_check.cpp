@@ -18,7 +18,8 @@ std::string outline(const ModuleAccess& module, const DataParallelOptions& optio
       concat("the options bucket_bytes ", options.bucket_bytes, ", channels_last ", options.channels_last,
              ", nominal_weight ", options.nominal_weight, ", compression ", to_string(options.compression),
              ", holds_collectives ", options.holds_collectives, ", overlap_parameters ", options.overlap_parameters,
-             ", sharding ", to_string(options.sharding), ", shard_within_node ", options.shard_within_node, '\n');
+             ", sharding ", to_string(options.sharding), ", shard_within_node ", options.shard_within_node,
+             ", compare_replicas_every ", options.compare_replicas_every.value_or(0), '\n');
   std::unordered_map<const c10::TensorImpl*, std::string> first_names;
   for (const auto& [name, tensor] : module.parameters()) {
     const auto [first, is_first] = first_names.try_emplace(tensor.unsafeGetTensorImpl(), name);

@@ -37,6 +37,9 @@ class ShardExchange {
   /// Starts to sum a bucket's gradients over the ranks. All call it for each bucket, as their plan's `departure` says.
   virtual void reduce(size_t bucket, Reach reach, bool in_background);
 
+  /// In exact mode, after a piece, for each of whose buckets `reduce` has been called.
+  virtual void end_piece(const StepTotals& /*totals*/) {}
+
   /// Makes what follows wait for those sums. Returns the totals of all ranks, and adds up `counts` in place.
   virtual StepTotals finish_reductions(const StepTotals& own, Reach reach, std::vector<double>& counts);
 

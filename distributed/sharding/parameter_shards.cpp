@@ -36,7 +36,7 @@ class ParameterShards::Server final : public ShardServer {
 };
 
 ParameterShards::ParameterShards(World world, const ShardOwners& owners, std::vector<at::Tensor> owns,
-                                 std::vector<Partition> parts, Options options)
+                                 const std::vector<Partition>& parts, Options options)
     : world_(std::move(world)),
       options_(options),
       server_(std::make_shared<Server>(owners, std::move(owns), parts)),

@@ -24,8 +24,8 @@ class ParameterShards {
   };
 
   /// A collective. `owns` are this rank's parts of the buckets.
-  ParameterShards(World world, const ShardOwners& owners, std::vector<at::Tensor> owns, std::vector<Partition> parts,
-                  Options options);
+  ParameterShards(World world, const ShardOwners& owners, std::vector<at::Tensor> owns,
+                  const std::vector<Partition>& parts, Options options);
   ParameterShards(const ParameterShards&) = delete;
   ParameterShards& operator=(const ParameterShards&) = delete;
   ~ParameterShards();

@@ -8,6 +8,7 @@
 #include <lockstep/core/log.h>
 #include <lockstep/core/stream.h>
 #include <lockstep/distributed/backends/tensor_collectives.h>
+#include <lockstep/distributed/exact/terms.h>
 #include <lockstep/distributed/gpu/nccl_link.h>
 #include <lockstep/distributed/gpu/placement.h>
 #include <lockstep/distributed/job_error.h>
@@ -78,6 +79,8 @@ void Job::connect(const WorldOptions& options) {
   options_.backend = uses_nccl ? Backend::Nccl : host_backend;
   options_.shared_memory = options.shared_memory;
   fabric_->rank_ordered = options_.rank_ordered = options.rank_ordered;
+  options_.exact = options.exact;
+  if (options.exact) exact_terms_ = exact_terms_of(options, device_);
   set_seed(options.seed);
   check_options_agree();
   if (uses_nccl) {
@@ -127,9 +130,10 @@ void Job::try_nccl() {
 }
 
 void Job::check_options_agree() {
-  const std::string own = concat("device ", c10::DeviceTypeName(device_.type(), true), ", back end ",
-                                 to_string(options_.backend), ", shared memory ", options_.shared_memory ? "on" : "off",
-                                 ", seed ", options_.seed, options_.rank_ordered ? ", rank-ordered" : "");
+  const std::string own =
+      concat("device ", c10::DeviceTypeName(device_.type(), true), ", back end ", to_string(options_.backend),
+             ", shared memory ", options_.shared_memory ? "on" : "off", ", seed ", options_.seed,
+             options_.rank_ordered ? ", rank-ordered" : "", options_.exact ? ", exact with " : "", exact_terms_);
   const std::string difference = meeting_->decide(own, [&](const std::vector<std::string>& settings) {
     if (std::ranges::count(settings, own) == std::ssize(settings)) return std::string();
     return "the ranks were started with different options:" + list_by_rank(all_ranks(launch_.size), settings);

@@ -47,6 +47,10 @@ class Job {
   [[nodiscard]] const LaunchInfo& launch() const { return launch_; }
   [[nodiscard]] const WorldOptions& options() const { return options_; }
   [[nodiscard]] c10::Device device() const { return device_; }
+
+  /// Empty outside exact mode. See exact/terms.h.
+  [[nodiscard]] const std::string& exact_terms() const { return exact_terms_; }
+
   [[nodiscard]] Health& health() const { return *fabric_->health; }
   [[nodiscard]] const std::shared_ptr<Group>& everyone() const { return everyone_; }
   Executor& executor() { return executor_; }
@@ -59,6 +63,7 @@ class Job {
   LaunchInfo launch_;
   WorldOptions options_{.backend = Backend::Gloo};
   c10::Device device_ = c10::kCPU;
+  std::string exact_terms_;
   std::shared_ptr<Fabric> fabric_ = std::make_shared<Fabric>();
   std::optional<Meeting> meeting_;
   std::unique_ptr<Watchdog> watchdog_;

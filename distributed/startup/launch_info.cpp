@@ -122,6 +122,7 @@ LaunchInfo detect_launch(const Environment& environment) {
   if (info.launcher == Launcher::Lockstep) {
     info.attempt = environment.integer("LOCKSTEP_RESTART_COUNT", 0).value_or(0);
     info.job_id = environment.text("LOCKSTEP_JOB_ID").value_or("");
+    info.is_elastic = environment.text("LOCKSTEP_ELASTIC") == "1";
   } else if (info.launcher == Launcher::Torchrun) {
     info.attempt = environment.integer("TORCHELASTIC_RESTART_COUNT", 0).value_or(0);
     info.job_id = environment.text("TORCHELASTIC_RUN_ID").value_or("");

@@ -27,6 +27,7 @@ struct LaunchInfo {
   std::string job_id;                      ///< The same in each attempt at one job.
   int attempt = 0;                         ///< How many times the launcher has restarted the job.
   std::shared_ptr<MpiRanks> hosted_ranks;  ///< Those that a host program has handed over.
+  bool is_elastic = false;                 ///< Whether the launcher may restart it on other nodes.
 };
 
 /// Reads the launcher's variables. Of nested launchers, the innermost counts. Throws, naming the variables, if they

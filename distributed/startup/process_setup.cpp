@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdlib>
 #include <set>
 
 #include <ATen/Context.h>
@@ -31,6 +32,15 @@ void configure_cuda_libraries(const WorldOptions& options) {
     at::globalContext().setAllowTF32CuDNN(*options.cuda_tf32);
   }
   if (options.cuda_autotune) at::globalContext().setBenchmarkCuDNN(true);
+}
+
+/// It overrides what the program has declined, since the mode cannot do without it.
+void fix_arithmetic(const ExactMode& exact, c10::Device device) {
+  at::set_num_threads(exact.threads);
+  if (device.is_cpu()) return;
+  at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
+  at::globalContext().setDeterministicFillUninitializedMemory(false);
+  at::globalContext().setBenchmarkCuDNN(false);
 }
 
 /// cuDNN's recurrent layers give one at every forward pass of a wrapped model.
@@ -64,6 +74,7 @@ void prepare_process(const LaunchInfo& launch, const WorldOptions& options) {
   may_ignore_signals = wanted.ignore_signals;
   if (wanted.set_threads) remove_openmp_file();
   if (wanted.set_variables && gpu_platform()) gpu_platform()->set_variables();
+  if (options.exact && gpu_platform()) setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*replace=*/0);
   if (wanted.set_variables && (launch.launcher == Launcher::Mpirun || options.backend == Backend::Mpi)) {
     set_mpi_variables();
   }
@@ -82,15 +93,17 @@ double set_up_process(const LaunchInfo& launch, Meeting& meeting, c10::Device de
   if (wanted.filter_warnings && !device.is_cpu()) print_warnings_once();
   if (wanted.tune_allocator) tune_allocator();
   if (wanted.replace_kernels) replace_kernels();
-  if (wanted.set_threads) set_thread_count(launch, meeting, cores, device);
+  if (options.exact) {
+    fix_arithmetic(*options.exact, device);
+  } else if (wanted.set_threads) {
+    set_thread_count(launch, meeting, cores, device);
+  }
   return own_core_share(launch, meeting, cores);
 }
 
 void seed_generators(const WorldOptions& options, int rank, c10::Device device) {
   if (!options.process.seed_generators) return;
-  for (const c10::Device drawn : random_devices(device)) {
-    seed_generator(drawn, rank == 0 ? options.seed : derive_seed(options.seed, rank));
-  }
+  seed_generators_of(device, rank == 0 || options.exact ? options.seed : derive_seed(options.seed, rank));
 }
 
 }  // namespace lockstep::detail

@@ -48,7 +48,7 @@ void GradientStore::zero_unused(size_t bucket) {
 at::Tensor GradientStore::hand_over(size_t bucket) {
   at::Tensor block = memory_.buckets[bucket].gradients;
   if (!block.defined()) return block;
-  memory_.set_gradients(bucket, {});
+  if (memory_.shards_gradients) memory_.set_gradients(bucket, {});
   for (const size_t slot : memory_.buckets[bucket].slots) states_[slot].has_left = true;
   return block;
 }

@@ -17,7 +17,7 @@ class GradientStore {
   [[nodiscard]] bool has_gradient(size_t slot) const { return states_[slot].has_gradient; }
   [[nodiscard]] size_t gradient_count() const;
 
-  /// The same, but not for a sharded one that has left its bucket.
+  /// The same, but not for one that has left its bucket.
   [[nodiscard]] bool is_in_bucket(size_t slot) const { return has_gradient(slot) && !states_[slot].has_left; }
 
   void set_has_gradient(size_t slot, bool has_gradient);
@@ -43,7 +43,8 @@ class GradientStore {
   /// Clears the bucket's slots that hold no gradient, so that it can be summed with other ranks'.
   void zero_unused(size_t bucket);
 
-  /// Takes the memory of a bucket of sharded gradients away from it. Undefined if it has none.
+  /// Returns a bucket's gradients, which the next ones then replace. Sharded ones take their memory with them, and are
+  /// undefined if they have none.
   [[nodiscard]] at::Tensor hand_over(size_t bucket);
 
   /// Gives each bucket of sharded gradients memory, with this rank's shard in its place.

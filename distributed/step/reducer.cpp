@@ -6,6 +6,8 @@
 
 #include <lockstep/core/log.h>
 #include <lockstep/core/tensor_text.h>
+#include <lockstep/distributed/collectives/dispatch.h>
+#include <lockstep/distributed/exact/piece.h>
 #include <lockstep/distributed/parallel/model_check.h>
 
 namespace lockstep::detail {
@@ -47,6 +49,24 @@ void Reducer::check_ready_for_micro_batch(bool has_stray_leaf) {
         "the gradients of the last backward() have not been cleared, and cannot be added to. Call zero_grad() between "
         "steps. To add up several losses in one step, call accumulate() for all but the last");
   }
+}
+
+bool Reducer::is_in_piece() const {
+  return world_.exact() && InPiece::current() != nullptr;
+}
+
+void Reducer::check_fits_exact_mode(bool has_weight, bool is_last) {
+  if (!is_in_piece()) {
+    if (!world_.exact() || !has_weight) return;
+    fail(
+        "in exact mode, each loss must be that of one piece. Use supervised_trainer, or call accumulate() within the "
+        "for_each of a DataLoader's in_pieces(), and backward({}, 0) after it");
+  }
+  if (is_last) fail("in exact mode, a piece calls accumulate(). End the step with backward({}, 0), after all pieces");
+  if (InPiece::current()->group != &Dispatch::group(world_))
+    fail("in exact mode, a model and its DataLoader need the same World");
+  if (std::exchange(latest_piece_, InPiece::count()) == InPiece::count())
+    fail("in exact mode, a piece calls a model's accumulate() only once. Add up its losses first");
 }
 
 void Reducer::warn_of_stray_leaf(const at::Tensor& leaf) {
@@ -106,6 +126,12 @@ void Reducer::on_bucket_complete(size_t bucket) {
 
 void Reducer::end_micro_batch(const StepTotals& totals) {
   collector_.end_backward();
+  if (is_in_piece()) {
+    const c10::NoGradGuard no_grad;
+    collector_.complete_remaining_buckets();
+    collector_.reset();
+    route_.exchange->end_piece(totals);
+  }
   gradients().attach();
   route_.gradients.note_versions();
   had_gradients_ = gradients().gradient_count() > 0;
@@ -114,7 +140,7 @@ void Reducer::end_micro_batch(const StepTotals& totals) {
 
 bool Reducer::reduce_step(const DeviceScalar& loss_factor) {
   const c10::NoGradGuard no_grad;
-  collector_.complete_remaining_buckets();
+  if (!world_.exact()) collector_.complete_remaining_buckets();
 
   // How many ranks used each parameter, and how many have edited one.
   std::vector<double> counts;

@@ -37,6 +37,7 @@ class Reducer final : private GradientCollector::Listener {
   ReplicaCheck& replicas() { return replicas_; }
 
   std::weak_ptr<LossScale> loss_scale;
+  int64_t closed_steps = 0;
 
   struct MicroBatch {
     Weighting weighting;
@@ -46,6 +47,12 @@ class Reducer final : private GradientCollector::Listener {
 
   /// Throws if the model has changed under us, or if the last step's gradients would be lost unused.
   void check_ready_for_micro_batch(bool has_stray_leaf);
+
+  /// Whether the micro-batch is a piece of exact mode, whose buckets leave at its end at the latest.
+  [[nodiscard]] bool is_in_piece() const;
+
+  /// Throws for a micro-batch whose place in the step's sums would depend on the rank count.
+  void check_fits_exact_mode(bool has_weight, bool is_last);
 
   /// Warns once, from rank 0.
   void warn_of_stray_leaf(const at::Tensor& leaf);
@@ -114,6 +121,7 @@ class Reducer final : private GradientCollector::Listener {
   Stage stage_ = Stage::Empty;
   Reach reach_ = Reach::EveryRank;
   StepTotals totals_;
+  uint64_t latest_piece_ = 0;
   bool had_gradients_ = false;  ///< At the end of the latest micro-batch.
   bool awaits_use_ = false;
   bool has_warned_of_read_ = false;

@@ -9,6 +9,7 @@
 #include <lockstep/distributed/world.h>
 #include <lockstep/engine/data/dataset.h>
 #include <lockstep/engine/data/loader_options.h>
+#include <lockstep/engine/data/pieces.h>
 
 namespace lockstep {
 
@@ -23,8 +24,14 @@ class LoaderBase {
 
   [[nodiscard]] int64_t detail_samples() const { return sampler_.samples; }
 
-  /// Each number of rows that some rank's share of some batch has.
-  [[nodiscard]] std::vector<int64_t> detail_share_sizes() const { return sampler_.share_sizes(world_size_); }
+  /// Each number of rows that some rank's share, or some piece, of some batch has.
+  [[nodiscard]] std::vector<int64_t> detail_share_sizes() const;
+
+  /// The same loader, whose batches are what `make` returns, filled.
+  using MakePieces = std::shared_ptr<AnyPieces> (*)();
+  [[nodiscard]] LoaderBase detail_in_pieces(MakePieces make) const;
+
+  [[nodiscard]] std::shared_ptr<Delivery> detail_start(int64_t epoch, int64_t first_batch) const;
 
  protected:
   using Load = std::function<std::shared_ptr<void>(const ShareRequest&)>;
@@ -32,15 +39,22 @@ class LoaderBase {
   LoaderBase(const World& world, int64_t samples, const DataLoaderOptions& options, Load load, Delivery::Route route);
   void stop_uploading();
   void take_all_in_order() { sampler_ = sampler_.in_order(); }
-  [[nodiscard]] std::shared_ptr<Delivery> start(int64_t epoch, int64_t first_batch) const;
 
  private:
+  [[nodiscard]] std::shared_ptr<void> load_rows(int64_t batch, const ShareRequest& request) const;
+  [[nodiscard]] std::shared_ptr<void> load_share(int64_t epoch, int64_t batch) const;
+  void load_pieces(int64_t epoch, int64_t batch, int64_t piece_size, AnyPieces& pieces) const;
+
   Prefetcher::Limits limits_;
   Sampler sampler_;
   int rank_;
   int world_size_;
   Load load_;
   Delivery::Route route_;
+
+  MakePieces make_pieces_ = nullptr;
+  std::optional<ExactMode> exact_;
+  Piece any_piece_;  ///< What all have in common.
 };
 
 }  // namespace detail
@@ -93,7 +107,17 @@ class DataLoader : public detail::LoaderBase {
   };
 
   /// The batches of `epoch` from `first_batch` on. Both count from 0.
-  [[nodiscard]] Pass pass(int64_t epoch, int64_t first_batch = 0) const { return Pass(start(epoch, first_batch)); }
+  [[nodiscard]] Pass pass(int64_t epoch, int64_t first_batch = 0) const {
+    return Pass(detail_start(epoch, first_batch));
+  }
+
+  /// The same loader, giving each batch as Pieces, which a loop of one's own needs in exact mode. Each piece is loaded
+  /// and collated by itself.
+  [[nodiscard]] DataLoader<Pieces<BatchType>> in_pieces() const {
+    static_assert(std::is_standard_layout_v<Pieces<BatchType>>, "it is passed on by the address of its base");
+    return DataLoader<Pieces<BatchType>>(
+        detail_in_pieces([]() -> std::shared_ptr<detail::AnyPieces> { return std::make_shared<Pieces<BatchType>>(); }));
+  }
 
   /// The same loader, with `upload` off.
   [[nodiscard]] DataLoader detail_on_host() const {
@@ -114,6 +138,11 @@ class DataLoader : public detail::LoaderBase {
   [[nodiscard]] std::default_sentinel_t end() const { return {}; }
 
  private:
+  template <class>
+  friend class DataLoader;
+
+  explicit DataLoader(LoaderBase base) : LoaderBase(std::move(base)) {}
+
   template <class Dataset, class Collate>
   DataLoader(const std::shared_ptr<std::pair<Dataset, Collate>>& held, const World& world,
              const DataLoaderOptions& options)

@@ -17,7 +17,7 @@ class Delivery {
  public:
   struct Route {
     at::Device device;
-    void (*for_each_tensor)(void* batch, const TensorVisitor& visit);
+    std::function<void(void* batch, const TensorVisitor& visit)> for_each_tensor;
 
     /// Whether the next batch may be loaded, and its upload started, before the present one is handed out.
     bool looks_ahead;

@@ -4,7 +4,6 @@
 #include <bit>
 #include <cmath>
 #include <numeric>
-#include <set>
 
 #include <lockstep/distributed/backends/buffer.h>
 #include <lockstep/engine/data/loader_options.h>
@@ -132,14 +131,22 @@ int64_t Sampler::index_at(int64_t position, uint64_t key) const {
   return tables->by_length[start + permute(position - start, *end - start, derive_seed(derive_seed(key, 3), start))];
 }
 
-ShareRequest Sampler::request(int64_t epoch, int64_t batch, int rank, int world_size) const {
-  const uint64_t key = derive_seed(seed, epoch);
-  const auto [first, rows] =
-      span_of(goes_by_length() && shuffle ? static_cast<int64_t>(permute(batch, batch_count(), key)) : batch);
-  const auto shares = Partition::even(rows, world_size);
-  const int64_t start = shares.start(rank);
+std::pair<int64_t, int64_t> Sampler::span_in(int64_t epoch, int64_t batch) const {
+  if (!goes_by_length() || !shuffle) return span_of(batch);
+  return span_of(static_cast<int64_t>(permute(batch, batch_count(), derive_seed(seed, epoch))));
+}
 
-  ShareRequest request{{.indices = std::vector<int64_t>(shares.length(rank)), .epoch_seed = derive_seed(key, 0)},
+ShareRequest Sampler::request(int64_t epoch, int64_t batch, int rank, int world_size) const {
+  const auto shares = Partition::even(rows_of(epoch, batch), world_size);
+  return request_rows(epoch, batch, shares.start(rank), shares.length(rank));
+}
+
+ShareRequest Sampler::request_rows(int64_t epoch, int64_t batch, int64_t start, int64_t many) const {
+  const uint64_t key = derive_seed(seed, epoch);
+  const auto [first, rows] = span_in(epoch, batch);
+  const int64_t taken = std::clamp<int64_t>(rows - start, 0, many);
+
+  ShareRequest request{{.indices = std::vector<int64_t>(taken), .epoch_seed = derive_seed(key, 0)},
                        derive_seed(derive_seed(key, 1), batch),
                        rows};
   // A sample that is drawn again in another batch is to be augmented anew.
@@ -151,14 +158,12 @@ ShareRequest Sampler::request(int64_t epoch, int64_t batch, int rank, int world_
   return request;
 }
 
-std::vector<int64_t> Sampler::share_sizes(int world_size) const {
+std::set<int64_t> Sampler::batch_sizes() const {
   std::set<int64_t> sizes;
   const int64_t last = batch_count() - 1;
-  for (int64_t batch = 0; batch <= last; batch += goes_by_length() ? 1 : std::max<int64_t>(last, 1)) {
-    const int64_t rows = span_of(batch).second;
-    sizes.insert({rows / world_size, (rows + world_size - 1) / world_size});
-  }
-  return {sizes.begin(), sizes.end()};
+  for (int64_t batch = 0; batch <= last; batch += goes_by_length() ? 1 : std::max<int64_t>(last, 1))
+    sizes.insert(span_of(batch).second);
+  return sizes;
 }
 
 std::string Sampler::describe() const {

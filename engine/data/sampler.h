@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -60,8 +61,13 @@ struct Sampler {
   /// `rank`'s share of a batch. Epochs and batches count from 0, and the lower ranks get any odd samples.
   [[nodiscard]] ShareRequest request(int64_t epoch, int64_t batch, int rank, int world_size) const;
 
-  /// Each number of rows that some share has.
-  [[nodiscard]] std::vector<int64_t> share_sizes(int world_size) const;
+  /// The rows of a batch from `start` on, and at most so `many`.
+  [[nodiscard]] ShareRequest request_rows(int64_t epoch, int64_t batch, int64_t start, int64_t many) const;
+
+  [[nodiscard]] int64_t rows_of(int64_t epoch, int64_t batch) const { return span_in(epoch, batch).second; }
+
+  /// Each number of rows that some batch has.
+  [[nodiscard]] std::set<int64_t> batch_sizes() const;
 
   /// Such as "60000 samples in batches of 128, shuffled, seed 0".
   [[nodiscard]] std::string describe() const;
@@ -72,6 +78,7 @@ struct Sampler {
 
   /// The first position of a batch in the epoch's order, and how many it takes.
   [[nodiscard]] std::pair<int64_t, int64_t> span_of(int64_t batch) const;
+  [[nodiscard]] std::pair<int64_t, int64_t> span_in(int64_t epoch, int64_t batch) const;
   [[nodiscard]] int64_t index_at(int64_t position, uint64_t key) const;
 };
 

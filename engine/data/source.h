@@ -17,6 +17,8 @@
 
 namespace lockstep::detail {
 
+class LoaderBase;
+
 /// One rank's data, as the engine's loop sees it: batches that are put into the state, pass after pass.
 class Source {
  public:
@@ -59,9 +61,15 @@ class Source {
   /// Takes what `position` gave on each rank of the run that was saved.
   virtual void restore(const std::vector<StateDict>& /*positions*/, int /*rank*/, int /*ranks*/) {}
 
+  /// The same data as `State::detail_pieces`, or null if it has no global batches.
+  [[nodiscard]] virtual std::unique_ptr<Source> in_pieces() const { return nullptr; }
+
   /// Whether the engine's checkpoints hold the data itself.
   bool is_tracked = false;
 };
+
+/// `convert` moves one of the loader's batches into one of the engine's.
+std::unique_ptr<Source> make_piece_source(const LoaderBase& loader, std::shared_ptr<void> (*convert)(void* batch));
 
 /// Data that can start any pass at any batch, as DataLoader can.
 template <class Data>
@@ -171,6 +179,18 @@ class RangeSource final : public SourceOf<Data, Typed> {
       this->put(state, walk_->current());
     }
     return true;
+  }
+
+  [[nodiscard]] std::unique_ptr<Source> in_pieces() const override {
+    if constexpr (std::is_base_of_v<LoaderBase, std::remove_cvref_t<Data>>) {
+      using Given = std::remove_cvref_t<decltype(*this->data_.pass(0, 0).begin())>;
+      using Wanted = decltype(Typed::batch)::value_type;
+      return make_piece_source(this->data_, [](void* batch) -> std::shared_ptr<void> {
+        return std::make_shared<Wanted>(converted_to<Wanted>(std::move(*static_cast<Given*>(batch))));
+      });
+    } else {
+      return nullptr;
+    }
   }
 
  private:

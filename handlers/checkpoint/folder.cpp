@@ -84,8 +84,8 @@ void CheckpointFolder::lock() {
                  " has no locks, so a second job there would go unnoticed");
 }
 
-std::string CheckpointFolder::owner() const {
-  return first_line_of(path_ / kLockName);
+std::string CheckpointFolder::owner_of(const fs::path& folder) {
+  return first_line_of(folder / kLockName);
 }
 
 void CheckpointFolder::set_owner(const std::string& job_id) const {
@@ -127,9 +127,10 @@ SharedFolder SharedFolder::probe(const World& world, const fs::path& path) {
   std::error_code ignored;
   if (ranks.rank() == 0) fs::create_directory(path / name, ignored);
   const fs::path probe = path / ranks.broadcast(name);
-  const bool is_shared = ranks.all_reduce(access(probe.c_str(), W_OK | X_OK) == 0, ReduceOp::Min);
+  const int outsider =
+      ranks.all_reduce(access(probe.c_str(), W_OK | X_OK) == 0 ? ranks.size() : ranks.rank(), ReduceOp::Min);
   if (ranks.rank() == 0) fs::remove(probe, ignored);
-  return {path, is_shared};
+  return {path, outsider == ranks.size(), outsider};
 }
 
 std::optional<std::string> newest_whole(const World& world, const SharedFolder& folder) {

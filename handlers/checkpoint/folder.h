@@ -20,7 +20,7 @@ class CheckpointFolder {
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
 
   /// The launcher's name for the job that last started here, by which a restarted job knows its own checkpoints.
-  [[nodiscard]] std::string owner() const;
+  [[nodiscard]] static std::string owner_of(const std::filesystem::path& folder);
   void set_owner(const std::string& job_id) const;
 
   [[nodiscard]] std::filesystem::path next_path(int64_t iteration) const;
@@ -43,6 +43,7 @@ std::string draft_name();
 struct SharedFolder {
   std::filesystem::path path;
   bool is_shared = false;  ///< Whether every rank can write to rank 0's. Otherwise only that rank uses it.
+  int first_outsider = 0;  ///< If it is not, the first rank that cannot.
 
   /// A collective, for a folder that rank 0 has made.
   static SharedFolder probe(const World& world, const std::filesystem::path& path);

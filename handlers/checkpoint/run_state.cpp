@@ -180,11 +180,11 @@ StateDict restore_run(EngineBase& engine, const World& world, const CheckpointRe
 
 void restore_generators(const StateDict& generators, const World& world, int64_t iteration) {
   for (const at::Device device : random_devices(world.device())) {
-    if (const std::string key = generator_key(world.rank(), device); generators.contains(key)) {
+    if (const std::string key = generator_key(world.exact() ? 0 : world.rank(), device); generators.contains(key)) {
       set_generator_state(device, generators.get<at::Tensor>(key));
     } else {
       // A rank or a GPU that the saved run did not have must not repeat a stream that any rank has used.
-      seed_generator(device, derive_seed(derive_seed(world.seed(), world.rank()), iteration));
+      seed_generator(device, derive_seed(derive_seed(world.seed(), world.exact() ? 0 : world.rank()), iteration));
     }
   }
 }

@@ -8,16 +8,19 @@
 #include <ctime>
 #include <mutex>
 
+#include <lockstep/distributed/startup/resize_signal.h>
+
 namespace lockstep::detail {
 namespace {
 
-constexpr std::array kSignals{SIGTERM, SIGINT, SIGUSR1};
+constexpr std::array kSignals{SIGTERM, SIGINT, SIGUSR1, kResizeSignal};
 
 std::atomic<bool> any_received = false;
 std::atomic<int64_t> first_interrupt_milliseconds = 0;
 
 std::mutex installation;
 int users = 0;
+size_t handled_signals = 0;
 std::array<struct sigaction, kSignals.size()> previous_actions;
 
 void note(int signal) {
@@ -36,7 +39,7 @@ void note(int signal) {
 
 }  // namespace
 
-StopSignals::StopSignals() {
+StopSignals::StopSignals(bool is_elastic) {
   const std::scoped_lock lock(installation);
   if (users++ > 0) return;
   any_received = false;
@@ -44,13 +47,14 @@ StopSignals::StopSignals() {
   struct sigaction action{};
   action.sa_handler = note;
   action.sa_flags = SA_RESTART;
-  for (size_t i = 0; i < kSignals.size(); ++i) sigaction(kSignals[i], &action, &previous_actions[i]);
+  handled_signals = kSignals.size() - (is_elastic ? 0 : 1);
+  for (size_t i = 0; i < handled_signals; ++i) sigaction(kSignals[i], &action, &previous_actions[i]);
 }
 
 StopSignals::~StopSignals() {
   const std::scoped_lock lock(installation);
   if (--users > 0) return;
-  for (size_t i = 0; i < kSignals.size(); ++i) sigaction(kSignals[i], &previous_actions[i], nullptr);
+  for (size_t i = 0; i < handled_signals; ++i) sigaction(kSignals[i], &previous_actions[i], nullptr);
 }
 
 bool StopSignals::received() {

@@ -6,7 +6,8 @@ namespace lockstep::detail {
 /// ends it at once. Afterwards the program's own handlers are back.
 class StopSignals {
  public:
-  StopSignals();
+  /// In an elastic job, the launcher's request for a resize is one too.
+  explicit StopSignals(bool is_elastic);
   StopSignals(const StopSignals&) = delete;
   StopSignals& operator=(const StopSignals&) = delete;
   ~StopSignals();

@@ -2,12 +2,11 @@
 
 #include <algorithm>
 
-#include <ATen/ops/from_blob.h>
-
 #include <lockstep/core/abandoned_threads.h>
 #include <lockstep/core/log.h>
 #include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/handlers/checkpoint/rank_zero.h>
+#include <lockstep/handlers/checkpoint/streaming.h>
 
 namespace lockstep::detail {
 namespace {
@@ -70,7 +69,7 @@ void CheckpointWriter::start(const Manifest& manifest, Snapshot snapshot) {
   const auto is_of_each_rank = [](const auto& entry) { return entry.second.kind != PartKind::Replicated; };
   if (!folder_.is_shared) {
     for (const auto& [name, part] : snapshot.parts) {
-      if (part.kind != PartKind::Replicated) stream_to_rank_zero(name, part, *draft);
+      if (part.kind != PartKind::Replicated) stream_part(world_, name, part, /*root=*/0, *draft);
     }
     std::erase_if(snapshot.parts, is_of_each_rank);
   }
@@ -122,23 +121,6 @@ std::function<std::string(const std::string&)> CheckpointWriter::publisher(const
            quote(locked->path().string()));
     }
   };
-}
-
-void CheckpointWriter::stream_to_rank_zero(const std::string& name, const Snapshot::Part& part, Draft& draft) const {
-  constexpr uint64_t kRoundBytes = uint64_t{16} << 20U;
-  constexpr uint64_t kLeastPiece = uint64_t{64} << 10U;
-  const uint64_t piece_bytes = std::max(kRoundBytes / world_.size(), kLeastPiece);
-  const World ranks = world_.labelled("a part of the checkpoint");
-  EncodedSafetensors encoded(part.file);
-  const uint64_t longest = ranks.all_reduce(encoded.size(), ReduceOp::Max);
-  std::string own;
-  for (uint64_t sent = 0; sent < longest; sent += piece_bytes) {
-    own.clear();
-    for (std::string_view next; own.size() < piece_bytes && !(next = encoded.next(piece_bytes - own.size())).empty();)
-      own += next;
-    for (int rank = 0; const at::Tensor& piece : ranks.gather(at::from_blob(own.data(), {std::ssize(own)}, at::kByte)))
-      draft.append(name, part.kind, rank++, {static_cast<const char*>(piece.const_data_ptr()), piece.nbytes()});
-  }
 }
 
 std::string CheckpointWriter::finish() {

@@ -42,7 +42,6 @@ class CheckpointWriter {
  private:
   using Receipts = std::vector<std::string>;
 
-  void stream_to_rank_zero(const std::string& name, const Snapshot::Part& part, Draft& draft) const;
   [[nodiscard]] std::function<std::string(const std::string&)> publisher(const Manifest& manifest, const Draft& draft);
 
   World world_;

@@ -33,7 +33,9 @@ void OutputStore::bind(EngineBase& engine, const std::string& name) {
 }
 
 void OutputStore::keep(const State& state, const at::Tensor& piece) {
-  if (piece.defined()) pieces_[{state.iteration, world_.rank()}] = piece.detach().clone();
+  const detail::Piece* const exact = detail::InPiece::current();
+  if (piece.defined())
+    pieces_[{state.iteration, exact != nullptr ? exact->number : world_.rank()}] = piece.detach().clone();
 }
 
 std::vector<at::Tensor> OutputStore::local() const {

@@ -22,7 +22,8 @@ class OutputStore {
   void attach_to(Engine<Batch, Output>& engine, const std::string& name, Select select = {}) & {
     bind(engine, name);
     engine.on(Event::IterationCompleted, name, [this, select = std::move(select)](Engine<Batch, Output>& running) {
-      keep(running.state(), detail::as_tensor(select(running.output())));
+      detail::for_each_output(
+          running, [&](Output& output) { keep(running.state(), detail::as_tensor(std::invoke(select, output))); });
     });
   }
 
@@ -36,7 +37,7 @@ class OutputStore {
   void load_state_dict(const StateDict& state);
 
  private:
-  /// By iteration and rank.
+  /// By iteration, and by rank or in exact mode by piece.
   using Pieces = std::map<std::pair<int64_t, int64_t>, at::Tensor>;
 
   void bind(EngineBase& engine, const std::string& name);

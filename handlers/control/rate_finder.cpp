@@ -40,7 +40,9 @@ std::vector<Schedule> schedules_for(const Optimizer& optimizer, const RateFinder
 
 double read_loss(const EngineBase& trainer, const World& world) {
   for (const auto& [name, value] : trainer.output_values()) {
-    if (name == "loss" || name == "output") return world.all_reduce(value, ReduceOp::Mean);
+    if (name != "loss" && name != "output") continue;
+    // The mean of equal numbers is rounded too.
+    return world.exact() ? world.broadcast(value) : world.all_reduce(value, ReduceOp::Mean);
   }
   fail("find_learning_rate needs a step whose output is the loss, or holds it under the name 'loss'");
 }

@@ -113,7 +113,13 @@ void WeightAverage::update() {
     averages.push_back(own_values(average));
     weights.push_back(own_values(weights_.at(name)).to(average.scalar_type()));
   }
-  at::_foreach_lerp_(averages, weights, 1 - decay());
+  if (model_.world().exact()) {
+    // Separate operators round alike wherever in a share an element lies, which a fused one does not.
+    const double step = 1 - decay();
+    for (size_t i = 0; i < averages.size(); ++i) averages[i].add_(weights[i].sub(averages[i]).mul_(step));
+  } else {
+    at::_foreach_lerp_(averages, weights, 1 - decay());
+  }
   ++updates_;
   has_history_ = true;
 }

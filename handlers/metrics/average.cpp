@@ -21,13 +21,14 @@ RunningAverage::RunningAverage(double alpha, std::unique_ptr<Metric> source)
 }
 
 void RunningAverage::reset() {
+  source_->reset();
   combined_.reset();
   pending_.clear();
 }
 
 void RunningAverage::take_batch(const at::Tensor& predictions, const at::Tensor& targets) {
   source_->update(predictions, targets);
-  pending_.push_back(std::exchange(source_->totals_, {}));
+  if (detail::InPiece::current() == nullptr) pending_.push_back(std::exchange(source_->totals_, {}));
 }
 
 void RunningAverage::bind_to_engine(EngineBase& engine, const std::string& name) {

@@ -22,6 +22,7 @@ class Average final : public Metric {
 
 /// A moving average of another metric's value for each global batch: the first, and from then on `alpha` times itself
 /// plus `1 - alpha` times the next. Batches with no samples are passed over. Every rank must update it for each batch.
+/// In exact mode, that is once more with no samples, after the pieces.
 ///
 /// It keeps each batch's totals until the next `compute`, so that updates need no collective. `compute_local` is local
 /// only in the batches since then. By default it spans the run, and is published after each iteration.

@@ -25,14 +25,19 @@ void MetricBase::bind_to_engine(EngineBase& engine, const std::string& name) {
   world_ = engine.world() ? *engine.world() : World::alone();
 }
 
-void MetricBase::attach_handlers(EngineBase& engine, const std::string& name, const MetricUsage& usage, Reader read) {
+void MetricBase::attach_handlers(EngineBase& engine, const std::string& name, const MetricUsage& usage,
+                                 TakeOutput take) {
+  if (engine.world() && engine.world()->exact() && !engine.detail_steps_by_piece()) {
+    detail::fail("in exact mode, the metric ", quote(name),
+                 " can be attached only to a supervised engine. Call its update() within the pieces' for_each");
+  }
   bind_to_engine(engine, name);
   engine.on(Event::Started, name, [this](EngineBase& running) {
     if (!running.state().resumed) reset();
   });
-  engine.on(usage.update, name, [this, read = std::move(read)](EngineBase& running) {
-    const auto [predictions, targets] = read(running);
-    update(predictions, targets);
+  engine.on(usage.update, name, [this, take = std::move(take)](EngineBase& running) {
+    take(running);
+    if (running.detail_steps_by_piece()) update({});
   });
   for (const Trigger& trigger : (usage.publish | Event::Terminate).detail_alternatives) {
     engine.on(trigger, name,

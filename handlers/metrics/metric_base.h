@@ -63,8 +63,11 @@ class MetricBase {
   void attach_to(Engine<Batch, Output>& engine, const std::string& name, Select select,
                  const std::optional<MetricUsage>& usage = {}) & {
     attach_handlers(
-        engine, name, usage.value_or(default_metric_usage()), [select = std::move(select)](EngineBase& running) {
-          return detail::predictions_and_targets(select(static_cast<Engine<Batch, Output>&>(running).output()));
+        engine, name, usage.value_or(default_metric_usage()), [this, select = std::move(select)](EngineBase& running) {
+          detail::for_each_output(static_cast<Engine<Batch, Output>&>(running), [&](Output& output) {
+            const auto [predictions, targets] = detail::predictions_and_targets(std::invoke(select, output));
+            update(predictions, targets);
+          });
         });
   }
 
@@ -83,7 +86,8 @@ class MetricBase {
   /// The ranks of its engine. Empty until it is attached.
   [[nodiscard]] const std::optional<World>& engine_world() const { return world_; }
 
-  /// Called without gradients, for every batch, also one with no samples.
+  /// Called without gradients, for every batch, also one with no samples. In exact mode it is called for each piece,
+  /// and then with no samples for the batch.
   virtual void take_batch(const at::Tensor& predictions, const at::Tensor& targets) = 0;
 
   /// Called on attaching, before the handlers that update it are added.
@@ -95,9 +99,9 @@ class MetricBase {
   [[nodiscard]] virtual MetricUsage default_metric_usage() const { return {}; }
 
  private:
-  using Reader = std::function<std::pair<at::Tensor, at::Tensor>(EngineBase&)>;
+  using TakeOutput = std::function<void(EngineBase&)>;
 
-  void attach_handlers(EngineBase& engine, const std::string& name, const MetricUsage& usage, Reader read);
+  void attach_handlers(EngineBase& engine, const std::string& name, const MetricUsage& usage, TakeOutput take);
   void publish(State& state, const std::string& name, const Event& event) const;
 
   std::string name_;

@@ -7,6 +7,9 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/scalar_tensor.h>
 
+#include <lockstep/distributed/exact/piece.h>
+#include <lockstep/engine/engine.h>
+
 namespace lockstep::detail {
 
 template <class Value>
@@ -32,6 +35,19 @@ std::pair<at::Tensor, at::Tensor> predictions_and_targets(const Value& value) {
     const auto& [predictions, targets] = value;
     return {as_tensor(predictions), as_tensor(targets)};
   }
+}
+
+/// Calls `take` with the engine's output, or in exact mode with that of each piece, as a part of that piece.
+template <class Batch, class Output, class Take>
+void for_each_output(Engine<Batch, Output>& engine, const Take& take) {
+  if constexpr (requires { engine.output().pieces.front().detail_piece; }) {
+    for (Output& piece : engine.output().pieces) {
+      const InPiece within(piece.detail_piece.value());
+      take(piece);
+    }
+    if (engine.detail_steps_by_piece()) return;
+  }
+  take(engine.output());
 }
 
 }  // namespace lockstep::detail

@@ -1,13 +1,20 @@
 #include <lockstep/handlers/metrics/totals.h>
 
+#include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <iomanip>
+#include <span>
 
 #include <ATen/ops/cat.h>
+#include <ATen/ops/full.h>
 #include <ATen/ops/stack.h>
+#include <ATen/ops/zeros.h>
 
+#include <lockstep/core/exact_sum.h>
 #include <lockstep/core/tensor_text.h>
+#include <lockstep/distributed/exact/piece.h>
 
 namespace lockstep::detail {
 namespace {
@@ -15,7 +22,9 @@ namespace {
 using Kind = Totals::Kind;
 
 // Checkpoints hold these.
-constexpr std::array<std::string_view, 5> kPrefixes{"", "least:", "greatest:", "rows:", "moments:"};
+constexpr auto kPrefixes = std::to_array<std::string_view>(
+    {"", "least:", "greatest:", "rows:", "moments:", "residues:", "piece moments:", "row order:"});
+constexpr const char* kExactMark = "exact:";
 constexpr std::string_view kViolation = "violation:";
 
 std::string key_of(Kind kind, const std::string& name) {
@@ -47,10 +56,59 @@ at::Tensor join_on_host(std::vector<at::Tensor> pieces) {
   return pieces.size() == 1 ? pieces.front() : at::cat(pieces);
 }
 
+/// Adds `amount` to `sum`, and returns what the rounding lost. That is Knuth's TwoSum.
+at::Tensor add_with_residue(at::Tensor& sum, const at::Tensor& amount) {
+  const at::Tensor before = std::exchange(sum, sum.add(amount));
+  const at::Tensor arrived = sum.sub(before);
+  return before.sub(sum.sub(arrived)).add(amount.sub(arrived)).nan_to_num(0, 0, 0);
+}
+
+at::Tensor with_residues(const at::Tensor& sum, const at::Tensor& residues) {
+  const at::Tensor terms = at::cat({sum.reshape({1, -1}), residues.reshape({residues.size(0), -1})}).t().contiguous();
+  at::Tensor rounded = sum.new_empty(sum.sizes());
+  for (int64_t element = 0; element < rounded.numel(); ++element) {
+    ExactSum exact;
+    for (const double term : std::span(terms.const_data_ptr<double>() + element * terms.size(1), terms.size(1)))
+      exact.add(term);
+    rounded.mutable_data_ptr<double>()[element] = exact.value();
+  }
+  return rounded;
+}
+
+/// In the order of their bits, which is the same wherever each came from.
+at::Tensor combine_piece_moments(const at::Tensor& rows, at::Tensor earlier) {
+  const at::Tensor sorted = rows.to(at::kDouble).clone(at::MemoryFormat::Contiguous);
+  std::ranges::sort(std::span(static_cast<std::array<uint64_t, 3>*>(sorted.data_ptr()), sorted.size(0)));
+  for (const at::Tensor& row : sorted.unbind()) earlier = earlier.defined() ? combine_moments(earlier, row) : row;
+  return earlier;
+}
+
+/// Folds the kinds that only exact mode has into the others.
+TensorMap settled(TensorMap saved) {
+  saved.erase(kExactMark);
+  for (const auto& [key, extra] : TensorMap(saved)) {
+    const auto [kind, name] = parse_key(key);
+    if (kind < Kind::Residues) continue;
+    saved.erase(key);
+    if (kind == Kind::Residues) {
+      saved[name] = with_residues(saved.at(name), extra);
+    } else if (kind == Kind::PieceMoments) {
+      at::Tensor& moments = saved[key_of(Kind::Moments, name)];
+      moments = combine_piece_moments(extra, moments);
+    } else if (at::Tensor& rows = saved.at(key_of(Kind::Rows, name)); rows.size(0) == extra.size(0)) {
+      rows = rows.index_select(0, extra.argsort(/*stable=*/true, 0, /*descending=*/false));
+    }
+  }
+  return saved;
+}
+
 }  // namespace
 
 void Totals::put(Kind kind, const std::string& name, const at::Tensor& amount) {
-  const bool are_rows = kind == Kind::Rows;
+  const Piece* const piece = InPiece::current();
+  is_exact_ = is_exact_ || piece != nullptr;
+  if (is_exact_ && kind == Kind::Moments) return put(Kind::PieceMoments, name, amount.unsqueeze(0));
+  const bool are_rows = kind == Kind::Rows || kind >= Kind::Residues;
   if (!amount.defined() || (are_rows && amount.dim() == 0))
     fail("the total ", quote(name), " cannot take ", describe(amount));
   std::vector<at::Tensor>& pieces = entries_[key_of(kind, name)];
@@ -58,6 +116,8 @@ void Totals::put(Kind kind, const std::string& name, const at::Tensor& amount) {
     fail("the total ", quote(name), " is ", describe(pieces.back()), ", and cannot take ", describe(amount),
          ". All batches and ranks must agree on its shape");
   }
+  if (kind == Kind::Rows && piece != nullptr)
+    put(Kind::RowOrder, name, at::full({amount.size(0)}, std::bit_cast<int64_t>(piece->seed), at::kLong));
   if (are_rows || pieces.empty()) {
     pieces.push_back(amount.detach().to(are_rows ? amount.scalar_type() : at::kDouble, false, /*copy=*/true));
     return;
@@ -65,7 +125,23 @@ void Totals::put(Kind kind, const std::string& name, const at::Tensor& amount) {
   // A total that a checkpoint or a number began moves to the GPU, and never back.
   const at::Device device = amount.is_cpu() ? pieces.back().device() : amount.device();
   const auto there = [&](const at::Tensor& tensor) { return tensor.to(device, at::kDouble, /*non_blocking=*/true); };
-  pieces.back() = combine(kind, there(pieces.back()), there(amount.detach()));
+  pieces.back() = there(pieces.back());
+  if (is_exact_ && kind == Kind::Sum) return add_exactly(name, pieces.back(), there(amount.detach()));
+  pieces.back() = combine(kind, pieces.back(), there(amount.detach()));
+}
+
+/// Each residue takes in what the one before it lost, so a few hold a sum of any length.
+void Totals::add_exactly(const std::string& name, at::Tensor& sum, at::Tensor amount) {
+  const auto is_all_in = [&] { return !amount.any().item<bool>(); };
+  amount = add_with_residue(sum, amount).unsqueeze(0);
+  if (is_all_in()) return;
+  amount = amount.cpu();
+  std::vector<at::Tensor>& residues = entries_[key_of(Kind::Residues, name)];
+  for (at::Tensor& residue : residues) {
+    amount = add_with_residue(residue, amount);
+    if (is_all_in()) return;
+  }
+  residues.push_back(amount);
 }
 
 void Totals::put_violations(const std::string& rule, const at::Tensor& values, const at::Tensor& is_wrong) {
@@ -79,21 +155,27 @@ void Totals::put_violations(const std::string& rule, const at::Tensor& values, c
 }
 
 void Totals::absorb(const TensorMap& saved) {
+  is_exact_ = is_exact_ || saved.contains(kExactMark);
   for (const auto& [key, total] : saved) {
     const auto [kind, name] = parse_key(key);
-    put(kind, name, total);
+    if (kind == Kind::Residues) {
+      for (const at::Tensor& residue : total.unbind()) put(Kind::Sum, name, residue);
+    } else if (key != kExactMark) {
+      put(kind, name, total);
+    }
   }
 }
 
 TensorMap Totals::saved() const {
   TensorMap saved;
   for (const auto& [key, pieces] : entries_) saved[key] = join_on_host(pieces);
+  if (is_exact_) saved[kExactMark] = at::zeros({0});
   return saved;
 }
 
 TensorMap Totals::values() const {
   TensorMap values;
-  for (const auto& [key, total] : saved()) {
+  for (const auto& [key, total] : settled(saved())) {
     const std::string name = parse_key(key).second;
     if (!name.starts_with(kViolation) && !values.emplace(name, total).second)
       fail("totals of two kinds are both named ", quote(name));

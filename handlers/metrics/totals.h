@@ -9,7 +9,8 @@
 
 namespace lockstep::detail {
 
-/// Named tensors that combine in any order, so that those of all batches and ranks give one process's result.
+/// Named tensors that combine in any order, so that those of all batches and ranks give one process's result. Once they
+/// have taken in a piece of exact mode, they give its very bits, and wait for a GPU.
 class Totals {
  public:
   enum class Kind : uint8_t {
@@ -18,6 +19,11 @@ class Totals {
     Greatest,
     Rows,
     Moments,  ///< A count, a mean, and the sum of the squared distances from that.
+
+    // For exact mode. All three are rows.
+    Residues,      ///< What rounding has taken from the sum of that name.
+    PieceMoments,  ///< Each piece's, not yet combined.
+    RowOrder,      ///< For each row of that name, a number by which to sort.
   };
 
   /// Never waits for a GPU. Rows keep their type, and the rest becomes float64.
@@ -41,8 +47,11 @@ class Totals {
   static std::string find_violation(const TensorMap& saved);
 
  private:
+  void add_exactly(const std::string& name, at::Tensor& sum, at::Tensor amount);
+
   /// Only rows have several pieces.
   std::map<std::string, std::vector<at::Tensor>> entries_;
+  bool is_exact_ = false;
 };
 
 }  // namespace lockstep::detail

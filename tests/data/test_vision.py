@@ -15,6 +15,7 @@ from torchvision.transforms import InterpolationMode, v2
 
 import lockstep_export
 import real_models
+from exact import layouts, name_of_layout, outcome
 from jobs import Job, assert_one_error, launch, run, succeed, wait_until
 from readers import Reader, RefusedError, largest_difference, scene
 
@@ -215,6 +216,19 @@ def test_the_example_gives_the_same_model_on_any_ranks_and_workers(example, tmp_
     torch.testing.assert_close(*weights, rtol=1e-3, atol=1e-4)
     changed = {name for name, parameter in small_resnet().named_parameters() if not parameter.equal(weights[0][name])}
     assert changed == {"fc.weight", "fc.bias"}
+
+
+@pytest.fixture(scope="module")
+def exact_resnet(example, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exact")
+    command = [*example[:-1], 14, "--data", write_pictures(folder / "data", 12), "--epochs", 2, "--exact", 2]
+    return command, outcome(command, folder)
+
+
+@pytest.mark.parametrize("layout", layouts(2), ids=name_of_layout)
+def test_an_exported_resnet_has_the_same_bits_on_any_ranks(exact_resnet, layout, tmp_path):
+    assert outcome(exact_resnet[0], tmp_path, layout) == exact_resnet[1]
+    assert load_file(tmp_path / "model.safetensors")["bn1.running_mean"].ne(0).all()
 
 
 def test_the_example_killed_and_resumed_ends_with_the_same_bits(example, tmp_path):

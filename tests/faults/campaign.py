@@ -1,6 +1,7 @@
 """Sends signals to jobs at seeded moments, from their start-up to their exit. `./run faults [COUNT]` runs it.
 
 A fault holds if the job ends by its deadline, names the rank, leaves no process, and resumes to the same bits.
+Then an elastic job loses and gains nodes at random.
 """
 
 import argparse
@@ -17,7 +18,10 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from elastic_campaign import run_elastic_campaign
+
 from jobs import MPIRUN, Job, launch, name_of, succeed
+from namespaces import NoNamespacesError
 
 RANKS = 2
 TIMEOUT = 3
@@ -172,8 +176,15 @@ if __name__ == "__main__":
     parser.add_argument("count", type=int, nargs="?", default=40)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--first", type=int, default=0, help="the number of the first fault, to try one again")
+    parser.add_argument("--events", type=int, default=20, help="changes of the elastic job's nodes")
     arguments = parser.parse_args()
-    if arguments.count < 1:
-        parser.error("count must be 1 or more")
+    if min(arguments.count, arguments.events) < 0 or arguments.count + arguments.events == 0:
+        parser.error("count or --events must be 1 or more, and neither negative")
     numbers = range(arguments.first, arguments.first + arguments.count)
-    sys.exit(run_campaign(numbers, arguments.seed) != arguments.count)
+    held = run_campaign(numbers, arguments.seed) if numbers else 0
+    try:
+        if arguments.events:
+            run_elastic_campaign(arguments.events, arguments.seed)
+    except NoNamespacesError as error:
+        print(f"Skipped the elastic job: {error}")
+    sys.exit(held != arguments.count)

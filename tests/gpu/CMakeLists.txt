@@ -2,8 +2,8 @@ add_library(simulated_gpu OBJECT
   ../simulated_gpu/device.cpp ../simulated_gpu/memory.cpp ../simulated_gpu/nccl.cpp ../simulated_gpu/operators.cpp
   ../simulated_gpu/streams.cpp)
 add_library(any_device_tests OBJECT
-  ../any_device/defaults_test.cpp ../any_device/exported_model_test.cpp ../any_device/images_test.cpp
-  ../any_device/messages_test.cpp ../any_device/overlap_test.cpp ../any_device/recompute_test.cpp
+  ../any_device/defaults_test.cpp ../any_device/exact_test.cpp ../any_device/exported_model_test.cpp
+  ../any_device/images_test.cpp ../any_device/messages_test.cpp ../any_device/overlap_test.cpp ../any_device/recompute_test.cpp
   ../any_device/sharded_checkpoints_test.cpp ../any_device/sharding_test.cpp ../any_device/sync_batch_norm_test.cpp ../any_device/training_test.cpp
   ../any_device/unusual_models_test.cpp ../any_device/update_rules_test.cpp ../any_device/weighting_test.cpp
   ../handlers/metrics_test.cpp)
@@ -40,6 +40,8 @@ simulated_test(nccl.3 4 ${launch} 3 ${gpu_tests} --expect "3 ranks, over nccl ${
 simulated_test(gloo.3 2 ${launch} 3 ${gpu_tests} --backend gloo --expect "3 ranks, over gloo ${using}")
 simulated_test(nccl.nodes 4 ${launch} 4 ${PROJECT_SOURCE_DIR}/tests/support/on_nodes.sh abab ${gpu_tests}
   --gtest_filter=RanksShard* --expect "4 ranks on 2 nodes, over nccl ${using}")
+simulated_test(nccl.exact 4 ${launch} 3 ${gpu_tests} --gtest_filter=Exact.* --exact 3
+  --expect "3 ranks, over nccl ${using}, in exact pieces of 3")
 if(LOCKSTEP_WITH_MPI)
   simulated_test(nccl.under_mpirun 2 ${mpirun} 2 ${gpu_tests} --no-shared-memory
     --expect "2 ranks, over nccl, using simulated")

@@ -35,5 +35,5 @@ expect 0 'training on the CPU, since .* CUDA 12\.4' env LD_LIBRARY_PATH="$scratc
 
 # From a pack, as on a machine that has only PyTorch.
 "$root/scripts/gpu_pack.sh" "$(dirname "$(command -v train_images)")" "$scratch/pack"
-expect 0 '^12 skipped$' python "$scratch/pack/scripts/gpu_check.py"
-expect 0 '^7 passed, 5 skipped$' python "$scratch/pack/scripts/gpu_check.py" --simulate 2
+expect 0 '^13 skipped$' python "$scratch/pack/scripts/gpu_check.py"
+expect 0 '^8 passed, 5 skipped$' python "$scratch/pack/scripts/gpu_check.py" --simulate 2

@@ -108,7 +108,8 @@ def test_a_node_of_another_job_is_turned_away_alone():
     ("flags", "variables", "message"),
     [
         (["-n", "gpu"], {"CUDA_VISIBLE_DEVICES": ""}, "is gpu, but there is none"),
-        (["--nnodes", "1:4"], {}, "cannot change its number of nodes"),
+        (["--nnodes", "1:4"], {}, "needs --master-addr or --rdzv-endpoint"),
+        (["--nnodes", "4:1"], {}, "or MIN:MAX"),
         (["--nnodes", "2:"], {}, "--nnodes must be a number"),
         (["--nnodes", 2, "--standalone"], {}, "--standalone is for one node"),
         (["--rdzv-backend", "etcd"], {}, "--rdzv-backend"),

@@ -34,7 +34,7 @@ class Hosts:
         if launcher == "launch":
             flags = ["--nnodes", 2, "--master-addr", ADDRESSES[0]]
             return [self.inside(host, *launch(2, *flags, "--node-rank", host), *program) for host in range(2)]
-        hosts = ",".join(f"{address}:2" for address in ADDRESSES)
+        hosts = ",".join(f"{address}:2" for address in ADDRESSES[:2])
         flags = ["--bind-to", "none", "--host", hosts, "-np", 4]
         agents = [f"PRTE_MCA_plm_ssh_agent={self.agent}", f"OMPI_MCA_plm_rsh_agent={self.agent}"]  # Open MPI 5, and 4.
         return [self.inside(0, "env", *agents, *MPIRUN, *flags, shutil.which(program[0]), *program[1:])]

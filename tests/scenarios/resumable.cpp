@@ -30,6 +30,8 @@ struct Settings {
   std::optional<int64_t> max_iterations;
   std::optional<int64_t> crash_at;
   double pause = 0;
+  std::filesystem::path hurry;
+  std::string log = "none";
   int64_t ballast = 0;
   bool per_rank = false;
   bool resume = false;
@@ -95,15 +97,22 @@ void train(const lockstep::World& world, const Settings& settings) {
                         '\n');
   });
   trainer.on(Event::IterationCompleted, [&] {
-    const at::Tensor indices = trainer.batch().inputs.select(1, 0).to(at::kLong);
+    const at::Tensor indices = (world.exact() ? at::empty({0}) : trainer.batch().inputs.select(1, 0)).to(at::kLong);
     seen << concat(trainer.state().iteration, ' ',
                    lockstep::detail::join(std::span(indices.data_ptr<int64_t>(), indices.numel()), " "), '\n')
          << std::flush;
     for (size_t group = 0; group < optimizer->group_count(); ++group) {
       optimizer->set_learning_rate(group, optimizer->learning_rate(group) * (group == 0 ? 0.999 : 0.99));
     }
-    std::this_thread::sleep_for(lockstep::Seconds(settings.pause));
+    if (!exists(settings.hurry)) std::this_thread::sleep_for(lockstep::Seconds(settings.pause));
   });
+  std::optional<lockstep::Logger> logger;
+  if (settings.log != "none") {
+    logger.emplace(world, lockstep::LoggerOptions{.folder = settings.out, .trackers = settings.log});
+    logger->attach_to(trainer);
+    trainer.on(Event::IterationCompleted,
+               [&] { logger->log_scalar("loss", trainer.output().loss.item<double>(), trainer.state().iteration); });
+  }
   if (settings.crash_at && world.rank() == 1) {
     trainer.on(Event::IterationStarted.once(*settings.crash_at), [&] {
       if (std::filesystem::create_directory(settings.out / "crashed")) kill(getpid(), SIGKILL);
@@ -133,6 +142,8 @@ int main(int argc, char** argv) {
   flags.add("--max-iters", settings.max_iterations, "");
   flags.add("--crash-at", settings.crash_at, "The iteration in which rank 1 dies, the first time only");
   flags.add("--pause", settings.pause, "Seconds for each iteration");
+  flags.add("--hurry", settings.hurry, "There is no pause once this file exists");
+  flags.add("--log", settings.log, "");
   flags.add("--ballast", settings.ballast, "Extra bytes in each checkpoint");
   flags.add("--resume", settings.resume, "");
   return lockstep::run(argc, argv, flags, [&](const lockstep::World& world) { train(world, settings); });

@@ -57,7 +57,8 @@ inline DataParallel<Tower> sharded_tower(DataParallelOptions options, at::Scalar
   return {ranks, [type] { return Tower(type); }, options};
 }
 
-inline std::unique_ptr<Optimizer> tower_optimizer(std::string_view kind, const DataParallel<Tower>& model) {
+template <std::derived_from<Tower> Model>
+std::unique_ptr<Optimizer> tower_optimizer(std::string_view kind, const DataParallel<Model>& model) {
   if (kind == "muon") return std::make_unique<Muon>(model, std::vector{model->blocks[1][0], model->kernel});
   if (kind == "rule") return std::make_unique<ShardedOptimizer<RmsProp>>(model, RmsProp{.lr = 0.001});
   if (kind == "sgd") return std::make_unique<SGD>(model, SGDOptions{.lr = 0.02, .momentum = 0.9});

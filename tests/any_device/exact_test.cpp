@@ -1,0 +1,274 @@
+// The suite Exact needs a job with --exact. It compares all ranks with a world of one, in the same processes.
+
+#include <torch/optim/sgd.h>
+
+#include <lockstep/core/generators.h>
+#include <lockstep/distributed/sync_batch_norm.h>
+
+#include "support/sharded.h"
+
+namespace lockstep::testing {
+namespace {
+
+class Exact : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    if (!world().exact()) GTEST_SKIP();
+  }
+
+  static World lone() { return world().split(world().rank()); }
+  static int64_t piece_size() { return world().exact().value_or(ExactMode()).piece_size; }
+};
+
+/// A Tower behind dropout and a batch norm.
+struct NoisyTower : Tower {
+  explicit NoisyTower(at::ScalarType type) : Tower(type) {}
+
+  [[nodiscard]] at::Tensor forward(const at::Tensor& inputs) const {
+    const bool learns = is_training() && inputs.size(0) > 1;
+    const at::Tensor normal =
+        at::batch_norm(inputs, {}, {}, mean, variance, learns, 0.1, 1e-5, /*cudnn_enabled=*/false);
+    // The output reads a buffer, and the path depends on the piece.
+    const int64_t skipped = inputs[0][0].item<double>() > 0 ? 2 : -1;
+    return Tower::forward(at::dropout(normal + mean, 0.3, is_training()), skipped).to(at::kFloat);
+  }
+
+  at::Tensor mean = register_buffer("mean", at::zeros({Net::kInputs}));
+  at::Tensor variance = register_buffer("variance", at::ones({Net::kInputs}));
+};
+
+/// Skips some samples, and draws from both kinds of generator.
+struct NoisySamples {
+  bool draws_globally;
+
+  [[nodiscard]] static int64_t size() { return 41; }
+  [[nodiscard]] Batch get(int64_t index, SampleRandom& random) const {
+    if (index % 13 == 5) throw SkipSample("damaged");
+    const at::Tensor inputs = seeded({Net::kInputs}, index) + random.uniform() / 10;
+    return {draws_globally ? inputs + at::rand({Net::kInputs}) / 10 : inputs, at::full({}, index % Net::kInputs)};
+  }
+};
+
+/// Its value depends on the order of its rows.
+struct WeightedByPlace final : Metric {
+  void accumulate(const at::Tensor& predictions, const at::Tensor& /*targets*/) override {
+    append("rows", predictions.select(1, 0));
+    keep_moments("moments", predictions);
+  }
+  [[nodiscard]] MetricValue finish(const TensorMap& totals) const override {
+    return at::cat({totals.at("moments"), totals.at("rows").to(at::kDouble).cumsum(0).sum().unsqueeze(0)});
+  }
+};
+
+struct Recipe {
+  DataParallelOptions parallel;
+  TrainerOptions training;
+  DataLoaderOptions loading;
+  at::ScalarType type = at::kFloat;
+  std::string optimizer = "adamw";
+  bool recomputes = false;
+};
+
+/// Those choices that must not show, for `ranks`.
+void vary_layout(Recipe& recipe, SampleRandom& random, const World& ranks) {
+  recipe.parallel.bucket_bytes = std::array{64, 512, 1 << 20}.at(random.below(3));
+  recipe.parallel.overlap = random.below(4) > 0;
+  recipe.parallel.overlap_parameters = random.below(2) == 0;
+  recipe.parallel.sharding = recipe.optimizer == "torch" ? Sharding::Optimizer : kShardings.at(random.below(3));
+  recipe.parallel.shard_within_node = random.below(2) == 0 && ranks.size() == world().size() && has_equal_nodes();
+  recipe.recomputes = random.below(3) == 0;
+}
+
+Recipe draw_recipe(SampleRandom& random) {
+  Recipe recipe;
+  recipe.optimizer = std::array{"adamw", "sgd", "muon", "rule", "torch"}.at(random.below(5));
+  recipe.type = std::array{at::kFloat, at::kFloat, at::kDouble, at::kBFloat16}.at(random.below(4));
+  if (recipe.type == at::kFloat && world().device().is_cpu())
+    recipe.training.precision =
+        std::array{Precision::Float32, Precision::BFloat16, Precision::Float16}.at(random.below(3));
+  if (random.below(4) == 0) recipe.parallel.compression = Precision::BFloat16;
+  if (random.below(3) > 0) recipe.training.max_grad_norm = 0.1;
+  recipe.training.scaler.initial_scale = 256;
+  recipe.training.accumulation_steps = 1 + random.below(3);
+  recipe.loading = {
+      .global_batch_size = 7 + random.below(20), .shuffle = true, .workers = static_cast<int>(random.below(2))};
+  if (recipe.loading.workers == 0)
+    recipe.loading.on_device = [](const at::Tensor& inputs) { return inputs + at::rand_like(inputs) / 10; };
+  return recipe;
+}
+
+/// Everything that a run gives, by name. With `checkpoints`, it resumes there.
+TensorMap outcome_of(const Recipe& recipe, const World& ranks, const std::filesystem::path& checkpoints = {},
+                     std::optional<int64_t> max_iterations = {}) {
+  const DataParallel model(ranks, [&] { return NoisyTower(recipe.type); }, recipe.parallel);
+  model->recomputes = recipe.recomputes;
+  std::optional<torch::optim::SGD> plain;
+  std::unique_ptr<Optimizer> optimizer;
+  if (recipe.optimizer == "torch") {
+    optimizer = std::make_unique<TorchOptimizer>(model, plain.emplace(model.parameters(), 0.05));
+  } else {
+    optimizer = tower_optimizer(recipe.optimizer, model);
+  }
+  const DataLoader loader(ranks, NoisySamples{recipe.loading.workers == 0}, recipe.loading);
+  auto trainer = supervised_trainer(model, *optimizer, cross_entropy, recipe.training);
+  trainer.attach("running", RunningAverage(Loss(cross_entropy), 0.5));
+  trainer.attach("step loss", RunningAverage(0.9), &SupervisedOutput::loss);
+  trainer.attach("own", OwnLoss());
+  trainer.attach("places", WeightedByPlace());
+  WeightAverage& average = trainer.attach(WeightAverage(model));
+  if (!checkpoints.empty()) trainer.attach(Checkpointer({.folder = checkpoints, .resume = true}));
+  trainer.run(loader, {.max_epochs = 2, .max_iterations = max_iterations});
+
+  auto evaluator = supervised_evaluator(model);
+  average.use_in(evaluator);
+  evaluator.attach("loss", Loss(cross_entropy));
+  const OutputStore& store = evaluator.attach("store", OutputStore(), &SupervisedOutput::predictions);
+  evaluator.run(loader);
+
+  TensorMap outcome = copies_of(weights_of(model));
+  for (const auto& [name, value] : trainer.state().metrics) outcome["trainer " + name] = value.tensor();
+  outcome["last loss"] = trainer.output().loss;
+  outcome["evaluated"] = evaluator.state().metrics.at("loss").tensor();
+  outcome["stored"] = at::cat(store.gather());
+  const DataLoader whole(ranks, TensorDataset(seeded({17, Net::kInputs}, 1)), {.global_batch_size = 11});
+  outcome["predicted"] = predict(model, whole).tensor();
+  outcome["fingerprint " + model.fingerprint()] = at::zeros({});
+  for (const auto& [name, tensor] : outcome) EXPECT_TRUE(tensor.cpu().isfinite().all().item<bool>()) << name;
+  return outcome;
+}
+
+TEST_F(Exact, GivesOneRanksBitsForAnyRecipeAndLayout) {
+  const World alone = lone();
+  for (uint64_t seed = 0; seed < 16; ++seed) {
+    SampleRandom random(seed);
+    Recipe recipe = draw_recipe(random);
+    const TensorMap expected = outcome_of(recipe, alone);
+    vary_layout(recipe, random, world());
+    SCOPED_TRACE(
+        detail::concat("seed ", seed, ", ", recipe.optimizer, ", ", recipe.type, ", ", name_of(recipe.parallel)));
+    expect_same_tensors(outcome_of(recipe, world()), expected, 0);
+  }
+}
+
+TEST_F(Exact, KeepsItsBitsAcrossAResumeOnOtherRanksWithinAnEpoch) {
+  const World alone = lone();
+  for (const char* optimizer : {"adamw", "rule"}) {
+    Recipe recipe{.training = {.accumulation_steps = 2, .max_grad_norm = 0.1},
+                  .loading = {.global_batch_size = 10, .shuffle = true},
+                  .optimizer = optimizer};
+    const TensorMap expected = outcome_of(recipe, alone);
+    const TemporaryFolder own;
+    const std::filesystem::path folder = world().broadcast(own.path().string());
+    if (world().rank() == 0) outcome_of(recipe, alone, folder, 2);
+    recipe.parallel.sharding = Sharding::Parameters;
+    outcome_of(recipe, world(), folder, 7);
+    if (world().rank() == 0) expect_same_tensors(outcome_of(recipe, alone, folder), expected, 0);
+    world().barrier();
+  }
+}
+
+TEST_F(Exact, AddsThePiecesGradientsInTheirOrder) {
+  const at::Tensor inputs = seeded({4 * piece_size() + 1, Net::kInputs}, 1);
+  Net plain;
+  plain.to(world().device());
+  at::Tensor sum = at::zeros_like(plain.bias);
+  double loss = 0;
+  for (const at::Tensor& piece : on_device(inputs).split(piece_size())) {
+    plain.zero_grad();
+    const at::Tensor mean = mean_square(plain.forward(piece.clone()));
+    mean.backward();
+    sum += plain.bias.grad() * piece.size(0);
+    loss += mean.item<double>() * static_cast<double>(piece.size(0));
+  }
+
+  DataParallel model(world(), Net(), kSmallBuckets);
+  const DataLoader loader(world(), TensorDataset(inputs), {.global_batch_size = inputs.size(0)});
+  for (const Pieces<Batch>& pieces : loader.in_pieces().pass(0)) {
+    pieces.for_each(
+        [&](const Batch& batch) { model.accumulate(mean_square(model(batch.inputs)), batch.sample_count()); });
+    model.backward({}, 0);
+    EXPECT_EQ(world().all_reduce(pieces.sample_count()), inputs.size(0));
+  }
+  const auto rows = static_cast<double>(inputs.size(0));
+  EXPECT_TRUE(close(model->bias.grad(), sum * (1 / rows)));
+  EXPECT_DOUBLE_EQ(model.loss().item<double>(), loss / rows);
+  EXPECT_FALSE(model->heads[1].grad().defined());
+  double squares = 0;
+  for (const at::Tensor& parameter : model.parameters())
+    squares += parameter.grad().defined() ? parameter.grad().to(at::kDouble).square().sum().item<double>() : 0;
+  EXPECT_NEAR(model.clip_grad_norm(1).item<double>(), std::sqrt(squares), 1e-12);
+}
+
+TEST_F(Exact, GivesEachPieceItsOwnStreamAndKeepsTheBuffersOfTheFirst) {
+  const at::Tensor inputs = seeded({3 * piece_size(), Net::kInputs}, 1);
+  const DataParallel model(world(), NoisyTower(at::kFloat));
+  const DataLoader loader(world(), TensorDataset(inputs), {.global_batch_size = inputs.size(0)});
+  const at::Tensor before = detail::generator_state(at::kCPU);
+  std::vector<at::Tensor> draws{at::empty({0})};
+  for (const int64_t epoch : {0, 1}) {
+    const at::Tensor mean = model->mean.clone();
+    (*loader.in_pieces().pass(epoch).begin()).for_each([&](const Batch& batch) {
+      EXPECT_TRUE(close(model->mean, mean));
+      if (batch.sample_count() == 0) return;
+      draws.push_back(at::rand({1}));
+      static_cast<void>(model(batch.inputs));
+    });
+    EXPECT_TRUE(close(model->mean, mean.cpu().lerp(inputs.slice(0, 0, piece_size()).mean(0), 0.1), 1e-6));
+  }
+  EXPECT_EQ(std::get<0>(at::_unique(at::cat(world().all_gather(at::cat(draws))))).numel(), 6);
+  EXPECT_TRUE(close(detail::generator_state(at::kCPU), before));
+}
+
+TEST_F(Exact, RefusesByNameWhatCannotBeExact) {
+  DataParallel model(world(), Net());
+  SGD optimizer(model, {.lr = 0.1});
+  const at::Tensor inputs = seeded({piece_size() * world().size(), Net::kInputs}, 1);
+  const DataLoader loader(world(), TensorDataset(inputs), {.global_batch_size = inputs.size(0)});
+  const auto loss = [&] { return mean_square(model(on_device(inputs))); };
+  const auto in_piece = [&](const std::function<void()>& work) {
+    return [&, work] { (*loader.in_pieces().pass(0).begin()).for_each([&](const Batch& /*batch*/) { work(); }); };
+  };
+  EXPECT_TRUE(throws([&] { model.backward(loss(), 1); }, {"each loss must be that of one piece", "in_pieces()"}));
+  EXPECT_TRUE(throws(in_piece([&] { model.backward(loss(), 1); }), {"backward({}, 0)"}));
+  EXPECT_TRUE(throws(in_piece([&] { model.accumulate(loss(), 1), model.accumulate(loss(), 1); }), {"only once"}));
+  EXPECT_TRUE(throws([&] { optimizer.zero_grad(); }, {"exact mode's gradients"}));
+  model.zero_grad();
+  EXPECT_TRUE(throws([] { DataParallel(world(), SyncBatchNorm1d(world(), torch::nn::BatchNormOptions(3))); },
+                     {"synchronised batch norms"}));
+
+  auto trainer = supervised_trainer(model, optimizer, [&](const Batch& /*batch*/) { return loss(); });
+  EXPECT_TRUE(throws([&] { trainer.run(std::vector{Batch{inputs}}); }, {"exact mode needs a DataLoader"}));
+  trainer.on(Event::IterationCompleted, [&] { trainer.batch(); });
+  EXPECT_TRUE(throws([&] { trainer.run(loader); }, {"a rank's batch is in pieces"}));
+  SupervisedEngine own(world(), [](const Batch& /*batch*/) { return SupervisedOutput(); });
+  EXPECT_TRUE(throws([&] { own.attach("mean", Average()); }, {"'mean'", "only to a supervised engine"}));
+}
+
+TEST(RanksReplicas, ADriftOfOneBitIsNamed) {
+  DataParallel model(world(), Net(), {.compare_replicas_every = 2});
+  const auto step = [&] {
+    model.zero_grad();
+    model.backward(mean_square(model(on_device(seeded({2, Net::kInputs}, 1)))), 2);
+  };
+  step();
+  step();
+  const std::string fingerprint = model.fingerprint();
+  const at::Tensor element = model->second.data()[3][4];
+  if (world().rank() == last_rank()) element.copy_(element.cpu().nextafter(at::full({}, 9.0)));
+  step();
+  EXPECT_EQ(model.fingerprint() == fingerprint, world().size() > 1);
+  if (world().size() == 1) return;
+  EXPECT_TRUE(throws(step, {detail::concat("on rank ", last_rank(), " have drifted"), "'second'"}));
+}
+
+TEST(RanksPieces, OutsideExactModeTheShareIsOnePiece) {
+  const at::Tensor inputs = seeded({7, 2}, 1);
+  std::vector<at::Tensor> seen;
+  for (const Pieces<Batch>& pieces : DataLoader(world(), TensorDataset(inputs), {.global_batch_size = 7}).in_pieces())
+    pieces.for_each([&](const Batch& batch) { seen.push_back(batch.inputs); });
+  ASSERT_EQ(seen.size(), 1);
+  EXPECT_TRUE(close(seen[0], own_rows(inputs)));
+}
+
+}  // namespace
+}  // namespace lockstep::testing

@@ -1,0 +1,191 @@
+"""Jobs whose nodes come and go, on loopback. tests/faults/elastic_campaign.py has hosts, and random events."""
+
+import json
+import os
+import re
+import shutil
+import signal
+
+import pytest
+import torch
+from safetensors.torch import load
+
+from elastic import ElasticJob, kill, send_to_node, undisturbed
+from jobs import Job, free_port, launch, run, succeed, wait_until
+
+EXACT = ["--exact", 2]
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    return undisturbed(tmp_path_factory.mktemp("alone"), *EXACT)
+
+
+def elastic(folder, nodes, *launcher_flags, program=EXACT):
+    return ElasticJob(folder, f"127.0.0.1:{free_port()}", ["--nnodes", nodes, *launcher_flags], program)
+
+
+def await_copy(folder):
+    wait_until(lambda: list(folder.glob("out/checkpoints/copies/*/.lineage")), "a second copy")
+
+
+def test_planned_changes_lose_no_step_and_trackers_see_one_run(tmp_path, expected):
+    with elastic(tmp_path, "1:2", program=[*EXACT, "--log", "jsonl", "--shard", "parameters"]) as job:
+        first = job.start_first("a")
+        job.await_training(1)
+        second = job.start("b", ranks=2)
+        job.await_training(2)
+        spare = job.start("c")
+        await_copy(tmp_path / "b")
+        second.process.send_signal(signal.SIGTERM)
+        assert second.finish().status == 75
+        spare.wait_for("from iteration")
+        last_spare = job.start("d")
+        assert job.finish(spare, last_spare) == expected
+    assert "from iteration" not in last_spare.output
+    stops = [int(number) for number in re.findall(r"Stopped by a signal after iteration (\d+)", first.output)]
+    assert job.starts == [0, *stops]
+    (log,) = tmp_path.glob("a/out/jsonl/*.jsonl")
+    records = [json.loads(line) for line in log.read_text().splitlines()]
+    assert [record["step"] for record in records if record.get("name") == "loss"] == list(range(1, 1501))
+
+
+def test_in_the_default_mode_only_rounding_differs(tmp_path):
+    with elastic(tmp_path, "1:3", program=["--dropout", 0, "--epochs", 20]) as job:
+        job.start_first("a")
+        second, third = job.start("b"), job.start("c")
+        job.await_training(3)
+        await_copy(tmp_path / ("b" if second.wait_for(r"rank (\d) is")[1] == "1" else "c"))
+        kill(second)
+        job.await_training(2)
+        weights = load(job.finish(third)[0])
+    torch.testing.assert_close(
+        weights, load(undisturbed(tmp_path, "--dropout", 0, "--epochs", 20)[0]), rtol=0, atol=1e-3
+    )
+
+
+def test_a_frozen_node_is_dropped_and_joins_again_when_it_thaws(tmp_path, expected):
+    with elastic(tmp_path, "1:2") as job:
+        first = job.start_first("a")
+        second = job.start("b")
+        job.await_training(2)
+        send_to_node(second, signal.SIGSTOP)
+        first.wait_for("node 1 has been silent for 3 s")
+        job.await_training(1)
+        send_to_node(second, signal.SIGCONT)
+        job.await_training(2)
+        assert job.finish(second) == expected
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_frozen_rank_under_a_live_launcher_costs_a_restart(tmp_path, expected, rank):
+    with elastic(tmp_path, "2:3", "--max-restarts", 1, program=[*EXACT, "--timeout", 4]) as job:
+        nodes = job.start_first("a"), job.start("b")
+        os.kill(int(nodes[rank].wait_for(r"is process (\d+)")[1]), signal.SIGSTOP)
+        job.first.wait_for("restarting the job")
+        assert job.finish(nodes[1]) == expected
+
+
+def test_a_node_that_cannot_take_part_is_turned_away_and_the_rest_go_on(tmp_path, expected):
+    with elastic(tmp_path, "1:3", program=[*EXACT, "--checkpoint-every", 1000]) as job:
+        job.start_first("a")
+        job.await_training(1)
+        misfit = job.start("b", "--exact", 3)
+        assert misfit.finish().status == 1
+        assert "goes on without it" in misfit.output
+        third = job.start("c")
+        await_copy(tmp_path / "c")  # Of what the lone node had saved.
+        assert job.starts[-1] < 1000
+        assert job.finish(third) == expected
+
+
+def test_the_endpoint_tells_the_others_when_it_is_stopped_while_it_waits(tmp_path):
+    with elastic(tmp_path, "3:4") as job:
+        nodes = job.start_first("a"), job.start("b"), job.start("c")
+        job.await_training(3)
+        kill(nodes[2])
+        job.first.wait_for("so it waits")
+        job.first.process.send_signal(signal.SIGTERM)
+        assert [node.finish(10).status for node in nodes[:2]] == [75, 75]
+
+
+def test_below_the_least_it_waits_and_then_stops_saved(tmp_path, expected):
+    with elastic(tmp_path, "2:3", "--join-timeout", 4) as job:
+        first = job.start_first("a")
+        second = job.start("b")
+        job.await_training(2)
+        second.process.send_signal(signal.SIGTERM)
+        assert first.finish().status == 75
+    assert "needs 2 nodes and has 1, so it waits up to 4 s" in first.output
+    assert undisturbed(tmp_path / "a", *EXACT, "--resume") == expected
+
+
+def test_the_loss_of_the_endpoint_and_its_disk_costs_a_resume(tmp_path, expected):
+    with elastic(tmp_path, "2:3", "--join-timeout", 3) as job:
+        first = job.start_first("a")
+        second = job.start("b")
+        await_copy(tmp_path / "b")
+        kill(first)
+        assert second.finish().status == 1
+        assert "start the job again with --resume" in second.output
+        job.start_first("new", "--resume")
+        second = job.start("b", "--resume")
+        job.await_training(2)
+        assert job.finish(second) == expected
+    assert job.starts[0] >= 10
+    assert "Fetching the later checkpoints that the node of rank 1 has" in job.first.output
+
+    # A user who goes back to an earlier checkpoint is not overruled by the copies.
+    shutil.copytree(tmp_path / "b/out/checkpoints/copies", tmp_path / "new/out/checkpoints/copies")
+    for checkpoint in tmp_path.glob("new/out/checkpoints/*-iteration-1500"):
+        shutil.rmtree(checkpoint)
+    assert "after iteration 1490" in succeed([*job.program, "--resume"], cwd=tmp_path / "new").output
+
+    # The node that kept the copies can go on alone, and passes over a damaged one.
+    newest = max(tmp_path.glob("b/out/checkpoints/copies/*/checkpoint-*"))
+    (newest / "engine.safetensors").write_text("damaged")
+    assert "passing over the damaged copy" in succeed([*job.program, "--resume"], cwd=tmp_path / "b").output
+    assert (tmp_path / "b/out/model.safetensors").read_bytes() == expected[0]
+
+
+def test_an_endpoint_that_comes_back_empty_goes_on_without_being_told(tmp_path, expected):
+    with elastic(tmp_path, "2:3") as job:
+        first = job.start_first("a")
+        second = job.start("b")
+        await_copy(tmp_path / "b")
+        kill(first)
+        job.start_first("replacement")
+        assert job.finish(second) == expected
+    assert job.starts[0] >= 10
+
+
+def test_a_new_run_does_not_take_the_copies_of_an_old_one(tmp_path):
+    with elastic(tmp_path, "2:3") as job:
+        first = job.start_first("a")
+        second = job.start("b")
+        await_copy(tmp_path / "b")
+        first.process.send_signal(signal.SIGTERM)
+        assert (first.finish().status, second.finish().status) == (75, 75)
+        assert "the endpoint's node was told to stop" in second.output
+        shutil.rmtree(tmp_path / "a/out")
+        job.start_first("a", "--checkpoint-every", 1000)
+        second = job.start("b", "--checkpoint-every", 1000)
+        job.await_training(2)
+        third = job.start("c", "--checkpoint-every", 1000)
+        job.await_training(3)
+        job.finish(second, third)
+    assert "Fetching" not in job.first.output
+    assert job.starts[0] == 0
+
+
+def test_a_failing_program_uses_up_the_restarts_and_strangers_are_turned_away():
+    flags = ["--nnodes", "2:3", "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--max-restarts", 1, "--last-call", 0]
+    program = ["sh", "-c", 'echo "attempt $LOCKSTEP_RESTART_COUNT"; exit $((RANK * 7))']
+    with Job([*launch(1, *flags), *program]) as first:
+        first.wait_for("waiting for nodes")
+        stranger = run([*launch(1, *flags, "--rdzv-id", "other"), *program])
+        assert stranger.status == 2
+        assert "another --nnodes or --rdzv-id" in stranger.output
+        second = run([*launch(1, *flags), *program])
+        assert first.finish().status == second.status != 0
+    assert re.findall(r"attempt (\d)", second.output) == ["0", "1"]
