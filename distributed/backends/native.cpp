@@ -40,7 +40,7 @@ class NativeCollectives final : public DirectCollectives {
     const Buffer own = parts.part_of(whole, rank());
     if (fits(whole) && is_plain_sum(whole.type, reduction) && communicator().reduce_scatter_sum(whole, parts))
       return divide_if_mean(own, reduction);
-    if (!can_stage(whole, parts)) return DirectCollectives::reduce_scatter(whole, parts, reduction);
+    if (!suits_all_to_all(whole, parts)) return DirectCollectives::reduce_scatter(whole, parts, reduction);
     const Partition by_sender = Partition::of_lengths(std::vector(size(), own.count));
     const Buffer terms = scratch(by_sender.total(), whole.type);
     communicator().all_to_all(whole, parts, terms, by_sender);
@@ -51,7 +51,7 @@ class NativeCollectives final : public DirectCollectives {
 
   void all_gather(const Buffer& whole, const Partition& parts) override {
     if (fits(whole) && communicator().all_gather(whole, parts)) return;
-    if (!can_stage(whole, parts)) return DirectCollectives::all_gather(whole, parts);
+    if (!suits_all_to_all(whole, parts)) return DirectCollectives::all_gather(whole, parts);
     const Buffer own = parts.part_of(whole, rank());
     const Partition by_receiver = Partition::of_lengths(std::vector(size(), own.count));
     const Buffer copies = scratch(by_receiver.total(), whole.type);
@@ -74,8 +74,9 @@ class NativeCollectives final : public DirectCollectives {
 
   static bool fits(const Buffer& whole) { return whole.count > 0 && whole.bytes() <= kMostNativeBytes; }
 
-  [[nodiscard]] bool can_stage(const Buffer& whole, const Partition& parts) const {
-    return whole.count > 0 && parts.longest() * size() * whole.element_size() <= kMostStagedBytes;
+  /// Between two ranks it would be one message each way too, and add copies and a hand-over to Gloo's thread.
+  [[nodiscard]] bool suits_all_to_all(const Buffer& whole, const Partition& parts) const {
+    return size() > 2 && whole.count > 0 && parts.longest() * size() * whole.element_size() <= kMostStagedBytes;
   }
 
   template <class Body>

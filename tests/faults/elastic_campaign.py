@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from elastic import ElasticJob, kill, send_to_node, undisturbed
+from elastic import NODE_TIMEOUT, ElasticJob, kill, send_to_node, undisturbed
 from jobs import wait_until
 from namespaces import ADDRESSES, inside, linked_hosts
 
@@ -56,17 +56,19 @@ def disturb(job, hosts, events, chance):
                 frozen[host] = node
             else:
                 node.process.send_signal(signal.SIGTERM)
-        is_timed = is_settled and host not in running
+        print(f"{number:>4} host {host} {event}", flush=True)
+        was_settled, is_settled = is_settled, number == events - 1 or chance.random() < 0.7
+        if not is_settled:
+            continue  # The next event strikes while the job is still dealing with this one.
+        if not was_settled:
+            time.sleep(NODE_TIMEOUT + 1)  # Until the job has noticed them all.
+        is_timed = was_settled and host not in running
         if is_timed:
             wait_until(lambda seen=seen: re.search(LOSS_KNOWN, job.first.output[seen:]), lambda: job.first.output)
         known = time.monotonic()
-        # Otherwise the next event strikes while the job is still dealing with this one.
-        is_settled = number == events - 1 or chance.random() < 0.7
-        if is_settled:
-            job.await_training(1 + len(running))
-        cost = f", and training goes on after {time.monotonic() - known:.1f} s" if is_settled else ""
-        costs += [time.monotonic() - known] if is_timed and is_settled else []
-        print(f"{number:>4} host {host} {event}{cost}", flush=True)
+        job.await_training(1 + len(running))
+        if is_timed:
+            costs.append(time.monotonic() - known)
     return running.values(), costs
 
 

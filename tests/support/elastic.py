@@ -8,6 +8,7 @@ import signal
 from jobs import Job, launch, succeed, wait_until
 
 PROGRAM = ["resumable", "--out", "out", "--epochs", 150, "--checkpoint-every", 10]
+NODE_TIMEOUT = 3
 STARTED = r"rank 0 is process \d+ from iteration (\d+)"
 
 
@@ -35,7 +36,7 @@ class ElasticJob(contextlib.ExitStack):
         super().__init__()
         self.folder = folder
         self.endpoint = endpoint
-        self.launcher_flags = ["--last-call", 1, "--node-timeout", 3, *launcher_flags]
+        self.launcher_flags = ["--last-call", 1, "--node-timeout", NODE_TIMEOUT, *launcher_flags]
         self.program = [*PROGRAM, "--pause", 0.1, "--hurry", folder / "hurry", *program_flags]
 
     def start(self, name, *flags, ranks=1, host=()):
