@@ -1,6 +1,7 @@
 """What exact mode costs, and the losses of one run on three rank counts, with it and without."""
 
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -25,6 +26,11 @@ def losses_of(ranks: int, *flags: str) -> dict[int, float]:
         return {record["step"]: record["value"] for record in records if record.get("name") == "training/loss"}
 
 
+def smoothed(losses: dict[int, float]) -> dict[int, float]:
+    """The mean of each 20 iterations, without the first, steep ones."""
+    return {end: statistics.mean(losses[end - back] for back in range(20)) for end in range(40, len(losses) + 1, 20)}
+
+
 def draw_losses() -> None:
     usual, exact = (
         {f"{ranks} rank{'s' * (ranks > 1)}": losses_of(ranks, *flags) for ranks in (1, 3, 8)}
@@ -32,7 +38,9 @@ def draw_losses() -> None:
     )
     if any(losses != exact["1 rank"] for losses in exact.values()):
         sys.exit(f"The losses differ in exact mode: {exact}")
-    (BUILD / "exact.svg").write_text(chart.draw_curves({"Loss, by default": usual, "Loss, with --exact 2": exact}))
+    panels = {"Loss, by default": usual, "Loss, with --exact 2": exact}
+    curves = {title: {name: smoothed(losses) for name, losses in runs.items()} for title, runs in panels.items()}
+    (BUILD / "exact.svg").write_text(chart.draw_curves(curves))
 
 
 def beside_default(rounds: int) -> Findings:

@@ -41,7 +41,7 @@ void register_kernels(Products products) {
     replace_cross_entropy();
     replace_gelu(*library);
     replace_max_pool(*library);
-    if (products == Products::Avx2) replace_convolution(*library);
+    products == Products::Avx2 ? replace_convolution(*library) : guard_convolution(*library);
     if (products != Products::LibTorch) replace_attention(*library);
   } catch (const c10::Error&) {
     log::warning("this LibTorch has changed an operator, so some steps are slower than they could be: ", message_of());

@@ -21,6 +21,10 @@ void replace_embedding_backward(torch::Library& library);
 
 void replace_attention(torch::Library& library);
 void replace_convolution(torch::Library& library);
+
+/// In place of that, it only steers LibTorch's convolution round a fault.
+void guard_convolution(torch::Library& library);
+
 void replace_gelu(torch::Library& library);
 void replace_max_pool(torch::Library& library);
 

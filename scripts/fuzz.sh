@@ -29,4 +29,6 @@ fuzz readers tests/fixtures 64 core/{arrivals,checkpoint_format,deferred_dispatc
 
 # LibTorch's zip reader reserves what a record claims, and touches only what is there. So resident memory is the limit.
 ASAN_OPTIONS=allocator_may_return_null=1:max_allocation_size_mb=256 \
-  fuzz exported_model tests/fixtures/exported 1000000000 core/{autocast,large_tensor,tensor_tree}.cpp models/exported/*.cpp
+  fuzz exported_model tests/fixtures/exported 1000000000 \
+  core/{arrivals,autocast,deferred_dispatch,deferred_tensor,large_tensor,recompute}.cpp \
+  core/{saved_tensor_hooks,stream,surroundings,tensor_tree}.cpp models/exported/*.cpp

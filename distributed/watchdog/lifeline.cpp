@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cmath>
 #include <csignal>
+#include <cstdlib>
 #include <ctime>
 #include <mutex>
 #include <thread>
@@ -48,10 +49,16 @@ class Waker {
     std::thread([this] {
       while (true) {
         std::this_thread::sleep_for(kLookPeriod);
-        const std::scoped_lock lock(mutex_);
-        put_off();
+        look();
       }
     }).detach();
+  }
+
+  /// A forked child has neither the timer nor the thread, which may have held the lock.
+  void look() {
+    if (getpid() != owner_) return;
+    const std::scoped_lock lock(mutex_);
+    if (has_timer_) put_off();
   }
 
   /// 0 is never.
@@ -73,6 +80,7 @@ class Waker {
   }
 
   std::mutex mutex_;
+  pid_t owner_ = getpid();
   timer_t timer_{};
   bool has_timer_ = false;
   bool is_armed_ = false;
@@ -106,6 +114,8 @@ void wake_if_frozen(std::optional<Seconds> patience) {
   if (!patience && !has_begun) return;
   has_begun = true;
   static auto* const waker = new Waker;
+  // A rank that has been woken may end before that thread's next look.
+  [[maybe_unused]] static const int looks_at_exit = std::atexit([] { waker->look(); });
   constexpr double kLeastSeconds = 2;  // A busy machine can keep a thread waiting for a moment.
   waker->set_patience(patience ? static_cast<time_t>(std::ceil(std::max(patience->count(), kLeastSeconds))) : 0);
 }

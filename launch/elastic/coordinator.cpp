@@ -60,7 +60,7 @@ class Coordinator final : public OtherNodes {
     attend();
     outcome_.has_asked_for_resize = outcome_.has_asked_for_resize || wants_resize();
     if (outcome_.news.empty()) return std::nullopt;
-    const Failure failure = outcome_.news.front();
+    Failure failure = std::move(outcome_.news.front());
     outcome_.news.pop_front();
     return failure;
   }

@@ -22,6 +22,7 @@ from transformers import (
 
 import lockstep_export
 import real_models
+from exact import outcome
 from jobs import assert_one_error, launch, run, succeed
 
 pytestmark = pytest.mark.timeout(1200)
@@ -127,3 +128,9 @@ def test_tables_are_read_as_spreadsheets_save_them(table, tmp_path):
     (tmp_path / "texts.csv").write_bytes(table.encode())
     read_rows = runpy.run_path(ROOT / "examples/prepare_text.py")["read_rows"]
     assert read_rows(tmp_path / "texts.csv") == [("a, cat", "1"), ("rain", "2")]
+
+
+def test_in_exact_mode_sharding_and_recomputation_leave_the_bits_of_one_rank(data, tmp_path):
+    command = ["finetune_text", "--data", data, "--epochs", 2, "--batch-size", 11, "--exact", 3]
+    sharded = outcome([*command, "--recompute"], tmp_path / "three", (3, "gloo", False, "parameters"))
+    assert sharded == outcome(command, tmp_path / "one")

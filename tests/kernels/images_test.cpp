@@ -1,6 +1,5 @@
 #include <cmath>
 
-#include <ATen/Context.h>
 #include <ATen/ops/conv2d.h>
 #include <ATen/ops/max_pool2d.h>
 #include <ATen/ops/max_pool2d_with_indices.h>
@@ -16,8 +15,6 @@ at::Tensor channels_last(at::IntArrayRef shape, uint64_t seed) {
 }
 
 TEST(OperatorsConvolution, MatchesLibTorchForAnyShapeAndSetting) {
-  // Some of these shapes make the oneDNN of LibTorch 2.14 write out of bounds, with or without Lockstep.
-  at::globalContext().setUserEnabledMkldnn(false);
   std::mt19937 random(2);
   int64_t calls = 0;
   for (int round = 0; round < 150; ++round) {
@@ -40,8 +37,15 @@ TEST(OperatorsConvolution, MatchesLibTorchForAnyShapeAndSetting) {
     };
     calls += expect_as_in_float64(convolve, inputs, 5e-4);
   }
-  at::globalContext().setUserEnabledMkldnn(true);
   EXPECT_EQ(calls > 80, uses_avx2_products()) << calls;
+}
+
+TEST(OperatorsConvolution, IsRightForAStridedPointwiseKernelOverFewChannels) {
+  for (const int64_t channels : {1, 4, 7, 12}) {
+    SCOPED_TRACE(channels);
+    expect_as_in_float64([](const Tensors& in) { return at::conv2d(in[0], in[1], {}, 2); },
+                         {channels_last({5, channels, 32, 32}, 1), channels_last({8, channels, 1, 1}, 2)}, 5e-4);
+  }
 }
 
 TEST(OperatorsConvolution, MatchesLibTorchWithWinogradsTiles) {

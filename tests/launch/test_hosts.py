@@ -86,8 +86,13 @@ def test_two_hosts_train_as_one_process_does(hosts, tmp_path, launcher, backend)
 @pytest.mark.parametrize("launcher", ["launch", "mpirun"])
 def test_cutting_the_link_ends_both_sides(hosts, tmp_path, launcher):
     # The far side's output has no way to mpirun, so each rank keeps its own.
-    script = 'exec 2>"$0/rank-${RANK:-$OMPI_COMM_WORLD_RANK}"; scenario --case loop --timeout 5'
-    program = ["sh", "-c", script + '; status=$?; echo "status $status" >&2; exit $status', tmp_path]
+    # mpirun would kill a rank that is still inside MPI when its neighbour exits, so each waits for the other's status.
+    script = """
+        rank=${RANK:-$OMPI_COMM_WORLD_RANK}; exec 2>"$0/rank-$rank"
+        scenario --case loop --timeout 5; status=$?; echo "status $status" >&2
+        until grep -qs '^status' "$0/rank-$((rank ^ 1))"; do sleep 0.1; done; exit $status
+    """
+    program = ["sh", "-c", script, tmp_path]
     with ExitStack() as stack:
         jobs = [stack.enter_context(Job(command)) for command in hosts.commands(launcher, *program)]
         jobs[0].wait_for("looping")
