@@ -14,12 +14,13 @@ fuzz() {
   shift 3
   mkdir -p "$work/$name-corpus"
   echo "==> Building the fuzz target $name" >&2
-  printf '#include "%s"\n' "$@" core/{error,file,json,tensor_text,text}.cpp >"$work/$name.cpp"
+  printf '#include "%s"\n' "$@" core/{console,environment,error,file,json,tensor_text,text}.cpp >"$work/$name.cpp"
   "$LOCKSTEP_LINTERS/clang" --driver-mode=g++ --no-default-config -std=c++20 -O1 -gline-tables-only \
     -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS \
     --gcc-install-dir="${toolchain[0]}" --sysroot="${sysroot[0]}" -fuse-ld=mold \
     -iquote . -Ibuild/default/include -isystem "$CONDA_PREFIX/include" -o "$work/$name" \
-    "tests/fuzz/$name.cpp" "$work/$name.cpp" -L"$CONDA_PREFIX/lib" -Wl,-rpath,"$CONDA_PREFIX/lib" -ltorch_cpu -lc10 -lz
+    "tests/fuzz/$name.cpp" "$work/$name.cpp" core/log.cpp -DSPDLOG_FMT_EXTERNAL \
+    -L"$CONDA_PREFIX/lib" -Wl,-rpath,"$CONDA_PREFIX/lib" -ltorch_cpu -lc10 -lz -lfmt
   "$work/$name" -max_total_time="$seconds" -malloc_limit_mb="$limit" -verbosity=0 -print_final_stats=1 \
     -artifact_prefix="$work/" "$work/$name-corpus" "$seeds"
 }
@@ -28,7 +29,8 @@ fuzz() {
 fuzz readers tests/fixtures 64 core/{arrivals,checkpoint_format,deferred_dispatch,deferred_tensor,large_tensor,safetensors,stream}.cpp
 
 # LibTorch's zip reader reserves what a record claims, and touches only what is there. So resident memory is the limit.
-ASAN_OPTIONS=allocator_may_return_null=1:max_allocation_size_mb=256 \
+# It also leaks its index when it refuses a file.
+ASAN_OPTIONS=allocator_may_return_null=1:max_allocation_size_mb=256:detect_leaks=0 \
   fuzz exported_model tests/fixtures/exported 1000000000 \
   core/{arrivals,autocast,deferred_dispatch,deferred_tensor,large_tensor,recompute}.cpp \
   core/{saved_tensor_hooks,stream,surroundings,tensor_tree}.cpp models/exported/*.cpp
