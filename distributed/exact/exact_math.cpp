@@ -46,10 +46,11 @@ class ExactMath final : public ShardMath {
   [[nodiscard]] DeviceScalar sum_of_squares() const override {
     ExactSum sum;
     std::vector<at::Tensor> on_device;
+    const int64_t alignment = bucket_layout(world_.device()).alignment;
     for (size_t slot = 0; slot < memory_.slots.size(); ++slot) {
       const at::Tensor& shard = memory_.slots[slot].own_gradient;
       if (shard.numel() == 0 || !gradients_.has_gradient(slot) || memory_.owners.are_repeats()) continue;
-      const int64_t run = bucket_layout(world_.device()).alignment / shard.element_size();
+      const int64_t run = alignment / shard.element_size();
       if (!shard.is_cpu()) {
         on_device.push_back(runs_of_squares_on_device(shard, run));
         continue;
