@@ -62,7 +62,8 @@ void ExactExchange::reduce(size_t bucket, Reach /*reach*/, bool in_background) {
   const Bucket& source = memory().buckets[bucket];
   at::Tensor gradients = gradients_.hand_over(bucket);
   if (!gradients.defined()) gradients = source.own_gradients.new_zeros({source.shards.total()});
-  if (memory().shards_gradients) await_all_but(1);  // Or backward could outrun the network, and fill the memory.
+  if (memory().shards_gradients)
+    in_flight_.await_all_but(1);  // Or backward could outrun the network, and fill the memory.
 
   // A lone rank rounds to the compressed type too.
   const at::ScalarType sent_type = source.type == at::kFloat ? scalar_type(compression_) : source.type;
@@ -77,14 +78,14 @@ void ExactExchange::reduce(size_t bucket, Reach /*reach*/, bool in_background) {
   };
   const Plan plan{call.on(sent_type, std::array{gradients.numel()}), work, gradients.device()};
   if (in_background) {
-    in_flight_.push_back({gradients, Dispatch::launch(world(), plan)});
+    in_flight_.add(gradients, Dispatch::launch(world(), plan));
   } else {
     Dispatch::run(world(), plan);
   }
 }
 
 void ExactExchange::end_piece(const StepTotals& totals) {
-  await_all_but(0);
+  in_flight_.await_all_but(0);
   ++round_;
   weight_.add(totals.weight.value());
   weighted_loss_.add(totals.weighted_loss.value());
@@ -121,25 +122,12 @@ void ExactExchange::hand_sums_to_owners() {
 void ExactExchange::abandon() noexcept {
   ShardExchange::abandon();
   is_in_step_ = false;
-  while (!in_flight_.empty()) {
-    try {
-      await_all_but(0);
-    } catch (...) {  // NOLINT(bugprone-empty-catch): it has failed the job, so the next collective throws it too
-    }
-  }
+  in_flight_.abandon();
 }
 
 void ExactExchange::all_gather_gradients(const char* reader) {
   if (memory().shards_gradients) gradients_.spread_own_shards();
   ShardExchange::all_gather_gradients(reader);
-}
-
-void ExactExchange::await_all_but(size_t latest) {
-  while (in_flight_.size() > latest) {
-    Shipment oldest = std::move(in_flight_.front());
-    in_flight_.pop_front();
-    oldest.added.get().hold_current_stream();
-  }
 }
 
 }  // namespace lockstep::detail

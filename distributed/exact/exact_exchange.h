@@ -1,10 +1,10 @@
 #pragma once
 
-#include <deque>
 #include <future>
 #include <vector>
 
 #include <lockstep/core/exact_sum.h>
+#include <lockstep/distributed/route/gradients_in_flight.h>
 #include <lockstep/distributed/route/shard_exchange.h>
 
 namespace lockstep::detail {
@@ -34,18 +34,12 @@ class ExactExchange final : public ShardExchange {
     at::Tensor own;  ///< At least float32.
   };
 
-  struct Shipment {
-    at::Tensor gradients;
-    std::future<StreamEvent> added;
-  };
-
-  void await_all_but(size_t latest);
   void hand_sums_to_owners();
 
   GradientStore& gradients_;
   Precision compression_;
   std::vector<Sum> sums_;
-  std::deque<Shipment> in_flight_;
+  GradientsInFlight<std::future<StreamEvent>> in_flight_;
 
   // Of the present step.
   bool is_in_step_ = false;

@@ -54,9 +54,9 @@ ShardExchange::MicroBatchPlan ShardedGradientExchange::begin_micro_batch(const W
 void ShardedGradientExchange::reduce(size_t bucket, Reach /*reach*/, bool in_background) {
   const at::Tensor gradients = gradients_.hand_over(bucket);
   if (!gradients.defined()) return;
-  await_all_but(1);  // Or backward could outrun the network, and fill the memory.
+  in_flight_.await_all_but(1);  // Or backward could outrun the network, and fill the memory.
   const ShardRequest request{Operation::Contribute, server_number_, static_cast<int64_t>(bucket), step_};
-  in_flight_.push_back({gradients, Dispatch::request(world(), request, gradients, in_background)});
+  in_flight_.add(gradients, Dispatch::request(world(), request, gradients, in_background));
 }
 
 /// The ranks are at one step exactly if the mean of the squares is the square of the mean.
@@ -68,7 +68,7 @@ StepTotals ShardedGradientExchange::finish_reductions(const StepTotals& own, Rea
   const double sum = counts[counts.size() - 2];
   const bool is_one_step = counts.back() * world().size() == sum * sum;
   counts.resize(counts.size() - 2);
-  await_all_but(0);
+  in_flight_.await_all_but(0);
   meet_communication_stream(world().device());
   if (!is_one_step) {
     step_ = world().all_reduce(step_, ReduceOp::Max);
@@ -86,25 +86,12 @@ StepTotals ShardedGradientExchange::finish_reductions(const StepTotals& own, Rea
 void ShardedGradientExchange::abandon() noexcept {
   ShardExchange::abandon();
   if (std::exchange(is_in_step_, false)) ++step_;
-  while (!in_flight_.empty()) {
-    try {
-      await_all_but(0);
-    } catch (...) {  // NOLINT(bugprone-empty-catch): it has failed the job, so the next collective throws it too
-    }
-  }
+  in_flight_.abandon();
 }
 
 void ShardedGradientExchange::all_gather_gradients(const char* reader) {
   gradients_.spread_own_shards();
   ShardExchange::all_gather_gradients(reader);
-}
-
-void ShardedGradientExchange::await_all_but(size_t latest) {
-  while (in_flight_.size() > latest) {
-    const Contribution oldest = std::move(in_flight_.front());
-    in_flight_.pop_front();
-    oldest.added.get().hold_current_stream();
-  }
 }
 
 }  // namespace lockstep::detail

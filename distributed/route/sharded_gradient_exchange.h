@@ -1,10 +1,10 @@
 #pragma once
 
-#include <deque>
 #include <memory>
 #include <vector>
 
 #include <lockstep/core/arrivals.h>
+#include <lockstep/distributed/route/gradients_in_flight.h>
 #include <lockstep/distributed/route/shard_exchange.h>
 
 namespace lockstep::detail {
@@ -29,17 +29,10 @@ class ShardedGradientExchange final : public ShardExchange {
  private:
   class Server;
 
-  struct Contribution {
-    at::Tensor gradients;
-    Arrival added;
-  };
-
-  void await_all_but(size_t latest);
-
   GradientStore& gradients_;
   std::shared_ptr<Server> server_;
   int64_t server_number_;
-  std::deque<Contribution> in_flight_;
+  GradientsInFlight<Arrival> in_flight_;
 
   /// Counts steps, dropped ones too. A rank may serve a step that it has not yet begun, so each request names its own.
   int64_t step_ = 1;
