@@ -39,7 +39,7 @@ class StandIn:
                 self.end_headers()
                 self.wfile.write(reply)
 
-            do_GET = do_POST = do_PUT = handle_any
+            do_GET = do_PATCH = do_POST = do_PUT = handle_any
 
             def log_message(self, *_):
                 pass

@@ -33,6 +33,8 @@ QUIET = {
     "WANDB_ERROR_REPORTING": "false",
     "POLYAXON_DISABLE_ERRORS_REPORTING": "true",
     "POLYAXON_INTERVALS_COMPATIBILITY_CHECK": "-1",
+    # The vendor's client does not repeat a request that found the server's database locked.
+    "POLYAXON_DB_OPTIONS": '{"transaction_mode": "IMMEDIATE"}',
 }
 PROJECT = "a (b)+c&d é"
 
@@ -137,6 +139,7 @@ class Lab:
             ended = run([*command, "--project", PROJECT], variables)
             assert ended.status == status, ended.output
             assert SECRET not in ended.output
+            assert "cannot start logging" not in ended.output, ended.output
             return ended
 
         # Killed with points beyond its checkpoint, restarted by the launcher, stopped, and resumed by hand.

@@ -117,6 +117,36 @@ def test_a_new_run_sends_what_earlier_ones_kept_to_their_own_runs(tmp_path):
     assert sum(path.is_dir() for path in (tmp_path / ".logger").iterdir()) == 1
 
 
+class Polyaxon(stand_ins.StandIn):
+    """Fails each request `failures` times, as the real one does while its database is locked."""
+
+    def __init__(self, failures):
+        super().__init__()
+        self.failures, self.failed, self.created, self.statuses = failures, 0, 0, []
+
+    def respond(self, path, _headers, body):
+        if self.failed < self.failures:
+            self.failed += 1
+            return 405, b""
+        self.failed = 0
+        self.created += path.endswith("/runs")
+        if path.endswith("/statuses"):
+            self.statuses.append(json.loads(body)["condition"]["type"])
+        return 200, {"uuid": "1"}
+
+
+@needs_curl
+def test_a_locked_polyaxon_is_asked_again_but_not_for_ever(tmp_path):
+    with Polyaxon(failures=2) as server:
+        job = succeed(logged_run(tmp_path / "passing", "polyaxon"), {"POLYAXON_HOST": server.address})
+    assert "warning" not in job.output
+    assert (server.created, server.statuses) == (1, ["running", "succeeded"])
+    with Polyaxon(failures=1000) as server:
+        job = succeed(logged_run(tmp_path / "lasting", "polyaxon"), {"POLYAXON_HOST": server.address})
+    assert "HTTP 405" in job.output
+    assert (server.failed, kept_by(job)) == (5, outputs(40))
+
+
 @needs_curl
 def test_visdom_gets_no_series_twice_when_it_refuses_another(tmp_path):
     class Visdom(stand_ins.StandIn):

@@ -13,6 +13,8 @@ namespace {
 
 constexpr size_t kLongestExcerpt = 200;
 constexpr Seconds kLongestRetryAfter{600};
+constexpr int kMostStumbles = 4;
+constexpr Seconds kPauseAfterStumble{0.05};
 
 }  // namespace
 
@@ -91,10 +93,14 @@ HttpReply Service::send(const std::string& method, const std::string& path, cons
   if (!authorization_.empty()) request.headers.push_back(authorization_);
   if (method != "GET") request.headers.push_back("Content-Type: " + content_type);
   latest_request_ = concat(method, ' ', printable(address() + path));
-  for (;;) {
+  for (int stumbles = 0;;) {
     keep_to_rate();
     HttpReply reply = connection_->exchange(request, [&] { return run_->is_out_of_time(); });
     if (reply.is_hopeless) refuse(reply);
+    if (options_.stumbles.contains(reply.status) && ++stumbles <= kMostStumbles) {
+      std::this_thread::sleep_for(stumbles * kPauseAfterStumble);
+      continue;
+    }
     if (reply.status != 0 && !options_.retries(reply.status)) return reply;
     run_->pause_before_retry(describe(reply), std::min(reply.retry_after, kLongestRetryAfter));
   }

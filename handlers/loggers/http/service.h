@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,9 @@ struct ServiceOptions {
 
   /// The statuses after which the vendor's own client tries again.
   std::function<bool(int status)> retries;
+
+  /// The statuses of a fault that may pass at once, or never. Such a request is repeated only a few times.
+  std::set<int> stumbles;
 
   TlsOptions tls;
 

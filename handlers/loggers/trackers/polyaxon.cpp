@@ -54,6 +54,8 @@ ServiceOptions polyaxon_server_in(const Variables& variables) {
           .address_variable = "POLYAXON_HOST",
           .credential_variables = "POLYAXON_AUTH_TOKEN",
           .retries = [](int status) { return status == 408 || status == 429 || (status >= 502 && status <= 504); },
+          // A request that finds the server's SQLite locked is rolled back. Its error page gives 405 to all but GET.
+          .stumbles = {405, 500},
           .tls = {.verify = variables.flag("POLYAXON_VERIFY_SSL", true),
                   .authorities = variables.get("POLYAXON_SSL_CA_CERT")}};
 }
