@@ -16,7 +16,7 @@ constexpr int kFingerprintLength = 8;
 std::string fingerprint_of(const TensorMap& tensors) {
   FileSum sum;
   for (const auto& [name, tensor] : tensors) {
-    const at::Tensor plain = with_memory(tensor.detach().cpu().resolve_conj().contiguous());
+    const at::Tensor plain = with_memory(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous());
     sum.extend({static_cast<const char*>(plain.const_data_ptr()), plain.nbytes()});
   }
   return concat(std::hex, std::setfill('0'), std::setw(kFingerprintLength), sum.crc32);

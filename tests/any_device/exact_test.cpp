@@ -3,6 +3,7 @@
 #include <torch/optim/sgd.h>
 
 #include <lockstep/core/generators.h>
+#include <lockstep/distributed/parallel/fingerprint.h>
 #include <lockstep/distributed/sync_batch_norm.h>
 
 #include "support/sharded.h"
@@ -259,6 +260,11 @@ TEST(RanksReplicas, ADriftOfOneBitIsNamed) {
   EXPECT_EQ(model.fingerprint() == fingerprint, world().size() > 1);
   if (world().size() == 1) return;
   EXPECT_TRUE(throws(step, {detail::concat("on rank ", last_rank(), " have drifted"), "'second'"}));
+}
+
+TEST(Fingerprint, SeesTheSignOfALazilyNegatedView) {
+  const at::Tensor values = seeded({5}, 1);
+  EXPECT_EQ(detail::fingerprint_of({{"x", values._neg_view()}}), detail::fingerprint_of({{"x", -values}}));
 }
 
 TEST(RanksPieces, OutsideExactModeTheShareIsOnePiece) {
