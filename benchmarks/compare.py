@@ -29,6 +29,7 @@ PARTS: dict[str, Callable[[int], Findings]] = {
     "eager": exported_models.beside_eager,
     "all-reduce": collectives.all_reduce,
     "exact": exact_mode.beside_default,
+    "busy": steps.beside_a_busy_process,
     "hosts": steps.on_two_hosts,
     "nodes": nodes.count_traffic,
     "start": costs.start,

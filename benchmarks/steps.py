@@ -2,6 +2,8 @@
 
 import os
 import statistics
+import subprocess
+import sys
 
 from contest import ALLOCATOR, LAUNCH, OURS, PEER, Contender, Score, hold_contest
 from findings import Findings, Target, ratios, spread
@@ -15,11 +17,12 @@ TURNS_PER_ROUND = 3
 
 LINK_RATE = "1gbit"
 PLAIN_OPERATORS = {"LOCKSTEP_OPERATORS": "libtorch"}
+UNBOUND = [[*LAUNCH, "--bind", "none"]]
 
 
-def over_fastest_peer(scores: dict[str, Score]) -> list[float]:
+def over_fastest_peer(scores: dict[str, Score], ours: str = "Lockstep") -> list[float]:
     peers = [score.of() for name, score in scores.items() if name.startswith("Python")]
-    return ratios(min(peers, key=statistics.median), scores["Lockstep"].of())
+    return ratios(min(peers, key=statistics.median), scores[ours].of())
 
 
 def findings_of(title: str, scores: dict[str, Score], targets: list[Target]) -> Findings:
@@ -35,16 +38,15 @@ def findings_of(title: str, scores: dict[str, Score], targets: list[Target]) -> 
 
 def on_one_machine(workload: str, rounds: int) -> Findings:
     steps, least_speed, most_over_floor = WORKLOADS[workload]
-    unbound = [[*LAUNCH, "--bind", "none"]]
     contenders = [
         Contender("Lockstep", OURS),
         Contender("The floor", [*OURS, "--floor"]),
         Contender("Lockstep, LibTorch's operators", OURS, PLAIN_OPERATORS),
         # Binding helps or hurts Gloo's threads depending on the machine, so the tuned peer runs both ways.
         Contender("Python, tuned", [*PEER, "--tuned"], ALLOCATOR),
-        Contender("Python, tuned, unbound", [*PEER, "--tuned"], ALLOCATOR, unbound),
+        Contender("Python, tuned, unbound", [*PEER, "--tuned"], ALLOCATOR, UNBOUND),
         Contender("Python, compiled", [*PEER, "--tuned", "--compiled"], ALLOCATOR),
-        Contender("Python, default", PEER, launchers=unbound),
+        Contender("Python, default", PEER, launchers=UNBOUND),
     ]
     scores = hold_contest(contenders, rounds * TURNS_PER_ROUND, "--model", workload, "--steps", steps)
     over_floor = ratios(scores["Lockstep"].of(), scores["The floor"].of())
@@ -53,6 +55,26 @@ def on_one_machine(workload: str, rounds: int) -> Findings:
         Target(f"`{workload}`: time over the floor's", over_floor, most=most_over_floor),
     ]
     return findings_of(f"`{workload}`", scores, targets)
+
+
+def beside_a_busy_process(rounds: int) -> Findings:
+    contenders = [
+        Contender("Lockstep", OURS),
+        Contender("Lockstep, over Gloo", [*OURS, "--no-shared-memory"]),
+        Contender("Python, tuned", [*PEER, "--tuned"], ALLOCATOR),
+        Contender("Python, tuned, unbound", [*PEER, "--tuned"], ALLOCATOR, UNBOUND),
+    ]
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            scores = hold_contest(contenders, rounds * TURNS_PER_ROUND, "--model", "mlp", "--steps", 50)
+        finally:
+            busy.kill()
+    title = "`mlp` beside a busy process"
+    targets = [
+        Target(f"{title}: speed over the fastest peer's", over_fastest_peer(scores), least=2),
+        Target(f"{title}, over Gloo", over_fastest_peer(scores, "Lockstep, over Gloo"), least=1.2),
+    ]
+    return findings_of(title, scores, targets)
 
 
 def on_two_hosts(rounds: int) -> Findings:

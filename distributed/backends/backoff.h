@@ -3,6 +3,8 @@
 #include <chrono>
 #include <thread>
 
+#include <lockstep/distributed/backends/yield.h>
+
 namespace lockstep::detail {
 
 /// How one wait passes its time before it sleeps. Ranks in step arrive within a fraction of a millisecond, and waking
@@ -12,7 +14,7 @@ class Backoff {
   /// Set on the communication thread, whose core belongs to the computation.
   static inline thread_local bool in_background = false;
 
-  explicit Backoff(bool has_own_core) : patient_(has_own_core && !in_background) {}
+  explicit Backoff(bool has_own_core) : has_own_core_(has_own_core), patient_(has_own_core && !in_background) {}
 
   /// Passes a moment. Returns false, at once, when it is time to sleep instead.
   bool spin() {
@@ -23,6 +25,7 @@ class Backoff {
       return true;
     }
     if (waited() > (patient_ ? kPatientWait : kBriefWait)) return false;
+    if (has_own_core_) return yield_own_core() || (patient_ && waited() < kWaitOnCrowdedCore);
     std::this_thread::yield();
     return true;
   }
@@ -37,8 +40,10 @@ class Backoff {
  private:
   static constexpr int64_t kBusyRounds = 200;
   static constexpr std::chrono::microseconds kPatientWait{2000};
+  static constexpr std::chrono::microseconds kWaitOnCrowdedCore{400};
   static constexpr std::chrono::microseconds kBriefWait{50};
 
+  bool has_own_core_;
   bool patient_;
   int64_t rounds_ = 0;
   std::chrono::steady_clock::time_point start_;

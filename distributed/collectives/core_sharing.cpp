@@ -1,9 +1,10 @@
 #include <lockstep/distributed/collectives/core_sharing.h>
 
 #include <chrono>
-#include <thread>
 
 #include <ATen/record_function.h>
+
+#include <lockstep/distributed/backends/yield.h>
 
 namespace lockstep::detail {
 namespace {
@@ -14,7 +15,7 @@ std::unique_ptr<at::ObserverContext> offer_core(const at::RecordFunction& /*call
   constexpr std::chrono::microseconds kLeastInterval{100};
   thread_local std::chrono::steady_clock::time_point latest;
   if (shares_its_core && std::chrono::steady_clock::now() - latest > kLeastInterval) {
-    std::this_thread::yield();
+    yield_own_core();
     latest = std::chrono::steady_clock::now();
   }
   return nullptr;
