@@ -4,7 +4,8 @@ lockstep_layer(models
   exported/graph.cpp exported/graph_reader.cpp exported/higher_order.cpp exported/input_check.cpp
   exported/interpreter.cpp exported/loss_weight.cpp exported/model_file.cpp exported/modes.cpp exported/operators.cpp
   exported/portability.cpp exported/program.cpp exported/recomputation.cpp
-  exported/schema.cpp exported/stored_tensors.cpp exported/structure.cpp)
+  exported/schema.cpp exported/stored_tensors.cpp exported/structure.cpp
+  rewrites/activations.cpp rewrites/calls.cpp rewrites/dataflow.cpp rewrites/positions.cpp)
 target_link_libraries(lockstep_models
   PUBLIC lockstep::core
-  PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> ZLIB::ZLIB)
+  PRIVATE lockstep::kernels $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> ZLIB::ZLIB)

@@ -27,12 +27,31 @@ enum class BatchNormMode : uint8_t {
   Frozen,
 };
 
+/// Changes to the graph that make it faster. They alter only rounding, and draw the same random numbers.
+struct GraphRewrites {
+  /// GELU or SiLU that is written out in arithmetic becomes one operator.
+  bool activations = true;
+
+  /// Where only one position of a sequence is read, as in BERT and ViT, the layers before that compute only that one.
+  bool unused_positions = true;
+
+  /// On the CPU, attention skips a mask that hides nothing, and takes a causal one as `is_causal`.
+  bool attention_masks = true;
+
+  /// The model's own loss is computed as `lockstep::cross_entropy` is, so do not edit the logits before backward.
+  bool cross_entropy = true;
+
+  static GraphRewrites none() { return {false, false, false, false}; }
+};
+
 struct ExportedModelOptions {
   BatchNormMode batch_norm = BatchNormMode::PerRank;
 
   /// Runs each block as `lockstep::recompute` does. The blocks are the elements of the outermost ModuleLists and
   /// Sequentials, such as "encoder.layer.0".
   bool recompute = false;
+
+  GraphRewrites rewrites;
 };
 
 /// An input or output of an exported model.

@@ -12,7 +12,7 @@ from tidy import ROOT, project_files
 BELOW = {
     "core": [],
     "kernels": ["core"],
-    "models": ["core"],
+    "models": ["core", "kernels"],
     "data": ["core"],
     "distributed": ["core", "kernels"],
     "engine": ["core", "kernels", "models", "data", "distributed"],

@@ -33,4 +33,4 @@ fuzz readers tests/fixtures 64 core/{arrivals,checkpoint_format,deferred_dispatc
 ASAN_OPTIONS=allocator_may_return_null=1:max_allocation_size_mb=256:detect_leaks=0 \
   fuzz exported_model tests/fixtures/exported 1000000000 \
   core/{arrivals,autocast,deferred_dispatch,deferred_tensor,large_tensor,recompute}.cpp \
-  core/{saved_tensor_hooks,stream,surroundings,tensor_tree}.cpp models/exported/*.cpp
+  core/{saved_tensor_hooks,stream,surroundings,tensor_tree}.cpp kernels/no_kernels.cpp models/{exported,rewrites}/*.cpp

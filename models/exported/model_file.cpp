@@ -13,6 +13,7 @@
 #include <lockstep/models/exported/portability.h>
 #include <lockstep/models/exported/recomputation.h>
 #include <lockstep/models/exported/stored_tensors.h>
+#include <lockstep/models/rewrites/rewrites.h>
 
 namespace lockstep::detail::exported {
 namespace {
@@ -97,10 +98,22 @@ std::vector<std::string> cautions_for(Program& program, const ModelFile& file, c
   return cautions;
 }
 
+void rewrite_for_speed(Program& program, const GraphRewrites& wanted) {
+  const auto apply = [&](bool is_wanted, const char* name, int64_t (&rewrite)(Graph&)) {
+    if (const int64_t places = is_wanted ? rewrite(program.graph) : 0; places > 0)
+      program.rewritten.push_back(concat(name, " (", places, ')'));
+  };
+  apply(wanted.activations, "activations", fuse_activations);
+  apply(wanted.unused_positions, "unused_positions", skip_unused_positions);
+  apply(wanted.attention_masks, "attention_masks", simplify_attention_masks);
+  apply(wanted.cross_entropy, "cross_entropy", fuse_cross_entropies);
+}
+
 /// Returns whether the program has a batch norm that uses a batch's statistics.
 bool prepare_to_run(Program& program, const ExportedModelOptions& options) {
   if (options.batch_norm == BatchNormMode::Frozen) freeze_batch_norms(program);
   const bool has_batch_norm = route_batch_norms(program, options.batch_norm == BatchNormMode::Synchronized);
+  rewrite_for_speed(program, options.rewrites);
   make_portable(program.graph);
   add_loss_weight(program);
   plan_lifetimes(program.graph);

@@ -42,6 +42,9 @@ struct Program {
   std::optional<size_t> loss;
   bool weighs_loss = false;
 
+  /// The `GraphRewrites` that changed it, each with its number of places: "activations (6)".
+  std::vector<std::string> rewritten;
+
   c10::DeviceType exported_on = c10::kCPU;
   std::string written_by;
 };

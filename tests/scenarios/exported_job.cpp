@@ -26,6 +26,7 @@ struct Settings {
   double lr = 0.1;
   std::string sharding = "optimizer";
   bool recompute = false;
+  bool as_written = false;
   bool eval = false;
   bool channels_last = false;
   bool checkpoints = false;
@@ -117,6 +118,7 @@ int main(int argc, char** argv) {
   flags.add("--lr", settings.lr, "Of SGD", 0);
   flags.add("--shard", settings.sharding, "What the ranks divide");
   flags.add("--recompute", settings.recompute, "Each block");
+  flags.add("--as-written", settings.as_written, "Without the rewrites");
   flags.add("--eval", settings.eval, "Call in evaluation mode");
   flags.add("--channels-last", settings.channels_last, "Of the parameters");
   flags.add("--checkpoints", settings.checkpoints, "Resume, and save at the end");
@@ -125,8 +127,10 @@ int main(int argc, char** argv) {
     const std::map<std::string, lockstep::BatchNormMode> modes{
         {"per-rank", PerRank}, {"synchronized", Synchronized}, {"frozen", Frozen}};
     const auto load = [&] {
-      return ExportedModel(settings.model,
-                           {.batch_norm = modes.at(settings.batch_norm), .recompute = settings.recompute});
+      return ExportedModel(settings.model, {.batch_norm = modes.at(settings.batch_norm),
+                                            .recompute = settings.recompute,
+                                            .rewrites = settings.as_written ? lockstep::GraphRewrites::none()
+                                                                            : lockstep::GraphRewrites()});
     };
     Model model(world, load,
                 {.channels_last = settings.channels_last, .sharding = lockstep::parse_sharding(settings.sharding)});

@@ -1,0 +1,143 @@
+"""Each rewrite for speed gives what the graph as written and eager PyTorch give, and keeps off its look-alikes."""
+
+import math
+import re
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.nn import functional
+
+from exported import assert_same_call, results, save_stock
+from jobs import succeed
+
+ROOT = math.sqrt(2 / math.pi)
+
+
+class Sequences(nn.Module):
+    """Calls a function on a layer's output, of [rows, positions, 8], and on a mask of [rows, positions]."""
+
+    def __init__(self, function):
+        super().__init__()
+        torch.manual_seed(1)
+        self.function, self.layer, self.norm = function, nn.Linear(3, 8), nn.LayerNorm(8)
+        self.up, self.down, self.head = nn.Linear(8, 12), nn.Linear(12, 8), nn.Linear(8, 200)
+
+    def forward(self, x, mask):
+        return self.function(self, self.layer(x), mask)
+
+    def block(self, x):
+        return self.norm(x + functional.dropout(self.down(functional.gelu(self.up(x))), 0.3))
+
+
+def activations(_, x, __):
+    x = x * 3
+    shared = torch.sigmoid(x)
+    return (
+        0.5 * x * (1.0 + torch.tanh(ROOT * (x + 0.044715 * torch.pow(x, 3.0)))),
+        x * 0.5 * (1.0 + torch.tanh(0.79788456 * x * (1 + 0.044715 * x * x))),
+        (x * (1 + torch.erf(x / math.sqrt(2)))) / 2,
+        (x * shared).add_(1),
+        shared,
+    )
+
+
+def other_curves(_, x, __):
+    changed = x.clone()
+    gate = torch.sigmoid(changed.detach())
+    early = changed.detach().clone()
+    late_gate = torch.sigmoid(early)
+    early.add_(1)
+    return (
+        x * torch.sigmoid(1.702 * x),
+        0.5 * x * (1.0 + torch.tanh(ROOT * (x + 0.0447 * x**3))),
+        x * torch.sigmoid(x.flip(1)),
+        changed * gate,
+        early * late_gate,
+    )
+
+
+def one_position(self, x, mask):
+    first = self.block(x + x.mean(1, keepdim=True) * mask[..., None])[:, 0]
+    last = self.block(x.cumsum(1) + torch.arange(8))[:, -1]
+    return first, last, functional.dropout(x, 0.5)
+
+
+def positions_that_matter(self, x, _):
+    returned = self.block(x)
+    mixed = functional.layer_norm(self.block(x), x.shape[1:])
+    edited = self.up(x)
+    edited[:, 0] += edited[:, 1].clone()
+    return returned, returned[:, 0], mixed[:, 0], self.up(x)[..., 1], self.up(x).softmax(1)[:, 0], edited[:, 0]
+
+
+def masks(_, x, mask):
+    heads = x.unflatten(2, (2, 4)).transpose(1, 2)
+    causal = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).tril()
+    keys = mask[:, None, None]
+    return [
+        functional.scaled_dot_product_attention(heads, heads.sin(), heads.cos(), each, dropout)
+        for each in (keys, keys & causal, causal.T)
+        for dropout in (0, 0.2)
+    ]
+
+
+def losses(self, x, mask):
+    logits, targets = self.head(x).flatten(0, 1), (mask.long().cumsum(1) * 7).masked_fill(~mask, -100).flatten()
+    edited = logits * 2
+    before_edit = functional.cross_entropy(edited, targets)
+    return (
+        functional.cross_entropy(logits, targets),
+        functional.cross_entropy(logits, targets.clamp(min=7), ignore_index=7),
+        functional.cross_entropy(logits, targets, label_smoothing=0.1),
+        functional.cross_entropy(logits, targets, reduction="sum"),
+        functional.cross_entropy(logits, targets, torch.arange(200.0)),
+        before_edit + edited.zero_().sum(),
+    )
+
+
+REWRITTEN = {
+    activations: "activations (4)",
+    other_curves: None,
+    one_position: "unused_positions (2)",
+    positions_that_matter: None,
+    masks: "attention_masks (6)",
+    losses: "cross_entropy (2)",
+}
+
+
+def batch(rows, positions, padded=True):
+    mask = torch.ones(rows, positions, dtype=torch.bool)
+    mask[1:, -2:] = not padded
+    return torch.randn(rows, positions, 3, generator=torch.Generator().manual_seed(rows)), mask
+
+
+def export(function, folder):
+    shape = {0: Dim.DYNAMIC, 1: Dim.AUTO}
+    return save_stock(Sequences(function), folder / "model.pt2", batch(4, 6), dynamic_shapes=(shape, shape))
+
+
+@pytest.mark.parametrize("function", REWRITTEN)
+def test_a_rewrite_applies_only_where_it_keeps_the_outputs_and_gradients(tmp_path, function):
+    path = export(function, tmp_path)
+    said = re.search(r"Rewritten for speed: (.*)\.", succeed(["lockstep", "inspect", path]).output)
+    assert (said and said[1]) == REWRITTEN[function]
+    assert_same_call(path, Sequences(function), batch(5, 7))
+
+
+def test_masks_that_hide_nothing_or_the_future_give_the_same_attention(tmp_path):
+    assert_same_call(export(masks, tmp_path), Sequences(masks), batch(5, 7, padded=False))
+
+
+def test_one_position_is_taken_under_autocast_and_from_no_rows(tmp_path):
+    path = export(one_position, tmp_path)
+    assert_same_call(path, Sequences(one_position), batch(5, 7), "--precision", "bf16", tolerance=0.05)
+    assert_same_call(path, Sequences(one_position), batch(0, 7))
+
+
+def test_without_the_rewrites_a_graph_has_the_bits_of_its_model(tmp_path):
+    path, plain = export(activations, tmp_path), {"variables": {"LOCKSTEP_OPERATORS": "libtorch"}}
+    expected = Sequences(activations)(*batch(5, 7))[0]
+    assert results(path, batch(5, 7), "--as-written", **plain)["output.0"].equal(expected)
+    assert not results(path, batch(5, 7), **plain)["output.0"].equal(expected)
