@@ -122,7 +122,10 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> convolution_backward_kernel(
       input, weight, [&](int64_t thread, const ConvolutionShare& share, int64_t first_input, int64_t first_output) {
         const auto convolve_back = suits_tiles(share) ? convolve_back_by_tiles : convolve_back_by_patches;
         convolve_back(share, slopes.const_data_ptr<float>() + first_output,
-                      {start_of(for_input, first_input), start_of(for_weight[thread]), start_of(for_bias[thread])});
+                      {start_of(for_input, first_input), start_of(for_weight[thread])});
+        if (wanted[2])
+          avx2::add_rows(slopes.const_data_ptr<float>() + first_output, share.images * share.windows.per_image(),
+                         share.filters, start_of(for_bias[thread]));
       });
 
   for (int64_t thread = 1; thread < plan->threads; ++thread) {

@@ -26,45 +26,61 @@ struct OwnPlanes : avx2::Planes {
   at::Tensor memory;
 
   /// A cache line between the planes keeps them from competing for the same places in the cache.
-  OwnPlanes(int64_t tiles, int64_t channels)
-      : avx2::Planes{nullptr, tiles * channels + 16, 0, tiles}, memory(at::empty({avx2::kPlanes, stride}, at::kFloat)) {
+  OwnPlanes(int64_t planes, int64_t tiles, int64_t channels)
+      : avx2::Planes{nullptr, tiles * channels + 16, 0, tiles}, memory(at::empty({planes, stride}, at::kFloat)) {
     data = memory.mutable_data_ptr<float>();
   }
 };
 
 struct TiledConvolution {
   const ConvolutionShare& share;
+  int64_t step;
   const avx2::Axis& down = share.windows.vertical;
   const avx2::Axis& across = share.windows.horizontal;
   int64_t channels = share.windows.channels;
   int64_t filters = share.filters;
 
-  avx2::Tiling of_outputs{avx2::Tile::OfOutputs,    down.places(), across.places(), filters, (down.places() + 1) / 2,
-                          (across.places() + 1) / 2};
-  avx2::Tiling of_inputs{avx2::Tile::OfInputs, down.length,        across.length, channels,
-                         of_outputs.rows,      of_outputs.columns, down.padding,  across.padding};
-  avx2::Tiling of_filters{avx2::Tile::OfFilter, 3, 3, channels, 1, 1};
+  int64_t planes = (step + 2) * (step + 2);
+
+  avx2::Tiling of_outputs{
+      avx2::Tile::OfOutputs,           step, down.places(), across.places(), filters, (down.places() - 1) / step + 1,
+      (across.places() - 1) / step + 1};
+  avx2::Tiling of_inputs{avx2::Tile::OfInputs, step,         down.length,   across.length, channels, of_outputs.rows,
+                         of_outputs.columns,   down.padding, across.padding};
+  avx2::Tiling of_filters{avx2::Tile::OfFilter, step, 3, 3, channels, 1, 1};
+
+  [[nodiscard]] int64_t tiles() const { return share.images * of_outputs.rows * of_outputs.columns; }
+
+  /// In multiplications for each channel and filter.
+  [[nodiscard]] int64_t cost() const {
+    constexpr int64_t kTilesForTheWeight = 56;  // Transforming it takes as long as the products of so many.
+    return planes * (tiles() + kTilesForTheWeight);
+  }
 
   [[nodiscard]] OwnPlanes transform_weight() const {
-    OwnPlanes planes(filters, channels);
-    avx2::to_planes(of_filters, share.weight, planes);
-    return planes;
+    OwnPlanes weight(planes, filters, channels);
+    avx2::to_planes(of_filters, share.weight, weight);
+    return weight;
   }
 
   /// Calls `work(inputs, outputs)` with room for the planes of each run of tiles.
   template <class Work>
   void for_each_run(const Work& work) const {
-    const int64_t run = channels + filters <= 128 ? 48 : 96;
-    const int64_t total = share.images * of_outputs.rows * of_outputs.columns;
-    OwnPlanes inputs(run, channels);
-    OwnPlanes outputs(run, filters);
-    for (int64_t first = 0; first < total; first += run) {
+    constexpr int64_t kRun = 96;
+    const int64_t total = tiles();
+    OwnPlanes inputs(planes, kRun, channels);
+    OwnPlanes outputs(planes, kRun, filters);
+    for (int64_t first = 0; first < total; first += kRun) {
       inputs.first = outputs.first = first;
-      inputs.count = outputs.count = std::min(run, total - first);
+      inputs.count = outputs.count = std::min(kRun, total - first);
       work(inputs, outputs);
     }
   }
 };
+
+int64_t tile_step(const ConvolutionShare& share) {
+  return TiledConvolution{share, 4}.cost() < TiledConvolution{share, 2}.cost() ? 4 : 2;
+}
 
 }  // namespace
 
@@ -98,22 +114,22 @@ void convolve_back_by_patches(const ConvolutionShare& share, const float* slopes
           avx2::Product{share.filters, patch, count, rows.transposed(), {patches, patch}, gradients.weight, patch}
               .accumulating());
     }
-    if (gradients.bias != nullptr) avx2::add_rows(rows.data, count, share.filters, gradients.bias);
   });
 }
 
 bool suits_tiles(const ConvolutionShare& share) {
-  const auto fits = [](const avx2::Axis& axis) { return axis.window == 3 && axis.stride == 1 && axis.places() >= 6; };
+  const auto fits = [](const avx2::Axis& axis) { return axis.window == 3 && axis.stride == 1; };
   return fits(share.windows.vertical) && fits(share.windows.horizontal) && share.windows.channels >= 16 &&
-         share.windows.channels % 8 == 0 && share.filters % 8 == 0 && share.images * share.windows.per_image() >= 256;
+         share.windows.channels % 8 == 0 && share.filters % 8 == 0 &&
+         TiledConvolution{share, tile_step(share)}.cost() < 9 * share.images * share.windows.per_image();
 }
 
 void convolve_by_tiles(const ConvolutionShare& share, const float* bias, float* outputs) {
-  const TiledConvolution tiled{share};
+  const TiledConvolution tiled{share, tile_step(share)};
   const OwnPlanes weight = tiled.transform_weight();
   tiled.for_each_run([&](const avx2::Planes& in, const avx2::Planes& out) {
     avx2::to_planes(tiled.of_inputs, share.inputs, in);
-    for (int64_t plane = 0; plane < avx2::kPlanes; ++plane) {
+    for (int64_t plane = 0; plane < tiled.planes; ++plane) {
       avx2::multiply({in.count,
                       tiled.filters,
                       tiled.channels,
@@ -127,14 +143,14 @@ void convolve_by_tiles(const ConvolutionShare& share, const float* bias, float* 
 }
 
 void convolve_back_by_tiles(const ConvolutionShare& share, const float* slopes, const ConvolutionGradients& gradients) {
-  const TiledConvolution tiled{share};
+  const TiledConvolution tiled{share, tile_step(share)};
   const int64_t channels = tiled.channels;
   const OwnPlanes weight = tiled.transform_weight();
-  const OwnPlanes for_weight(tiled.filters, channels);
+  const OwnPlanes for_weight(tiled.planes, tiled.filters, channels);
   tiled.for_each_run([&](const avx2::Planes& in, const avx2::Planes& out) {
     avx2::to_planes(tiled.of_outputs, slopes, out);
     if (gradients.weight != nullptr) avx2::to_planes(tiled.of_inputs, share.inputs, in);
-    for (int64_t plane = 0; plane < avx2::kPlanes; ++plane) {
+    for (int64_t plane = 0; plane < tiled.planes; ++plane) {
       const avx2::Matrix rows{out[plane], tiled.filters};
       if (gradients.weight != nullptr) {
         avx2::multiply(avx2::Product{
@@ -146,8 +162,6 @@ void convolve_back_by_tiles(const ConvolutionShare& share, const float* slopes, 
       }
     }
     if (gradients.inputs != nullptr) avx2::from_planes(tiled.of_inputs, gradients.inputs, in);
-    constexpr int64_t kPlaneOfTileSums = 5;
-    if (gradients.bias != nullptr) avx2::add_rows(out[kPlaneOfTileSums], out.count, tiled.filters, gradients.bias);
   });
   if (gradients.weight != nullptr) avx2::from_planes(tiled.of_filters, gradients.weight, for_weight);
 }

@@ -17,7 +17,6 @@ struct ConvolutionShare {
 struct ConvolutionGradients {
   float* inputs;
   float* weight;
-  float* bias;
 };
 
 /// As matrix products with the patches under the filter, of a cache's worth of pixels at a time.

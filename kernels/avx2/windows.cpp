@@ -150,10 +150,14 @@ LOCKSTEP_AVX2 void find_maxima(const Windows& windows, const float* image, float
 }
 
 LOCKSTEP_AVX2 void add_rows(const float* rows, int64_t count, int64_t length, float* sums) {
-  for (int64_t column = 0; column < length; column += kLanes) {
-    Vector total = splat(0);
-    for (int64_t row = 0; row < count; ++row) total += load(rows + row * length + column, length - column);
-    store(sums + column, load(sums + column, length - column) + total, length - column);
+  constexpr int64_t kCachedRows = 128;
+  for (; count > 0; count -= kCachedRows, rows += kCachedRows * length) {
+    for (int64_t column = 0; column < length; column += kLanes) {
+      Vector total = splat(0);
+      for (int64_t row = 0; row < std::min(count, kCachedRows); ++row)
+        total += load(rows + row * length + column, length - column);
+      store(sums + column, load(sums + column, length - column) + total, length - column);
+    }
   }
 }
 

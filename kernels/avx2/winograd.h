@@ -1,7 +1,7 @@
 #pragma once
 
-// Winograd's F(2x2, 3x3) computes four outputs of a 3 by 3 filter with 16 multiplications in place of 36. Inputs,
-// filters and outputs are each related to 16 planes, between which the convolution is 16 matrix products.
+// Winograd's F(m x m, 3 x 3) computes a square of outputs with (m + 2)^2 multiplications in place of 9 m^2. Inputs,
+// filters and outputs are each related to so many planes, between which the convolution is as many matrix products.
 
 #include <cstdint>
 
@@ -9,14 +9,12 @@
 
 namespace lockstep::detail::avx2 {
 
-inline constexpr int64_t kPlanes = 16;
+enum class Tile : uint8_t { OfOutputs, OfFilter, OfInputs };
 
-/// The side of a tile.
-enum class Tile : uint8_t { OfOutputs = 2, OfFilter = 3, OfInputs = 4 };
-
-/// Tiles, two pixels apart, over consecutive channels-last images. What lies outside an image is 0.
+/// Tiles over consecutive channels-last images. What lies outside an image is 0.
 struct Tiling {
   Tile tile;
+  int64_t step;  ///< From one tile to the next. It is m, and 2 or 4.
   int64_t height, width;
   int64_t channels;           ///< A multiple of 8.
   int64_t rows, columns;      ///< Of tiles, in an image.

@@ -70,6 +70,18 @@ TEST(OperatorsConvolution, MatchesLibTorchWithWinogradsTiles) {
   }
 }
 
+TEST(OperatorsConvolution, MatchesLibTorchWhereTilesOverhangSmallImages) {
+  if (!uses_avx2_products()) GTEST_SKIP() << "convolution is LibTorch's";
+  for (const int64_t images : {20, 40, 160}) {
+    for (const int64_t height : {1, 2, 4, 5, 7}) {
+      SCOPED_TRACE(detail::concat(images, " images of height ", height));
+      expect_as_in_float64(
+          [](const Tensors& in) { return at::conv2d(in[0], in[1], in[2], 1, 1); },
+          {channels_last({images, 24, height, 6}, 1), channels_last({16, 24, 3, 3}, 2), seeded({16}, 3)}, 2e-4);
+    }
+  }
+}
+
 TEST(OperatorsConvolution, KeepsTheLayoutSecondDerivativesAndErrors) {
   const at::Tensor images = seeded({4, 1, 6, 6}, 1);
   const at::Tensor weight = channels_last({16, 1, 3, 3}, 2);
