@@ -1,7 +1,10 @@
 // A batch touches few rows of a large embedding. Its gradient's other rows can stay pages that the system has promised
 // to be zero, and that take no memory while they are only read.
 
+#include <sys/mman.h>
+
 #include <cstdlib>
+#include <memory>
 
 #include <ATen/ops/embedding_dense_backward_cpu_dispatch.h>
 #include <ATen/ops/from_blob.h>
@@ -13,6 +16,14 @@ namespace {
 
 /// From this size on, glibc maps new pages for each allocation anyway.
 constexpr int64_t kLeastMappedElements = (int64_t{32} << 20U) / sizeof(float);
+
+/// Maps the system's page of zeroes at all those places at once, which reading would do by a fault for each.
+void prepare_to_read(void* start, size_t bytes) {
+  constexpr int kPopulateRead = 22;  // Older headers lack MADV_POPULATE_READ, and kernels before 5.14 refuse it.
+  constexpr size_t kPage = 4096;
+  std::align(kPage, kPage, start, bytes);
+  madvise(start, bytes / kPage * kPage, kPopulateRead);
+}
 
 at::Tensor embedding_backward_kernel(const at::Tensor& gradient, const at::Tensor& indices, int64_t rows,
                                      int64_t padding_row, bool scales_by_frequency) {
@@ -33,6 +44,7 @@ at::Tensor embedding_backward_kernel(const at::Tensor& gradient, const at::Tenso
     float* const sums = static_cast<float*>(memory) + row * width;
     std::transform(sums, sums + width, slopes.const_data_ptr<float>() + i * width, sums, std::plus());
   }
+  prepare_to_read(memory, result.nbytes());
   ++replaced_calls;
   return result;
 }

@@ -1,6 +1,7 @@
 #include <lockstep/distributed/startup/allocator.h>
 
 #include <malloc.h>
+#include <sys/mman.h>
 
 #include <cstdlib>
 #include <memory>
@@ -17,14 +18,25 @@ namespace {
 
 constexpr size_t kLargestInHeap = size_t{32} << 20U;  // glibc's limit
 
+/// Such a block is mapped anew each time, and faulting it in by small pages takes longer than most operators.
+c10::DataPtr in_huge_pages(size_t bytes) {
+  constexpr size_t kHugePage = size_t{2} << 20U;
+  c10::DataPtr memory = c10::GetDefaultCPUAllocator()->allocate(bytes);
+  void* start = memory.get();
+  std::align(kHugePage, kHugePage, start, bytes);
+  madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  return memory;
+}
+
 /// glibc's `posix_memalign` wants more room than it hands out, so a freed tensor's memory is too small for the next of
 /// its size, and the heap grows by a multiple of what is in use. Blocks from `malloc` fit again exactly.
 class ReusingAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
     constexpr size_t kLeastThatMatters = size_t{64} << 10U;
+    if (bytes >= kLargestInHeap) return in_huge_pages(bytes);
     size_t room = bytes + c10::gAlignment;
-    void* const block = bytes >= kLeastThatMatters && bytes < kLargestInHeap ? std::malloc(room) : nullptr;
+    void* const block = bytes >= kLeastThatMatters ? std::malloc(room) : nullptr;
     if (block == nullptr) return c10::GetDefaultCPUAllocator()->allocate(bytes);
     void* start = block;
     std::align(c10::gAlignment, bytes, start, room);
