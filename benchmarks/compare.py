@@ -4,11 +4,9 @@ import argparse
 import dataclasses
 import json
 import os
-import re
 from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
-from pathlib import Path
 
 import chart
 import collectives
@@ -18,7 +16,7 @@ import exported_models
 import nodes
 import sharding
 import steps
-from contest import BUILD, progress
+from contest import BUILD, processor, progress, widest_vectors
 from findings import Findings, markdown
 from namespaces import NoNamespacesError
 from projection import project
@@ -26,6 +24,7 @@ from projection import project
 PARTS: dict[str, Callable[[int], Findings]] = {
     **{workload: partial(steps.on_one_machine, workload) for workload in steps.WORKLOADS},
     **{name: partial(exported_models.on_two_ranks, name) for name in exported_models.ON_TWO_RANKS},
+    "photos": exported_models.on_photos,
     "eager": exported_models.beside_eager,
     "all-reduce": collectives.all_reduce,
     "exact": exact_mode.beside_default,
@@ -38,12 +37,11 @@ PARTS: dict[str, Callable[[int], Findings]] = {
     "checkpoint": costs.checkpoint,
     "growth": costs.growth,
 }
+CHARTED = (*exported_models.ON_TWO_RANKS, "photos", *steps.WORKLOADS)
 
 
 def describe_machine() -> str:
-    processor = dict(re.findall(r"^(.+?)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
-    vectors = next((name for name in ("avx512f", "avx2") if name in processor.get("flags", "").split()), "no avx2")
-    model = f"{processor.get('model name')} (family {processor.get('cpu family')}, {vectors})"
+    model = f"{processor().get('model name')} (family {processor().get('cpu family')}, {widest_vectors()})"
     return f"{len(os.sched_getaffinity(0))} cores of {model}, LibTorch {version('torch')}"
 
 
@@ -71,7 +69,7 @@ def main() -> None:
         except NoNamespacesError as error:
             progress(f"Skipped {part}: {error}")
 
-    if workloads := {name: results[name] for name in steps.WORKLOADS if name in results}:
+    if workloads := {name: results[name] for name in CHARTED if name in results}:
         (BUILD / "benchmarks.svg").write_text(chart.draw(workloads))
     if "all-reduce" in results and "nodes" in results:
         projected = {name: results[name] for name in (*steps.WORKLOADS, "resnet18") if name in results}

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TypeVar
 
 RANKS = 2
+STARTS = 3  # A process can be slow or quick for all its life.
 LONGEST_WAIT_SECONDS = 900
 
 BUILD = Path(__file__).resolve().parent.parent / "build"
@@ -29,12 +30,21 @@ PEER = [sys.executable, str(Path(__file__).with_name("peer.py")), "--text", str(
 
 # What Lockstep gives itself.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}  # Only for models with tensors of 32 MiB, since it slows the others.
 
 # Contenders start from the same weights but shuffle differently, so their test losses differ by chance.
 LOSS_TOLERANCE = 0.1
 
 Report = dict[str, float]
 Item = TypeVar("Item")
+
+
+def processor() -> dict[str, str]:
+    return dict(re.findall(r"^(.+?)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+
+
+def widest_vectors() -> str:
+    return next((name for name in ("avx512f", "avx2") if name in processor().get("flags", "").split()), "no avx2")
 
 
 def progress(text: str) -> None:
@@ -173,9 +183,16 @@ def check_losses(scores: dict[str, Score]) -> None:
 
 
 def hold_contest(
-    contenders: list[Contender], rounds: int, *flags: object, settle: Callable[[Job], Report] = lambda _job: {}
+    contenders: list[Contender],
+    rounds: int,
+    *flags: object,
+    starts: int = 1,
+    settle: Callable[[Job], Report] = lambda _job: {},
 ) -> dict[str, Score]:
-    """Turns on one workload, which all must learn equally well."""
-    scores = take_turns(contenders, rounds, *flags, settle=settle)
-    check_losses(scores)
+    """Turns on one workload, which all must learn equally well. They take `rounds` after each of their `starts`."""
+    scores = {contender.name: Score() for contender in contenders}
+    for _ in range(starts):
+        for name, score in take_turns(contenders, rounds, *flags, settle=settle).items():
+            scores[name] = Score(scores[name].turns + score.turns, score.end)
+        check_losses(scores)
     return scores

@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 
 import chart
-from contest import BUILD, LONGEST_WAIT_SECONDS, OURS, RANKS, TEXT, Contender, hold_contest
+from contest import BUILD, LONGEST_WAIT_SECONDS, OURS, RANKS, STARTS, TEXT, Contender, hold_contest
 from findings import Findings, Target, ratios, spread
-from steps import TURNS_PER_ROUND, WORKLOADS
+from steps import WORKLOADS
 
 BATCH_SIZES = {"cnn": 128, "gpt": 16}
 
@@ -49,7 +49,7 @@ def beside_default(rounds: int) -> Findings:
         contenders = [Contender("default", OURS)]
         contenders += [Contender(str(each), [*OURS, "--exact", str(batch // RANKS // each)]) for each in (1, 4)]
         flags = ["--model", workload, "--steps", WORKLOADS[workload][0]]
-        usual, one, four = (score.of() for score in hold_contest(contenders, rounds * TURNS_PER_ROUND, *flags).values())
+        usual, one, four = (score.of() for score in hold_contest(contenders, rounds, *flags, starts=STARTS).values())
         cells = [usual, one, ratios(usual, one), four, ratios(usual, four)]
         findings.table.append([f"`{workload}`", *map(spread, cells)])
         findings.targets.append(Target(f"`{workload}`: exact mode's speed over the default's", cells[2], least=0.9))

@@ -1,12 +1,14 @@
 """Models from Python: their steps beside DistributedDataParallel's, and on one rank beside eager PyTorch's."""
 
 import contextlib
+import os
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 
-from contest import ALLOCATOR, OURS, PEER, Contender, hold_contest
+from contest import ALLOCATOR, HUGE_PAGES, OURS, PEER, STARTS, Contender, hold_contest, widest_vectors
 from findings import Findings, Target, number, ratios, spread
-from steps import PLAIN_OPERATORS, findings_of
+from steps import PLAIN_OPERATORS, findings_of, speed_target
 
 # The global batch size, the pixels or tokens along a sample, and the steps of a turn.
 WORKLOADS = {
@@ -17,6 +19,15 @@ WORKLOADS = {
     "llama": (4, 128, 1),
 }
 ON_TWO_RANKS = ("resnet18", "distilbert", "distilgpt2")
+
+# The least speed over the fastest peer's, without AVX-512 and with it.
+TARGETS = {"resnet18": (1.8, 1.3), "photos": (2, 1.5), "distilbert": (1.25, 1.25), "distilgpt2": (1.4, 1.4)}
+
+OUR_CONTENDERS = [Contender("Lockstep", OURS), Contender("Lockstep, LibTorch's operators", OURS, PLAIN_OPERATORS)]
+
+
+def allocator_for(name: str) -> dict[str, str]:
+    return ALLOCATOR if name in ("resnet18", "vit") else ALLOCATOR | HUGE_PAGES
 
 
 @contextlib.contextmanager
@@ -38,23 +49,38 @@ def prepared(name: str) -> Iterator[list[object]]:
         yield ["--exported", f"{folder}/{name}.pt2", "--batch-size", batch_size, "--warm-up", 2, "--steps", steps]
 
 
+def beside_peers(name: str, peers: list[Contender], rounds: int, *flags: object) -> Findings:
+    scores = hold_contest([*OUR_CONTENDERS, *peers], rounds, *flags, starts=STARTS)
+    least = TARGETS[name][widest_vectors() == "avx512f"]
+    return findings_of(f"`{name}`", scores, [speed_target(f"`{name}`", scores, least)])
+
+
 def on_two_ranks(name: str, rounds: int) -> Findings:
-    contenders = [
-        Contender("Lockstep", OURS),
-        Contender("Lockstep, LibTorch's operators", OURS, PLAIN_OPERATORS),
-        Contender("Python, tuned", [*PEER, "--tuned"], ALLOCATOR),
-        Contender("Python, compiled", [*PEER, "--tuned", "--compiled"], ALLOCATOR),
+    peers = [
+        Contender("Python, tuned", [*PEER, "--tuned"], allocator_for(name)),
+        Contender("Python, compiled", [*PEER, "--tuned", "--compiled"], allocator_for(name)),
     ]
     with prepared(name) as flags:
-        return findings_of(f"`{name}`", hold_contest(contenders, rounds, *flags), [])
+        return beside_peers(name, peers, rounds, *flags)
+
+
+def on_photos(rounds: int) -> Findings:
+    """Turns are long, since a worker fetches two batches ahead while its job is paused."""
+    from photos import write_photos
+
+    tuned = [os.environ["VISION_PYTHON"], *PEER[1:], "--tuned"]
+    peers = [
+        Contender("Python, tuned", tuned, ALLOCATOR),
+        Contender("Python, tuned, with a worker", [*tuned, "--workers", "1"], ALLOCATOR),
+    ]
+    with prepared("resnet18") as flags, tempfile.TemporaryDirectory(prefix="lockstep-bench-") as folder:
+        write_photos(Path(folder), 256)
+        flags[flags.index("--steps") + 1] = 4
+        return beside_peers("photos", peers, rounds, *flags, "--photos", folder)
 
 
 def beside_eager(rounds: int) -> Findings:
     alone = [["lockstep", "launch", "-n", "1"]]
-    contenders = [
-        Contender("Lockstep", OURS, PLAIN_OPERATORS, alone, ranks=1),
-        Contender("Python", [*PEER, "--tuned", "--no-ddp", "--plain-loop"], ALLOCATOR, alone, ranks=1),
-    ]
     findings = Findings(
         [
             [
@@ -69,6 +95,10 @@ def beside_eager(rounds: int) -> Findings:
         ]
     )
     for name in WORKLOADS:
+        contenders = [
+            Contender("Lockstep", OURS, PLAIN_OPERATORS, alone, ranks=1),
+            Contender("Python", [*PEER, "--tuned", "--no-ddp", "--plain-loop"], allocator_for(name), alone, ranks=1),
+        ]
         with prepared(name) as flags:
             ours, theirs = hold_contest(contenders, rounds, *flags).values()
         peaks = [score.end["peak_mebibytes"] for score in (ours, theirs)]

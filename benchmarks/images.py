@@ -2,32 +2,17 @@
 
 import contextlib
 import os
-import random
 import statistics
 import subprocess
 import tempfile
 from pathlib import Path
 
-from PIL import Image
-from sklearn.datasets import load_sample_images
-
 from compare import describe_machine
 from contest import ALLOCATOR, in_turns
 from findings import markdown, ratios, spread
+from photos import write_photos
 
 BATCHES, ROUNDS = 20, 11
-
-
-def write_photos(folder: Path) -> None:
-    """Crops of scikit-learn's two photographs, at ImageNet's usual size and quality."""
-    choose = random.Random(0)
-    for label, pixels in enumerate(load_sample_images().images):
-        (folder / str(label)).mkdir()
-        for number in range(16 * BATCHES):
-            width, height = choose.randint(480, 520), choose.randint(360, 390)
-            left, top = choose.randrange(640 - width), choose.randrange(427 - height)
-            photo = Image.fromarray(pixels).crop((left, top, left + width, top + height))
-            photo.save(folder / str(label) / f"{number}.jpg", quality=90)
 
 
 def measure(flags: list[str]) -> dict[str, list[float]]:
@@ -55,7 +40,7 @@ def measure(flags: list[str]) -> dict[str, list[float]]:
 
 def main() -> None:
     with tempfile.TemporaryDirectory(prefix="lockstep-bench-") as folder:
-        write_photos(Path(folder))
+        write_photos(Path(folder), 32 * BATCHES)
         flags = ["--data", folder, "--batches", str(BATCHES)]
         columns = [measure(flags), measure([*flags, "--normalize"])]
     table = [["Images per second", "In uint8", "Normalised"]]

@@ -183,6 +183,38 @@ def measure_real_model(arguments: argparse.Namespace) -> None:
     stopwatch.report()
 
 
+def measure_on_photos(arguments: argparse.Namespace) -> None:
+    import real_models
+    from images_peer import jpeg_folder, normalised
+
+    module = real_models.full_size("resnet18")
+    forward, optimizer = wrap(module, arguments, lr=2e-5)
+    stopwatch = Stopwatch(arguments)
+    photos = jpeg_folder(arguments.photos, 128)
+    sampler: DistributedSampler[Batch] = DistributedSampler(photos)
+    rows, workers = arguments.batch_size // dist.get_world_size(), arguments.workers
+    loader = DataLoader(photos, rows, sampler=sampler, num_workers=workers, persistent_workers=workers > 0)
+
+    def epochs() -> Iterator[Batch]:
+        for epoch in itertools.count():
+            sampler.set_epoch(epoch)
+            yield from loader
+
+    def step(batch: Batch) -> None:
+        optimizer.zero_grad()
+        cross_entropy(forward(normalised(batch[0])), batch[1]).backward()  # type: ignore[no-untyped-call]
+        optimizer.step()
+        stopwatch.end_step(lambda: None)
+
+    run_plain_loop(step, epochs(), stopwatch.total_steps)
+    if dist.get_rank() == 0:
+        with torch.no_grad():
+            whole = DataLoader(jpeg_folder(arguments.photos, 128, augmented=False), arguments.batch_size)
+            losses = [cross_entropy(module.eval()(normalised(images)), labels) for images, labels in whole]
+        stopwatch.figures["test_loss"] = torch.stack(losses).mean().item()
+    stopwatch.report()
+
+
 def measure(arguments: argparse.Namespace, device: torch.device) -> None:
     torch.manual_seed(0)
     on_gpu = device.type == "cuda"
@@ -227,7 +259,7 @@ def measure(arguments: argparse.Namespace, device: torch.device) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=["mlp", "cnn", "gpt", "distilgpt2"], default="mlp")
-    for flag in ("--text", "--exported", "--pipes", "--checkpoints"):
+    for flag in ("--text", "--exported", "--photos", "--pipes", "--checkpoints"):
         parser.add_argument(flag, type=Path)
     for flag, usual in {
         "--warm-up": 10,
@@ -237,6 +269,7 @@ def main() -> None:
         "--bucket-bytes": None,
     }.items():
         parser.add_argument(flag, type=int, default=usual)
+    parser.add_argument("--workers", type=int, default=0, help="of each rank's loader, with --photos")
     parser.add_argument("--no-test", action="store_true")
     parser.add_argument("--tuned", action="store_true")
     parser.add_argument("--compiled", action="store_true")
@@ -251,7 +284,9 @@ def main() -> None:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if arguments.device == "cuda" and not arguments.no_ddp else "gloo")
-    if arguments.exported:
+    if arguments.photos:
+        measure_on_photos(arguments)
+    elif arguments.exported:
         measure_real_model(arguments)
     else:
         measure(arguments, device)

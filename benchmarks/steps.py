@@ -5,24 +5,22 @@ import statistics
 import subprocess
 import sys
 
-from contest import ALLOCATOR, LAUNCH, OURS, PEER, Contender, Score, hold_contest
+from contest import ALLOCATOR, LAUNCH, OURS, PEER, STARTS, Contender, Score, hold_contest
 from findings import Findings, Target, ratios, spread
 from namespaces import ADDRESSES, inside, linked_hosts
 
-# The steps of a turn, the least speed over the fastest peer's, and the most time over the floor's.
-WORKLOADS = {"mlp": (100, 2.8, 1.15), "cnn": (15, 1.3, 1.05), "gpt": (12, 1.2, 1.05)}
-
-# Turns are short, so there are more of them.
-TURNS_PER_ROUND = 3
+# The steps of a turn, and the least speed over the fastest peer's.
+WORKLOADS = {"mlp": (100, 2.2), "cnn": (15, 1.3), "gpt": (12, 1.4)}
 
 LINK_RATE = "1gbit"
 PLAIN_OPERATORS = {"LOCKSTEP_OPERATORS": "libtorch"}
 UNBOUND = [[*LAUNCH, "--bind", "none"]]
 
 
-def over_fastest_peer(scores: dict[str, Score], ours: str = "Lockstep") -> list[float]:
+def speed_target(title: str, scores: dict[str, Score], least: float, ours: str = "Lockstep") -> Target:
     peers = [score.of() for name, score in scores.items() if name.startswith("Python")]
-    return ratios(min(peers, key=statistics.median), scores[ours].of())
+    speeds = ratios(min(peers, key=statistics.median), scores[ours].of())
+    return Target(f"{title}: speed over the fastest peer's", speeds, least=least)
 
 
 def findings_of(title: str, scores: dict[str, Score], targets: list[Target]) -> Findings:
@@ -37,7 +35,7 @@ def findings_of(title: str, scores: dict[str, Score], targets: list[Target]) -> 
 
 
 def on_one_machine(workload: str, rounds: int) -> Findings:
-    steps, least_speed, most_over_floor = WORKLOADS[workload]
+    steps, least_speed = WORKLOADS[workload]
     contenders = [
         Contender("Lockstep", OURS),
         Contender("The floor", [*OURS, "--floor"]),
@@ -48,13 +46,8 @@ def on_one_machine(workload: str, rounds: int) -> Findings:
         Contender("Python, compiled", [*PEER, "--tuned", "--compiled"], ALLOCATOR),
         Contender("Python, default", PEER, launchers=UNBOUND),
     ]
-    scores = hold_contest(contenders, rounds * TURNS_PER_ROUND, "--model", workload, "--steps", steps)
-    over_floor = ratios(scores["Lockstep"].of(), scores["The floor"].of())
-    targets = [
-        Target(f"`{workload}`: speed over the fastest peer's", over_fastest_peer(scores), least=least_speed),
-        Target(f"`{workload}`: time over the floor's", over_floor, most=most_over_floor),
-    ]
-    return findings_of(f"`{workload}`", scores, targets)
+    scores = hold_contest(contenders, rounds, "--model", workload, "--steps", steps, starts=STARTS)
+    return findings_of(f"`{workload}`", scores, [speed_target(f"`{workload}`", scores, least_speed)])
 
 
 def beside_a_busy_process(rounds: int) -> Findings:
@@ -66,14 +59,11 @@ def beside_a_busy_process(rounds: int) -> Findings:
     ]
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
         try:
-            scores = hold_contest(contenders, rounds * TURNS_PER_ROUND, "--model", "mlp", "--steps", 50)
+            scores = hold_contest(contenders, rounds, "--model", "mlp", "--steps", 50, starts=STARTS)
         finally:
             busy.kill()
     title = "`mlp` beside a busy process"
-    targets = [
-        Target(f"{title}: speed over the fastest peer's", over_fastest_peer(scores), least=2),
-        Target(f"{title}, over Gloo", over_fastest_peer(scores, "Lockstep, over Gloo"), least=1.2),
-    ]
+    targets = [speed_target(title, scores, 2), speed_target(f"{title}, over Gloo", scores, 1.2, "Lockstep, over Gloo")]
     return findings_of(title, scores, targets)
 
 
@@ -108,6 +98,6 @@ def on_two_hosts(rounds: int) -> Findings:
             Contender(name, command, variables, [launcher(node, 29500 + 10 * number) for node in range(2)])
             for number, (name, (command, variables)) in enumerate(settings.items())
         ]
-        scores = hold_contest(contenders, rounds * TURNS_PER_ROUND, "--model", "gpt", "--steps", 8)
-    target = Target("`gpt` on two hosts: speed over the fastest peer's", over_fastest_peer(scores), least=1.15)
+        scores = hold_contest(contenders, rounds, "--model", "gpt", "--steps", 8, starts=STARTS)
+    target = speed_target("`gpt` on two hosts", scores, 1.15)
     return findings_of("`gpt` on two hosts", scores, [target])

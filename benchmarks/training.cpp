@@ -22,6 +22,7 @@ struct Settings {
   std::filesystem::path data;
   std::filesystem::path text;
   std::filesystem::path exported;
+  std::filesystem::path photos;
   std::filesystem::path pipes;
   std::filesystem::path checkpoints;
   std::filesystem::path trace;
@@ -84,6 +85,17 @@ Workload<lockstep::ExportedModel> exported(const lockstep::World& world, const S
   const Loader samples(world, lockstep::TensorDataset(data.tensors),
                        {.global_batch_size = settings.batch_size.value()});
   return {model, model.returns_loss() ? nullptr : lockstep::cross_entropy, samples, samples, 2e-5};
+}
+
+/// JPEGs in class folders, for an exported model of 128 x 128 pixels.
+Workload<lockstep::ExportedModel> photos(const lockstep::World& world, const Settings& settings) {
+  constexpr int64_t kSide = 128;
+  const lockstep::ImageFolder folder(
+      world, settings.photos, {.transforms = {lockstep::RandomResizedCrop{kSide}, lockstep::RandomHorizontalFlip()}});
+  lockstep::DataLoaderOptions batches = training_batches(settings.batch_size.value());
+  batches.on_device = lockstep::Normalize();
+  return {lockstep::ExportedModel(settings.exported), lockstep::cross_entropy, Loader(world, folder, batches),
+          Loader(world, folder.with_transforms({lockstep::ResizeTo{kSide}}), batches), 2e-5};
 }
 
 /// A figure of /proc/self/status, such as "VmRSS:".
@@ -232,6 +244,7 @@ int main(int argc, char** argv) {
   flags.add("--text", settings.text, "File for the language models");
   flags.add("--model", settings.model, "Workload", {"mlp", "cnn", "gpt", "distilgpt2", "deep"});
   flags.add("--exported", settings.exported, "A .pt2 file to train in its place");
+  flags.add("--photos", settings.photos, "Class folders, on which to train the exported model");
   flags.add("--precision", settings.precision, "Of the forward pass", {"fp32", "bf16"});
   flags.add("--warm-up", settings.warm_up, "Steps before the first turn", 1);
   flags.add("--turns", settings.turns, "Timed runs of steps", 0);
@@ -250,7 +263,8 @@ int main(int argc, char** argv) {
   flags.add("--floor", settings.floor, "Time forward and backward alone");
   return lockstep::run(argc, argv, flags, [&](const lockstep::World& world) {
     const double idle = mebibytes("VmRSS:");
-    if (!settings.exported.empty()) return time_training(world, settings, exported(world, settings), idle);
+    if (!settings.exported.empty())
+      return time_training(world, settings, (settings.photos.empty() ? exported : photos)(world, settings), idle);
     const auto time = [&](const auto& workload) {
       settings.floor ? time_floor(world, settings, workload) : time_training(world, settings, workload, idle);
     };
