@@ -17,6 +17,7 @@ add_executable(lockstep_tests
   core/exact_sum_test.cpp core/safetensors_test.cpp core/tensor_tree_test.cpp core/weights_test.cpp
   distributed/collectives_test.cpp distributed/data_parallel_test.cpp distributed/optimizers_test.cpp
   distributed/placement_test.cpp distributed/startup_test.cpp distributed/torch_optimizers_test.cpp
+  distributed/yield_test.cpp
   kernels/gradient_loan_test.cpp kernels/images_test.cpp kernels/matmul_test.cpp kernels/sequences_test.cpp
   engine/any_batch_test.cpp engine/data_test.cpp engine/dataflow_test.cpp engine/engine_test.cpp
   engine/sampling_test.cpp engine/supervised_test.cpp
