@@ -1,12 +1,13 @@
 #include <lockstep/distributed/backends/yield.h>
 
 #include <algorithm>
-#include <chrono>
 #include <ctime>
 #include <thread>
 
 namespace lockstep::detail {
 namespace {
+
+constexpr std::chrono::microseconds kTimeSlice{600};
 
 std::chrono::nanoseconds processor_time_used() {
   timespec used{};
@@ -16,25 +17,24 @@ std::chrono::nanoseconds processor_time_used() {
 
 }  // namespace
 
-bool yield_own_core() {
-  using std::chrono::steady_clock;
-  constexpr std::chrono::microseconds kTimeSlice{600};
-  constexpr steady_clock::duration kShortestRest = std::chrono::milliseconds(2);
-  constexpr steady_clock::duration kLongestRest = std::chrono::milliseconds(500);
-  thread_local steady_clock::time_point resumes;
-  thread_local steady_clock::duration rest = kShortestRest;
+void YieldRests::record(Clock::time_point start, Clock::time_point end, Clock::duration own_time) {
+  constexpr Clock::duration kShortestRest = std::chrono::milliseconds(2);
+  constexpr Clock::duration kLongestRest = std::chrono::milliseconds(500);
+  constexpr std::chrono::milliseconds kSoon{20};
+  if (end - start - own_time <= kTimeSlice) return;
+  rest_ = start - resumes_ < kSoon ? std::clamp(4 * rest_, kShortestRest, kLongestRest) : kShortestRest;
+  resumes_ = end + rest_;
+}
 
-  const steady_clock::time_point before = steady_clock::now();
-  if (before < resumes) return false;
+bool yield_own_core() {
+  thread_local YieldRests rests;
+  const YieldRests::Clock::time_point start = YieldRests::Clock::now();
+  if (rests.is_resting(start)) return false;
   const std::chrono::nanoseconds used = processor_time_used();
   std::this_thread::yield();
-  const steady_clock::time_point after = steady_clock::now();
-  if (after - before > kTimeSlice && after - before - (processor_time_used() - used) > kTimeSlice) {
-    // The rests grow while the other process stays, so that one that only passed by costs little.
-    constexpr std::chrono::milliseconds kSoon{20};
-    rest = before - resumes < kSoon ? std::min(4 * rest, kLongestRest) : kShortestRest;
-    resumes = after + rest;
-  }
+  const YieldRests::Clock::time_point end = YieldRests::Clock::now();
+  // Reading the process's clock is a system call, which a short yield can do without.
+  if (end - start > kTimeSlice) rests.record(start, end, processor_time_used() - used);
   return true;
 }
 

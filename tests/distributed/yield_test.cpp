@@ -7,6 +7,7 @@
 #include <chrono>
 #include <csignal>
 #include <thread>
+#include <utility>
 
 #include <gtest/gtest.h>
 
@@ -19,6 +20,32 @@ bool yield_comes_to_be(bool offered) {
     if (detail::yield_own_core() == offered) return true;
   }
   return false;
+}
+
+constexpr detail::YieldRests::Clock::time_point kSomeTime{std::chrono::hours(1)};
+
+TEST(Yield, TimeThatGoesToOwnThreadsStartsNoRest) {
+  constexpr std::chrono::milliseconds kAway{5};
+  detail::YieldRests rests;
+  rests.record(kSomeTime, kSomeTime + kAway, kAway);
+  EXPECT_FALSE(rests.is_resting(kSomeTime + kAway));
+  rests.record(kSomeTime, kSomeTime + kAway, {});
+  EXPECT_TRUE(rests.is_resting(kSomeTime + kAway));
+}
+
+TEST(Yield, RestsGrowToHalfASecondAndStartOverAfterAQuietTime) {
+  detail::YieldRests rests;
+  auto now = kSomeTime;
+  const auto milliseconds_of_next_rest = [&] {
+    const auto start = std::exchange(now, now + std::chrono::milliseconds(3));
+    rests.record(start, now, {});
+    int milliseconds = 0;
+    for (; rests.is_resting(now); now += std::chrono::milliseconds(1)) ++milliseconds;
+    return milliseconds;
+  };
+  for (const int expected : {2, 8, 32, 128, 500, 500}) EXPECT_EQ(milliseconds_of_next_rest(), expected);
+  now += std::chrono::seconds(1);
+  EXPECT_EQ(milliseconds_of_next_rest(), 2);
 }
 
 TEST(Yield, RestsWhileAnotherProcessKeepsTheCore) {
