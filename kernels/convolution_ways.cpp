@@ -79,7 +79,11 @@ struct TiledConvolution {
 };
 
 int64_t tile_step(const ConvolutionShare& share) {
-  return TiledConvolution{share, 4}.cost() < TiledConvolution{share, 2}.cost() ? 4 : 2;
+  // Each thread holds the weight in planes, and in backward its gradient too. Large tiles quadruple their size.
+  constexpr int64_t kMostElements = int64_t{16} << 20;
+  const TiledConvolution large{share, 4};
+  if (large.planes * large.filters * large.channels > kMostElements) return 2;
+  return large.cost() < TiledConvolution{share, 2}.cost() ? 4 : 2;
 }
 
 }  // namespace
