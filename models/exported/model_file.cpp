@@ -159,8 +159,10 @@ ModelFile read_archive(const Archive& archive, const ExportedModelOptions& optio
   }
   const bool has_batch_norm = prepare_to_run(file.training, options);
   prepare_to_run(file.evaluation, options);
-  if (options.recompute && file.training.graph.recomputed.empty())
-    fail("it has no block to recompute. Put its layers in a ModuleList or a Sequential, and export it again");
+  if (options.recompute && file.training.graph.recomputed.empty()) {
+    fail("it has no block to recompute. Make blocks of several layers each, put those in a ModuleList or a ",
+         "Sequential, and export it again");
+  }
   file.has_synchronized_batch_norm = has_batch_norm && options.batch_norm == BatchNormMode::Synchronized;
   return file;
 }

@@ -52,7 +52,10 @@ int64_t simplify_attention_masks(Graph& graph) {
   return reroute(graph, "aten::scaled_dot_product_attention", attend_with_simplest_mask,
                  [&](const Node& node, size_t /*place*/, const Dataflow& /*flow*/) {
                    const ValueId mask = node.argument("attn_mask")->value;
-                   return mask != kNoValue && graph.values[mask].meta.type == at::kBool;
+                   if (mask == kNoValue) return false;
+                   // With other dimensions LibTorch uses plain operators, which alone have a second derivative.
+                   const TensorMeta& meta = graph.values[mask].meta;
+                   return meta.type == at::kBool && (meta.sizes.size() == 2 || meta.sizes.size() == 4);
                  });
 }
 

@@ -1,6 +1,7 @@
 // A classifier that reads one token, as BERT and ViT do, needs its last block's MLP for that token alone.
 
 #include <algorithm>
+#include <functional>
 #include <map>
 
 #include <ATen/ops/dropout.h>
@@ -33,15 +34,32 @@ std::optional<int64_t> axis_of(const Node& node, const Graph& graph) {
   return dim.toInt() < 0 ? dim.toInt() : dim.toInt() - std::ssize(graph.values[node.inputs[0].value].meta.sizes);
 }
 
+/// Whether, at export, its axes lay in memory in their own order.
+bool is_row_major(const Operand& operand, const Graph& graph) {
+  if (operand.kind != Operand::Kind::Value) return false;
+  const TensorMeta& meta = graph.values[operand.value].meta;
+  std::vector<std::optional<int64_t>> strides;
+  for (size_t axis = 0; axis < std::min(meta.sizes.size(), meta.strides.size()); ++axis) {
+    if (meta.sizes[axis].example != 1) strides.push_back(meta.strides[axis].example);
+  }
+  return std::ranges::is_sorted(strides, std::greater());
+}
+
 /// How many of the node's first inputs it takes position by position. None if it mixes positions.
 size_t positionwise_inputs(const Node& node, int64_t axis, const Graph& graph) {
-  if (node.target == "aten.linear.default") return axis < -1 ? 1 : 0;
+  if (node.target == "aten.linear.default") {
+    // A weight of one dimension shifts the axes, and a bias of more can have positions of its own.
+    const auto is_matrix = [&](size_t input) { return extent_of(node.inputs[input], -2, graph) != nullptr; };
+    return axis < -1 && is_matrix(1) && !is_matrix(2) ? 1 : 0;
+  }
   if (node.is("aten::layer_norm") || node.is("aten::rms_norm")) {
     const c10::IValue& shape = node.argument("normalized_shape")->constant;
     return shape.isList() && axis < -std::ssize(shape.toListRef()) ? 1 : 0;
   }
   if (node.target == "aten.slice.Tensor") return axis_of(node, graph).value_or(axis) != axis ? 1 : 0;
-  if (node.target == "aten.dropout.default" || node.target == "aten.to.dtype" || node.is("aten::contiguous")) return 1;
+  // Some devices draw a mask in the order of the input's memory.
+  if (node.target == "aten.dropout.default") return is_row_major(node.inputs[0], graph) ? 1 : 0;
+  if (node.target == "aten.to.dtype" || node.is("aten::contiguous")) return 1;
   const bool is_pointwise = node.op->hasTag(at::Tag::pointwise) && !node.op->hasTag(at::Tag::nondeterministic_seeded) &&
                             !node.op->schema().is_mutable();
   return is_pointwise ? node.inputs.size() : 0;
@@ -92,6 +110,13 @@ class Narrowing {
   /// The places of nodes, each with those of its inputs that have the positions.
   using Chain = std::map<size_t, std::vector<size_t>>;
 
+  /// Autograd would save a view of such an input, where for all positions it may have saved a copy.
+  [[nodiscard]] bool has_input_written_from(size_t place) const {
+    return std::ranges::any_of(graph_.nodes[place].inputs, [&](const Operand& input) {
+      return input.value != kNoValue && flow_.is_written_from(place, input.value);
+    });
+  }
+
   /// The nodes whose results are needed only at the position that is taken from `selected`.
   [[nodiscard]] Chain chain_to(ValueId selected, int64_t axis) const {
     Chain chain;
@@ -103,7 +128,7 @@ class Narrowing {
       const auto [place, uses] = *uses_by_chain.rbegin();
       uses_by_chain.erase(place);
       const Node& node = graph_.nodes[place];
-      if (uses < flow_.uses(node.outputs[0])) continue;
+      if (uses < flow_.uses(node.outputs[0]) || has_input_written_from(place)) continue;
       for (size_t input = 0; input < positionwise_inputs(node, axis, graph_); ++input) {
         const Size* extent = extent_of(node.inputs[input], axis, graph_);
         if (extent == nullptr || (extent->is_fixed && extent->example == 1)) continue;  // It is broadcast.

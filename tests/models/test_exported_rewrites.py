@@ -72,13 +72,27 @@ def positions_that_matter(self, x, _):
     return returned, returned[:, 0], mixed[:, 0], self.up(x)[..., 1], self.up(x).softmax(1)[:, 0], edited[:, 0]
 
 
+def positions_in_unusual_places(self, x, _):
+    swapped = x.transpose(0, 1).contiguous().transpose(0, 1)
+    overwritten = swapped * 2
+    before_the_write = self.up(overwritten)[:, 0]
+    overwritten += 1
+    return (
+        functional.linear(x, self.norm.weight)[-1],
+        functional.linear(x, self.up.weight, self.up(x[0]))[:, 0],
+        functional.dropout(swapped + self.down(self.up(x)), 0.5)[:, 0],
+        before_the_write,
+        overwritten,
+    )
+
+
 def masks(_, x, mask):
     heads = x.unflatten(2, (2, 4)).transpose(1, 2)
     causal = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).tril()
     keys = mask[:, None, None]
     return [
         functional.scaled_dot_product_attention(heads, heads.sin(), heads.cos(), each, dropout)
-        for each in (keys, keys & causal, causal.T)
+        for each in (keys, keys & causal, causal.T, causal[None])
         for dropout in (0, 0.2)
     ]
 
@@ -102,6 +116,7 @@ REWRITTEN = {
     other_curves: None,
     one_position: "unused_positions (2)",
     positions_that_matter: None,
+    positions_in_unusual_places: None,
     masks: "attention_masks (6)",
     losses: "cross_entropy (2)",
 }
