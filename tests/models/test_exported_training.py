@@ -13,7 +13,7 @@ from torch.export import Dim
 
 import lockstep_export
 import real_models
-from exported import assert_same_call, results, save_stock, start
+from exported import assert_same_call, eager_call, results, save_stock, start
 from jobs import assert_one_error, run, succeed
 from real_models import inputs_of, loss_of
 
@@ -22,6 +22,9 @@ pytestmark = pytest.mark.timeout(400)
 # Three ranks get 3, 2 and 2 rows of a batch, and 1, 1 and none of the last.
 SAMPLES, BATCH, RATE = 23, 7, 0.02
 TRAIN = ["--batch-size", BATCH, "--lr", RATE]
+
+# GPT-2's gradients on all the samples reach 60, where float32 keeps within 1e-5 only by repeating Python's operators.
+AS_WRITTEN = "--as-written"
 
 
 def samples(name, rows=SAMPLES, length=12):
@@ -85,6 +88,18 @@ def test_both_graphs_have_pythons_dropout(exported, name):
     assert_same_call(path, copy.deepcopy(model).eval(), samples(name, rows=2), "--eval")
 
 
+@pytest.mark.parametrize("name", ["vit", "distilbert", "distilgpt2", "llama"])
+def test_a_rewritten_model_is_as_near_to_float64_as_eager_python(exported, name):
+    (model, path), inputs = exported(name), inputs_of(samples(name))
+    wide = {key: each.double() if each.is_floating_point() else each for key, each in inputs.items()}
+    truth = eager_call(copy.deepcopy(model).double(), wide)
+
+    def error(found):
+        return torch.cat([(found[key].double() - truth[key].double()).flatten() for key in truth]).norm()
+
+    assert error(results(path, inputs)) < 2 * error(eager_call(model, inputs))
+
+
 @pytest.mark.parametrize("name", real_models.NAMES)
 def test_recomputed_blocks_change_no_bit_and_go_with_sharding_and_a_simulated_gpu(exported, name):
     (_, path), fields = exported(name, dropout=0.2), samples(name)
@@ -106,8 +121,8 @@ def test_a_stock_archive_trains_and_evaluates(tmp_path):
     model, fields = real_models.small("distilgpt2", dropout=0.2), samples("distilgpt2")
     shapes = {name: {0: Dim.DYNAMIC} for name in fields}
     path = save_stock(model, tmp_path / "model.pt2", (), fields, dynamic_shapes=shapes)
-    assert_same_call(path, model, fields)
-    assert_same_call(path, model.eval(), fields, "--eval")
+    assert_same_call(path, model, fields, AS_WRITTEN)
+    assert_same_call(path, model.eval(), fields, "--eval", AS_WRITTEN)
 
 
 def test_accumulation_weighs_the_models_own_loss_by_its_tokens(exported):
@@ -207,7 +222,7 @@ def test_the_helper_separates_a_tensor_that_is_passed_twice_and_stores_weights_o
     lockstep_export.export(model, fields | {"labels": fields["input_ids"]}, tmp_path / "model.pt2")
     assert model.config.use_cache
     model.config.use_cache = False
-    assert_same_call(tmp_path / "model.pt2", model, fields)
+    assert_same_call(tmp_path / "model.pt2", model, fields, AS_WRITTEN)
     assert (tmp_path / "model.pt2").read_bytes().count(model.lm_head.weight.detach().numpy().tobytes()) == 1
 
 
