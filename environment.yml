@@ -10,6 +10,7 @@ dependencies:
   - spdlog=1.17.0
   - cli11=2.7.2
   - nlohmann_json=3.12.0
+  - libhwy=1.4.0
   - zlib=1.3.2
   - libcurl=8.23.0
   - libjpeg-turbo=3.2.0

@@ -6,7 +6,13 @@ if(NOT LOCKSTEP_WITH_KERNELS)
   return()
 endif()
 
-set(loops avx2/activations.cpp avx2/attention.cpp avx2/product.cpp avx2/windows.cpp avx2/winograd.cpp)
+find_path(LOCKSTEP_HIGHWAY_INCLUDE hwy/highway.h)
+if(NOT LOCKSTEP_HIGHWAY_INCLUDE)
+  message(FATAL_ERROR "Highway's headers were not found. Install them, or configure with -DLOCKSTEP_WITH_KERNELS=OFF.")
+endif()
+target_include_directories(lockstep_kernels SYSTEM PRIVATE "${LOCKSTEP_HIGHWAY_INCLUDE}")
+
+set(loops simd/avx2.cpp simd/avx512.cpp)
 target_sources(lockstep_kernels PRIVATE
   attention.cpp convolution.cpp convolution_ways.cpp cross_entropy.cpp embedding.cpp gelu.cpp kernels.cpp matmul.cpp
   max_pool.cpp ${loops})

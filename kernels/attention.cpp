@@ -1,7 +1,5 @@
 // Scaled dot-product attention without a mask or dropout, whose small products MKL computes slowly on AMD's processors.
 
-#include <lockstep/kernels/avx2/attention.h>
-
 #include <cmath>
 
 #include <ATen/Parallel.h>
@@ -37,12 +35,12 @@ struct Attention {
 
   [[nodiscard]] int64_t head_count() const { return query.size(0) * query.size(1); }
 
-  static avx2::Rows rows_of(const at::Tensor& tensor, int64_t head) {
+  static simd::Rows rows_of(const at::Tensor& tensor, int64_t head) {
     const int64_t start = head / tensor.size(1) * tensor.stride(0) + head % tensor.size(1) * tensor.stride(1);
     return {const_cast<float*>(tensor.const_data_ptr<float>()) + start, tensor.stride(2)};
   }
 
-  [[nodiscard]] avx2::Head head(int64_t number, const at::Tensor& output, const at::Tensor& log_sum) const {
+  [[nodiscard]] simd::Head head(int64_t number, const at::Tensor& output, const at::Tensor& log_sum) const {
     return {query.size(2),
             key.size(2),
             query.size(3),
@@ -81,7 +79,7 @@ std::tuple<at::Tensor, at::Tensor> attention_kernel(const at::Tensor& query, con
     return at::cpu::_scaled_dot_product_flash_attention_for_cpu(query, key, value, dropout, is_causal, mask, scale);
   }
   const at::Tensor log_sum = empty_by_position(query.sizes().slice(0, 3));
-  attention.for_each_head([&](int64_t head) { avx2::attend(attention.head(head, output, log_sum)); });
+  attention.for_each_head([&](int64_t head) { simd::loops->attend(attention.head(head, output, log_sum)); });
   return {output, log_sum};
 }
 
@@ -103,9 +101,9 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> attention_backward_kernel(
   const at::Tensor for_key = empty_by_position(key.sizes());
   const at::Tensor for_value = empty_by_position(value.sizes());
   attention.for_each_head([&](int64_t head) {
-    avx2::attend_backward(attention.head(head, output, log_sum),
-                          {Attention::rows_of(for_query, head), Attention::rows_of(for_key, head),
-                           Attention::rows_of(for_value, head), Attention::rows_of(upstream, head)});
+    simd::loops->attend_backward(attention.head(head, output, log_sum),
+                                 {Attention::rows_of(for_query, head), Attention::rows_of(for_key, head),
+                                  Attention::rows_of(for_value, head), Attention::rows_of(upstream, head)});
   });
   return {for_query, for_key, for_value};
 }

@@ -7,15 +7,17 @@
 #include <ATen/ops/convolution_compositeexplicitautograd_dispatch.h>
 #include <ATen/ops/zeros.h>
 
-#include <lockstep/kernels/avx2/product.h>
 #include <lockstep/kernels/convolution_ways.h>
 #include <lockstep/kernels/image_windows.h>
 
 namespace lockstep::detail {
 namespace {
 
+/// How much Winograd's tiles have to save for a convolution to be taken from LibTorch.
+double least_speed_of_tiles = 0;
+
 struct Convolution {
-  avx2::Windows windows;
+  simd::Windows windows;
   int64_t images;
   int64_t filters;
   int64_t threads = at::in_parallel_region() ? 1 : at::get_num_threads();
@@ -29,12 +31,15 @@ struct Convolution {
     }
     const auto windows = windows_over(input, weight.sizes().slice(2), stride, padding, dilation);
     // LibTorch's output is channels-last if either operand is.
-    if (!windows || weight.size(1) != input.size(1) || weight.size(0) < avx2::kPanelColumns ||
+    if (!windows || weight.size(1) != input.size(1) || weight.size(0) < simd::kPartColumns ||
         input.size(0) < at::get_num_threads() ||
         (input.suggest_memory_format() != kChannelsLast && weight.suggest_memory_format() != kChannelsLast)) {
       return std::nullopt;
     }
-    return Convolution{*windows, input.size(0), weight.size(0)};
+    const Convolution plan{*windows, input.size(0), weight.size(0)};
+    if (speed_of_tiles({*windows, plan.images / plan.threads, plan.filters}) < least_speed_of_tiles)
+      return std::nullopt;
+    return plan;
   }
 
   [[nodiscard]] std::array<int64_t, 4> sizes() const { return output_sizes(windows, images, filters); }
@@ -71,7 +76,7 @@ at::Tensor convolution_kernel(const at::Tensor& input, const at::Tensor& weight,
   plan->for_each_share(
       input, weight,
       [&](int64_t /*thread*/, const ConvolutionShare& share, int64_t /*first_input*/, int64_t first_output) {
-        const auto convolve = suits_tiles(share) ? convolve_by_tiles : convolve_by_patches;
+        const auto convolve = speed_of_tiles(share) > 1 ? convolve_by_tiles : convolve_by_patches;
         convolve(share, has_bias ? bias->const_data_ptr<float>() : nullptr,
                  output.mutable_data_ptr<float>() + first_output);
       });
@@ -120,12 +125,12 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> convolution_backward_kernel(
   };
   plan->for_each_share(
       input, weight, [&](int64_t thread, const ConvolutionShare& share, int64_t first_input, int64_t first_output) {
-        const auto convolve_back = suits_tiles(share) ? convolve_back_by_tiles : convolve_back_by_patches;
+        const auto convolve_back = speed_of_tiles(share) > 1 ? convolve_back_by_tiles : convolve_back_by_patches;
         convolve_back(share, slopes.const_data_ptr<float>() + first_output,
                       {start_of(for_input, first_input), start_of(for_weight[thread])});
         if (wanted[2])
-          avx2::add_rows(slopes.const_data_ptr<float>() + first_output, share.images * share.windows.per_image(),
-                         share.filters, start_of(for_bias[thread]));
+          simd::loops->add_rows(slopes.const_data_ptr<float>() + first_output, share.images * share.windows.per_image(),
+                                share.filters, start_of(for_bias[thread]));
       });
 
   for (int64_t thread = 1; thread < plan->threads; ++thread) {
@@ -137,11 +142,9 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> convolution_backward_kernel(
 
 }  // namespace
 
-void guard_convolution(torch::Library& library) {
-  library.impl("convolution_backward", TORCH_FN(safe_convolution_backward));
-}
-
-void replace_convolution(torch::Library& library) {
+void replace_convolution(torch::Library& library, Products products) {
+  // Where LibTorch's products are as fast as ours, only a clear saving in multiplications repays the transforms.
+  least_speed_of_tiles = products == Products::Own ? 0 : 2;
   library.impl("convolution", TORCH_FN(convolution_kernel));
   library.impl("convolution_backward", TORCH_FN(convolution_backward_kernel));
 }

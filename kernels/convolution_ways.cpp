@@ -2,9 +2,6 @@
 
 #include <ATen/ops/empty.h>
 
-#include <lockstep/kernels/avx2/product.h>
-#include <lockstep/kernels/avx2/winograd.h>
-
 namespace lockstep::detail {
 namespace {
 
@@ -15,19 +12,19 @@ void for_each_run_of_patches(const ConvolutionShare& share, const Work& work) {
   const int64_t patch = share.windows.patch_elements();
   const int64_t run = std::max<int64_t>(192, kCachedElements / (patch + share.filters) / 6 * 6);
   const int64_t total = share.images * share.windows.per_image();
-  const at::Tensor patches = at::empty({run * patch + avx2::kPatchSlack}, at::kFloat);
+  const at::Tensor patches = at::empty({run * patch + simd::loops->lanes}, at::kFloat);
   for (int64_t first = 0; first < total; first += run) {
     work(first, std::min(run, total - first), patches.mutable_data_ptr<float>());
   }
 }
 
 /// Planes with memory of their own.
-struct OwnPlanes : avx2::Planes {
+struct OwnPlanes : simd::Planes {
   at::Tensor memory;
 
   /// A cache line between the planes keeps them from competing for the same places in the cache.
   OwnPlanes(int64_t planes, int64_t tiles, int64_t channels)
-      : avx2::Planes{nullptr, tiles * channels + 16, 0, tiles}, memory(at::empty({planes, stride}, at::kFloat)) {
+      : simd::Planes{nullptr, tiles * channels + 16, 0, tiles}, memory(at::empty({planes, stride}, at::kFloat)) {
     data = memory.mutable_data_ptr<float>();
   }
 };
@@ -35,19 +32,19 @@ struct OwnPlanes : avx2::Planes {
 struct TiledConvolution {
   const ConvolutionShare& share;
   int64_t step;
-  const avx2::Axis& down = share.windows.vertical;
-  const avx2::Axis& across = share.windows.horizontal;
+  const simd::Axis& down = share.windows.vertical;
+  const simd::Axis& across = share.windows.horizontal;
   int64_t channels = share.windows.channels;
   int64_t filters = share.filters;
 
   int64_t planes = (step + 2) * (step + 2);
 
-  avx2::Tiling of_outputs{
-      avx2::Tile::OfOutputs,           step, down.places(), across.places(), filters, (down.places() - 1) / step + 1,
+  simd::Tiling of_outputs{
+      simd::Tile::OfOutputs,           step, down.places(), across.places(), filters, (down.places() - 1) / step + 1,
       (across.places() - 1) / step + 1};
-  avx2::Tiling of_inputs{avx2::Tile::OfInputs, step,         down.length,   across.length, channels, of_outputs.rows,
+  simd::Tiling of_inputs{simd::Tile::OfInputs, step,         down.length,   across.length, channels, of_outputs.rows,
                          of_outputs.columns,   down.padding, across.padding};
-  avx2::Tiling of_filters{avx2::Tile::OfFilter, step, 3, 3, channels, 1, 1};
+  simd::Tiling of_filters{simd::Tile::OfFilter, step, 3, 3, channels, 1, 1};
 
   [[nodiscard]] int64_t tiles() const { return share.images * of_outputs.rows * of_outputs.columns; }
 
@@ -59,7 +56,7 @@ struct TiledConvolution {
 
   [[nodiscard]] OwnPlanes transform_weight() const {
     OwnPlanes weight(planes, filters, channels);
-    avx2::to_planes(of_filters, share.weight, weight);
+    simd::loops->to_planes(of_filters, share.weight, weight);
     return weight;
   }
 
@@ -91,15 +88,15 @@ int64_t tile_step(const ConvolutionShare& share) {
 void convolve_by_patches(const ConvolutionShare& share, const float* bias, float* outputs) {
   const int64_t patch = share.windows.patch_elements();
   for_each_run_of_patches(share, [&](int64_t first, int64_t count, float* patches) {
-    avx2::copy_patches(share.windows, share.inputs, first, count, patches);
-    avx2::multiply({count,
-                    share.filters,
-                    patch,
-                    {patches, patch},
-                    {share.weight, 1, patch},
-                    outputs + first * share.filters,
-                    share.filters,
-                    bias});
+    simd::loops->copy_patches(share.windows, share.inputs, first, count, patches);
+    simd::loops->multiply({count,
+                           share.filters,
+                           patch,
+                           {patches, patch},
+                           {share.weight, 1, patch},
+                           outputs + first * share.filters,
+                           share.filters,
+                           bias});
   });
 }
 
@@ -107,42 +104,46 @@ void convolve_back_by_patches(const ConvolutionShare& share, const float* slopes
                               const ConvolutionGradients& gradients) {
   const int64_t patch = share.windows.patch_elements();
   for_each_run_of_patches(share, [&](int64_t first, int64_t count, float* patches) {
-    const avx2::Matrix rows{slopes + first * share.filters, share.filters};
+    const simd::Matrix rows{slopes + first * share.filters, share.filters};
     if (gradients.inputs != nullptr) {
-      avx2::multiply({count, patch, share.filters, rows, {share.weight, patch}, patches, patch});
-      avx2::add_patches(share.windows, gradients.inputs, first, count, patches);
+      simd::loops->multiply({count, patch, share.filters, rows, {share.weight, patch}, patches, patch});
+      simd::loops->add_patches(share.windows, gradients.inputs, first, count, patches);
     }
     if (gradients.weight != nullptr) {
-      avx2::copy_patches(share.windows, share.inputs, first, count, patches);
-      avx2::multiply(
-          avx2::Product{share.filters, patch, count, rows.transposed(), {patches, patch}, gradients.weight, patch}
+      simd::loops->copy_patches(share.windows, share.inputs, first, count, patches);
+      simd::loops->multiply(
+          simd::Product{share.filters, patch, count, rows.transposed(), {patches, patch}, gradients.weight, patch}
               .accumulating());
     }
   });
 }
 
-bool suits_tiles(const ConvolutionShare& share) {
-  const auto fits = [](const avx2::Axis& axis) { return axis.window == 3 && axis.stride == 1; };
-  return fits(share.windows.vertical) && fits(share.windows.horizontal) && share.windows.channels >= 16 &&
-         share.windows.channels % 8 == 0 && share.filters % 8 == 0 &&
-         TiledConvolution{share, tile_step(share)}.cost() < 9 * share.images * share.windows.per_image();
+double speed_of_tiles(const ConvolutionShare& share) {
+  const auto fits = [](const simd::Axis& axis) { return axis.window == 3 && axis.stride == 1; };
+  const auto fills_vectors = [](int64_t count) { return count >= 16 && count % simd::loops->lanes == 0; };
+  if (!fits(share.windows.vertical) || !fits(share.windows.horizontal) || !fills_vectors(share.windows.channels) ||
+      !fills_vectors(share.filters)) {
+    return 0;
+  }
+  return static_cast<double>(9 * share.images * share.windows.per_image()) /
+         static_cast<double>(TiledConvolution{share, tile_step(share)}.cost());
 }
 
 void convolve_by_tiles(const ConvolutionShare& share, const float* bias, float* outputs) {
   const TiledConvolution tiled{share, tile_step(share)};
   const OwnPlanes weight = tiled.transform_weight();
-  tiled.for_each_run([&](const avx2::Planes& in, const avx2::Planes& out) {
-    avx2::to_planes(tiled.of_inputs, share.inputs, in);
+  tiled.for_each_run([&](const simd::Planes& in, const simd::Planes& out) {
+    simd::loops->to_planes(tiled.of_inputs, share.inputs, in);
     for (int64_t plane = 0; plane < tiled.planes; ++plane) {
-      avx2::multiply({in.count,
-                      tiled.filters,
-                      tiled.channels,
-                      {in[plane], tiled.channels},
-                      {weight[plane], 1, tiled.channels},
-                      out[plane],
-                      tiled.filters});
+      simd::loops->multiply({in.count,
+                             tiled.filters,
+                             tiled.channels,
+                             {in[plane], tiled.channels},
+                             {weight[plane], 1, tiled.channels},
+                             out[plane],
+                             tiled.filters});
     }
-    avx2::from_planes(tiled.of_outputs, outputs, out, bias);
+    simd::loops->from_planes(tiled.of_outputs, outputs, out, bias);
   });
 }
 
@@ -151,23 +152,24 @@ void convolve_back_by_tiles(const ConvolutionShare& share, const float* slopes, 
   const int64_t channels = tiled.channels;
   const OwnPlanes weight = tiled.transform_weight();
   const OwnPlanes for_weight(tiled.planes, tiled.filters, channels);
-  tiled.for_each_run([&](const avx2::Planes& in, const avx2::Planes& out) {
-    avx2::to_planes(tiled.of_outputs, slopes, out);
-    if (gradients.weight != nullptr) avx2::to_planes(tiled.of_inputs, share.inputs, in);
+  tiled.for_each_run([&](const simd::Planes& in, const simd::Planes& out) {
+    simd::loops->to_planes(tiled.of_outputs, slopes, out);
+    if (gradients.weight != nullptr) simd::loops->to_planes(tiled.of_inputs, share.inputs, in);
     for (int64_t plane = 0; plane < tiled.planes; ++plane) {
-      const avx2::Matrix rows{out[plane], tiled.filters};
+      const simd::Matrix rows{out[plane], tiled.filters};
       if (gradients.weight != nullptr) {
-        avx2::multiply(avx2::Product{
+        simd::loops->multiply(simd::Product{
             tiled.filters, channels, in.count, rows.transposed(), {in[plane], channels}, for_weight[plane], channels}
-                           .accumulating(in.first > 0));
+                                  .accumulating(in.first > 0));
       }
       if (gradients.inputs != nullptr) {
-        avx2::multiply({in.count, channels, tiled.filters, rows, {weight[plane], channels}, in[plane], channels});
+        simd::loops->multiply(
+            {in.count, channels, tiled.filters, rows, {weight[plane], channels}, in[plane], channels});
       }
     }
-    if (gradients.inputs != nullptr) avx2::from_planes(tiled.of_inputs, gradients.inputs, in);
+    if (gradients.inputs != nullptr) simd::loops->from_planes(tiled.of_inputs, gradients.inputs, in, nullptr);
   });
-  if (gradients.weight != nullptr) avx2::from_planes(tiled.of_filters, gradients.weight, for_weight);
+  if (gradients.weight != nullptr) simd::loops->from_planes(tiled.of_filters, gradients.weight, for_weight, nullptr);
 }
 
 }  // namespace lockstep::detail

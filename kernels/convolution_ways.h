@@ -1,12 +1,12 @@
 #pragma once
 
-#include <lockstep/kernels/avx2/windows.h>
+#include <lockstep/kernels/simd/loops.h>
 
 namespace lockstep::detail {
 
 /// One thread's whole images of a convolution. All memory is channels-last.
 struct ConvolutionShare {
-  avx2::Windows windows;
+  simd::Windows windows;
   int64_t images;
   int64_t filters;
   const float* inputs;
@@ -24,8 +24,8 @@ void convolve_by_patches(const ConvolutionShare& share, const float* bias, float
 void convolve_back_by_patches(const ConvolutionShare& share, const float* slopes,
                               const ConvolutionGradients& gradients);
 
-/// With Winograd's tiles, for 3 by 3 filters and enough channels and pixels to repay the transforms.
-[[nodiscard]] bool suits_tiles(const ConvolutionShare& share);
+/// How many times fewer multiplications Winograd's tiles take, or 0 if they do not fit the filters.
+[[nodiscard]] double speed_of_tiles(const ConvolutionShare& share);
 void convolve_by_tiles(const ConvolutionShare& share, const float* bias, float* outputs);
 void convolve_back_by_tiles(const ConvolutionShare& share, const float* slopes, const ConvolutionGradients& gradients);
 

@@ -10,7 +10,6 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
-#include <lockstep/kernels/avx2/activations.h>
 #include <lockstep/kernels/replacements.h>
 
 namespace lockstep::detail {
@@ -51,8 +50,8 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
     at::parallel_for(0, logits.size(0), items_for_a_thread(classes), [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
         const float* const scores = logits.const_data_ptr<float>() + row * classes;
-        const float shift = avx2::largest(scores, classes);
-        const float sum = avx2::exponentials(scores, shift, 1, nullptr, classes);
+        const float shift = simd::loops->largest(scores, classes);
+        const float sum = simd::loops->exponentials(scores, shift, 1, nullptr, classes);
         rows[row] = {shift, sum, target[row] == ignored ? 0 : shift - scores[target[row]] + std::log(sum)};
       }
     });
@@ -89,8 +88,8 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
       for (int64_t row = begin; row < end; ++row) {
         const bool counts = target[row] != ignored;
         float* const slopes = result.mutable_data_ptr<float>() + row * classes;
-        avx2::exponentials(logits.const_data_ptr<float>() + row * classes, rows[row].shift,
-                           counts ? share / rows[row].sum : 0, slopes, classes);
+        simd::loops->exponentials(logits.const_data_ptr<float>() + row * classes, rows[row].shift,
+                                  counts ? share / rows[row].sum : 0, slopes, classes);
         if (counts) slopes[target[row]] -= share;
       }
     });

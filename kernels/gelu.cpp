@@ -5,7 +5,6 @@
 #include <ATen/ops/gelu_backward_cpu_dispatch.h>
 #include <ATen/ops/gelu_cpu_dispatch.h>
 
-#include <lockstep/kernels/avx2/activations.h>
 #include <lockstep/kernels/replacements.h>
 
 namespace lockstep::detail {
@@ -20,8 +19,9 @@ at::Tensor gelu_kernel(const at::Tensor& input, std::string_view approximation) 
   at::Tensor output = at::empty_like(input);
   const auto* inputs = input.const_data_ptr<float>();
   auto* outputs = output.mutable_data_ptr<float>();
-  at::parallel_for(0, input.numel(), items_for_a_thread(1),
-                   [&](int64_t begin, int64_t end) { avx2::gelu(inputs + begin, outputs + begin, end - begin); });
+  at::parallel_for(0, input.numel(), items_for_a_thread(1), [&](int64_t begin, int64_t end) {
+    simd::loops->gelu(inputs + begin, outputs + begin, end - begin);
+  });
   ++replaced_calls;
   return output;
 }
@@ -36,7 +36,7 @@ at::Tensor gelu_backward_kernel(const at::Tensor& gradient, const at::Tensor& in
   const auto* gradients = gradient.const_data_ptr<float>();
   auto* results = result.mutable_data_ptr<float>();
   at::parallel_for(0, input.numel(), items_for_a_thread(1), [&](int64_t begin, int64_t end) {
-    avx2::gelu_backward(inputs + begin, gradients + begin, results + begin, end - begin);
+    simd::loops->gelu_backward(inputs + begin, gradients + begin, results + begin, end - begin);
   });
   ++replaced_calls;
   return result;

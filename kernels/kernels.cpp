@@ -13,14 +13,10 @@
 namespace lockstep::detail {
 namespace {
 
-bool has_avx2() {
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-}
-
 /// MKL leaves AVX-512 unused on AMD's processors, and without it spends a fifth of a small product on copying.
 Products fastest_products() {
-  if (!at::hasMKL() || !__builtin_cpu_is("amd") || !has_avx2()) return Products::LibTorch;
-  return __builtin_cpu_supports("avx512f") && has_onednn_products() ? Products::OneDnn : Products::Avx2;
+  if (!at::hasMKL() || !__builtin_cpu_is("amd") || simd::avx2_loops() == nullptr) return Products::LibTorch;
+  return simd::avx512_loops() != nullptr && has_onednn_products() ? Products::OneDnn : Products::Own;
 }
 
 /// LibTorch warns when a kernel is replaced, which here is the intent.
@@ -28,7 +24,8 @@ class Silence final : public c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override {}
 };
 
-void register_kernels(Products products) {
+void register_kernels(Products products, const simd::Loops* loops) {
+  simd::loops = loops;
   Silence silence;
   const c10::WarningUtils::WarningHandlerGuard quiet(&silence);
   // Never destroyed, since that would remove the kernels.
@@ -37,11 +34,11 @@ void register_kernels(Products products) {
   try {
     replace_products(*library, products);
     replace_embedding_backward(*library);
-    if (!has_avx2()) return;
+    if (loops == nullptr) return;
     replace_cross_entropy();
     replace_gelu(*library);
     replace_max_pool(*library);
-    products == Products::Avx2 ? replace_convolution(*library) : guard_convolution(*library);
+    replace_convolution(*library, products);
     if (products != Products::LibTorch) replace_attention(*library);
   } catch (const c10::Error&) {
     log::warning("this LibTorch has changed an operator, so some steps are slower than they could be: ", message_of());
@@ -56,10 +53,16 @@ void replace_kernels() {
   if (choice == KernelChoice::OneDnn && !has_onednn_products()) {
     fail("LOCKSTEP_OPERATORS is onednn, but this LibTorch was built without oneDNN");
   }
-  if (choice == KernelChoice::Avx2 && !has_avx2()) fail("LOCKSTEP_OPERATORS is avx2, but this processor has no AVX2");
-  const Products named = choice == KernelChoice::OneDnn ? Products::OneDnn : Products::Avx2;
+  const simd::Loops* loops = choice == KernelChoice::Avx2 ? nullptr : simd::avx512_loops();
+  if (choice == KernelChoice::Avx512 && loops == nullptr) {
+    fail("LOCKSTEP_OPERATORS is avx512, but this processor has no AVX-512");
+  }
+  if (loops == nullptr) loops = simd::avx2_loops();
+  if (choice == KernelChoice::Avx2 && loops == nullptr)
+    fail("LOCKSTEP_OPERATORS is avx2, but this processor has no AVX2");
+  const Products named = choice == KernelChoice::OneDnn ? Products::OneDnn : Products::Own;
   static std::once_flag once;
-  std::call_once(once, register_kernels, choice == KernelChoice::Auto ? fastest_products() : named);
+  std::call_once(once, register_kernels, choice == KernelChoice::Auto ? fastest_products() : named, loops);
 }
 
 }  // namespace lockstep::detail

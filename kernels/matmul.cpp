@@ -8,7 +8,6 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm_cpu_dispatch.h>
 
-#include <lockstep/kernels/avx2/product.h>
 #include <lockstep/kernels/gradient_loan.h>
 #include <lockstep/kernels/replacements.h>
 
@@ -41,13 +40,13 @@ bool suits_onednn(const at::Tensor& left, const at::Tensor& right) {
 
 /// With fewer rows or columns it is nearly a product with a vector, for which LibTorch has kernels of their own. And
 /// when all sides are long, MKL's copying no longer counts.
-bool suits_avx2(const at::Tensor& left, const at::Tensor& right) {
+bool suits_own_loops(const at::Tensor& left, const at::Tensor& right) {
   const int64_t shorter = std::min(left.size(0), right.size(1));
   return shorter >= 8 && std::min(shorter, left.size(1)) < 1024 && (right.stride(0) == 1 || right.stride(1) == 1);
 }
 
 Products products_for(const at::Tensor& left, const at::Tensor& right) {
-  const bool suits = chosen_products == Products::OneDnn ? suits_onednn(left, right) : suits_avx2(left, right);
+  const bool suits = chosen_products == Products::OneDnn ? suits_onednn(left, right) : suits_own_loops(left, right);
   return suits ? chosen_products : Products::LibTorch;
 }
 
@@ -61,9 +60,9 @@ at::Tensor multiply_with_onednn(const at::Tensor& left, const at::Tensor& right,
 }
 
 /// Gives each thread a part of the result that is as nearly square as can be, so that it reads the least.
-void multiply_in_parallel(const avx2::Product& product, int64_t threads) {
-  if (threads <= 1) return avx2::multiply(product);
-  const int64_t panels = (product.columns - 1) / avx2::kPanelColumns + 1;
+void multiply_in_parallel(const simd::Product& product, int64_t threads) {
+  if (threads <= 1) return simd::loops->multiply(product);
+  const int64_t panels = (product.columns - 1) / simd::kPartColumns + 1;
   const auto reads = [&](int64_t bands) { return product.rows * bands / threads + product.columns / bands; };
   int64_t bands = 1;
   for (int64_t other = 2; other <= std::min(threads, panels); ++other) {
@@ -71,22 +70,23 @@ void multiply_in_parallel(const avx2::Product& product, int64_t threads) {
   }
   const auto row = [&](int64_t strip) { return product.rows * strip * bands / threads; };
   const auto column = [&](int64_t band) {
-    return std::min(product.columns, panels * band / bands * avx2::kPanelColumns);
+    return std::min(product.columns, panels * band / bands * simd::kPartColumns);
   };
   at::parallel_for(0, threads, 1, [&](int64_t begin, int64_t end) {
     for (int64_t part = begin; part < end; ++part) {
       const auto [strip, band] = std::div(part, bands);
-      avx2::multiply(
+      simd::loops->multiply(
           product.part(row(strip), row(strip + 1) - row(strip), column(band), column(band + 1) - column(band)));
     }
   });
 }
 
 /// `result` is contiguous, or undefined for a new one.
-at::Tensor multiply_with_avx2(const at::Tensor& left, const at::Tensor& right, const float* bias, at::Tensor result) {
+at::Tensor multiply_with_own_loops(const at::Tensor& left, const at::Tensor& right, const float* bias,
+                                   at::Tensor result) {
   if (!result.defined()) result = at::empty({left.size(0), right.size(1)}, left.options());
   const auto matrix = [](const at::Tensor& tensor) {
-    return avx2::Matrix{tensor.const_data_ptr<float>(), tensor.stride(0), tensor.stride(1)};
+    return simd::Matrix{tensor.const_data_ptr<float>(), tensor.stride(0), tensor.stride(1)};
   };
   constexpr double kLeastForAThread = 1 << 18;
   const double threads = std::min<double>(at::get_num_threads(), multiplications(left, right) / kLeastForAThread);
@@ -102,7 +102,7 @@ at::Tensor mm_kernel(const at::Tensor& left, const at::Tensor& right) {
   const Products products = products_for(left, right);
   if (products == Products::OneDnn) return multiply_with_onednn(left, right, std::nullopt);
   at::Tensor result = borrow_for_product(left, right);
-  if (products == Products::Avx2) return multiply_with_avx2(left, right, nullptr, std::move(result));
+  if (products == Products::Own) return multiply_with_own_loops(left, right, nullptr, std::move(result));
   return result.defined() ? at::cpu::mm_out(result, left, right) : at::cpu::mm(left, right);
 }
 
@@ -112,7 +112,7 @@ at::Tensor addmm_kernel(const at::Tensor& addend, const at::Tensor& left, const 
                          addend.dim() == 1 && addend.size(0) == right.size(1) && addend.is_contiguous();
   const Products products = is_linear ? products_for(left, right) : Products::LibTorch;
   if (products == Products::OneDnn) return multiply_with_onednn(left, right, addend);
-  if (products == Products::Avx2) return multiply_with_avx2(left, right, addend.const_data_ptr<float>(), {});
+  if (products == Products::Own) return multiply_with_own_loops(left, right, addend.const_data_ptr<float>(), {});
   return at::cpu::addmm(addend, left, right, beta, alpha);
 }
 

@@ -9,7 +9,7 @@
 namespace lockstep::detail {
 namespace {
 
-std::optional<avx2::Windows> pooling_windows(const at::Tensor& input, at::IntArrayRef size, at::IntArrayRef stride,
+std::optional<simd::Windows> pooling_windows(const at::Tensor& input, at::IntArrayRef size, at::IntArrayRef stride,
                                              at::IntArrayRef padding, at::IntArrayRef dilation, bool rounds_up) {
   const auto windows = windows_over(input, size, stride.empty() ? size : stride, padding, dilation);
   const bool suits = windows && !rounds_up && input.size(1) >= 8 && input.size(0) >= at::get_num_threads() &&
@@ -29,9 +29,9 @@ std::tuple<at::Tensor, at::Tensor> max_pool_kernel(const at::Tensor& input, at::
   const int64_t outputs = maxima.numel() / input.size(0);
   at::parallel_for(0, input.size(0), items_for_a_thread(windows->image_elements()), [&](int64_t begin, int64_t end) {
     for (int64_t image = begin; image < end; ++image) {
-      avx2::find_maxima(*windows, input.const_data_ptr<float>() + image * windows->image_elements(),
-                        maxima.mutable_data_ptr<float>() + image * outputs,
-                        pixels.mutable_data_ptr<int64_t>() + image * outputs);
+      simd::loops->find_maxima(*windows, input.const_data_ptr<float>() + image * windows->image_elements(),
+                               maxima.mutable_data_ptr<float>() + image * outputs,
+                               pixels.mutable_data_ptr<int64_t>() + image * outputs);
     }
   });
   ++replaced_calls;
@@ -39,7 +39,7 @@ std::tuple<at::Tensor, at::Tensor> max_pool_kernel(const at::Tensor& input, at::
 }
 
 /// Each image is cleared just before it is added to, while it is cached.
-void send_to_maxima(const avx2::Windows& windows, const at::Tensor& gradient, int64_t image, const int64_t* pixels,
+void send_to_maxima(const simd::Windows& windows, const at::Tensor& gradient, int64_t image, const int64_t* pixels,
                     float* results) {
   std::fill_n(results, windows.image_elements(), 0.0F);
   const int64_t channels = windows.channels;

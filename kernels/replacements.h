@@ -4,11 +4,12 @@
 #include <torch/library.h>
 
 #include <lockstep/kernels/kernels.h>
+#include <lockstep/kernels/simd/loops.h>
 
 namespace lockstep::detail {
 
 /// Who computes matrix products.
-enum class Products : uint8_t { LibTorch, OneDnn, Avx2 };
+enum class Products : uint8_t { LibTorch, OneDnn, Own };
 
 [[nodiscard]] bool has_onednn_products();
 
@@ -17,14 +18,10 @@ enum class Products : uint8_t { LibTorch, OneDnn, Avx2 };
 void replace_products(torch::Library& library, Products products);
 void replace_embedding_backward(torch::Library& library);
 
-// These need AVX2.
+// These need `simd::loops`.
 
 void replace_attention(torch::Library& library);
-void replace_convolution(torch::Library& library);
-
-/// In place of that, it only steers LibTorch's convolution round a fault.
-void guard_convolution(torch::Library& library);
-
+void replace_convolution(torch::Library& library, Products products);
 void replace_gelu(torch::Library& library);
 void replace_max_pool(torch::Library& library);
 

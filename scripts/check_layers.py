@@ -24,7 +24,7 @@ MPI_HEADER = ROOT / "distributed/mpi.h"
 INCLUDE = re.compile(r'\s*#\s*include\s*([<"])([^>"]+)')
 PUBLIC_NAMESPACE = re.compile(r"^namespace lockstep(::(?!detail)\w+)* \{", re.MULTILINE)
 PRIVATE = re.compile(
-    r"(CLI|c10/cuda|ATen/cuda|archive|cuda|curl|gloo|jpeglib|mpi|nccl|nlohmann|omp|openssl|png|spdlog|webp|zlib)\b"
+    r"(CLI|c10/cuda|ATen/cuda|archive|cuda|curl|gloo|hwy|jpeglib|mpi|nccl|nlohmann|omp|openssl|png|spdlog|webp|zlib)\b"
 )
 
 

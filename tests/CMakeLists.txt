@@ -74,6 +74,10 @@ if(LOCKSTEP_WITH_KERNELS)
   operators_test(onednn 1)
   operators_test(avx2 1)
   operators_test(avx2 4)
+  foreach(threads 1 4)
+    operators_test(avx512 ${threads})
+    set_tests_properties(operators.avx512.${threads} PROPERTIES SKIP_REGULAR_EXPRESSION "processor has no AVX-512")
+  endforeach()
 endif()
 
 # The suites named Ranks*, on every back end at 1, 2 and 3 ranks.

@@ -20,8 +20,8 @@ inline at::Tensor wide(const at::Tensor& tensor) {
   return tensor.to(at::kDouble);
 }
 
-inline bool uses_avx2_products() {
-  return detail::process_variable("LOCKSTEP_OPERATORS") == "avx2";
+inline bool uses_own_products() {
+  return detail::process_variable("LOCKSTEP_OPERATORS").value_or("").starts_with("avx");
 }
 
 inline int64_t any_of(std::mt19937& random, std::initializer_list<int64_t> choices) {

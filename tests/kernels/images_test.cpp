@@ -37,7 +37,7 @@ TEST(OperatorsConvolution, MatchesLibTorchForAnyShapeAndSetting) {
     };
     calls += expect_as_in_float64(convolve, inputs, 5e-4);
   }
-  EXPECT_EQ(calls > 80, uses_avx2_products()) << calls;
+  EXPECT_EQ(calls > 80, uses_own_products()) << calls;
 }
 
 TEST(OperatorsConvolution, IsRightForAStridedPointwiseKernelOverFewChannels) {
@@ -49,11 +49,11 @@ TEST(OperatorsConvolution, IsRightForAStridedPointwiseKernelOverFewChannels) {
 }
 
 TEST(OperatorsConvolution, MatchesLibTorchWithWinogradsTiles) {
-  if (!uses_avx2_products()) GTEST_SKIP() << "convolution is LibTorch's";
+  if (!uses_own_products()) GTEST_SKIP() << "most of these are left to LibTorch";
   std::mt19937 random(5);
   for (int round = 0; round < 30; ++round) {
-    const int64_t channels = any_of(random, {16, 24, 112});
-    const int64_t filters = any_of(random, {16, 40});
+    const int64_t channels = any_of(random, {16, 24, 48, 112});
+    const int64_t filters = any_of(random, {16, 40, 48});
     const std::array padding{any_of(random, {0, 1, 2}), any_of(random, {0, 1, 2})};
     const Tensors inputs{channels_last({13, channels, any_of(random, {11, 14}), any_of(random, {12, 13})}, round),
                          channels_last({filters, channels, 3, 3}, 1), seeded({filters}, 2)};
@@ -70,14 +70,23 @@ TEST(OperatorsConvolution, MatchesLibTorchWithWinogradsTiles) {
   }
 }
 
+TEST(OperatorsConvolution, TakesTheTilesThatSaveMuchWhoeverComputesProducts) {
+  const auto calls_for = [](int64_t images, int64_t side) {
+    return expect_as_in_float64([](const Tensors& in) { return at::conv2d(in[0], in[1], {}, 1, 1); },
+                                {channels_last({images, 32, side, side}, 1), channels_last({16, 32, 3, 3}, 2)}, 2e-4);
+  };
+  EXPECT_EQ(calls_for(24, 16), 2);
+  EXPECT_EQ(calls_for(8, 8), uses_own_products() ? 2 : 0);
+}
+
 TEST(OperatorsConvolution, MatchesLibTorchWhereTilesOverhangSmallImages) {
-  if (!uses_avx2_products()) GTEST_SKIP() << "convolution is LibTorch's";
+  if (!uses_own_products()) GTEST_SKIP() << "most of these are left to LibTorch";
   for (const int64_t images : {20, 40, 160}) {
     for (const int64_t height : {1, 2, 4, 5, 7}) {
       SCOPED_TRACE(detail::concat(images, " images of height ", height));
       expect_as_in_float64(
           [](const Tensors& in) { return at::conv2d(in[0], in[1], in[2], 1, 1); },
-          {channels_last({images, 24, height, 6}, 1), channels_last({16, 24, 3, 3}, 2), seeded({16}, 3)}, 2e-4);
+          {channels_last({images, 32, height, 6}, 1), channels_last({16, 32, 3, 3}, 2), seeded({16}, 3)}, 2e-4);
     }
   }
 }

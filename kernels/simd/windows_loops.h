@@ -1,11 +1,12 @@
-#include <lockstep/kernels/avx2/windows.h>
+#pragma once
 
 #include <cmath>
 
-#include <lockstep/kernels/avx2/vectors.h>
+#include <lockstep/kernels/simd/vectors.h>
+#include <lockstep/kernels/simd/windows.h>
 
-namespace lockstep::detail::avx2 {
-namespace {
+HWY_BEFORE_NAMESPACE();
+namespace lockstep::detail::simd::HWY_NAMESPACE {
 
 /// Where a window starts along an axis, and the part of it that is not padding.
 struct Reach {
@@ -51,7 +52,7 @@ class Slide {
   int64_t rows_, columns_, image_, row_, column_;
 };
 
-LOCKSTEP_AVX2_INLINE void add_run(const float* source, int64_t count, float* sums) {
+HWY_INLINE void add_run(const float* source, int64_t count, float* sums) {
   for (int64_t i = 0; i < count; i += kLanes) {
     store(sums + i, load(sums + i, count - i) + load(source + i, count - i), count - i);
   }
@@ -59,20 +60,17 @@ LOCKSTEP_AVX2_INLINE void add_run(const float* source, int64_t count, float* sum
 
 // These two write whole vectors, which is much faster than a part of one, and leave the excess to be overwritten.
 
-LOCKSTEP_AVX2_INLINE float* append_zeroes(int64_t count, float* end) {
+HWY_INLINE float* append_zeroes(int64_t count, float* end) {
   for (int64_t i = 0; i < count; i += kLanes) store(end + i, splat(0));
   return end + count;
 }
 
-LOCKSTEP_AVX2_INLINE float* append_run(const float* source, int64_t count, float* end) {
+HWY_INLINE float* append_run(const float* source, int64_t count, float* end) {
   for (int64_t i = 0; i < count; i += kLanes) store(end + i, load(source + i, count - i));
   return end + count;
 }
 
-}  // namespace
-
-LOCKSTEP_AVX2 void copy_patches(const Windows& windows, const float* images, int64_t first, int64_t count,
-                                float* patches) {
+inline void copy_patches(const Windows& windows, const float* images, int64_t first, int64_t count, float* patches) {
   const int64_t channels = windows.channels;
   const int64_t width = windows.horizontal.window;
   const int64_t height = windows.vertical.window;
@@ -104,8 +102,7 @@ LOCKSTEP_AVX2 void copy_patches(const Windows& windows, const float* images, int
   }
 }
 
-LOCKSTEP_AVX2 void add_patches(const Windows& windows, float* images, int64_t first, int64_t count,
-                               const float* patches) {
+inline void add_patches(const Windows& windows, float* images, int64_t first, int64_t count, const float* patches) {
   const int64_t channels = windows.channels;
   for (Slide slide(windows, first); count > 0; --count, slide.advance(), patches += windows.patch_elements()) {
     const Reach down = slide.down();
@@ -118,7 +115,9 @@ LOCKSTEP_AVX2 void add_patches(const Windows& windows, float* images, int64_t fi
   }
 }
 
-LOCKSTEP_AVX2 void find_maxima(const Windows& windows, const float* image, float* maxima, int64_t* pixels) {
+inline void find_maxima(const Windows& windows, const float* image, float* maxima, int64_t* pixels) {
+  const hn::ScalableTag<int32_t> numbers;
+  const hn::ScalableTag<int64_t> wide_numbers;
   const int64_t channels = windows.channels;
   Slide slide(windows, 0);
   for (int64_t left = windows.per_image(); left > 0; --left, slide.advance(), maxima += channels, pixels += channels) {
@@ -128,28 +127,25 @@ LOCKSTEP_AVX2 void find_maxima(const Windows& windows, const float* image, float
     for (int64_t channel = 0; channel < channels; channel += kLanes) {
       const int64_t count = channels - channel;
       Vector most = splat(-INFINITY);
-      __m256i where = _mm256_set1_epi32(static_cast<int>(corner));
+      auto where = hn::Set(numbers, static_cast<int>(corner));
       for (int64_t y = 0, row = corner; y < down.end - down.begin; ++y, row += windows.horizontal.length) {
         for (int64_t pixel = row; pixel < row + across.end - across.begin; ++pixel) {
           const Vector value = load(image + pixel * channels + channel, count);
-          const Vector wins =
-              _mm256_or_ps(_mm256_cmp_ps(value, most, _CMP_GT_OQ), _mm256_cmp_ps(value, value, _CMP_UNORD_Q));
-          most = _mm256_blendv_ps(most, value, wins);
-          where = _mm256_blendv_epi8(where, _mm256_set1_epi32(static_cast<int>(pixel)), _mm256_castps_si256(wins));
+          const auto wins = hn::Or(value > most, hn::IsNaN(value));
+          most = hn::IfThenElse(wins, value, most);
+          where = hn::IfThenElse(hn::RebindMask(numbers, wins), hn::Set(numbers, static_cast<int>(pixel)), where);
         }
       }
       store(maxima + channel, most, count);
-      // Each number takes the room of two floats.
-      auto* const numbers = reinterpret_cast<float*>(pixels + channel);
-      store(numbers, _mm256_castsi256_ps(_mm256_cvtepi32_epi64(_mm256_castsi256_si128(where))), 2 * count);
-      if (2 * count <= kLanes) continue;
-      store(numbers + kLanes, _mm256_castsi256_ps(_mm256_cvtepi32_epi64(_mm256_extracti128_si256(where, 1))),
-            2 * count - kLanes);
+      store(pixels + channel, hn::PromoteTo(wide_numbers, hn::LowerHalf(where)), count);
+      if (count <= kLanes / 2) continue;
+      const auto upper = hn::UpperHalf(hn::Rebind<int32_t, hn::ScalableTag<int64_t>>(), where);
+      store(pixels + channel + kLanes / 2, hn::PromoteTo(wide_numbers, upper), count - kLanes / 2);
     }
   }
 }
 
-LOCKSTEP_AVX2 void add_rows(const float* rows, int64_t count, int64_t length, float* sums) {
+inline void add_rows(const float* rows, int64_t count, int64_t length, float* sums) {
   constexpr int64_t kCachedRows = 128;
   for (; count > 0; count -= kCachedRows, rows += kCachedRows * length) {
     for (int64_t column = 0; column < length; column += kLanes) {
@@ -161,4 +157,5 @@ LOCKSTEP_AVX2 void add_rows(const float* rows, int64_t count, int64_t length, fl
   }
 }
 
-}  // namespace lockstep::detail::avx2
+}  // namespace lockstep::detail::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,20 +1,21 @@
-// Queries are taken a band at a time, so the memory grows only with the keys, and a causal band skips the later ones.
+#pragma once
 
-#include <lockstep/kernels/avx2/attention.h>
+// Queries are taken a band at a time, so the memory grows only with the keys, and a causal band skips the later ones.
 
 #include <cmath>
 #include <vector>
 
-#include <lockstep/kernels/avx2/activations.h>
-#include <lockstep/kernels/avx2/product.h>
-#include <lockstep/kernels/avx2/vectors.h>
+#include <lockstep/kernels/simd/activations_loops.h>
+#include <lockstep/kernels/simd/attention.h>
+#include <lockstep/kernels/simd/product_loops.h>
+#include <lockstep/kernels/simd/vectors.h>
 
-namespace lockstep::detail::avx2 {
-namespace {
+HWY_BEFORE_NAMESPACE();
+namespace lockstep::detail::simd::HWY_NAMESPACE {
 
-constexpr int64_t kBandQueries = 48;
+inline constexpr int64_t kBandQueries = 48;
 
-Matrix rows_from(const Rows& rows, int64_t first = 0) {
+inline Matrix rows_from(const Rows& rows, int64_t first = 0) {
   return {rows.data + first * rows.stride, rows.stride};
 }
 
@@ -59,7 +60,7 @@ struct Band {
 };
 
 /// Scales the scores that the query sees, and hides the rest. Returns their count, rounded up to whole vectors.
-LOCKSTEP_AVX2 int64_t scale_and_hide(const Band& band, int64_t query, float* scores) {
+inline int64_t scale_and_hide(const Band& band, int64_t query, float* scores) {
   const int64_t seen = band.seen_by(query);
   int64_t i = 0;
   for (; i < seen; i += kLanes)
@@ -68,16 +69,14 @@ LOCKSTEP_AVX2 int64_t scale_and_hide(const Band& band, int64_t query, float* sco
   return i;
 }
 
-LOCKSTEP_AVX2 float dot(const float* left, const float* right, int64_t count) {
+inline float dot(const float* left, const float* right, int64_t count) {
   Vector sums = splat(0);
   for (int64_t i = 0; i < count; i += kLanes)
-    sums = multiply_add(load(left + i, count - i), load(right + i, count - i), sums);
+    sums = hn::MulAdd(load(left + i, count - i), load(right + i, count - i), sums);
   return sum_of_lanes(sums);
 }
 
-}  // namespace
-
-LOCKSTEP_AVX2 void attend(const Head& head) {
+inline void attend(const Head& head) {
   for (int64_t first = 0; first < head.queries; first += kBandQueries) {
     const Band band{head, first};
     float* const weights = band.pair<0>(head.query, head.key);
@@ -96,7 +95,7 @@ LOCKSTEP_AVX2 void attend(const Head& head) {
   }
 }
 
-LOCKSTEP_AVX2 void attend_backward(const Head& head, const HeadGradients& gradients) {
+inline void attend_backward(const Head& head, const HeadGradients& gradients) {
   for (const Rows& sums : {gradients.key, gradients.value}) {
     for (int64_t key = 0; key < head.keys; ++key) std::fill_n(sums.data + key * sums.stride, head.width, 0.0F);
   }
@@ -121,4 +120,5 @@ LOCKSTEP_AVX2 void attend_backward(const Head& head, const HeadGradients& gradie
   }
 }
 
-}  // namespace lockstep::detail::avx2
+}  // namespace lockstep::detail::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,11 +1,12 @@
-#include <lockstep/kernels/avx2/winograd.h>
+#pragma once
 
 #include <array>
 
-#include <lockstep/kernels/avx2/vectors.h>
+#include <lockstep/kernels/simd/vectors.h>
+#include <lockstep/kernels/simd/winograd.h>
 
-namespace lockstep::detail::avx2 {
-namespace {
+HWY_BEFORE_NAMESPACE();
+namespace lockstep::detail::simd::HWY_NAMESPACE {
 
 /// The matrix that takes a row or a column of a tile to its planes. As in Toom and Cook's method, each plane stands for
 /// a polynomial's value at a point, and the last for that at infinity.
@@ -38,9 +39,9 @@ struct Transform {
 
   /// Calls `write(i, element)` for the product of the matrix, or of its transpose, with the elements `read(k)`.
   template <bool IsTransposed>
-  LOCKSTEP_AVX2_INLINE static void apply(const auto& read, const auto& write) {
+  HWY_INLINE static void apply(const auto& read, const auto& write) {
     constexpr int kIn = IsTransposed ? kPoints : kSide;
-    Vector in[kIn];  // NOLINT(modernize-avoid-c-arrays): a vector type loses its alignment as a template argument
+    Vector in[kIn];
 #pragma GCC unroll 6
     for (int k = 0; k < kIn; ++k) in[k] = read(k);
 #pragma GCC unroll 6
@@ -56,7 +57,7 @@ struct Transform {
   }
 };
 
-constexpr int64_t kOutside = -1;
+inline constexpr int64_t kOutside = -1;
 
 /// Where each pixel of a tile starts, by row and column.
 template <int Side>
@@ -76,7 +77,7 @@ auto pixels_of(const Tiling& tiling, int64_t tile) {
 }
 
 template <Tile Kind, int Step>
-LOCKSTEP_AVX2 void tiles_to_planes(const Tiling tiling, const float* images, const Planes planes) {
+void tiles_to_planes(const Tiling tiling, const float* images, const Planes planes) {
   using Line = Transform<Kind, Step>;
   for (int64_t tile = 0; tile < planes.count; ++tile) {
     const auto pixels = pixels_of<Line::kSide>(tiling, planes.first + tile);
@@ -85,21 +86,20 @@ LOCKSTEP_AVX2 void tiles_to_planes(const Tiling tiling, const float* images, con
       std::array<std::array<std::array<float, kLanes>, Line::kPoints>, Line::kSide> rows;
       for (int y = 0; y < Line::kSide; ++y) {
         Line::template apply<false>(
-            [&](int x)
-                LOCKSTEP_AVX2 { return pixels[y][x] == kOutside ? splat(0) : load(images + pixels[y][x] + channel); },
-            [&](int x, Vector value) LOCKSTEP_AVX2 { store(rows[y][x].data(), value); });
+            [&](int x) HWY_ATTR { return pixels[y][x] == kOutside ? splat(0) : load(images + pixels[y][x] + channel); },
+            [&](int x, Vector value) HWY_ATTR { store(rows[y][x].data(), value); });
       }
       for (int x = 0; x < Line::kPoints; ++x) {
-        Line::template apply<false>([&](int y) LOCKSTEP_AVX2 { return load(rows[y][x].data()); },
+        Line::template apply<false>([&](int y) HWY_ATTR { return load(rows[y][x].data()); },
                                     [&](int y, Vector value)
-                                        LOCKSTEP_AVX2 { store(planes[Line::kPoints * y + x] + place, value); });
+                                        HWY_ATTR { store(planes[Line::kPoints * y + x] + place, value); });
       }
     }
   }
 }
 
 template <Tile Kind, int Step>
-LOCKSTEP_AVX2 void planes_to_tiles(const Tiling tiling, float* images, const Planes planes, const float* bias) {
+void planes_to_tiles(const Tiling tiling, float* images, const Planes planes, const float* bias) {
   using Line = Transform<Kind, Step>;
   for (int64_t tile = 0; tile < planes.count; ++tile) {
     const auto pixels = pixels_of<Line::kSide>(tiling, planes.first + tile);
@@ -107,13 +107,13 @@ LOCKSTEP_AVX2 void planes_to_tiles(const Tiling tiling, float* images, const Pla
       const int64_t place = tile * tiling.channels + channel;
       std::array<std::array<std::array<float, kLanes>, Line::kSide>, Line::kPoints> rows;
       for (int y = 0; y < Line::kPoints; ++y) {
-        Line::template apply<true>([&](int x) LOCKSTEP_AVX2 { return load(planes[Line::kPoints * y + x] + place); },
-                                   [&](int x, Vector value) LOCKSTEP_AVX2 { store(rows[y][x].data(), value); });
+        Line::template apply<true>([&](int x) HWY_ATTR { return load(planes[Line::kPoints * y + x] + place); },
+                                   [&](int x, Vector value) HWY_ATTR { store(rows[y][x].data(), value); });
       }
       const Vector shift = bias == nullptr ? splat(0) : load(bias + channel);
       for (int x = 0; x < Line::kSide; ++x) {
-        Line::template apply<true>([&](int y) LOCKSTEP_AVX2 { return load(rows[y][x].data()); },
-                                   [&](int y, Vector value) LOCKSTEP_AVX2 {
+        Line::template apply<true>([&](int y) HWY_ATTR { return load(rows[y][x].data()); },
+                                   [&](int y, Vector value) HWY_ATTR {
                                      if (pixels[y][x] == kOutside) return;
                                      float* const result = images + pixels[y][x] + channel;
                                      store(result, value + (Kind == Tile::OfInputs ? load(result) : shift));
@@ -134,14 +134,13 @@ void for_kind_of(const Tiling& tiling, const auto& work) {
   with_step.template operator()<Tile::OfInputs>();
 }
 
-}  // namespace
-
-LOCKSTEP_AVX2 void to_planes(const Tiling& tiling, const float* images, const Planes& planes) {
+inline void to_planes(const Tiling& tiling, const float* images, const Planes& planes) {
   for_kind_of(tiling, [&]<Tile Kind, int Step>() { tiles_to_planes<Kind, Step>(tiling, images, planes); });
 }
 
-LOCKSTEP_AVX2 void from_planes(const Tiling& tiling, float* images, const Planes& planes, const float* bias) {
+inline void from_planes(const Tiling& tiling, float* images, const Planes& planes, const float* bias) {
   for_kind_of(tiling, [&]<Tile Kind, int Step>() { planes_to_tiles<Kind, Step>(tiling, images, planes, bias); });
 }
 
-}  // namespace lockstep::detail::avx2
+}  // namespace lockstep::detail::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

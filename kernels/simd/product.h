@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-namespace lockstep::detail::avx2 {
+namespace lockstep::detail::simd {
 
 struct Matrix {
   const float* data;
@@ -48,10 +48,7 @@ struct Product {
   }
 };
 
-/// Parts that start at multiples of this many columns waste no work.
-inline constexpr int64_t kPanelColumns = 16;
+/// Parts that start at multiples of this many columns waste no lanes, at any width.
+inline constexpr int64_t kPartColumns = 16;
 
-/// The order in which an element is summed depends on the depth alone, so any division into parts gives the same bits.
-void multiply(const Product& product);
-
-}  // namespace lockstep::detail::avx2
+}  // namespace lockstep::detail::simd

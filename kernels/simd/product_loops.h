@@ -1,32 +1,39 @@
-// A block of the right matrix is copied into panels of 16 columns, which stay in the second-level cache. Six rows of
-// the left matrix, in the first-level cache, then meet each panel, and their 96 sums stay in registers.
+#pragma once
 
-#include <lockstep/kernels/avx2/product.h>
+// A block of the right matrix is copied into panels two vectors wide, which stay in the second-level cache. Six rows of
+// the left matrix, in the first-level cache, then meet each panel, and their sums stay in registers.
 
 #include <array>
 #include <memory>
 #include <utility>
 
-#include <lockstep/kernels/avx2/vectors.h>
+#include <lockstep/kernels/simd/product.h>
+#include <lockstep/kernels/simd/vectors.h>
 
-namespace lockstep::detail::avx2 {
-namespace {
+HWY_BEFORE_NAMESPACE();
+namespace lockstep::detail::simd::HWY_NAMESPACE {
 
-constexpr int kTileRows = 6;
-constexpr int64_t kBlockDepth = 256;
-constexpr int64_t kBlockElements = kBlockDepth * 256;
+inline constexpr int kTileRows = 6;
+inline constexpr int64_t kPanelColumns = 2 * kLanes;
+inline constexpr int64_t kBlockDepth = 256;
+inline constexpr int64_t kBlockElements = kBlockDepth * 256;
+
+/// At any width, matrices are transposed in squares of this side.
+inline constexpr int64_t kSquare = 8;
+using SquareRow = hn::FixedTag<float, kSquare>;
 
 /// Packing a transposed matrix writes whole squares.
 constexpr int64_t panel_elements(int64_t depth) {
-  return (depth + kLanes - 1) / kLanes * kLanes * kPanelColumns;
+  return (depth + kSquare - 1) / kSquare * kSquare * kPanelColumns;
 }
 
-// NOLINTBEGIN(modernize-avoid-c-arrays): a vector type loses its alignment as a template argument
-
 template <int Rows, int Vectors>
-LOCKSTEP_AVX2_INLINE void multiply_tile(const Product& strip, const float* panel, int64_t column) {
+HWY_INLINE void multiply_tile(const Product& strip, const float* panel, int64_t column) {
   float* const result = strip.result + column;
-  for (int row = 0; row < Rows; ++row) __builtin_prefetch(result + row * strip.result_stride + kPanelColumns - 1, 1);
+  for (int row = 0; row < Rows; ++row) {
+    for (int64_t end = kPanelColumns; end > 0; end -= 16)
+      __builtin_prefetch(result + row * strip.result_stride + end - 1, 1);
+  }
   Vector sums[Rows][Vectors] = {};
   const float* left = strip.left.data;
 #pragma GCC unroll 4
@@ -39,7 +46,7 @@ LOCKSTEP_AVX2_INLINE void multiply_tile(const Product& strip, const float* panel
       const Vector factor = splat(left[row * strip.left.row_stride]);
 #pragma GCC unroll 2
       for (int vector = 0; vector < Vectors; ++vector) {
-        sums[row][vector] = multiply_add(factor, right[vector], sums[row][vector]);
+        sums[row][vector] = hn::MulAdd(factor, right[vector], sums[row][vector]);
       }
     }
   }
@@ -56,48 +63,48 @@ LOCKSTEP_AVX2_INLINE void multiply_tile(const Product& strip, const float* panel
   }
 }
 
-LOCKSTEP_AVX2_INLINE void transpose(Vector (&square)[kLanes]) {
-  Vector pairs[kLanes];
-  Vector quads[kLanes];
+HWY_INLINE void transpose(hn::Vec<SquareRow> (&square)[kSquare]) {
+  const SquareRow row;
+  const hn::Repartition<double, SquareRow> twos;
+  hn::Vec<decltype(twos)> pairs[kSquare];
+  hn::Vec<SquareRow> quads[kSquare];
 #pragma GCC unroll 4
-  for (int i = 0; i < kLanes; i += 2) {
-    pairs[i] = _mm256_unpacklo_ps(square[i], square[i + 1]);
-    pairs[i + 1] = _mm256_unpackhi_ps(square[i], square[i + 1]);
+  for (int i = 0; i < kSquare; i += 2) {
+    pairs[i] = hn::BitCast(twos, hn::InterleaveLower(row, square[i], square[i + 1]));
+    pairs[i + 1] = hn::BitCast(twos, hn::InterleaveUpper(row, square[i], square[i + 1]));
   }
 #pragma GCC unroll 4
-  for (int i = 0; i < kLanes; i += 2) {
+  for (int i = 0; i < kSquare; i += 2) {
     const int first = i / 4 * 4 + i / 2 % 2;
-    quads[i] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0x44);
-    quads[i + 1] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0xEE);
+    quads[i] = hn::BitCast(row, hn::InterleaveLower(twos, pairs[first], pairs[first + 2]));
+    quads[i + 1] = hn::BitCast(row, hn::InterleaveUpper(twos, pairs[first], pairs[first + 2]));
   }
 #pragma GCC unroll 4
   for (int i = 0; i < 4; ++i) {
-    square[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
-    square[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
+    square[i] = hn::ConcatLowerLower(row, quads[i + 4], quads[i]);
+    square[i + 4] = hn::ConcatUpperUpper(row, quads[i + 4], quads[i]);
   }
 }
 
-LOCKSTEP_AVX2 void pack_right_from_columns(const Product block, float* panels) {
-  for (int64_t column = 0; column < block.columns; column += kLanes) {
+inline void pack_right_from_columns(const Product block, float* panels) {
+  for (int64_t column = 0; column < block.columns || column % kLanes != 0; column += kSquare) {
     float* const place = panels + column / kPanelColumns * panel_elements(block.depth) + column % kPanelColumns;
-    for (int64_t step = 0; step < block.depth; step += kLanes) {
-      Vector square[kLanes];
+    for (int64_t step = 0; step < block.depth; step += kSquare) {
+      hn::Vec<SquareRow> square[kSquare];
 #pragma GCC unroll 8
-      for (int64_t i = 0; i < kLanes; ++i) {
+      for (int64_t i = 0; i < kSquare; ++i) {
         const float* source = block.right.at(step, std::min(column + i, block.columns - 1));
-        __builtin_prefetch(source + kLanes * block.right.column_stride);
-        square[i] = load(source, block.depth - step);
+        __builtin_prefetch(source + kSquare * block.right.column_stride);
+        square[i] = load<SquareRow>(source, block.depth - step);
       }
       transpose(square);
 #pragma GCC unroll 8
-      for (int64_t i = 0; i < kLanes; ++i) store(place + (step + i) * kPanelColumns, square[i]);
+      for (int64_t i = 0; i < kSquare; ++i) store(place + (step + i) * kPanelColumns, square[i]);
     }
   }
 }
 
-// NOLINTEND(modernize-avoid-c-arrays)
-
-LOCKSTEP_AVX2 void pack_right_from_rows(const Product block, float* panels) {
+inline void pack_right_from_rows(const Product block, float* panels) {
   constexpr int64_t kRowsAtOnce = 8;  // So that both the reads and the writes are in runs.
   for (int64_t first = 0; first < block.depth; first += kRowsAtOnce) {
     for (int64_t column = 0; column < block.columns; column += kPanelColumns) {
@@ -115,15 +122,15 @@ LOCKSTEP_AVX2 void pack_right_from_rows(const Product block, float* panels) {
 
 /// `rows_after` is how many more the left matrix has.
 template <int Rows>
-LOCKSTEP_AVX2 void multiply_strip(Product strip, const float* panels, int64_t rows_after) {
+void multiply_strip(Product strip, const float* panels, int64_t rows_after) {
   // Far-apart columns would evict each other from the first-level cache.
-  alignas(64) std::array<float, kBlockDepth * kLanes> copy;
-  if (strip.left.row_stride == 1 && strip.left.column_stride > kLanes && strip.columns > 2 * kPanelColumns) {
+  alignas(64) std::array<float, kBlockDepth * kSquare> copy;
+  if (strip.left.row_stride == 1 && strip.left.column_stride > kSquare && strip.columns > 2 * kPanelColumns) {
     for (int64_t step = 0; step < strip.depth; ++step) {
       __builtin_prefetch(strip.left.at(int64_t{2} * kTileRows, step), 0, 2);
-      store(&copy[step * kLanes], load(strip.left.at(0, step), Rows + rows_after));
+      store(&copy[step * kSquare], load<SquareRow>(strip.left.at(0, step), Rows + rows_after));
     }
-    strip.left = {copy.data(), 1, kLanes};
+    strip.left = {copy.data(), 1, kSquare};
   }
   int64_t column = 0;
   for (; column + kLanes < strip.columns; column += kPanelColumns, panels += panel_elements(strip.depth)) {
@@ -132,7 +139,7 @@ LOCKSTEP_AVX2 void multiply_strip(Product strip, const float* panels, int64_t ro
   if (column < strip.columns) multiply_tile<Rows, 1>(strip, panels, column);
 }
 
-void multiply_block(const Product& block) {
+inline void multiply_block(const Product& block) {
   static constexpr std::array kStrips{&multiply_strip<1>, &multiply_strip<2>, &multiply_strip<3>,
                                       &multiply_strip<4>, &multiply_strip<5>, &multiply_strip<kTileRows>};
   struct alignas(64) Panels : std::array<float, kBlockElements> {};
@@ -145,17 +152,15 @@ void multiply_block(const Product& block) {
 }
 
 /// The size of equal pieces of `total` that are multiples of `unit`, and at most `most`.
-int64_t even_piece(int64_t total, int64_t most, int64_t unit) {
+inline int64_t even_piece(int64_t total, int64_t most, int64_t unit) {
   const int64_t units = (total + unit - 1) / unit;
   const int64_t pieces = (units - 1) / (most / unit) + 1;
   return (units + pieces - 1) / pieces * unit;
 }
 
-}  // namespace
-
-void multiply(const Product& product) {
+inline void multiply(const Product& product) {
   if (product.rows == 0 || product.columns == 0) return;
-  const int64_t depth = even_piece(product.depth, kBlockDepth, kLanes);
+  const int64_t depth = even_piece(product.depth, kBlockDepth, kSquare);
   const int64_t columns = even_piece(product.columns, kBlockElements / depth, kPanelColumns);
   for (int64_t column = 0; column < product.columns; column += columns) {
     const Product band = product.part(0, product.rows, column, std::min(columns, product.columns - column));
@@ -169,4 +174,5 @@ void multiply(const Product& product) {
   }
 }
 
-}  // namespace lockstep::detail::avx2
+}  // namespace lockstep::detail::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

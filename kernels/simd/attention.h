@@ -2,9 +2,7 @@
 
 #include <cstdint>
 
-#include <lockstep/kernels/avx2/target.h>
-
-namespace lockstep::detail::avx2 {
+namespace lockstep::detail::simd {
 
 /// A row of `Head::width` consecutive elements for each position.
 struct Rows {
@@ -29,10 +27,4 @@ struct HeadGradients {
   Rows query, key, value, output;
 };
 
-/// Fills `output` and `log_sum`.
-LOCKSTEP_AVX2 void attend(const Head& head);
-
-/// Fills the other gradients from that of the output.
-LOCKSTEP_AVX2 void attend_backward(const Head& head, const HeadGradients& gradients);
-
-}  // namespace lockstep::detail::avx2
+}  // namespace lockstep::detail::simd
