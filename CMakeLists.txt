@@ -12,7 +12,7 @@ cmake_dependent_option(LOCKSTEP_WITH_KERNELS "Build the CPU kernels that replace
 option(LOCKSTEP_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_BUILD_EXAMPLES "Build the examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_INSTALL "Add the rules that install Lockstep" ${PROJECT_IS_TOP_LEVEL})
-option(LOCKSTEP_UNITY_BUILD "Compile the sources of each folder as one, which is several times faster" ON)
+option(LOCKSTEP_UNITY_BUILD "Compile the sources of each layer as one, which is several times faster" ON)
 option(LOCKSTEP_WARNINGS_AS_ERRORS "Treat compiler warnings as errors" OFF)
 set(LOCKSTEP_PYTORCH "" CACHE FILEPATH "A Python whose PyTorch to build against, in place of find_package(Torch)")
 

@@ -1,5 +1,9 @@
-# Most of a source's compile time goes on LibTorch's headers, so the sources of one target and folder are compiled as
-# one. Their private names must therefore differ. CMake leaves out a source that has flags of its own.
+# Most of a source's compile time goes on LibTorch's headers, so the sources of one target are compiled as one. Their
+# private names must therefore differ. CMake leaves out a source that has flags of its own.
+
+# The largest targets are halved, for two cores and less memory. These folders are their second halves.
+set(lockstep_second_halves
+  "^(distributed/(exact|optim|parallel|route|sharding|step)|handlers/loggers|tests/(handlers|loggers))/")
 
 function(lockstep_unite_sources target)
   get_target_property(sources ${target} SOURCES)
@@ -11,8 +15,11 @@ function(lockstep_unite_sources target)
   endif()
   foreach(source IN LISTS sources)
     cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY "${home}" NORMALIZE)
-    cmake_path(GET source PARENT_PATH folder)
-    cmake_path(GET folder FILENAME group)
+    cmake_path(RELATIVE_PATH source BASE_DIRECTORY "${PROJECT_SOURCE_DIR}" OUTPUT_VARIABLE path)
+    set(group first)
+    if(path MATCHES "${lockstep_second_halves}")
+      set(group second)
+    endif()
     set_source_files_properties("${source}" TARGET_DIRECTORY ${target} PROPERTIES UNITY_GROUP "${group}")
   endforeach()
   # Relative paths in the generated files let every clone share a compiler cache.

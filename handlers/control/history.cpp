@@ -17,10 +17,10 @@ void History::attach_to(EngineBase& engine) & {
   engine.on(Event::EpochCompleted, "History", [this] { record(*state_, ""); });
   hooks.at_boundary.emplace(
       hooks.at_boundary.begin(), [this](EngineBase& running, const EngineHooks::Boundary& boundary) {
-        using After = EngineHooks::Boundary::After;
         // A run that ends before an epoch's first iteration still holds the metrics of the epoch before.
-        const bool ends_within_epoch = boundary.after == After::Run && running.state().iteration_in_epoch > 0;
-        if (boundary.after == After::Epoch || ends_within_epoch) record(running.state(), "");
+        const bool ends_within_epoch =
+            boundary.after == EngineHooks::Boundary::After::Run && running.state().iteration_in_epoch > 0;
+        if (boundary.after == EngineHooks::Boundary::After::Epoch || ends_within_epoch) record(running.state(), "");
       });
 }
 

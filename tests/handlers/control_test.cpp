@@ -17,9 +17,9 @@
 namespace lockstep::testing {
 namespace {
 
-using Series = std::map<int64_t, double>;
+using ByEpoch = std::map<int64_t, double>;
 
-Series numbers_of(const History::Series& series) {
+ByEpoch numbers_of(const History::Series& series) {
   return {series.begin(), series.end()};
 }
 
@@ -91,12 +91,12 @@ TEST(History, KeepsEachMetricsValueForEachEpoch) {
   history.watch(evaluator, "test");
   trainer.on(Event::Started | Event::EpochCompleted.every(2), [&] { evaluator.run(std::vector{0}); });
   trainer.run(std::vector{0, 0}, {.max_iterations = 5});
-  EXPECT_EQ(numbers_of(history.at("mean")), (Series{{1, 1.5}, {2, 3.5}, {3, 5}}));
-  EXPECT_EQ(numbers_of(history.at("test/mean")), (Series{{0, 0}, {2, -2}}));
+  EXPECT_EQ(numbers_of(history.at("mean")), (ByEpoch{{1, 1.5}, {2, 3.5}, {3, 5}}));
+  EXPECT_EQ(numbers_of(history.at("test/mean")), (ByEpoch{{0, 0}, {2, -2}}));
   EXPECT_TRUE(throws([&] { std::ignore = history.at("loss"); }, {"'loss'", "mean, test/mean"}));
 
   trainer.run(std::vector{0, 0}, {.max_epochs = 1});
-  EXPECT_EQ(numbers_of(history.at("mean")), (Series{{1, 1.5}}));
+  EXPECT_EQ(numbers_of(history.at("mean")), (ByEpoch{{1, 1.5}}));
 }
 
 TEST(History, HasNoEntryForAnEpochThatNeverRan) {
@@ -135,7 +135,7 @@ TEST(History, ACheckpointAtAnEpochsEndHoldsThatEpoch) {
       EXPECT_TRUE(throws([&] { engine.run(std::vector{7}, {.max_epochs = 2}); }, {"crash"}));
     } else {
       EXPECT_TRUE(engine.run(std::vector{8}, {.max_epochs = 2}).resumed);
-      EXPECT_EQ(numbers_of(history.at("mean")), (Series{{1, 7}, {2, 8}}));
+      EXPECT_EQ(numbers_of(history.at("mean")), (ByEpoch{{1, 7}, {2, 8}}));
     }
   }
 }
