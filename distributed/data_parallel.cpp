@@ -8,6 +8,7 @@
 #include <c10/core/AutogradState.h>
 
 #include <lockstep/core/arrivals.h>
+#include <lockstep/core/checkpoint_parts.h>
 #include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/core/trace.h>
@@ -179,8 +180,14 @@ void DataParallelBase::accumulate(const at::Tensor& mean_loss, const Weight& wei
 
 void DataParallelBase::backward(const at::Tensor& mean_loss, const Weight& weight, const BackwardOptions& options) {
   add_micro_batch(mean_loss, weight, options, true);
-  const std::optional<int64_t> period = reducer_->options().compare_replicas_every;
-  if (period && ++reducer_->closed_steps % *period == 0) compare_replicas();
+  std::vector<const DataParallelBase*> models{this};
+  for (const DataParallelBase& other : options.together_with) {
+    if (std::ranges::count(models, other.reducer_, &DataParallelBase::reducer_) == 0) models.push_back(&other);
+  }
+  for (const DataParallelBase* model : models) {
+    const std::optional<int64_t> period = model->reducer_->options().compare_replicas_every;
+    if (period && ++model->reducer_->closed_steps % *period == 0) model->compare_replicas();
+  }
 }
 
 void DataParallelBase::add_micro_batch(const at::Tensor& mean_loss, const Weight& count, const BackwardOptions& options,
@@ -296,6 +303,9 @@ StateDict DataParallelBase::state_dict() const {
       {.tensors = detail::all_weights_of(*this), .metadata = {{"format", "pt"}, {"modes", module_->modes()}}});
   for (const auto& [name, tensor] : module_->parameters()) {
     if (!tensor.requires_grad()) state.set("frozen." + name, "true");
+  }
+  for (const std::string& name : non_persistent_buffers()) {
+    if (state.contents().tensors.contains(name)) state.set(detail::kNonPersistentMark + name, "true");
   }
   return state;
 }

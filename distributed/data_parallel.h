@@ -35,7 +35,8 @@ struct DataParallelOptions {
   double nominal_weight = 1;
 
   /// The type in which float32 gradients travel over the back end. A 16-bit one halves that traffic, and rounds the
-  /// sums. Ranks that share memory read each other's gradients in place instead.
+  /// sums. Ranks that share memory skip it if Lockstep's optimizers hold all parameters, gradients are not sharded,
+  /// and exact mode is off.
   Precision compression = Precision::Float32;
 
   /// Set it if the model's forward or backward calls collectives. SyncBatchNorm is found without it. Every rank must

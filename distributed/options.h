@@ -89,8 +89,8 @@ struct WorldOptions {
 
   ProcessSetup process{};
 
-  /// Sums CPU tensors in the order of the ranks, so that Gloo, MPI and shared memory give the same bits. The back end
-  /// then only carries bytes, with a message for each pair of nodes, which is slow on many of them.
+  /// Sums CPU tensors in a fixed order, each node's first if its ranks share memory, so that Gloo and MPI give the
+  /// same bits. The back end then only carries bytes, with a message for each pair of nodes, which is slow on many.
   bool rank_ordered = false;
 
   std::optional<ExactMode> exact = {};

@@ -10,6 +10,7 @@
 #include <lockstep/core/error.h>
 #include <lockstep/core/version.h>
 #include <lockstep/distributed/gpu/platform.h>
+#include <lockstep/distributed/startup/overrides.h>
 
 namespace lockstep::detail {
 namespace {
@@ -44,7 +45,8 @@ std::string exact_terms_of(const WorldOptions& options, c10::Device device) {
   }
   const std::string operators = process_variable("LOCKSTEP_OPERATORS").value_or("auto");
   return concat(common, printable(processor_kind()), ", operators ",
-                options.process.replace_kernels ? printable(operators) : "libtorch");
+                options.process.replace_kernels ? printable(operators) : "libtorch",
+                Overrides().updates_through_aten ? ", update aten" : "");
 }
 
 }  // namespace lockstep::detail

@@ -96,11 +96,7 @@ ShardedOptimizerBase::~ShardedOptimizerBase() {
 }
 
 void ShardedOptimizerBase::zero_grad() {
-  const bool have_left = reducer_->options().sharding != Sharding::Optimizer || reducer_->world().exact();
-  if (reducer_->stage() == Reducer::Stage::Accumulating && have_left) {
-    fail("an optimizer's zero_grad() cannot clear ", reducer_->world().exact() ? "exact mode's" : "sharded",
-         " gradients between accumulate() and backward(). Call the model's, on every rank");
-  }
+  reducer_->check_optimizer_may_clear();
   for (const Shard& shard : shards_) reducer_->discard(shard.slot);
   reducer_->release_memory();
 }

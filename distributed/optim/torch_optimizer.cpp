@@ -1,6 +1,6 @@
 #include <lockstep/distributed/optim/torch_optimizer.h>
 
-#include <iomanip>
+#include <algorithm>
 #include <unordered_set>
 
 #include <torch/optim/lbfgs.h>
@@ -38,14 +38,15 @@ void TorchOptimizer::check_parameters() {
   checked_groups_ = group_count();
 }
 
-void TorchOptimizer::check_rates_agree() const {
-  std::string own;
-  for (size_t group = 0; group < group_count(); ++group)
-    own += detail::concat(group > 0 ? ", " : "", std::setprecision(17), learning_rate(group));
-  if (const auto other = detail::find_dissent(model_.world().labelled("the optimizer's step"), own)) {
-    detail::fail("the learning rate is ", other->text, " on rank ", other->rank, ", but ", other->text_of_rank_zero,
-                 " on rank 0. Change it on every rank");
-  }
+void TorchOptimizer::check_options_agree() const {
+  const auto other = detail::find_dissent(model_.world().labelled("the optimizer's step"), describe_options());
+  if (!other) return;
+  const std::vector<std::string> theirs = detail::split(other->text, '\n');
+  const std::vector<std::string> firsts = detail::split(other->text_of_rank_zero, '\n');
+  const auto [their, first] = std::ranges::mismatch(theirs, firsts);
+  detail::fail("the optimizer has ", their == theirs.end() ? "no such option" : *their, " on rank ", other->rank,
+               ", but ", first == firsts.end() ? "no such option" : *first,
+               " on rank 0. Change its options, the learning rate included, on every rank");
 }
 
 bool TorchOptimizer::evaluates_repeatedly() const {
@@ -66,7 +67,7 @@ void TorchOptimizer::step(const std::function<void()>& evaluate_again) {
     reducer.note_applied();
   };
   take_gradients();
-  check_rates_agree();
+  check_options_agree();
   if (!evaluates_repeatedly()) {
     const detail::Span span(detail::SpanKind::Compute, "update");
     return reducer.replicas().excuse([&] { optimizer_->step(); });
@@ -83,6 +84,7 @@ void TorchOptimizer::step(const std::function<void()>& evaluate_again) {
 }
 
 void TorchOptimizer::zero_grad() {
+  model_.detail_reducer()->check_optimizer_may_clear();
   optimizer_->zero_grad();
 }
 

@@ -36,7 +36,8 @@ class TorchOptimizer final : public Optimizer {
 
  private:
   void check_parameters();
-  void check_rates_agree() const;
+  void check_options_agree() const;
+  [[nodiscard]] std::string describe_options() const;  ///< A line for each.
 
   DataParallelBase model_;
   torch::optim::Optimizer* optimizer_;

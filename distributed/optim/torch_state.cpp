@@ -1,6 +1,8 @@
 // TorchOptimizer's options and saved state, for each type of torch::optim.
 
 #include <deque>
+#include <iomanip>
+#include <sstream>
 #include <unordered_set>
 
 #include <torch/optim/adagrad.h>
@@ -107,14 +109,10 @@ void list_fields(optim::LBFGSParamState& state, const auto& field) {
 /// LBFGS's, which is saved as one tensor.
 using History = std::deque<at::Tensor>;
 
-void with_option(optim::OptimizerOptions& options, std::string_view name, const auto& action) {
-  std::vector<std::string_view> known;
+/// `list_fields` for any options. It lists nothing of a kind that it does not know.
+void list_any_options(optim::OptimizerOptions& options, const auto& field) {
   const auto visit = [&](auto* typed) {
-    if (typed == nullptr) return;
-    list_fields(*typed, [&](const char* field, auto& value) {
-      known.emplace_back(field);
-      if (field == name) action(value);
-    });
+    if (typed != nullptr) list_fields(*typed, field);
   };
   visit(dynamic_cast<optim::SGDOptions*>(&options));
   visit(dynamic_cast<optim::AdamOptions*>(&options));
@@ -122,6 +120,14 @@ void with_option(optim::OptimizerOptions& options, std::string_view name, const 
   visit(dynamic_cast<optim::RMSpropOptions*>(&options));
   visit(dynamic_cast<optim::AdagradOptions*>(&options));
   visit(dynamic_cast<optim::LBFGSOptions*>(&options));
+}
+
+void with_option(optim::OptimizerOptions& options, std::string_view name, const auto& action) {
+  std::vector<std::string_view> known;
+  list_any_options(options, [&](const char* field, auto& value) {
+    known.emplace_back(field);
+    if (field == name) action(value);
+  });
   if (known.empty()) known.emplace_back("lr");
   if (std::ranges::count(known, name) == 0) detail::fail_on_option(name, known);
 }
@@ -290,6 +296,18 @@ void TorchOptimizer::set_option(size_t group, std::string_view name, double valu
   } else {
     with_option(options, name, [&]<class Value>(Value& held) { held = static_cast<Value>(value); });
   }
+}
+
+std::string TorchOptimizer::describe_options() const {
+  std::ostringstream text;
+  text << std::setprecision(17) << "a group count of " << group_count();
+  for (size_t group = 0; group < group_count(); ++group) {
+    text << "\ngroup " << group << "'s lr " << learning_rate(group);
+    list_any_options(optimizer_->param_groups()[group].options(), [&](std::string_view name, auto value) {
+      if (name != "lr") text << "\ngroup " << group << "'s " << name << ' ' << value;
+    });
+  }
+  return text.str();
 }
 
 StateDict TorchOptimizer::state_dict() const {

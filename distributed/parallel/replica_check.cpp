@@ -6,7 +6,7 @@
 namespace lockstep::detail {
 namespace {
 
-void compare_replicas(const World& world, const Buckets& memory) {
+void check_edits_agree(const World& world, const Buckets& memory) {
   size_t culprit = memory.slots.size();
   for (const Bucket& bucket : memory.buckets) {
     const at::Tensor first = bucket.parameters.clone();
@@ -33,7 +33,10 @@ void compare_replicas(const World& world, const Buckets& memory) {
 
 bool differs_past_rounding(const at::Tensor& own, const at::Tensor& first) {
   const double tolerance = own.element_size() < 4 ? 2e-2 : 1e-3;
-  return own.numel() > 0 && own.sub(first).abs().max().gt(first.abs().max().mul(tolerance)).item<bool>();
+  if (own.numel() == 0) return false;
+  const at::Tensor bound = first.abs().nan_to_num(0, 0, 0).max().mul(tolerance);
+  const at::Tensor is_same = own.eq(first).logical_or(own.isnan().logical_and(first.isnan()));
+  return !is_same.logical_or(own.sub(first).abs().le(bound)).all().item<bool>();
 }
 
 void ReplicaCheck::note_versions() {
@@ -53,7 +56,7 @@ void ReplicaCheck::compare_if_due(const World& world, bool any_rank_has_edits) {
   steps_with_edits_ = any_rank_has_edits ? steps_with_edits_ + 1 : 0;
   if (world.size() == 1 || !any_rank_has_edits) return;
   if (is_spot_check_due(steps_with_edits_)) {
-    compare_replicas(world.labelled("the comparison of edited parameters"), memory_);
+    check_edits_agree(world.labelled("the comparison of edited parameters"), memory_);
   }
 }
 

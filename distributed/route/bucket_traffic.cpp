@@ -7,10 +7,9 @@ namespace {
 
 auto plan_for(const World& world, const BucketTraffic::Shipment& shipment) {
   const at::Tensor& gradients = shipment.bucket.gradients;
-  const bool compresses = gradients.scalar_type() == at::kFloat && world.size() > 1;
   const Call call =
       Call{.operation = shipment.operation, .label = Label("gradient bucket " + std::to_string(shipment.index))}.on(
-          compresses ? scalar_type(shipment.compression) : gradients.scalar_type(), std::array{gradients.numel()});
+          travelling_type(gradients, shipment.compression, world.size()), std::array{gradients.numel()});
 
   const auto work = [gradients, own = shipment.bucket.own_gradients, parts = shipment.bucket.shards,
                      owners = shipment.owners, compression = shipment.compression](Group& group, const Call& checked) {

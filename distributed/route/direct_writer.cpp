@@ -28,7 +28,9 @@ class DirectWriter final : public GradientWriter {
   }
 
   void write(size_t slot, const at::Tensor& gradient, const Weighting& weighting) override {
-    gradients_.acquire_for(slot, gradient);
+    // Autograd may still need this memory for another tensor's gradient, so it must not be scaled in place.
+    if (weighting.factor.is(1)) gradients_.adopt(slot, gradient);
+    gradients_.acquire(memory_.slots[slot].bucket);
     const at::Tensor& home = memory_.slots[slot].gradient;
     const bool is_in_place = gradient.const_data_ptr() == home.const_data_ptr() && gradient.strides() == home.strides();
     if (!is_in_place) loans_[slot].recall();

@@ -8,6 +8,11 @@
 
 namespace lockstep::detail {
 
+/// The type in which gradients go between so many ranks.
+inline at::ScalarType travelling_type(const at::Tensor& gradients, Precision compression, int ranks) {
+  return gradients.scalar_type() == at::kFloat && ranks > 1 ? scalar_type(compression) : gradients.scalar_type();
+}
+
 /// The ranks that divide one copy of a model's shards among them: all of a world, or this node's. It holds no World, so
 /// the communication thread may own one.
 class ShardOwners {

@@ -31,11 +31,8 @@ class GradientStore {
   /// The same for reading this rank's shards.
   void acquire_shards();
 
-  /// The same for a slot that is about to take `gradient`, which may then lie in place already.
-  void acquire_for(size_t slot, const at::Tensor& gradient) {
-    adopt_gradient_memory(memory_, slot, gradient);
-    acquire(memory_.slots[slot].bucket);
-  }
+  /// Takes the memory of `gradient` for the slot, if the route allows. It then lies in place already.
+  void adopt(size_t slot, const at::Tensor& gradient) { adopt_gradient_memory(memory_, slot, gradient); }
 
   /// Lets the memory go, if no slot holds a gradient and the route allows.
   void release_if_empty();

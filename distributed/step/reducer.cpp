@@ -55,6 +55,12 @@ bool Reducer::is_in_piece() const {
   return world_.exact() && InPiece::current() != nullptr;
 }
 
+void Reducer::check_optimizer_may_clear() const {
+  if (stage() != Stage::Accumulating || (options().sharding == Sharding::Optimizer && !world().exact())) return;
+  fail("an optimizer's zero_grad() cannot clear ", world().exact() ? "exact mode's" : "sharded",
+       " gradients between accumulate() and backward(). Call the model's, on every rank");
+}
+
 void Reducer::check_fits_exact_mode(bool has_weight, bool is_last) {
   if (!is_in_piece()) {
     if (!world_.exact() || !has_weight) return;

@@ -54,6 +54,9 @@ class Reducer final : private GradientCollector::Listener {
   /// Throws for a micro-batch whose place in the step's sums would depend on the rank count.
   void check_fits_exact_mode(bool has_weight, bool is_last);
 
+  /// Throws if the step's gradients have left, so that one optimizer cannot clear its own.
+  void check_optimizer_may_clear() const;
+
   /// Warns once, from rank 0.
   void warn_of_stray_leaf(const at::Tensor& leaf);
 

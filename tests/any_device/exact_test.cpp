@@ -233,6 +233,8 @@ TEST_F(Exact, RefusesByNameWhatCannotBeExact) {
   EXPECT_TRUE(throws(in_piece([&] { model.backward(loss(), 1); }), {"backward({}, 0)"}));
   EXPECT_TRUE(throws(in_piece([&] { model.accumulate(loss(), 1), model.accumulate(loss(), 1); }), {"only once"}));
   EXPECT_TRUE(throws([&] { optimizer.zero_grad(); }, {"exact mode's gradients"}));
+  torch::optim::SGD plain(model.parameters(), 0.1);
+  EXPECT_TRUE(throws([&] { TorchOptimizer(model, plain).zero_grad(); }, {"exact mode's gradients"}));
   model.zero_grad();
   EXPECT_TRUE(throws([] { DataParallel(world(), SyncBatchNorm1d(world(), torch::nn::BatchNormOptions(3))); },
                      {"synchronised batch norms"}));
@@ -243,6 +245,18 @@ TEST_F(Exact, RefusesByNameWhatCannotBeExact) {
   EXPECT_TRUE(throws([&] { trainer.run(loader); }, {"a rank's batch is in pieces"}));
   SupervisedEngine own(world(), [](const Batch& /*batch*/) { return SupervisedOutput(); });
   EXPECT_TRUE(throws([&] { own.attach("mean", Average()); }, {"'mean'", "only to a supervised engine"}));
+}
+
+TEST(RanksReplicas, AreComparedForAModelThatSharesAnothersLoss) {
+  if (world().size() == 1) GTEST_SKIP() << "one rank cannot differ from itself";
+  DataParallel first(world(), Net());
+  DataParallel second(world(), Net(), {.compare_replicas_every = 1});
+  const at::Tensor element = second->bias.data()[0];
+  if (world().rank() == 1) element.copy_(element.cpu().nextafter(at::full({}, 9.0)));
+  const at::Tensor inputs = on_device(seeded({2, Net::kInputs}, 1));
+  EXPECT_TRUE(
+      throws([&] { first.backward(mean_square(first(inputs) + second(inputs)), 2, {.together_with = {second}}); },
+             {"on rank 1 have drifted", "'bias'"}));
 }
 
 TEST(RanksReplicas, ADriftOfOneBitIsNamed) {

@@ -72,6 +72,40 @@ TEST(RanksModels, AnEditAlikeOnAllRanksIsAccepted) {
   expect_same_weights(model, reference, 1e-6);
 }
 
+TEST(RanksModels, AnInfinityOrANanHidesNoEdit) {
+  if (world().size() == 1) GTEST_SKIP() << "one rank cannot differ from itself";
+  for (const double edit : {2.0, static_cast<double>(NAN)}) {
+    const at::Tensor bias = at::tensor({-INFINITY, 1.0F, 1.0F});
+    DataParallel model(world(), module_of({{"bias", bias}}));
+    const auto step = [&] {
+      model.zero_grad();
+      model.backward(model.parameters()[0][2], 1);
+    };
+    step();
+    step();
+    if (world().rank() == 1) model.parameters()[0].detach()[1].fill_(edit);
+    EXPECT_TRUE(throws(step, {"'bias' has been edited"}));
+  }
+}
+
+/// A lone rank takes over the memory of autograd's gradients, which an addition gives to both of its operands.
+TEST(RanksModels, ParametersThatAreAddedThroughViewsKeepTheirOwnGradients) {
+  const auto make = [] {
+    return module_of({{"a", seeded({4, 16}, 1)}, {"b", seeded({4, 16}, 2)}, {"c", seeded({64}, 3)}});
+  };
+  const auto loss_of = [](const std::vector<at::Tensor>& in) {
+    return mean_square(in[2].sin() + in[0].view({-1}) + in[1].view({-1}));
+  };
+  const auto reference = make();
+  loss_of(reference->parameters()).backward();
+  for (const int weight : {1, 8}) {
+    DataParallel model(world(), make(), {.bucket_bytes = 64});
+    model.accumulate(loss_of(model.parameters()), weight);
+    model.backward(loss_of(model.parameters()), weight);
+    expect_same_gradients(model, reference);
+  }
+}
+
 /// Python's optimizers take a complex number for two real ones, so the reference holds it so.
 TEST(RanksModels, ComplexParametersTrainAndResume) {
   const at::Tensor all = at::view_as_complex(seeded({10, 5, 2}, 1));

@@ -34,6 +34,18 @@ torch::optim::LBFGSOptions line_search() {
   return torch::optim::LBFGSOptions().max_iter(3).history_size(4).line_search_fn("strong_wolfe");
 }
 
+TEST(RanksTorchOptim, RefusesAnyOptionThatDiffersBetweenRanks) {
+  if (world().size() == 1) GTEST_SKIP() << "one rank cannot differ from itself";
+  for (const std::string option : {"lr", "beta1", "weight_decay"}) {
+    DataParallel model(world(), Net(1, at::kDouble));
+    torch::optim::Adam plain(model.parameters());
+    TorchOptimizer optimizer(model, plain);
+    if (world().rank() == 1) optimizer.set_option(0, option, 0.5);
+    evaluation(model, plain);
+    EXPECT_TRUE(throws([&] { optimizer.step(); }, {option + " 0.5", "on rank 1", "on every rank"}));
+  }
+}
+
 TEST(RanksTorchOptim, TrainsInALoopOfOnesOwnWhileLockstepsOptimizerLives) {
   const Net reference(1, at::kDouble);
   DataParallel model(world(), Net(1, at::kDouble), kSmallBuckets);
