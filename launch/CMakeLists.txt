@@ -1,4 +1,4 @@
-add_executable(lockstep_tools doctor.cpp export.cpp inspect.cpp output.cpp tools.cpp)
+add_executable(lockstep_tools doctor.cpp export.cpp inspect.cpp output.cpp tools_main.cpp)
 set_target_properties(lockstep_tools PROPERTIES OUTPUT_NAME lockstep-tools)
 lockstep_configure(lockstep_tools)
 target_link_libraries(lockstep_tools PRIVATE lockstep::distributed lockstep::models CLI11::CLI11)

@@ -19,7 +19,7 @@ int export_part(int argc, const char* const* argv) {
 
   const std::filesystem::path checkpoint = checkpoints_at(source).front();
   const detail::Manifest manifest = detail::verify_checkpoint(checkpoint);
-  const Safetensors contents = detail::open_part(checkpoint, manifest, part);
+  const Safetensors contents = detail::without_non_persistent_buffers(detail::open_part(checkpoint, manifest, part));
   if (manifest.parts.at(part).kind == detail::PartKind::PerRank) {
     detail::fail("each rank saved its own ", quote(part), ". They are plain safetensors files, such as ",
                  quote(detail::part_path(checkpoint, part, detail::PartKind::PerRank).string()));

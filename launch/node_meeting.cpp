@@ -23,7 +23,8 @@ using Clock = std::chrono::steady_clock;
 constexpr std::string_view kGreeting = "lockstep-node";
 constexpr std::string_view kAnswer = "lockstep-place";
 
-// Each side's last line is kDone, or the report of a failure, which follows kFinal if it is final.
+// Each side's last line is kSucceeded, kDone, or the report of a failure, which follows kFinal if it is final.
+constexpr std::string_view kSucceeded = "lockstep-succeeded";
 constexpr std::string_view kDone = "lockstep-done";
 constexpr std::string_view kFinal = "lockstep-final ";
 
@@ -128,15 +129,21 @@ std::optional<Failure> NodeMeeting::failure_elsewhere() {
     if (!line && channel.open()) continue;
     const std::string news = line ? printable(*line) : concat("the launcher of node ", node, " has gone");
     launchers.erase(int{node});
-    if (line == kDone) return std::nullopt;
+    has_finished_node = has_finished_node || line == kSucceeded;
+    if (line == kSucceeded || line == kDone) return std::nullopt;
     return news.starts_with(kFinal) ? Failure{news.substr(kFinal.size()), true} : Failure{news};
   }
   return std::nullopt;
 }
 
 void NodeMeeting::announce(const std::optional<Failure>& failure) {
-  const std::string line = failure ? concat(failure->is_final ? kFinal : "", failure->report) : std::string(kDone);
+  const bool is_final = has_finished_node || (failure && failure->is_final);
+  const std::string line = failure ? concat(is_final ? kFinal : "", failure->report) : std::string(kDone);
   for (auto& [node, channel] : std::exchange(launchers, {})) channel.send(line);
+}
+
+void NodeMeeting::announce_success() {
+  for (auto& [node, channel] : std::exchange(launchers, {})) channel.send(std::string(kSucceeded));
 }
 
 NodeMeeting meet_nodes(const Options& options, std::optional<int> earlier_node_rank) {

@@ -5,6 +5,7 @@
 
 #include <lockstep/distributed/watchdog/channel.h>
 #include <lockstep/launch/options.h>
+#include <lockstep/launch/other_nodes.h>
 #include <lockstep/launch/placement.h>
 
 namespace lockstep::launch {
@@ -16,8 +17,12 @@ struct NodeMeeting final : OtherNodes {
   /// By node: all the others on node 0, and node 0's elsewhere.
   std::map<int, detail::Channel> launchers;
 
+  /// Whether another node has succeeded and left, so that there can be no other attempt.
+  bool has_finished_node = false;
+
   std::optional<Failure> failure_elsewhere() override;
   void announce(const std::optional<Failure>& failure) override;
+  void announce_success() override;
 };
 
 /// Waits for the launchers of all nodes, which may start different numbers of ranks. Meeting before each attempt also

@@ -107,8 +107,9 @@ class Supervisor {
     }
     kill_strays(earlier_children_);
     if (!culprit_status_ && has_bystanders_) say("the ranks here ended because of a failure elsewhere in the job");
-    others_.announce(std::nullopt);
     const int status = culprit_status_.value_or(has_bystanders_ ? kExitFailure : calm_status_);
+    if (status == kExitSuccess) others_.announce_success();
+    others_.announce(std::nullopt);
     return {status, asked_to_stop_, is_final_ || status == kExitUsage};
   }
 

@@ -3,6 +3,7 @@
 #include <string>
 
 #include <lockstep/launch/options.h>
+#include <lockstep/launch/other_nodes.h>
 #include <lockstep/launch/placement.h>
 
 namespace lockstep::launch {

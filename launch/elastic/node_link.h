@@ -6,6 +6,7 @@
 #include <vector>
 
 #include <lockstep/distributed/watchdog/channel.h>
+#include <lockstep/launch/other_nodes.h>
 #include <lockstep/launch/placement.h>
 
 namespace lockstep::launch {

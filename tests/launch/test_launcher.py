@@ -164,6 +164,16 @@ def test_all_nodes_restart_together():
             assert "on 2 ranks on 2 nodes" in job.output
 
 
+@pytest.mark.parametrize("failing", [0, 1])
+def test_no_node_waits_to_restart_with_one_that_has_finished(failing):
+    flags = ["--nnodes", 2, "-n", 1, "--max-restarts", 1]
+    script = f"[ $RANK != {failing} ] || {{ sleep 2; exit 9; }}"
+    with ExitStack() as stack:
+        jobs = nodes(stack, [flags, [*flags, "--node-rank", 1]], ["sh", "-c", script])
+    assert (jobs[failing].status, jobs[1 - failing].status) == (9, 0)
+    assert "restarting" not in jobs[failing].output
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
