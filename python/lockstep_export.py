@@ -157,11 +157,12 @@ def _in_mode(model: torch.nn.Module, mode: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _keeping_state(model: torch.nn.Module) -> Iterator[None]:
-    """Restores the buffers and the random generators."""
+    """Restores the buffers, the tensors that are plain attributes, and the random generators."""
     buffers = [
         (module, name, buffer, buffer.detach().clone())
         for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+        for name, buffer in [*module.named_buffers(recurse=False, remove_duplicate=False), *vars(module).items()]
+        if isinstance(buffer, torch.Tensor)
     ]
     try:
         with torch.random.fork_rng({weight.device for weight in model.parameters() if weight.is_cuda}):

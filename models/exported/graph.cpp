@@ -26,9 +26,9 @@ std::string Node::describe() const {
   return origin.empty() ? printable(target) : concat(printable(target), " (", printable(origin), ')');
 }
 
-void Graph::for_each_node(const std::function<void(Node&, Graph&)>& visit) {
+void Graph::for_each_node(const std::function<void(Node&)>& visit) {
   for (Node& node : nodes) {
-    visit(node, *this);
+    visit(node);
     for (Graph& subgraph : node.subgraphs) subgraph.for_each_node(visit);
   }
 }

@@ -130,7 +130,7 @@ struct Graph {
   std::vector<RecomputedNodes> recomputed;  ///< In order.
 
   /// Calls `visit` on each node, those of subgraphs too, with the graph that holds it.
-  void for_each_node(const std::function<void(Node&, Graph&)>& visit);
+  void for_each_node(const std::function<void(Node&)>& visit);
 };
 
 /// What Python makes of a number that is passed as a tensor: one that does not widen the result's type.

@@ -130,9 +130,12 @@ Sizes InputCheck::check_extents(const std::vector<Extent>& extents) const {
     sizes[variable_for(extent.input, extent.dimension)] = extent.actual;
     if (!extent.input.meta.sizes[extent.dimension].is_fixed) least = std::min(least, extent.actual);
   }
+  const auto is_one = [&](const std::string& name) { return sizes.contains(name) && sizes.at(name) == 1; };
   for (const Guard& guard : guards_) {
     // A share of one row or none is part of a larger batch, and takes that one's path.
-    if (least == 0 || (least == 1 && guard.condition.outermost() == "ne") || holds(guard.condition, sizes)) continue;
+    const bool is_excused =
+        least == 1 && guard.condition.outermost() == "ne" && std::ranges::any_of(guard.condition.variables(), is_one);
+    if (least == 0 || is_excused || holds(guard.condition, sizes)) continue;
     std::vector<std::string> values;
     for (const std::string& name : guard.condition.variables()) values.push_back(concat(name, " is ", sizes[name]));
     fail("its graph holds only if ", printable(guard.text), ", and here ",

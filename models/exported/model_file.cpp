@@ -127,6 +127,18 @@ bool prepare_to_run(Program& program, const ExportedModelOptions& options) {
   return has_batch_norm;
 }
 
+/// Each graph has its own constants, but evaluation must see what training writes to a module's plain attribute.
+void share_written_constants(ModelFile& file) {
+  for (const HeldInput& written : file.training.held) {
+    // Each graph numbers its unnamed constants by itself.
+    if (!written.is_written || written.name.find("lifted_tensor") != std::string::npos) continue;
+    const auto same = std::ranges::find(file.evaluation.held, written.name, &HeldInput::name);
+    if (same == file.evaluation.held.end()) continue;
+    same->tensor = written.tensor;
+    check_fits(*same, file.evaluation.graph);
+  }
+}
+
 ModelFile read_archive(const Archive& archive, const ExportedModelOptions& options, bool with_values) {
   const std::string name = program_name(archive);
   const std::string graph_record = concat("models/", name, ".json");
@@ -159,6 +171,7 @@ ModelFile read_archive(const Archive& archive, const ExportedModelOptions& optio
   }
   const bool has_batch_norm = prepare_to_run(file.training, options);
   prepare_to_run(file.evaluation, options);
+  share_written_constants(file);
   if (options.recompute && file.training.graph.recomputed.empty()) {
     fail("it has no block to recompute. Make blocks of several layers each, put those in a ModuleList or a ",
          "Sequential, and export it again");

@@ -51,7 +51,7 @@ struct Flags {
 
 Flags read_flags(Graph& graph) {
   Flags flags;
-  graph.for_each_node([&](Node& node, Graph&) {
+  graph.for_each_node([&](Node& node) {
     const Operand* flag = mode_flag(node);
     flags.any_on = flags.any_on || (flag != nullptr && flag->is(true)) || is_positive(node.argument("dropout_p"));
     if (flag == nullptr || flag->is(true)) return;
@@ -82,12 +82,12 @@ void remove_updates(Program& program) {
   }
 }
 
-/// The first that the graph writes to, of the held tensors whose names end so.
-const HeldInput* find_written(const Program& program, std::string_view ending) {
+/// The first held tensor that the graph writes to.
+const HeldInput* find_written(const Program& program) {
   const Aliases aliases(program.graph);
   const auto found = std::ranges::find_if(program.held, [&](const HeldInput& held) {
     const ValueId id = program.graph.inputs[held.place];
-    return held.name.ends_with(ending) && id != kNoValue && aliases.last_write(id);
+    return id != kNoValue && aliases.last_write(id);
   });
   return found == program.held.end() ? nullptr : &*found;
 }
@@ -123,7 +123,7 @@ bool was_exported_for_evaluation(Program& program) {
 std::string switch_to_evaluation(Program& program) {
   if (const Flags flags = read_flags(program.graph); flags.dropout_off && !flags.any_on) return "";
   std::string obstacle;
-  program.graph.for_each_node([&](Node& node, Graph&) {
+  program.graph.for_each_node([&](Node& node) {
     Operand* rate = node.argument("dropout_p");
     Operand* flag = mode_flag(node);
     if (rate != nullptr) *rate = Operand::of(0.0);
@@ -132,12 +132,12 @@ std::string switch_to_evaluation(Program& program) {
       obstacle = "draws random numbers in " + node.describe();
   });
   remove_updates(program);
-  const HeldInput* written = find_written(program, "");
+  const HeldInput* written = find_written(program);
   return obstacle.empty() && written != nullptr ? "updates " + quote(written->name) : obstacle;
 }
 
 void freeze_batch_norms(Program& program) {
-  program.graph.for_each_node([](Node& node, Graph&) {
+  program.graph.for_each_node([](Node& node) {
     if (!uses_batch_statistics(node)) return;
     Operand* flag = mode_flag(node);
     if (flag == nullptr)
@@ -149,7 +149,7 @@ void freeze_batch_norms(Program& program) {
 
 bool route_batch_norms(Program& program, bool must_synchronize) {
   bool found = false;
-  program.graph.for_each_node([&](Node& node, Graph&) {
+  program.graph.for_each_node([&](Node& node) {
     if (!uses_batch_statistics(node)) return;
     if (must_synchronize && !node.is("aten::batch_norm"))
       fail("the batch norm ", node.describe(), " cannot be synchronised. Export without run_decompositions()");

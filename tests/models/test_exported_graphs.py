@@ -311,6 +311,14 @@ def test_sizes_that_export_ruled_out_are_refused(tmp_path):
     refuses((4,), (9, 2), "float32[dynamic, dynamic]", "float32[4]")
 
 
+def test_a_share_of_one_row_excuses_no_guard_on_another_size(tmp_path):
+    model = Around(lambda _, x: x * 2 if x.shape[1] != 16 else x)
+    shapes = ({0: Dim.DYNAMIC, 1: Dim.AUTO},)
+    path = save_stock(model, tmp_path / "model.pt2", rows(4, 8, 3), dynamic_shapes=shapes)
+    assert_same_call(path, model, rows(1, 9, 3))
+    assert_one_error(start(path, rows(1, 16, 3)), "!= 16")
+
+
 def test_an_operators_error_names_its_module(tmp_path):
     model = nn.Sequential(collections.OrderedDict(words=nn.Embedding(5, 2)))
     path = save_stock(model, tmp_path / "model.pt2", (torch.tensor([1, 2]),))

@@ -90,7 +90,11 @@ def test_both_graphs_have_pythons_dropout(exported, name):
 
 @pytest.mark.parametrize("name", ["vit", "distilbert", "distilgpt2", "llama"])
 def test_a_rewritten_model_is_as_near_to_float64_as_eager_python(exported, name):
-    (model, path), inputs = exported(name), inputs_of(samples(name))
+    model, path = exported(name)
+    assert_as_near_to_float64_as_eager(path, model, inputs_of(samples(name)))
+
+
+def assert_as_near_to_float64_as_eager(path, model, inputs):
     wide = {key: each.double() if each.is_floating_point() else each for key, each in inputs.items()}
     truth = eager_call(copy.deepcopy(model).double(), wide)
 
@@ -123,6 +127,11 @@ def test_a_stock_archive_trains_and_evaluates(tmp_path):
     path = save_stock(model, tmp_path / "model.pt2", (), fields, dynamic_shapes=shapes)
     assert_same_call(path, model, fields, AS_WRITTEN)
     assert_same_call(path, model.eval(), fields, "--eval", AS_WRITTEN)
+
+
+def test_a_stock_archive_is_rewritten_as_well(tmp_path):
+    model, inputs = real_models.small("distilgpt2"), inputs_of(samples("distilgpt2"))
+    assert_as_near_to_float64_as_eager(save_stock(model, tmp_path / "model.pt2", (), inputs), model, inputs)
 
 
 def test_accumulation_weighs_the_models_own_loss_by_its_tokens(exported):
@@ -179,6 +188,34 @@ def test_a_resumed_run_has_the_same_bits(tmp_path):
     assert whole["layers.0.bias"].equal(model.layers[0].bias)
     assert not whole["layers.0.weight"].equal(model.layers[0].weight)
     model.load_state_dict(whole)
+    succeed(["lockstep", "export", paths[0].parent, tmp_path / "exported"])
+    torch.testing.assert_close(load_file(tmp_path / "exported"), whole, rtol=0, atol=0)
+    checkpoint = max(paths[0].parent.glob("checkpoints/checkpoint-*"))
+    loaded = weights_after(paths[1], vectors(), *TRAIN[:2], "--lr", 0, "--weights", checkpoint)
+    assert loaded["layers.0.weight"].equal(whole["layers.0.weight"])
+
+
+class Centring(nn.Module):
+    """Its running mean is a plain attribute, which export makes a constant of each graph."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 5)
+        self.mean = torch.zeros(3)
+
+    def forward(self, input):
+        if not self.training:
+            return self.layer(input - self.mean)
+        self.mean.lerp_(input.mean(0), 0.5)
+        return self.layer(input)
+
+
+def test_evaluation_reads_a_plain_attribute_that_training_updates(tmp_path):
+    model, fields = Centring(), vectors()
+    lockstep_export.export(model, fields["input"], tmp_path / "model.pt2")
+    assert not model.mean.any()
+    found = results(tmp_path / "model.pt2", fields, *TRAIN)
+    torch.testing.assert_close(found["predictions"], trained(model, fields)(fields["input"]), rtol=0, atol=1e-5)
 
 
 def test_shares_that_cannot_work_are_refused_at_the_start(tmp_path):
