@@ -160,12 +160,16 @@ Manifest read_manifest(const fs::path& checkpoint) {
   }
 }
 
+void verify_part(const fs::path& checkpoint, const Manifest& manifest, const std::string& name, size_t reader,
+                 size_t readers) {
+  const Manifest::Part& part = manifest.parts.at(name);
+  for (size_t rank = reader; rank < part.files.size(); rank += readers)
+    verify_file(part_path(checkpoint, name, part.kind, rank), part.files[rank]);
+}
+
 Manifest verify_checkpoint(const fs::path& checkpoint, size_t reader, size_t readers) {
   Manifest manifest = read_manifest(checkpoint);
-  for (const auto& [name, part] : manifest.parts) {
-    for (size_t rank = reader; rank < part.files.size(); rank += readers)
-      verify_file(part_path(checkpoint, name, part.kind, rank), part.files[rank]);
-  }
+  for (const auto& [name, part] : manifest.parts) verify_part(checkpoint, manifest, name, reader, readers);
   return manifest;
 }
 

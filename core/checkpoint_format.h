@@ -89,6 +89,10 @@ Manifest read_manifest(const std::filesystem::path& checkpoint);
 /// divide the files among them.
 Manifest verify_checkpoint(const std::filesystem::path& checkpoint, size_t reader = 0, size_t readers = 1);
 
+/// The same for one of its parts.
+void verify_part(const std::filesystem::path& checkpoint, const Manifest& manifest, const std::string& name,
+                 size_t reader = 0, size_t readers = 1);
+
 struct CheckpointEntry {
   std::filesystem::path path;
   int64_t serial;  ///< Counts a folder's checkpoints in the order of their writing.

@@ -109,4 +109,10 @@ Safetensors open_part(const std::filesystem::path& checkpoint, const Manifest& m
   return state;
 }
 
+Safetensors without_non_persistent_buffers(Safetensors part) {
+  std::erase_if(part.tensors,
+                [&](const auto& entry) { return part.metadata.erase(kNonPersistentMark + entry.first) > 0; });
+  return part;
+}
+
 }  // namespace lockstep::detail

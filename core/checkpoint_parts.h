@@ -16,4 +16,9 @@ Safetensors file_of_shares(const Safetensors& state, int rank);
 Safetensors open_part(const std::filesystem::path& checkpoint, const Manifest& manifest, const std::string& name,
                       size_t rank = 0);
 
+/// Before a name, the text by which a model's part marks a buffer that PyTorch's `state_dict` leaves out.
+inline constexpr const char* kNonPersistentMark = "non_persistent.";
+
+Safetensors without_non_persistent_buffers(Safetensors part);
+
 }  // namespace lockstep::detail

@@ -8,8 +8,9 @@
 
 namespace lockstep {
 
-/// One sample's random stream, for augmentation. It depends only on the seed, the epoch and the sample's index, so it
-/// is the same on any rank, in any worker and after a resume. It also serves the distributions of `<random>`.
+/// One sample's random stream, for augmentation. It depends only on the seed, the epoch and the sample's index, and
+/// under weighted sampling the batch. So it is the same on any rank, in any worker and after a resume. It also serves
+/// the distributions of `<random>`.
 class SampleRandom {
  public:
   using result_type = uint64_t;  // NOLINT(readability-identifier-naming): the standard's name

@@ -67,6 +67,13 @@ TensorMap read_shards(const std::filesystem::path& index) {
   return tensors;
 }
 
+TensorMap read_checkpoint(const std::filesystem::path& checkpoint) {
+  const Manifest manifest = read_manifest(checkpoint);
+  Safetensors model = open_part(checkpoint, manifest, kModelPart);
+  verify_part(checkpoint, manifest, kModelPart);
+  return without_non_persistent_buffers(std::move(model)).tensors;
+}
+
 }  // namespace
 
 bool is_zip(const std::filesystem::path& path) {
@@ -75,11 +82,12 @@ bool is_zip(const std::filesystem::path& path) {
 
 TensorMap read_weight_files(const std::filesystem::path& path) {
   if (!std::filesystem::is_directory(path)) return path.extension() == ".json" ? read_shards(path) : read_one(path);
+  if (std::filesystem::exists(path / kManifestName) && std::filesystem::exists(part_path(path, kEnginePart)))
+    return read_checkpoint(path);
   for (const char* name :
        {"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"}) {
     if (std::filesystem::exists(path / name)) return read_weight_files(path / name);
   }
-  if (std::filesystem::exists(path / kManifestName)) return open_part(path, read_manifest(path), kModelPart).tensors;
   fail("the folder ", quote(path.string()), " holds neither model.safetensors nor model.safetensors.index.json");
 }
 

@@ -50,7 +50,7 @@ namespace detail {
 class EncodedImage;
 }
 
-/// A picture on its way through transforms. One from a file is decoded only when its pixels are needed, and then only
+/// A picture on its way through transforms. A JPEG or WebP is decoded only when its pixels are needed, and then only
 /// as far as it has not been cropped away.
 class Image {
  public:

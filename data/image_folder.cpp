@@ -51,6 +51,8 @@ ImageSample ImageFolder::get(int64_t index, SampleRandom& random) const try {
   const std::scoped_lock lock(shared_->mutex);
   if (shared_->skipped.insert(index).second) log::warning("skipping a sample: ", error.what());
   throw SkipSample(error.what());
+} catch (const SkipSample&) {
+  throw;
 } catch (const Error& error) {
   detail::fail(quote(file(index).string()), ": ", error.what());
 }

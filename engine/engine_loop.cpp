@@ -157,7 +157,7 @@ void EngineBase::run_loop(bool fire_started) {
   state_->times.run = now() - start;
   fire(Event::Completed);
   history_ = History::Ended;
-  pass_boundary(After::Run, 0);
+  pass_boundary(After::Run, agree());
 }
 
 EngineBase::Outcome EngineBase::run_epoch() {
@@ -169,7 +169,7 @@ EngineBase::Outcome EngineBase::run_epoch() {
     phase_ = Phase::InEpoch;
     fire(Event::EpochStarted);
     const unsigned requests = agree_within_epoch();
-    requests_ = requests & detail::kSave;  // It waits for the next boundary.
+    requests_ = requests & (detail::kSave | detail::kSaveAndExit);  // They wait for the next boundary.
     if (const Outcome outcome = outcome_of(requests); outcome != Outcome::Going) return outcome;
   }
   const Outcome outcome_of_iterations = run_iterations();
@@ -293,7 +293,15 @@ unsigned EngineBase::agree_within_epoch() {
 
 void EngineBase::pass_boundary(After after, unsigned requests) {
   const EngineHooks::Boundary boundary{after, (requests & detail::kSave) != 0, (requests & detail::kSaveAndExit) != 0};
-  for (const auto& hook : hooks_.at_boundary) hook(*this, boundary);
+  std::exception_ptr stop;
+  for (const auto& hook : hooks_.at_boundary) {
+    try {
+      hook(*this, boundary);
+    } catch (const Stopped&) {  // The later hooks have their own state to save.
+      stop = std::current_exception();
+    }
+  }
+  if (stop) std::rethrow_exception(stop);
 }
 
 EngineBase::Outcome EngineBase::outcome_of(unsigned requests) {

@@ -194,7 +194,8 @@ SupervisedEngine supervised_trainer(const DataParallel<Module>& model, AnyOptimi
 template <class AnyOptimizer>
 SupervisedEngine supervised_trainer(const DataParallel<ExportedModel>& model, AnyOptimizer& optimizer,
                                     OwnLossTag /*loss*/ = kOwnLoss, const TrainerOptions& options = {}) {
-  if (!model->returns_loss() || options.forward) {
+  if (options.forward) detail::fail("supervised_trainer's option 'forward' needs a loss function, not the model's own");
+  if (!model->returns_loss()) {
     detail::fail(
         "supervised_trainer needs a loss function, since the model returns no loss. To use its own, export it ",
         "with its labels");

@@ -46,7 +46,10 @@ class Checkpointer::Keeper {
     if (options_.keep_best)
       engine.on(options_.keep_best->when, "Checkpointer", [this] { wanted_ = wants_score_ = true; });
     engine.on(Event::IterationCompleted, "Checkpointer", [this](EngineBase& running) { watch(running); });
-    engine.on(Event::Interrupt | Event::ExceptionRaised, "Checkpointer", [this] { signals_.reset(); });
+    engine.on(Event::Interrupt | Event::ExceptionRaised, "Checkpointer", [this] {
+      has_earlier_signal_ = has_signal();
+      signals_.reset();
+    });
     engine.on(Event::ExceptionRaised, "Checkpointer", [this] { has_run_ = false; });  // A retry is a new start.
     engine.on(kSnapshot, "Checkpointer", [this](EngineBase& running) { take_snapshot(running); });
     engine.hooks().before_run.emplace_back(std::bind_front(&Keeper::before_run, this));
@@ -134,7 +137,7 @@ class Checkpointer::Keeper {
     if (options_.on_signal && !signals_) signals_.emplace(launch().is_elastic);
   }
 
-  [[nodiscard]] bool has_signal() const { return signals_ && detail::StopSignals::received(); }
+  [[nodiscard]] bool has_signal() const { return has_earlier_signal_ || (signals_ && detail::StopSignals::received()); }
 
   void at_boundary(EngineBase& engine, const EngineHooks::Boundary& boundary) {
     if (boundary.after == After::Start) {
@@ -147,22 +150,31 @@ class Checkpointer::Keeper {
     stopping_ = stopping_ || boundary.wants_exit;
     wanted_ = wanted_ || stopping_ || boundary.wants_save || (is_end && options_.at_end);
 
-    if (!engine.hooks().is_between_steps()) return;
+    if (!is_end && !engine.hooks().is_between_steps()) return;
     const bool is_saved = wanted_ && save(engine);
     if (is_end || stopping_) finish(engine, is_saved);
   }
 
   bool is_fit_to_save(EngineBase& engine) const {
+    if (!engine.hooks().is_between_steps()) {
+      if (world_.rank() == 0)
+        log::warning(
+            "the run has ended within an optimizer's step, whose gradients no checkpoint holds, so it is not saved");
+      return false;
+    }
     const auto& checks = engine.hooks().is_fit_to_save;
     if (checks.empty()) return true;
     const bool is_fit = std::ranges::all_of(checks, [](const auto& check) { return check(); });
     return world_.labelled("the Checkpointer's check for NaN").all_reduce(is_fit, ReduceOp::Min);
   }
 
-  /// Returns false if the run has diverged, whose checkpoints would only push out the good ones.
+  /// Returns false if it cannot. The checkpoints of a run that has diverged would only push out the good ones.
   bool save(EngineBase& engine) {
     wanted_ = false;
-    if (!is_fit_to_save(engine)) return false;
+    if (!is_fit_to_save(engine)) {
+      wants_score_ = false;
+      return false;
+    }
     engine.fire(detail::kSavingCheckpoint);
     is_saving_ = true;
     engine.fire(kSnapshot);
@@ -209,9 +221,11 @@ class Checkpointer::Keeper {
     }
     if (second_copy_) second_copy_->wait();
     signals_.reset();
+    has_earlier_signal_ = false;
     if (stopping_) {
+      const std::string obstacle = engine.hooks().is_between_steps() ? "has diverged" : "is within a step";
       throw Stopped(concat("Stopped by a signal after iteration ", engine.state().iteration,
-                           is_saved ? ", and saved " + quote(path) : ", and did not save since the run has diverged",
+                           is_saved ? ", and saved " + quote(path) : ", and did not save since the run " + obstacle,
                            launch().is_elastic ? "" : ". Pass --resume to go on"));
     }
   }
@@ -229,6 +243,7 @@ class Checkpointer::Keeper {
   bool wants_score_ = false;
   bool is_saving_ = false;
   bool stopping_ = false;
+  bool has_earlier_signal_ = false;  ///< From before an interrupt or an exception.
 };
 
 Checkpointer::Checkpointer(CheckpointOptions options) : keeper_(std::make_shared<Keeper>(std::move(options))) {}

@@ -6,6 +6,7 @@
 # Exports VISION_PYTHON. conda-forge has no torchvision for its PyTorch, so they go beside PyTorch's wheel.
 install_vision_packages() {
   VISION_PYTHON=$(
+    set -e # A substitution does not inherit it.
     enter_environment cuda
     install_requirements "$root/scripts/vision-requirements.txt" "timm and torchvision"
     echo "$LOCKSTEP_ENVIRONMENT/bin/python"
@@ -35,7 +36,7 @@ link_sample_pictures() {
   local class files place
   for class in animals computer food people recreation transportation; do
     mkdir -p "$1/$class"
-    mapfile -t files < <(find "$CLIP_ART_DIR/$class" -type f -name '*.png' -size -100k | LC_ALL=C sort)
+    mapfile -t files < <(find "$(realpath "$CLIP_ART_DIR")/$class" -type f -name '*.png' -size -100k | LC_ALL=C sort)
     for ((place = 0; place < 150; ++place)); do
       ln -sf "${files[place * ${#files[@]} / 150]}" "$1/$class/$place.png"
     done

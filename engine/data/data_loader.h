@@ -39,6 +39,7 @@ class LoaderBase {
   LoaderBase(const World& world, int64_t samples, const DataLoaderOptions& options, Load load, Delivery::Route route);
   void stop_uploading();
   void take_all_in_order() { sampler_ = sampler_.in_order(); }
+  int64_t take_epoch() { return (make_pieces_ ? *next_epoch_in_pieces_ : next_epoch_)++; }
 
  private:
   [[nodiscard]] std::shared_ptr<void> load_rows(int64_t batch, const ShareRequest& request) const;
@@ -55,6 +56,11 @@ class LoaderBase {
   MakePieces make_pieces_ = nullptr;
   std::optional<ExactMode> exact_;
   Piece any_piece_;  ///< What all have in common.
+
+  int64_t next_epoch_ = 0;
+
+  /// Shared with each loader that `in_pieces` gives, since those tend to live for one loop.
+  std::shared_ptr<int64_t> next_epoch_in_pieces_ = std::make_shared<int64_t>(0);
 };
 
 }  // namespace detail
@@ -112,7 +118,7 @@ class DataLoader : public detail::LoaderBase {
   }
 
   /// The same loader, giving each batch as Pieces, which a loop of one's own needs in exact mode. Each piece is loaded
-  /// and collated by itself.
+  /// and collated by itself. Each loop over any of the loaders that this gives is the next epoch.
   [[nodiscard]] DataLoader<Pieces<BatchType>> in_pieces() const {
     static_assert(std::is_standard_layout_v<Pieces<BatchType>>, "it is passed on by the address of its base");
     return DataLoader<Pieces<BatchType>>(
@@ -134,7 +140,7 @@ class DataLoader : public detail::LoaderBase {
   }
 
   /// Each loop over the loader is the next epoch.
-  Iterator begin() { return pass(next_epoch_++).begin(); }
+  Iterator begin() { return pass(take_epoch()).begin(); }
   [[nodiscard]] std::default_sentinel_t end() const { return {}; }
 
  private:
@@ -175,8 +181,6 @@ class DataLoader : public detail::LoaderBase {
       return BatchType();
     }
   }
-
-  int64_t next_epoch_ = 0;
 };
 
 template <class Dataset, class Collate = detail::DefaultCollate>

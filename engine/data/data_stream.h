@@ -19,7 +19,8 @@ namespace lockstep {
 ///   void load_state_dict(StateDict)      what the same rank saved
 ///
 /// A second run that goes on within a pass takes the same object as it stands, unless it has an identity. Any other is
-/// put where the last one was. Only one engine at a time can run over a stream.
+/// put where the last one was. Objects are told apart by address, so pass a new stream with `std::move` if it may lie
+/// where the last one did. Only one engine at a time can run over a stream.
 ///
 /// It may also have these:
 ///

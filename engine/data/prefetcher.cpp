@@ -64,7 +64,7 @@ struct Prefetcher::Shared {
     for (Seconds waited{0}; waited < patience; waited += kStep) {
       if (has_progressed.wait_for(lock, kStep, condition)) return true;
     }
-    return false;
+    return condition();
   }
 };
 

@@ -9,6 +9,17 @@
 
 namespace lockstep {
 
+namespace detail {
+
+template <class Value>
+bool has_tensor(const Value& value) {
+  bool found = false;
+  for_each_tensor(const_cast<Value&>(value), [&](const at::Tensor& /*tensor*/) { found = true; });
+  return found;
+}
+
+}  // namespace detail
+
 /// How many samples a batch holds, for throughput: its own `sample_count()`, or the rows of its first tensor, or the
 /// length of a vector of samples that hold tensors. Other batches count as none.
 template <class Batch>
@@ -18,6 +29,9 @@ int64_t sample_count(const Batch& batch) {
   } else if constexpr (std::same_as<Batch, at::Tensor>) {
     return batch.defined() && batch.dim() > 0 ? batch.size(0) : 0;
   } else if constexpr (requires { batch.first; }) {
+    if constexpr (requires { batch.second; }) {
+      if (!detail::has_tensor(batch.first) && sample_count(batch.first) == 0) return sample_count(batch.second);
+    }
     return sample_count(batch.first);
   } else {
     std::optional<int64_t> rows;

@@ -28,20 +28,20 @@ class EarlyStopping {
 
   void attach_to(EngineBase& engine) &;
 
-  [[nodiscard]] bool has_stopped() const { return progress_.failures() >= options_.patience; }
-  [[nodiscard]] std::optional<double> best() const { return progress_.best(); }
+  [[nodiscard]] bool has_stopped() const { return best_score_.failures() >= options_.patience; }
+  [[nodiscard]] std::optional<double> best() const { return best_score_.best(); }
 
   /// Forgets the scores, so that a stopped run can go on with another stage.
-  void reset() { progress_.reset(); }
+  void reset() { best_score_.reset(); }
 
-  [[nodiscard]] StateDict state_dict() const { return progress_.state_dict(); }
-  void load_state_dict(const StateDict& state) { progress_.load_state_dict(state); }
+  [[nodiscard]] StateDict state_dict() const { return best_score_.state_dict(); }
+  void load_state_dict(const StateDict& state) { best_score_.load_state_dict(state); }
 
  private:
   void stop_if_due(EngineBase& engine) const;
 
   EarlyStoppingOptions options_;
-  detail::Progress progress_;
+  detail::BestScore best_score_;
 };
 
 }  // namespace lockstep

@@ -39,13 +39,13 @@ Objective maximize(const EngineBase& engine, const std::string& metric) {
 
 namespace detail {
 
-Progress::Progress(std::string owner, Objective objective, const Rule& rule)
+BestScore::BestScore(std::string owner, Objective objective, const Rule& rule)
     : owner_(std::move(owner)), objective_(std::move(objective)), rule_(rule) {
   if (!objective_.score) fail(owner_, " needs a score function");
   if (!(rule.margin >= 0)) fail(owner_, "'s margin must be at least 0, not ", rule.margin);
 }
 
-double Progress::read_score(const EngineBase& engine) const {
+double BestScore::read_score(const EngineBase& engine) const {
   const double own = objective_.score();
   const double score = engine.world() ? engine.world()->labelled(owner_ + "'s score").broadcast(own) : own;
   if (std::isnan(score) && (!engine.world() || engine.world()->rank() == 0)) {
@@ -54,7 +54,7 @@ double Progress::read_score(const EngineBase& engine) const {
   return score;
 }
 
-void Progress::note(double score) {
+void BestScore::note(double score) {
   double gain = std::isnan(score) ? 0 : INFINITY;
   double needed = 0;
   if (best_) {
@@ -65,19 +65,19 @@ void Progress::note(double score) {
   if (gain > (rule_.cumulative ? needed : 0)) best_ = score;
 }
 
-void Progress::reset() {
+void BestScore::reset() {
   best_.reset();
   failures_ = 0;
 }
 
-StateDict Progress::state_dict() const {
+StateDict BestScore::state_dict() const {
   StateDict state;
   if (best_) state.set("best", *best_);
   state.set("failures", failures_);
   return state;
 }
 
-void Progress::load_state_dict(const StateDict& state) {
+void BestScore::load_state_dict(const StateDict& state) {
   best_ = state.contains("best") ? std::optional(state.get<double>("best")) : std::nullopt;
   failures_ = state.get<int64_t>("failures");
 }

@@ -24,7 +24,7 @@ Objective maximize(const EngineBase& engine, const std::string& metric);
 namespace detail {
 
 /// The best score so far, and how many in a row have not improved on it. NaN never does.
-class Progress {
+class BestScore {
  public:
   struct Rule {
     double margin;
@@ -35,7 +35,7 @@ class Progress {
   };
 
   /// `owner` names the handler in messages.
-  Progress(std::string owner, Objective objective, const Rule& rule);
+  BestScore(std::string owner, Objective objective, const Rule& rule);
 
   /// Rank 0's score, on every rank. A collective.
   [[nodiscard]] double read_score(const EngineBase& engine) const;

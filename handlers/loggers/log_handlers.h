@@ -109,7 +109,7 @@ struct TrainingLogOptions {
 };
 
 /// Attaches `logger` to `trainer`, and logs the usual things at the trainer's iteration: its outputs and metrics as
-/// "training", the learning rates, and each evaluator's metrics when it completes. Attach schedulers first.
+/// "training", the learning rates, and each evaluator's metrics when it completes.
 void log_training(const Logger& logger, EngineBase& trainer, const TrainingLogOptions& options = {});
 
 /// The same with one evaluator, tagged "validation".

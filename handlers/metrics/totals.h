@@ -26,7 +26,7 @@ class Totals {
     RowOrder,      ///< For each row of that name, a number by which to sort.
   };
 
-  /// Never waits for a GPU. Rows keep their type, and the rest becomes float64.
+  /// Waits for a GPU only in exact mode. Rows keep their type, and the rest becomes float64.
   void put(Kind kind, const std::string& name, const at::Tensor& amount);
 
   /// Notes the elements of `values` at which `is_wrong` holds. `rule` says what they should be.

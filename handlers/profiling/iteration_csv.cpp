@@ -9,11 +9,23 @@
 #include <lockstep/core/log.h>
 
 namespace lockstep::detail {
+namespace {
+
+void set_aside(const std::filesystem::path& file) {
+  std::filesystem::path aside = file;
+  for (int number = 1; exists(aside); ++number)
+    aside.replace_filename(concat(file.stem().string(), '.', number, file.extension().string()));
+  rename(file, aside);
+  log::warning("the profile's columns have changed, so its earlier rows are now in ", quote(aside.string()));
+}
+
+}  // namespace
 
 IterationCsv::IterationCsv(std::filesystem::path path, const std::vector<std::string>& columns, bool goes_on)
     : path_(std::move(path)), columns_(columns.size()) {
   std::string header = "epoch,iteration";
   for (const std::string& column : columns) header += ',' + csv_cell(printable(column));
+  if (goes_on && is_regular_file(path_) && first_line_of(path_) != header) set_aside(path_);
   if (!goes_on || first_line_of(path_) != header) write_file(path_, header + '\n');
   file_ = Descriptor(open(path_.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC));
   if (!file_) fail_with_errno("cannot write ", quote(path_.string()));

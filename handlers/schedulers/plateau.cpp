@@ -10,7 +10,7 @@ using detail::fail;
 
 ReduceOnPlateau::ReduceOnPlateau(Objective objective, const PlateauOptions& options)
     : options_(options),
-      progress_("ReduceOnPlateau", std::move(objective), {options.margin, options.relative, /*cumulative=*/true}),
+      best_score_("ReduceOnPlateau", std::move(objective), {options.margin, options.relative, /*cumulative=*/true}),
       target_(options.optimizer, "lr", options.group, options.history) {
   if (!(options.factor > 0 && options.factor < 1))
     fail("ReduceOnPlateau's factor must be between 0 and 1, not ", options.factor);
@@ -27,7 +27,7 @@ void ReduceOnPlateau::attach_to(EngineBase& engine) & {
   });
   engine.on(options_.when, "ReduceOnPlateau", [this](EngineBase& running) {
     const std::vector<double> before = target_.read();
-    const std::vector<double> after = judge(progress_.read_score(running), before);
+    const std::vector<double> after = judge(best_score_.read_score(running), before);
     if (after != before)
       log::info("The score has stopped improving, so the learning rate is now ", detail::join(after));
     target_.write(after, running.state());
@@ -35,20 +35,20 @@ void ReduceOnPlateau::attach_to(EngineBase& engine) & {
 }
 
 void ReduceOnPlateau::restart() {
-  progress_.reset();
+  best_score_.reset();
   cooldown_left_ = 0;
 }
 
 std::vector<double> ReduceOnPlateau::judge(double score, std::vector<double> rates) {
-  progress_.note(score);
+  best_score_.note(score);
   if (cooldown_left_ > 0) {
     --cooldown_left_;
-    progress_.forgive();
+    best_score_.forgive();
   }
-  if (progress_.failures() > options_.patience) {
+  if (best_score_.failures() > options_.patience) {
     for (double& rate : rates) rate = std::max(rate * options_.factor, std::min(rate, options_.least_rate));
     cooldown_left_ = options_.cooldown;
-    progress_.forgive();
+    best_score_.forgive();
   }
   return rates;
 }
@@ -65,13 +65,13 @@ std::vector<double> ReduceOnPlateau::simulate(double rate, const std::vector<dou
 }
 
 StateDict ReduceOnPlateau::state_dict() const {
-  StateDict state = progress_.state_dict();
+  StateDict state = best_score_.state_dict();
   state.set("cooldown_left", cooldown_left_);
   return state;
 }
 
 void ReduceOnPlateau::load_state_dict(const StateDict& state) {
-  progress_.load_state_dict(state);
+  best_score_.load_state_dict(state);
   cooldown_left_ = state.get<int64_t>("cooldown_left");
 }
 

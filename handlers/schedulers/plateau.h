@@ -51,7 +51,7 @@ class ReduceOnPlateau {
   std::vector<double> judge(double score, std::vector<double> rates);
 
   PlateauOptions options_;
-  detail::Progress progress_;
+  detail::BestScore best_score_;
   detail::SchedulerTarget target_;
   int64_t cooldown_left_ = 0;
 };

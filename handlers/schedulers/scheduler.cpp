@@ -50,6 +50,8 @@ void Scheduler::follow_changes() {
       bases_.push_back(present[index]);
     } else if (written_[index] != 0) {
       bases_[index] *= present[index] / written_[index];
+    } else if (present[index] != 0) {  // Such as another scheduler's warm-up, which began at 0.
+      bases_[index] = present[index];
     }
   }
 }

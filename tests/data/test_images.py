@@ -159,6 +159,13 @@ def test_too_many_pixels_and_other_kinds_are_refused(ask, tmp_path):
         ask(image=tmp_path / "absent.jpg")
 
 
+def test_a_folders_transform_may_skip_samples(ask, tmp_path):
+    (tmp_path / "class").mkdir()
+    save(tmp_path / "class", "444.jpg")
+    with pytest.raises(RefusedError, match="every sample of the dataset is skipped"):
+        ask(folder=tmp_path, transform=["skip"])
+
+
 def test_a_folder_is_listed_without_litter_or_loops(ask, tmp_path):
     wanted = ["B/z.JPG", "a b/1.png", "a b/10.webp", "a b/deep/2.jpeg", "é/x.jpg"]
     litter = [

@@ -13,6 +13,7 @@
 #include <torch/data/datasets/map.h>
 #include <torch/data/transforms/stack.h>
 
+#include <lockstep/core/abandoned_threads.h>
 #include <lockstep/core/file.h>
 #include <lockstep/engine/data/data_loader.h>
 #include <lockstep/engine/data/idx.h>
@@ -199,6 +200,26 @@ TEST(DataLoader, AStuckWorkerTimesOut) {
                                 1, {1, 1, Seconds(0.1)});
   EXPECT_TRUE(throws([&] { prefetcher.next(); }, {"did not deliver batch 0"}));
   release->count_down();
+}
+
+TEST(Prefetcher, WithoutWorkersAbandonsNoThreadWhateverItsTimeout) {
+  const bool before = detail::has_abandoned_threads.exchange(false);
+  EXPECT_NE(detail::Prefetcher([](int64_t) { return std::make_shared<int>(); }, 0, 1, {.workers = 0}).next(), nullptr);
+  EXPECT_FALSE(detail::has_abandoned_threads.exchange(before));
+}
+
+TEST(DataLoader, EachLoopInPiecesIsTheNextEpoch) {
+  const DataLoader loader(world(), TensorDataset(at::arange(20)), {.global_batch_size = 20, .shuffle = true});
+  for (const int64_t epoch : {0, 1}) {
+    at::Tensor seen;
+    for (const Pieces<Batch>& pieces : loader.in_pieces()) pieces.for_each([&](const Batch& it) { seen = it.inputs; });
+    EXPECT_TRUE(close(seen, (*loader.pass(epoch).begin()).inputs)) << epoch;
+  }
+}
+
+TEST(SampleCount, APairCountsItsSecondMemberIfTheFirstHasNoTensor) {
+  EXPECT_EQ(sample_count(std::pair(std::vector<std::string>{"a", "b"}, at::arange(2))), 2);
+  EXPECT_EQ(sample_count(std::pair(at::arange(0), at::arange(3))), 0);
 }
 
 TEST(DataLoader, RefusesMistakes) {

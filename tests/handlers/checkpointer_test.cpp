@@ -351,6 +351,75 @@ TEST(RanksCheckpoints, ASignalAfterTheLastIterationIsNotSwallowed) {
   EXPECT_EQ(saved_iterations(folder.path()), (Counts{30}));
 }
 
+TEST(RanksCheckpoints, ASignalBeforeAnInterruptStopsTheContinuedRun) {
+  const TemporaryFolder folder;
+  Training training({.folder = folder.path()});
+  training.trainer.on(Event::EpochCompleted.once(1), on_rank_zero, [&] {
+    EXPECT_EQ(raise(SIGTERM), 0);
+    training.trainer.interrupt();
+  });
+  training.run();
+  EXPECT_THROW(training.run(), Stopped);
+  EXPECT_EQ(saved_iterations(folder.path()), (Counts{11}));
+}
+
+TEST(RanksCheckpoints, EachCheckpointerSavesAtASignal) {
+  const TemporaryFolder folder;
+  Training training({.folder = folder / "first"});
+  training.trainer.attach(Checkpointer({.folder = folder / "second"}));
+  training.trainer.on(Event::IterationStarted.once(4), on_rank_zero, [] { EXPECT_EQ(raise(SIGTERM), 0); });
+  EXPECT_THROW(training.run(), Stopped);
+  for (const char* name : {"first", "second"}) EXPECT_EQ(saved_iterations(folder / name), (Counts{4})) << name;
+}
+
+TEST(RanksCheckpoints, RequestsAtAnEpochsStartAndAtTheEndAreKept) {
+  const TemporaryFolder folder;
+  Training stopped({.folder = folder / "stopped", .at_end = false});
+  stopped.trainer.on(Event::EpochStarted.once(2), on_rank_zero, [&] { stopped.trainer.request_save_and_exit(); });
+  EXPECT_THROW(stopped.run(), Stopped);
+  EXPECT_EQ(saved_iterations(folder / "stopped"), (Counts{11}));
+
+  Training ended({.folder = folder / "ended", .at_end = false});
+  ended.trainer.on(Event::Completed, on_rank_zero, [&] { ended.trainer.request_save(); });
+  ended.run();
+  EXPECT_EQ(saved_iterations(folder / "ended"), (Counts{30}));
+}
+
+TEST(RanksCheckpoints, ARunThatEndsWithinAStepSaysSoAndReleasesTheSignals) {
+  const TemporaryFolder folder;
+  Engine<int> engine(world(), [](int /*batch*/) {});
+  engine.hooks().is_mid_step = [&] { return engine.state().iteration % 4 != 0; };
+  engine.attach(Checkpointer({.folder = folder.path(), .every_iterations = 7}));
+  EXPECT_TRUE(warns_once([&] { engine.run(std::vector<int>(10)); }, {"within an optimizer's step"}));
+  EXPECT_EQ(saved_iterations(folder.path()), (Counts{8}));
+  struct sigaction action{};
+  sigaction(SIGTERM, nullptr, &action);
+  EXPECT_TRUE(action.sa_handler == SIG_DFL);
+}
+
+TEST(RanksCheckpoints, AScoreDoesNotPassFromARefusedSaveToLaterWeights) {
+  const TemporaryFolder folder;
+  Training training(
+      {.folder = folder.path(), .every_iterations = 12, .keep_best = KeepBest{.score = [] { return 1.0; }}});
+  training.trainer.hooks().is_fit_to_save.emplace_back([&] { return training.trainer.state().iteration != 10; });
+  training.run({.max_epochs = 2});
+  EXPECT_EQ(load_best_weights(training.model, folder.path()).iteration, 20);
+}
+
+TEST(Checkpoints, LoadWeightsRefusesADamagedOne) {
+  const TemporaryFolder folder;
+  Training training({.folder = folder.path()});
+  training.run({.max_iterations = 1});
+  const fs::path checkpoint = detail::list_checkpoints(folder.path()).front().path;
+  const Net net;
+  load_weights(net, checkpoint);
+  expect_same_weights(net, training.model, 0);
+  std::string bytes = read_text(checkpoint / "model.safetensors");
+  ++bytes.back();
+  write_file(checkpoint / "model.safetensors", bytes);
+  EXPECT_TRUE(throws([&] { load_weights(net, checkpoint); }, {"checksum"}));
+}
+
 TEST(RanksCheckpoints, WhatCannotBeSavedIsFoundBeforeTraining) {
   if (world().size() == 1) GTEST_SKIP() << "one rank cannot differ from itself";
   const TemporaryFolder folder;

@@ -121,6 +121,9 @@ TEST(TimeProfilers, StreamARowForEachIteration) {
   timed.run(100);
   EXPECT_EQ(lines_on_the_way, 1U + 9);
   EXPECT_EQ(std::ranges::count(read_text(folder / "basic.csv"), '\n'), 1 + 10);
+  // The handlers' columns have changed, so the earlier rows are set aside.
+  EXPECT_EQ(split(read_text(folder / "new" / "handlers.1.csv"), '\n'), lines);
+  EXPECT_EQ(std::ranges::count(read_text(folder / "new" / "handlers.csv"), '\n'), 1 + 4);
 }
 
 TEST(TimeProfilers, RefuseAnUnusablePathBeforeTheFirstStep) {

@@ -85,6 +85,19 @@ TEST(Scheduler, ARelativeOneCarriesOnAfterAPlateau) {
   EXPECT_EQ(plateau.simulate(8, {1, 1, NAN, 0.5, 1, 1}), (Values{8, 8, 4, 4, 4, 2}));
 }
 
+TEST(Scheduler, TwoRelativeOnesMultiplyAlsoAfterARateOfZero) {
+  const std::array schedules{Schedule(8.0).with_warm_up(2), Schedule::multi_step(1, 0.5, {4})};
+  for (const size_t first : {0, 1}) {
+    SmallTraining training(5);
+    training.optimizer.set_learning_rate(0, 1.0 / 1024);
+    for (const size_t place : {first, 1 - first})
+      training.trainer.attach(Scheduler(schedules[place], {.relative = true}));
+    const auto rates = watch(training.trainer, 0);
+    training.run(6);
+    EXPECT_EQ(*rates, (Values{0, 4, 8, 8, 4, 4}));
+  }
+}
+
 TEST(Scheduler, RefusesWhatCannotWork) {
   SmallTraining training;
   auto& trainer = training.trainer;

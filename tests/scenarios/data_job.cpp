@@ -33,6 +33,7 @@ Transform transform_of(const json& it) {
   if (name == "erase") return RandomErasing{.probability = 1, .fill = it.at(1)};
   if (name == "jitter")
     return ColorJitter{interval_of(it.at(1)), interval_of(it.at(2)), interval_of(it.at(3)), interval_of(it.at(4))};
+  if (name == "skip") return [](Image&, SampleRandom&) { throw SkipSample("unwanted"); };
   if (name == "decode") return [](Image& image, SampleRandom&) { image.pixels(); };
   if (name == "normalize")
     return [](Image& image, SampleRandom&) { image = Image(Normalize()(image.pixels().unsqueeze(0))[0]); };
@@ -62,6 +63,11 @@ json listing_for(const World& world, const json& request) {
   json reply{{"classes", folder.classes()}, {"size", folder.size()}};
   for (int64_t index = 0; index < std::min<int64_t>(folder.size(), 10'000); ++index)
     reply["samples"].push_back({folder.file(index).string(), folder.labels()[index]});
+  if (request.contains("transform")) {
+    const DataLoader loader(world, folder.with_transforms({transform_of(request.at("transform"))}),
+                            {.global_batch_size = 1});
+    static_cast<void>(loader.pass(0).begin());
+  }
   return reply;
 }
 

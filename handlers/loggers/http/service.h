@@ -8,7 +8,7 @@
 
 #include <lockstep/handlers/loggers/formats/json.h>
 #include <lockstep/handlers/loggers/http/connection.h>
-#include <lockstep/handlers/loggers/trackers/variables.h>
+#include <lockstep/handlers/loggers/variables.h>
 
 namespace lockstep::detail {
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include <lockstep/handlers/loggers/tracker.h>
-#include <lockstep/handlers/loggers/trackers/variables.h>
+#include <lockstep/handlers/loggers/variables.h>
 
 namespace lockstep::detail {
 
