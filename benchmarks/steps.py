@@ -70,13 +70,14 @@ def beside_a_busy_process(rounds: int) -> Findings:
 def on_two_hosts(rounds: int) -> Findings:
     cores = sorted(os.sched_getaffinity(0))
     wire = {"GLOO_SOCKET_IFNAME": "wire"}
-    buckets = ["--bucket-bytes", str(256 << 10)]  # The usual size would hold this whole model.
+    buckets = ["--bucket-bytes", str(512 << 10)]  # The usual size would hold this whole model.
     settings = {
         "Lockstep": ([*OURS, *buckets, "--overlap-parameters"], wire | PLAIN_OPERATORS),
         "Lockstep, only gradients overlapped": ([*OURS, *buckets], wire | PLAIN_OPERATORS),
         "Lockstep, no overlap": ([*OURS, *buckets, "--no-overlap"], wire | PLAIN_OPERATORS),
         "Lockstep, its own operators": ([*OURS, *buckets, "--overlap-parameters"], wire),
         "Python, tuned": ([*PEER, "--tuned", *buckets], wire | ALLOCATOR),
+        "Python, tuned, smaller buckets": ([*PEER, "--tuned", "--bucket-bytes", str(256 << 10)], wire | ALLOCATOR),
         "Python, tuned, usual buckets": ([*PEER, "--tuned"], wire | ALLOCATOR),
     }
     with linked_hosts(LINK_RATE) as hosts:

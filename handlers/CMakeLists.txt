@@ -1,8 +1,8 @@
 lockstep_layer(handlers
   best_checkpoint.cpp checkpointer.cpp progress_bar.cpp
   checkpoint/difference.cpp checkpoint/draft.cpp checkpoint/folder.cpp checkpoint/lineage.cpp checkpoint/rank_zero.cpp
-  checkpoint/reader.cpp checkpoint/run_state.cpp checkpoint/second_copy.cpp checkpoint/snapshot.cpp
-  checkpoint/stop_signals.cpp checkpoint/streaming.cpp checkpoint/writer.cpp)
+  checkpoint/reader.cpp checkpoint/run_state.cpp checkpoint/second_copy.cpp checkpoint/shared_folder.cpp
+  checkpoint/snapshot.cpp checkpoint/stop_signals.cpp checkpoint/streaming.cpp checkpoint/writer.cpp)
 target_link_libraries(lockstep_handlers PUBLIC lockstep::engine PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
 foreach(folder control loggers metrics monitor profiling schedulers)

@@ -4,12 +4,11 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <fstream>
+#include <map>
 #include <random>
 #include <set>
 
 #include <lockstep/core/log.h>
-#include <lockstep/handlers/checkpoint/rank_zero.h>
 
 namespace lockstep::detail {
 namespace {
@@ -17,7 +16,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kLockName = ".lock";
-constexpr std::string_view kDamageNote = "DAMAGED.txt";
 
 /// Hiding it first means that no kill leaves half a checkpoint in view.
 void remove_checkpoint(const fs::path& checkpoint) {
@@ -34,31 +32,6 @@ std::optional<Manifest> manifest_if_sound(const fs::path& checkpoint) {
   } catch (const std::exception&) {
     return std::nullopt;
   }
-}
-
-/// So many ranks check its files. Throws if it has a newer format.
-bool is_whole(const World& world, const fs::path& checkpoint, int readers) {
-  std::exception_ptr newer;
-  std::string damage;
-  try {
-    if (world.rank() < readers) verify_checkpoint(checkpoint, world.rank(), readers);
-  } catch (const NewerFormatError&) {
-    newer = std::current_exception();
-  } catch (const Error& error) {
-    damage = error.what();
-  }
-  std::vector<std::string> damages = world.labelled("the checkpoint's check").all_gather(damage);
-  std::erase(damages, "");
-  on_rank_zero_for_all(world, [&] {
-    if (newer) std::rethrow_exception(newer);
-    std::error_code ignored;
-    if (damages.empty()) fs::remove(checkpoint / kDamageNote, ignored);  // It has been repaired.
-    if (damages.empty()) return "";
-    log::warning("passing over the damaged checkpoint ", quote(checkpoint.string()), ", which is kept: ", damages[0]);
-    std::ofstream(checkpoint / kDamageNote) << damages[0] << '\n';
-    return "";
-  });
-  return damages.empty();
 }
 
 }  // namespace
@@ -118,35 +91,6 @@ void CheckpointFolder::prune(int64_t keep_last, int64_t keep_best) const {
 std::string draft_name() {
   std::random_device random;
   return concat(kPartialPrefix, "checkpoint-", std::hex, random(), random());
-}
-
-SharedFolder SharedFolder::probe(const World& world, const fs::path& path) {
-  if (world.size() == 1) return {path, true};
-  const World ranks = world.labelled("the checkpoint folder's probe");
-  const std::string name = draft_name();
-  std::error_code ignored;
-  if (ranks.rank() == 0) fs::create_directory(path / name, ignored);
-  const fs::path probe = path / ranks.broadcast(name);
-  const int outsider =
-      ranks.all_reduce(access(probe.c_str(), W_OK | X_OK) == 0 ? ranks.size() : ranks.rank(), ReduceOp::Min);
-  if (ranks.rank() == 0) fs::remove(probe, ignored);
-  return {path, outsider == ranks.size(), outsider};
-}
-
-std::optional<std::string> newest_whole(const World& world, const SharedFolder& folder) {
-  const std::string names = on_rank_zero_for_all(world, [&] {
-    std::vector<std::string> found;
-    for (const CheckpointEntry& entry : list_checkpoints(folder.path)) found.push_back(entry.path.filename());
-    return join(found, " ");
-  });
-  if (names.empty()) return std::nullopt;
-  for (const std::string& name : split(names, ' ')) {
-    if (is_whole(world, folder.path / name, folder.is_shared ? world.size() : 1)) return name;
-  }
-  return on_rank_zero_for_all(world, [&]() -> std::string {
-    fail("every checkpoint in ", quote(folder.path.string()),
-         " is damaged. Restore one, or move them away to start from the beginning");
-  });
 }
 
 std::vector<fs::path> rank_by_score(const fs::path& folder) {

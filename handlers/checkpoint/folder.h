@@ -1,15 +1,17 @@
 #pragma once
 
 #include <filesystem>
-#include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include <lockstep/core/checkpoint_format.h>
 #include <lockstep/core/file.h>
-#include <lockstep/distributed/world.h>
 
 namespace lockstep::detail {
+
+/// The file that marks a checkpoint as damaged, and says how.
+inline constexpr std::string_view kDamageNote = "DAMAGED.txt";
 
 /// A folder of checkpoints, locked against other jobs for as long as this object lives. Only rank 0 has one.
 class CheckpointFolder {
@@ -38,20 +40,6 @@ class CheckpointFolder {
 
 /// A new name for a checkpoint that is being written. A killed job's rank may still be writing under an old one.
 std::string draft_name();
-
-/// The folder of a job's checkpoints, as this rank names it.
-struct SharedFolder {
-  std::filesystem::path path;
-  bool is_shared = false;  ///< Whether every rank can write to rank 0's. Otherwise only that rank uses it.
-  int first_outsider = 0;  ///< If it is not, the first rank that cannot.
-
-  /// A collective, for a folder that rank 0 has made.
-  static SharedFolder probe(const World& world, const std::filesystem::path& path);
-};
-
-/// The name of the newest whole checkpoint, or nothing if the folder has none. Damaged ones are named, marked and
-/// passed over, and it is an error if there are no others. A collective.
-std::optional<std::string> newest_whole(const World& world, const SharedFolder& folder);
 
 /// The checkpoints that have a score, best first, and of equals the older. Those that were scored in the other
 /// direction than the newest are of another measure, and come last.

@@ -7,6 +7,7 @@
 #include <lockstep/distributed/world.h>
 #include <lockstep/handlers/checkpoint/draft.h>
 #include <lockstep/handlers/checkpoint/folder.h>
+#include <lockstep/handlers/checkpoint/shared_folder.h>
 
 namespace lockstep::detail {
 
