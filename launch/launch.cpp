@@ -29,7 +29,7 @@ int run_fixed_job(const Options& options, Attempt attempt) {
     node_rank = meeting.placement.node_rank;
     const Ending ending = supervise(options, meeting.placement, meeting, attempt);
     if (ending.status == kExitSuccess || ending.status == kExitStopped || ending.was_asked_to_stop || ending.is_final ||
-        meeting.has_finished_node || attempt.number == options.max_restarts) {
+        meeting.has_finished_node() || attempt.number == options.max_restarts) {
       return ending.status;
     }
     say(detail::concat("restarting the job (", ++attempt.number, " of ", options.max_restarts, ')'));

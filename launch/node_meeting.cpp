@@ -28,6 +28,9 @@ constexpr std::string_view kSucceeded = "lockstep-succeeded";
 constexpr std::string_view kDone = "lockstep-done";
 constexpr std::string_view kFinal = "lockstep-final ";
 
+// Before that, node 0 passes on a kSucceeded so.
+constexpr std::string_view kOneSucceeded = "lockstep-one-succeeded";
+
 std::optional<std::array<int, 4>> parse_line(const std::string& line, std::string_view opening) {
   const std::vector<std::string> words = detail::split(line, ' ');
   std::array<int, 4> numbers{};
@@ -126,10 +129,13 @@ NodeMeeting visit(const Options& options, Channel channel) {
 std::optional<Failure> NodeMeeting::failure_elsewhere() {
   for (auto& [node, channel] : launchers) {
     const std::optional<std::string> line = channel.receive();
-    if (!line && channel.open()) continue;
+    has_finished_node_ = has_finished_node_ || line == kSucceeded || line == kOneSucceeded;
+    if (line == kOneSucceeded || (!line && channel.open())) continue;
     const std::string news = line ? printable(*line) : concat("the launcher of node ", node, " has gone");
     launchers.erase(int{node});
-    has_finished_node = has_finished_node || line == kSucceeded;
+    if (line == kSucceeded) {
+      for (auto& [other, to_other] : launchers) to_other.send(std::string(kOneSucceeded));
+    }
     if (line == kSucceeded || line == kDone) return std::nullopt;
     return news.starts_with(kFinal) ? Failure{news.substr(kFinal.size()), true} : Failure{news};
   }
@@ -137,13 +143,23 @@ std::optional<Failure> NodeMeeting::failure_elsewhere() {
 }
 
 void NodeMeeting::announce(const std::optional<Failure>& failure) {
-  const bool is_final = has_finished_node || (failure && failure->is_final);
-  const std::string line = failure ? concat(is_final ? kFinal : "", failure->report) : std::string(kDone);
-  for (auto& [node, channel] : std::exchange(launchers, {})) channel.send(line);
+  send_last_line(failure ? concat(failure->is_final ? kFinal : "", failure->report) : std::string(kDone));
 }
 
 void NodeMeeting::announce_success() {
-  for (auto& [node, channel] : std::exchange(launchers, {})) channel.send(std::string(kSucceeded));
+  send_last_line(std::string(kSucceeded));
+}
+
+void NodeMeeting::send_last_line(const std::string& line) {
+  for (auto& [node, channel] : std::exchange(launchers, {})) told_.emplace_back(std::move(channel)).send(line);
+}
+
+bool NodeMeeting::has_finished_node() {
+  for (Channel& channel : told_) {
+    while (const std::optional<std::string> line = channel.receive())
+      has_finished_node_ = has_finished_node_ || line == kSucceeded || line == kOneSucceeded;
+  }
+  return has_finished_node_;
 }
 
 NodeMeeting meet_nodes(const Options& options, std::optional<int> earlier_node_rank) {

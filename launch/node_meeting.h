@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <vector>
 
 #include <lockstep/distributed/watchdog/channel.h>
 #include <lockstep/launch/options.h>
@@ -17,12 +18,18 @@ struct NodeMeeting final : OtherNodes {
   /// By node: all the others on node 0, and node 0's elsewhere.
   std::map<int, detail::Channel> launchers;
 
-  /// Whether another node has succeeded and left, so that there can be no other attempt.
-  bool has_finished_node = false;
-
   std::optional<Failure> failure_elsewhere() override;
   void announce(const std::optional<Failure>& failure) override;
   void announce_success() override;
+
+  /// Whether, as far as this one has heard, another node has succeeded and left. There can then be no other attempt.
+  [[nodiscard]] bool has_finished_node();
+
+ private:
+  void send_last_line(const std::string& line);
+
+  std::vector<detail::Channel> told_;  ///< Their own last lines may have crossed this one's.
+  bool has_finished_node_ = false;
 };
 
 /// Waits for the launchers of all nodes, which may start different numbers of ranks. Meeting before each attempt also

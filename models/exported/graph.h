@@ -129,7 +129,7 @@ struct Graph {
   std::vector<Operand> outputs;
   std::vector<RecomputedNodes> recomputed;  ///< In order.
 
-  /// Calls `visit` on each node, those of subgraphs too, with the graph that holds it.
+  /// Calls `visit` on each node, those of subgraphs too.
   void for_each_node(const std::function<void(Node&)>& visit);
 };
 

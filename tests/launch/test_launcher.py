@@ -164,14 +164,19 @@ def test_all_nodes_restart_together():
             assert "on 2 ranks on 2 nodes" in job.output
 
 
-@pytest.mark.parametrize("failing", [0, 1])
-def test_no_node_waits_to_restart_with_one_that_has_finished(failing):
-    flags = ["--nnodes", 2, "-n", 1, "--max-restarts", 1]
-    script = f"[ $RANK != {failing} ] || {{ sleep 2; exit 9; }}"
+@pytest.mark.parametrize(
+    "scripts",
+    [["sleep 2; exit 9", "true"], ["true", "sleep 2; exit 9"], ["sleep 600", "true", "sleep 2; exit 9"]],
+)
+def test_no_node_waits_to_restart_with_one_that_has_succeeded(scripts):
+    flags = [
+        ["--nnodes", len(scripts), "--node-rank", node, "-n", 1, "--max-restarts", 1, "sh", "-c", script]
+        for node, script in enumerate(scripts)
+    ]
     with ExitStack() as stack:
-        jobs = nodes(stack, [flags, [*flags, "--node-rank", 1]], ["sh", "-c", script])
-    assert (jobs[failing].status, jobs[1 - failing].status) == (9, 0)
-    assert "restarting" not in jobs[failing].output
+        jobs = nodes(stack, flags, [])
+    assert [job.status for job in jobs] == [{"true": 0, "sleep 600": 1}.get(script, 9) for script in scripts]
+    assert not any("restarting" in job.output for job in jobs)
 
 
 @pytest.mark.parametrize(
