@@ -34,7 +34,6 @@ Transform transform_of(const json& it) {
   if (name == "jitter")
     return ColorJitter{interval_of(it.at(1)), interval_of(it.at(2)), interval_of(it.at(3)), interval_of(it.at(4))};
   if (name == "skip") return [](Image&, SampleRandom&) { throw SkipSample("unwanted"); };
-  if (name == "decode") return [](Image& image, SampleRandom&) { image.pixels(); };
   if (name == "normalize")
     return [](Image& image, SampleRandom&) { image = Image(Normalize()(image.pixels().unsqueeze(0))[0]); };
   return [it](Image& image, SampleRandom&) { image.crop({it.at(1), it.at(2), it.at(3), it.at(4)}); };
@@ -151,7 +150,6 @@ int main(int argc, char** argv) {
   flags.add("--epochs", settings.epochs, "Passes");
   flags.add("--batch-size", settings.batch_size, "Over all ranks");
   flags.add("--workers", settings.workers, "Of each rank");
-  flags.add("--block", settings.block, "Of the shuffle");
   flags.add("--shuffle", settings.shuffle, "Shards and samples");
   flags.add("--images", settings.images, "Decode them, and skip the damaged");
   return run(argc, argv, flags, [&](const World& world) {
