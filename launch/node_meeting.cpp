@@ -126,10 +126,15 @@ NodeMeeting visit(const Options& options, Channel channel) {
 
 }  // namespace
 
+std::optional<std::string> NodeMeeting::receive_from(Channel& channel) {
+  std::optional<std::string> line = channel.receive();
+  has_finished_node_ = has_finished_node_ || line == kSucceeded || line == kOneSucceeded;
+  return line;
+}
+
 std::optional<Failure> NodeMeeting::failure_elsewhere() {
   for (auto& [node, channel] : launchers) {
-    const std::optional<std::string> line = channel.receive();
-    has_finished_node_ = has_finished_node_ || line == kSucceeded || line == kOneSucceeded;
+    const std::optional<std::string> line = receive_from(channel);
     if (line == kOneSucceeded || (!line && channel.open())) continue;
     const std::string news = line ? printable(*line) : concat("the launcher of node ", node, " has gone");
     launchers.erase(int{node});
@@ -156,8 +161,8 @@ void NodeMeeting::send_last_line(const std::string& line) {
 
 bool NodeMeeting::has_finished_node() {
   for (Channel& channel : told_) {
-    while (const std::optional<std::string> line = channel.receive())
-      has_finished_node_ = has_finished_node_ || line == kSucceeded || line == kOneSucceeded;
+    while (receive_from(channel)) {
+    }
   }
   return has_finished_node_;
 }

@@ -26,6 +26,8 @@ struct NodeMeeting final : OtherNodes {
   [[nodiscard]] bool has_finished_node();
 
  private:
+  /// Also takes note of a node that has succeeded.
+  std::optional<std::string> receive_from(detail::Channel& channel);
   void send_last_line(const std::string& line);
 
   std::vector<detail::Channel> told_;  ///< Their own last lines may have crossed this one's.
