@@ -9,6 +9,7 @@
 #include <csignal>
 #include <cstring>
 
+#include <lockstep/core/environment.h>
 #include <lockstep/core/exit_status.h>
 #include <lockstep/distributed/backends/buffer.h>
 #include <lockstep/distributed/startup/cores.h>
@@ -72,17 +73,7 @@ class Supervisor {
       const auto log = open_log(options_.log_folder, rank);
       Rank started{rank, 0, Relay(STDOUT_FILENO, log), Relay(STDERR_FILENO, log)};
       started.process = spawn({.command = options_.command,
-                               .variables = {{"RANK", concat(rank)},
-                                             {"WORLD_SIZE", concat(placement_.world_size)},
-                                             {"LOCAL_RANK", concat(local_rank)},
-                                             {"LOCAL_WORLD_SIZE", concat(options_.ranks)},
-                                             {"GROUP_RANK", concat(placement_.node_rank)},
-                                             {"MASTER_ADDR", options_.master_address},
-                                             {"MASTER_PORT", concat(placement_.store_port)},
-                                             {"LOCKSTEP_BIND", cpus[local_rank].empty() ? "none" : "cores"},
-                                             {"LOCKSTEP_ELASTIC", options_.is_elastic() ? "1" : "0"},
-                                             {"LOCKSTEP_JOB_ID", attempt.job_id},
-                                             {"LOCKSTEP_RESTART_COUNT", concat(attempt.number)}},
+                               .variables = variables_for(local_rank, !cpus[local_rank].empty(), attempt),
                                .cpus = cpus[local_rank],
                                .reads_input = rank == 0,
                                .output = started.output.take_writing_end(),
@@ -114,6 +105,24 @@ class Supervisor {
   }
 
  private:
+  [[nodiscard]] std::map<std::string, std::string> variables_for(int local_rank, bool is_bound,
+                                                                 const Attempt& attempt) const {
+    std::map<std::string, std::string> variables{{"RANK", concat(placement_.first_rank + local_rank)},
+                                                 {"WORLD_SIZE", concat(placement_.world_size)},
+                                                 {"LOCAL_RANK", concat(local_rank)},
+                                                 {"LOCAL_WORLD_SIZE", concat(options_.ranks)},
+                                                 {"GROUP_RANK", concat(placement_.node_rank)},
+                                                 {"MASTER_ADDR", options_.master_address},
+                                                 {"MASTER_PORT", concat(placement_.store_port)},
+                                                 {"LOCKSTEP_BIND", is_bound ? "cores" : "none"},
+                                                 {"LOCKSTEP_ELASTIC", options_.is_elastic() ? "1" : "0"},
+                                                 {"LOCKSTEP_JOB_ID", attempt.job_id},
+                                                 {"LOCKSTEP_RESTART_COUNT", concat(attempt.number)}};
+    // Open MPI may load UCX, which then spends a third of a second hooking the allocator for the sake of a network.
+    if (options_.nodes == 1 && !detail::process_variable("UCX_MEM_EVENTS")) variables["UCX_MEM_EVENTS"] = "no";
+    return variables;
+  }
+
   struct Rank {
     int number;
     pid_t process;  ///< 0 once it has ended.

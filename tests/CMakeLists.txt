@@ -163,6 +163,8 @@ function(job_suite name file marks)
   endif()
   lockstep_test(${name} ${python} -m pytest -m "${marks}" ${selection} "${file}")
   set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "\n[0-9]+ skipped in " ${ARGN})
+  # They start thousands of processes, and UCX's hooks nearly double a start. The Ranks* suites keep them under mpirun.
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT UCX_MEM_EVENTS=no)
 endfunction()
 
 file(GLOB_RECURSE job_tests CONFIGURE_DEPENDS test_*.py)
