@@ -85,19 +85,26 @@ detail::StepTotals totals_of(const Reducer& reducer, const at::Tensor& mean_loss
   return {weight, (reducer.math().scalar_of(mean_loss) * weight).where(has_weight, 0)};
 }
 
-std::vector<Reducer*> reducers_for(Reducer& own, const BackwardOptions& options) {
-  std::vector<Reducer*> reducers{&own};
-  for (const DataParallelBase& model : options.together_with) {
-    Reducer& other = *model.detail_reducer();
-    if (other.options().nominal_weight != own.options().nominal_weight) {
+/// `own` and those that share its loss, each once.
+std::vector<const DataParallelBase*> models_for(const DataParallelBase& own, const BackwardOptions& options) {
+  std::vector models{&own};
+  for (const DataParallelBase& other : options.together_with) {
+    if (other.detail_reducer()->options().nominal_weight != own.detail_reducer()->options().nominal_weight) {
       fail("models that share a loss need the same nominal_weight");
     }
-    if (other.loss_scale.lock() != own.loss_scale.lock()) {
+    if (other.detail_reducer()->loss_scale.lock() != own.detail_reducer()->loss_scale.lock()) {
       fail("models that share a loss need the same GradScaler. Call its add_model()");
     }
-    if (std::ranges::count(reducers, &other) == 0) reducers.push_back(&other);
+    if (std::ranges::count(models, other.detail_reducer(), &DataParallelBase::detail_reducer) == 0)
+      models.push_back(&other);
   }
-  return reducers;
+  return models;
+}
+
+void compare_replicas_if_due(const DataParallelBase& model) {
+  Reducer& reducer = *model.detail_reducer();
+  const std::optional<int64_t> period = reducer.options().compare_replicas_every;
+  if (period && ++reducer.closed_steps % *period == 0) model.compare_replicas();
 }
 
 /// Combines the ranks' gradients, and decides whether they apply: an overflow in any model skips the step of all.
@@ -180,14 +187,6 @@ void DataParallelBase::accumulate(const at::Tensor& mean_loss, const Weight& wei
 
 void DataParallelBase::backward(const at::Tensor& mean_loss, const Weight& weight, const BackwardOptions& options) {
   add_micro_batch(mean_loss, weight, options, true);
-  std::vector<const DataParallelBase*> models{this};
-  for (const DataParallelBase& other : options.together_with) {
-    if (std::ranges::count(models, other.reducer_, &DataParallelBase::reducer_) == 0) models.push_back(&other);
-  }
-  for (const DataParallelBase* model : models) {
-    const std::optional<int64_t> period = model->reducer_->options().compare_replicas_every;
-    if (period && ++model->reducer_->closed_steps % *period == 0) model->compare_replicas();
-  }
 }
 
 void DataParallelBase::add_micro_batch(const at::Tensor& mean_loss, const Weight& count, const BackwardOptions& options,
@@ -195,7 +194,9 @@ void DataParallelBase::add_micro_batch(const at::Tensor& mean_loss, const Weight
   const bool is_pending = count.tensor_.defined() && mean_loss.defined();
   const DeviceScalar weight = is_pending ? reducer_->math().scalar_of(count.tensor_) : count.value();
   check_micro_batch(mean_loss, weight, world_.device());
-  const std::vector<Reducer*> reducers = reducers_for(*reducer_, options);
+  const std::vector<const DataParallelBase*> models = models_for(*this, options);
+  std::vector<Reducer*> reducers(models.size());
+  std::ranges::transform(models, reducers.begin(), [](const DataParallelBase* model) { return model->reducer_.get(); });
   const auto coupled =
       std::ranges::find_if(reducers, [](const Reducer* reducer) { return reducer->options().holds_collectives; });
   const bool has_collectives = coupled != reducers.end();
@@ -231,6 +232,8 @@ void DataParallelBase::add_micro_batch(const at::Tensor& mean_loss, const Weight
     for (Reducer* reducer : reducers) reducer->discard();
     throw;
   }
+  if (!last) return;
+  for (const DataParallelBase* model : models) compare_replicas_if_due(*model);
 }
 
 void DataParallelBase::finish_gradients() {

@@ -32,16 +32,14 @@ void adopt_gradient_memory(Buckets& memory, size_t slot, const at::Tensor& gradi
   const Slot& place = memory.slots[slot];
   Bucket& bucket = memory.buckets[place.bucket];
   if (!memory.spares_gradients || bucket.gradients_by_rank.front() != nullptr) return;
+  const bool fills_bucket = gradient.strides() == place.gradient.strides() &&
+                            gradient.dtype() == bucket.gradients.dtype() && !gradient.is_neg() &&
+                            gradient.storage_offset() == 0 && gradient.storage().resizable() &&
+                            gradient.storage().nbytes() == bucket.gradients.nbytes();
   // An addition gives both of its operands one memory.
-  const auto has_it = [start = gradient.const_data_ptr()](const Bucket& other) {
-    return other.gradients_by_rank.front() == start;
-  };
-  if (std::ranges::any_of(memory.buckets, has_it)) return;
-  if (gradient.strides() == place.gradient.strides() && gradient.dtype() == bucket.gradients.dtype() &&
-      !gradient.is_neg() && gradient.storage_offset() == 0 &&
-      gradient.storage().nbytes() == bucket.gradients.nbytes() && gradient.storage().resizable()) {
+  const auto has_it = [&](const Bucket& other) { return other.gradients_by_rank.front() == gradient.const_data_ptr(); };
+  if (fills_bucket && std::ranges::none_of(memory.buckets, has_it))
     rebind_bucket(memory, bucket, gradient.detach().as_strided(bucket.gradients.sizes(), {1}));
-  }
 }
 
 void release_gradient_memory(Buckets& memory, size_t bucket) {

@@ -25,8 +25,10 @@ IterationCsv::IterationCsv(std::filesystem::path path, const std::vector<std::st
     : path_(std::move(path)), columns_(columns.size()) {
   std::string header = "epoch,iteration";
   for (const std::string& column : columns) header += ',' + csv_cell(printable(column));
-  if (goes_on && is_regular_file(path_) && first_line_of(path_) != header) set_aside(path_);
-  if (!goes_on || first_line_of(path_) != header) write_file(path_, header + '\n');
+  if (!goes_on || first_line_of(path_) != header) {
+    if (goes_on && is_regular_file(path_)) set_aside(path_);
+    write_file(path_, header + '\n');
+  }
   file_ = Descriptor(open(path_.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC));
   if (!file_) fail_with_errno("cannot write ", quote(path_.string()));
 }
