@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import cross_entropy
 
-from peer import Stopwatch, make_gloo_polite, run_plain_loop, sliced_batches
+from peer import Stopwatch, run_plain_loop, sliced_batches, tune_gloos_socket_thread
 from workloads import Gpt, text_windows
 
 CONTEXT = 16
@@ -40,7 +40,7 @@ def main() -> None:
     parser.set_defaults(device="cpu")
     arguments = parser.parse_args()
     dist.init_process_group("gloo")
-    make_gloo_polite()
+    tune_gloos_socket_thread()
     model = sharded_model()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
     stopwatch = Stopwatch(arguments)

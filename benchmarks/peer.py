@@ -85,11 +85,12 @@ class Stopwatch:
         self.turn_started = time.perf_counter()
 
 
-def make_gloo_polite() -> None:
-    """Keeps Gloo's socket thread from pre-empting the others, as Lockstep does."""
+def tune_gloos_socket_thread() -> None:
+    """As in Lockstep, it does not pre-empt the others, and may use all the cores that the launcher has."""
     for thread in Path("/proc/self/task").iterdir():
         if (thread / "comm").read_text().startswith("gloo_tcp_loop"):
             os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
+            os.sched_setaffinity(int(thread.name), os.sched_getaffinity(os.getppid()))
 
 
 def graphed(learn: Callable[[Batch], None], device: torch.device) -> Callable[[Batch], None]:
@@ -132,7 +133,7 @@ def wrap(module: torch.nn.Module, arguments: argparse.Namespace, lr: float) -> t
     """What to call for a forward pass, and the optimizer."""
     if arguments.tuned:
         module = module.to(memory_format=torch.channels_last)
-        make_gloo_polite()
+        tune_gloos_socket_thread()
         torch.autograd.set_multithreading_enabled(False)
     bucket_mebibytes = arguments.bucket_bytes and arguments.bucket_bytes / (1 << 20)
     model = module

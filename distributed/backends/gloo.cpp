@@ -10,6 +10,7 @@
 #include <lockstep/core/error.h>
 #include <lockstep/core/random.h>
 #include <lockstep/distributed/backends/link.h>
+#include <lockstep/distributed/startup/cores.h>
 #include <lockstep/distributed/startup/store.h>
 #include <lockstep/distributed/watchdog/uninterruptible.h>
 
@@ -24,32 +25,37 @@ constexpr std::chrono::hours kNoGlooTimeout{24 * 365};
 /// In a larger job, two ranks connect only when they first have something to say, since most pairs never do.
 constexpr int kMostRanksInFullMesh = 16;
 
-/// Threads started while this lives do not pre-empt others when they wake. Gloo's socket thread spins on a lock that
-/// the calling thread holds while it sends, so pre-empting that one on a shared core wastes a whole time slice.
-class PoliteThreads {
+/// Gloo's socket thread inherits two settings from the thread that starts it while this lives.
+///
+/// It does not pre-empt others when it wakes. It spins on a lock that the calling thread holds while it sends, so
+/// pre-empting that one on a shared core wastes a whole time slice. And it may use any of `cpus`, or each message would
+/// wait for a time slice of whatever else runs on the rank's core, even while another rank's is idle.
+class SocketThreadSettings {
  public:
-  PoliteThreads() { set_policy(SCHED_BATCH); }
-  PoliteThreads(const PoliteThreads&) = delete;
-  PoliteThreads& operator=(const PoliteThreads&) = delete;
-  ~PoliteThreads() { set_policy(SCHED_OTHER); }
+  explicit SocketThreadSettings(const std::vector<int>& cpus) { apply(SCHED_BATCH, cpus); }
+  SocketThreadSettings(const SocketThreadSettings&) = delete;
+  SocketThreadSettings& operator=(const SocketThreadSettings&) = delete;
+  ~SocketThreadSettings() { apply(SCHED_OTHER, own_cpus_); }
 
  private:
-  void set_policy(int policy) const {
+  void apply(int policy, const std::vector<int>& cpus) const {
     const sched_param no_priority{};
     if (has_default_policy_) sched_setscheduler(0, policy, &no_priority);
+    bind_thread(0, cpus);
   }
 
   bool has_default_policy_ = sched_getscheduler(0) == SCHED_OTHER;
+  std::vector<int> own_cpus_ = cpus_of(cpus_by_core());
 };
 
-auto make_device(const std::string& address, bool connects_lazily) {
-  const PoliteThreads polite;
+auto make_device(const GlooPlace& place, bool connects_lazily) {
+  const SocketThreadSettings settings(place.node_cpus);
   const auto interfaces = process_variable("GLOO_SOCKET_IFNAME");
   try {
     return interfaces ? ProcessGroupGloo::createDeviceForInterface(split(*interfaces, ',').front(), connects_lazily)
-                      : ProcessGroupGloo::createDeviceForHostname(address, connects_lazily);
+                      : ProcessGroupGloo::createDeviceForHostname(place.address, connects_lazily);
   } catch (const std::exception&) {
-    fail("Gloo cannot use ", interfaces ? "GLOO_SOCKET_IFNAME=" + quote(*interfaces) : "the address " + address,
+    fail("Gloo cannot use ", interfaces ? "GLOO_SOCKET_IFNAME=" + quote(*interfaces) : "the address " + place.address,
          ". 'lockstep doctor' lists the interfaces. Gloo says: ", message_of());
   }
 }
@@ -140,15 +146,15 @@ class GlooCommunicator final : public Communicator {
 
 class GlooLink final : public Link {
  public:
-  GlooLink(const std::shared_ptr<Health>& health, Store store, int rank, int size, const std::string& address,
+  GlooLink(const std::shared_ptr<Health>& health, Store store, int rank, int size, const GlooPlace& place,
            Seconds timeout)
       : health_(health),
         guard_(health),
         store_(std::move(store)),
         timeout_(std::chrono::ceil<std::chrono::milliseconds>(timeout)),
         is_full_mesh_(size <= kMostRanksInFullMesh),
-        device_(make_device(address, /*connects_lazily=*/false)),
-        everyone_(connect("all", rank, size, is_full_mesh_ ? device_ : make_device(address, true))) {
+        device_(make_device(place, /*connects_lazily=*/false)),
+        everyone_(connect("all", rank, size, is_full_mesh_ ? device_ : make_device(place, true))) {
     health->on_failure([wait = wait_] { wait->interrupt(); });
   }
 
@@ -211,8 +217,8 @@ class GlooLink final : public Link {
 }  // namespace
 
 std::shared_ptr<Link> make_gloo_link(const std::shared_ptr<Health>& health, const Store& store, int rank, int size,
-                                     const std::string& address, Seconds timeout) {
-  return std::make_shared<GlooLink>(health, store, rank, size, address, timeout);
+                                     const GlooPlace& place, Seconds timeout) {
+  return std::make_shared<GlooLink>(health, store, rank, size, place, timeout);
 }
 
 }  // namespace lockstep::detail

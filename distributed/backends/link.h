@@ -52,9 +52,13 @@ class Link {
   virtual void close() {}
 };
 
-/// Listens on `address`, unless GLOO_SOCKET_IFNAME names an interface.
+struct GlooPlace {
+  std::string address;         ///< On which it listens, unless GLOO_SOCKET_IFNAME names an interface.
+  std::vector<int> node_cpus;  ///< On which its socket thread may run.
+};
+
 std::shared_ptr<Link> make_gloo_link(const std::shared_ptr<Health>& health, const Store& store, int rank, int size,
-                                     const std::string& address, Seconds timeout);
+                                     const GlooPlace& place, Seconds timeout);
 
 /// The MPI library's name and version, or nothing in a build without MPI.
 std::optional<std::string> mpi_version();

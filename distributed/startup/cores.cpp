@@ -45,15 +45,23 @@ std::vector<int> usable_cores(pid_t process) {
   return cores;
 }
 
-void bind_to(const std::vector<int>& cpus) {
+std::vector<int> cpus_of(const std::map<int, std::vector<int>>& cores) {
+  std::vector<int> cpus;
+  for (const auto& [core, own] : cores) cpus.insert(cpus.end(), own.begin(), own.end());
+  return cpus;
+}
+
+void bind_thread(pid_t thread, const std::vector<int>& cpus) {
   std::array<cpu_set_t, 8> mask{};
   for (const int cpu : cpus) CPU_SET_S(cpu, sizeof(mask), mask.data());
-  sched_setaffinity(0, sizeof(mask), mask.data());
+  sched_setaffinity(thread, sizeof(mask), mask.data());
+}
+
+void bind_to(const std::vector<int>& cpus) {
+  bind_thread(0, cpus);
   std::error_code error;
-  for (const auto& thread : fs::directory_iterator("/proc/self/task", error)) {
-    const auto id = static_cast<pid_t>(parse_integer(thread.path().filename().string()).value_or(0));
-    sched_setaffinity(id, sizeof(mask), mask.data());
-  }
+  for (const auto& thread : fs::directory_iterator("/proc/self/task", error))
+    bind_thread(static_cast<pid_t>(parse_integer(thread.path().filename().string()).value_or(0)), cpus);
 }
 
 std::vector<std::vector<int>> cores_near_gpus(const std::map<int, int>& numa_node_of_core,

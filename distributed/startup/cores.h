@@ -15,7 +15,13 @@ std::map<int, std::vector<int>> cpus_by_core(pid_t process = 0);
 
 std::vector<int> usable_cores(pid_t process = 0);
 
-/// Keeps all threads of this process on these logical CPUs, if it may.
+/// The logical CPUs of all these cores.
+std::vector<int> cpus_of(const std::map<int, std::vector<int>>& cores);
+
+/// Keeps a thread (0 is this one) on these logical CPUs, if it may. The threads that it starts inherit them.
+void bind_thread(pid_t thread, const std::vector<int>& cpus);
+
+/// The same for all threads of this process.
 void bind_to(const std::vector<int>& cpus);
 
 /// An even share of the cores of its GPU's NUMA node for each rank of a node. Empty if a rank would get none.

@@ -12,7 +12,9 @@
 #include <lockstep/distributed/gpu/nccl_link.h>
 #include <lockstep/distributed/gpu/placement.h>
 #include <lockstep/distributed/job_error.h>
+#include <lockstep/distributed/startup/cores.h>
 #include <lockstep/distributed/startup/process_setup.h>
+#include <lockstep/distributed/startup/threads.h>
 #include <lockstep/distributed/watchdog/lifeline.h>
 
 namespace lockstep::detail {
@@ -98,8 +100,9 @@ void Job::connect(const WorldOptions& options) {
     fabric_->link = make_mpi_link(fabric_->health, meeting_->mpi_ranks());
     if (!fabric_->link->allows_own_thread()) executor_.forgo_own_thread();
   } else if (launch_.size > 1) {
-    fabric_->link = make_gloo_link(fabric_->health, *with_prefix(*meeting_->store(), "gloo"), launch_.rank,
-                                   launch_.size, meeting_->own_address(), options_.timeout);
+    fabric_->link =
+        make_gloo_link(fabric_->health, *with_prefix(*meeting_->store(), "gloo"), launch_.rank, launch_.size,
+                       {meeting_->own_address(), cpus_of(cpus_of_node(launch_, *meeting_))}, options_.timeout);
   }
 
   if (uses_nccl) {

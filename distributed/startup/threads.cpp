@@ -41,14 +41,20 @@ CoresByRank cores_at_start(const Meeting& meeting) {
   return cores;
 }
 
+CpusByCore cpus_of_node(const LaunchInfo& launch, const Meeting& meeting) {
+  CpusByCore cpus;
+  for (const int rank : meeting.layout().neighbours_of(launch.rank))
+    cpus.merge(CpusByCore(meeting.cpus_on_machine().at(rank)));
+  return cpus;
+}
+
 CoresByRank bind_near_gpus(const LaunchInfo& launch, const Meeting& meeting, const std::vector<int>& numa_nodes) {
   CoresByRank cores = cores_at_start(meeting);
   if (numa_nodes.empty() || launch.launcher != Launcher::Lockstep || process_variable("LOCKSTEP_BIND") != "cores") {
     return cores;
   }
   const std::vector<int> neighbours = meeting.layout().neighbours_of(launch.rank);
-  std::map<int, std::vector<int>> cpus_of_core;
-  for (const int rank : neighbours) cpus_of_core.merge(CpusByCore(meeting.cpus_on_machine().at(rank)));
+  const CpusByCore cpus_of_core = cpus_of_node(launch, meeting);
   std::map<int, int> node_of_core;
   for (const int node : std::set(numa_nodes.begin(), numa_nodes.end())) {
     for (const auto& [core, cpus] : cpus_of_core) {

@@ -13,6 +13,9 @@ using CoresByRank = std::vector<std::vector<int>>;
 
 CoresByRank cores_at_start(const Meeting& meeting);
 
+/// Those with which any rank of this one's node started.
+CpusByCore cpus_of_node(const LaunchInfo& launch, const Meeting& meeting);
+
 /// If `lockstep launch` has bound the ranks, divides its cores again, so that each rank runs beside its GPU.
 /// `numa_nodes` has that of the GPU of each of this node's ranks, and is empty on CPUs.
 CoresByRank bind_near_gpus(const LaunchInfo& launch, const Meeting& meeting, const std::vector<int>& numa_nodes);

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from jobs import CORES, MPIRUN, Job, free_port, launch, listening_addresses, run, succeed, torchrun
+from jobs import CORES, MPIRUN, Job, free_port, launch, listening_addresses, name_of, run, succeed, torchrun
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +69,19 @@ def test_ranks_share_the_cores_unless_told_otherwise():
     assert all(1 <= count <= max(1, CORES // 4) for count in counts)
     assert threads(succeed(command, {"OMP_NUM_THREADS": min(2, CORES)})) == [min(2, CORES)] * 4
     assert threads(succeed(["taskset", "-c", min(os.sched_getaffinity(0)), "scenario", "--case", "threads"])) == [1]
+
+
+@pytest.mark.skipif(CORES < 2, reason="one core cannot be divided")
+def test_of_a_bound_ranks_threads_only_gloos_socket_thread_may_use_the_other_ranks_cores():
+    with Job([*launch(2), "scenario", "--case", "loop"]) as job:
+        job.wait_for("looping")
+        ranks = [process for process in job.processes() if name_of(process) == "scenario"]
+        first, second = map(os.sched_getaffinity, ranks)
+        assert not first & second
+        for rank in ranks:
+            masks = {thread: os.sched_getaffinity(thread) for thread in map(int, os.listdir(f"/proc/{rank}/task"))}
+            others = [(name_of(thread), mask) for thread, mask in masks.items() if mask != masks[rank]]
+            assert others == [("gloo_tcp_loop", first | second)]
 
 
 @pytest.mark.skipif(CORES < 2, reason="binding wastes nothing on one core")
