@@ -35,7 +35,8 @@ struct ProcessSetup {
   /// Seeds LibTorch's generators, differently on each rank. Without it, see to it that the ranks' dropout differs.
   bool seed_generators = true;
 
-  /// Gives LibTorch a thread for each core that the rank has to itself, and moves a bound rank near its GPU.
+  /// Gives LibTorch a thread for each core that the rank has to itself, moves a bound rank near its GPU, and lets
+  /// Gloo's socket thread use the cores of the node's other ranks.
   bool set_threads = true;
 
   /// Ignores SIGPIPE and SIGXFSZ, unless they have handlers. Without it, a write to a rank that has died, or one past

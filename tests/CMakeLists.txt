@@ -163,8 +163,10 @@ function(job_suite name file marks)
   endif()
   lockstep_test(${name} ${python} -m pytest -m "${marks}" ${selection} "${file}")
   set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "\n[0-9]+ skipped in " ${ARGN})
-  # They start thousands of processes, and UCX's hooks nearly double a start. The Ranks* suites keep them under mpirun.
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT UCX_MEM_EVENTS=no)
+  # UCX's hooks nearly double a process's start. The MPI host and the Ranks* suites under mpirun keep them.
+  if(NOT name STREQUAL "jobs.mpi_host")
+    set_tests_properties(${name} PROPERTIES ENVIRONMENT UCX_MEM_EVENTS=no)
+  endif()
 endfunction()
 
 file(GLOB_RECURSE job_tests CONFIGURE_DEPENDS test_*.py)

@@ -32,7 +32,9 @@ constexpr int kMostRanksInFullMesh = 16;
 /// wait for a time slice of whatever else runs on the rank's core, even while another rank's is idle.
 class SocketThreadSettings {
  public:
-  explicit SocketThreadSettings(const std::vector<int>& cpus) { apply(SCHED_BATCH, cpus); }
+  explicit SocketThreadSettings(const std::vector<int>& cpus) : widens_(cpus.size() > own_cpus_.size()) {
+    apply(SCHED_BATCH, cpus);
+  }
   SocketThreadSettings(const SocketThreadSettings&) = delete;
   SocketThreadSettings& operator=(const SocketThreadSettings&) = delete;
   ~SocketThreadSettings() { apply(SCHED_OTHER, own_cpus_); }
@@ -41,11 +43,12 @@ class SocketThreadSettings {
   void apply(int policy, const std::vector<int>& cpus) const {
     const sched_param no_priority{};
     if (has_default_policy_) sched_setscheduler(0, policy, &no_priority);
-    bind_thread(0, cpus);
+    if (widens_) bind_thread(0, cpus);
   }
 
   bool has_default_policy_ = sched_getscheduler(0) == SCHED_OTHER;
   std::vector<int> own_cpus_ = cpus_of(cpus_by_core());
+  bool widens_;
 };
 
 auto make_device(const GlooPlace& place, bool connects_lazily) {

@@ -54,7 +54,7 @@ class Link {
 
 struct GlooPlace {
   std::string address;         ///< On which it listens, unless GLOO_SOCKET_IFNAME names an interface.
-  std::vector<int> node_cpus;  ///< On which its socket thread may run.
+  std::vector<int> node_cpus;  ///< On which its socket thread may run. Empty for only the caller's.
 };
 
 std::shared_ptr<Link> make_gloo_link(const std::shared_ptr<Health>& health, const Store& store, int rank, int size,

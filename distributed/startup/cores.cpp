@@ -45,6 +45,14 @@ std::vector<int> usable_cores(pid_t process) {
   return cores;
 }
 
+void add_cpus(std::map<int, std::vector<int>>& cores, const std::map<int, std::vector<int>>& more) {
+  for (const auto& [core, cpus] : more) {
+    std::vector<int> both;
+    std::ranges::set_union(cores[core], cpus, std::back_inserter(both));
+    cores[core] = std::move(both);
+  }
+}
+
 std::vector<int> cpus_of(const std::map<int, std::vector<int>>& cores) {
   std::vector<int> cpus;
   for (const auto& [core, own] : cores) cpus.insert(cpus.end(), own.begin(), own.end());

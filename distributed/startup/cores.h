@@ -15,6 +15,9 @@ std::map<int, std::vector<int>> cpus_by_core(pid_t process = 0);
 
 std::vector<int> usable_cores(pid_t process = 0);
 
+/// Ranks can have different CPUs of one core, so `cores` gains those too.
+void add_cpus(std::map<int, std::vector<int>>& cores, const std::map<int, std::vector<int>>& more);
+
 /// The logical CPUs of all these cores.
 std::vector<int> cpus_of(const std::map<int, std::vector<int>>& cores);
 

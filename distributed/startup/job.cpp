@@ -100,9 +100,10 @@ void Job::connect(const WorldOptions& options) {
     fabric_->link = make_mpi_link(fabric_->health, meeting_->mpi_ranks());
     if (!fabric_->link->allows_own_thread()) executor_.forgo_own_thread();
   } else if (launch_.size > 1) {
-    fabric_->link =
-        make_gloo_link(fabric_->health, *with_prefix(*meeting_->store(), "gloo"), launch_.rank, launch_.size,
-                       {meeting_->own_address(), cpus_of(cpus_of_node(launch_, *meeting_))}, options_.timeout);
+    GlooPlace place{meeting_->own_address()};
+    if (options.process.set_threads) place.node_cpus = cpus_of(cpus_of_node(launch_, *meeting_));
+    fabric_->link = make_gloo_link(fabric_->health, *with_prefix(*meeting_->store(), "gloo"), launch_.rank,
+                                   launch_.size, place, options_.timeout);
   }
 
   if (uses_nccl) {

@@ -43,8 +43,7 @@ CoresByRank cores_at_start(const Meeting& meeting) {
 
 CpusByCore cpus_of_node(const LaunchInfo& launch, const Meeting& meeting) {
   CpusByCore cpus;
-  for (const int rank : meeting.layout().neighbours_of(launch.rank))
-    cpus.merge(CpusByCore(meeting.cpus_on_machine().at(rank)));
+  for (const int rank : meeting.layout().neighbours_of(launch.rank)) add_cpus(cpus, meeting.cpus_on_machine().at(rank));
   return cpus;
 }
 

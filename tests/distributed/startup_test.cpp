@@ -143,6 +143,12 @@ TEST(Threads, RanksShareTheCoresBesideTheirGpus) {
   EXPECT_EQ(detail::cores_near_gpus(numa_node_of_core, {0, 0, 0, 0}), Shares());
 }
 
+TEST(Threads, RanksOnTheHardwareThreadsOfOneCoreHaveThemAllTogether) {
+  std::map<int, std::vector<int>> cores{{0, {8}}, {1, {1, 9}}};
+  detail::add_cpus(cores, {{0, {0}}, {1, {1, 9}}, {2, {2}}});
+  EXPECT_EQ(detail::cpus_of(cores), (std::vector{0, 8, 1, 9, 2}));
+}
+
 TEST(Threads, TheQuotaIsTheTightestOfTheControlGroups) {
   const TemporaryFolder root;
   EXPECT_EQ(detail::cpu_quota(root.path()), std::nullopt);

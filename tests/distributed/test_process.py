@@ -109,6 +109,11 @@ def test_a_program_can_decline_each_change_to_its_process_under_mpirun(tmp_path)
     assert changed("--decline", "all") == set()
 
 
+def test_a_bound_rank_that_declines_thread_settings_keeps_gloo_on_its_own_cores(tmp_path):
+    output = succeed([*launch(2), "guest", "--decline", "threads"], cwd=tmp_path).output
+    assert "threads" not in output.split("changed:")[1].split()
+
+
 def test_shared_memory_steps_aside_with_one_line_when_there_is_no_room():
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (65536, 65536))

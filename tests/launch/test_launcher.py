@@ -26,13 +26,14 @@ def test_ranks_get_their_variables_and_arguments_untouched():
     assert sorted(map(json.loads, output.splitlines())) == [[rank, "2", str(rank), arguments] for rank in range(2)]
 
 
-@pytest.mark.parametrize(
-    ("nodes", "own", "expected"), [("1", "", "no"), ("1", "yes", "yes"), ("1:2", "", "")], ids=["one", "own", "several"]
-)
-def test_only_a_job_of_one_node_goes_without_the_memory_hooks_of_ucx(nodes, own, expected):
-    place = ["--nnodes", nodes, "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--last-call", 0.1]
-    job = succeed([*launch(1, *place), "sh", "-c", 'echo "hooks=$UCX_MEM_EVENTS."'], {"UCX_MEM_EVENTS": own})
-    assert f"hooks={expected}." in job.output
+def test_only_a_job_of_one_node_goes_without_the_memory_hooks_of_ucx(monkeypatch):
+    monkeypatch.delenv("UCX_MEM_EVENTS", raising=False)
+    show = ["sh", "-c", 'echo "hooks=$UCX_MEM_EVENTS."']
+    assert "hooks=no." in succeed([*launch(1), *show]).output
+    assert "hooks=yes." in succeed([*launch(1), *show], {"UCX_MEM_EVENTS": "yes"}).output
+    with ExitStack() as stack:
+        for job in nodes(stack, [["--nnodes", 2], ["--nnodes", 2, "--node-rank", 1]], show):
+            assert "hooks=." in job.output
 
 
 def test_lines_stay_whole_and_on_their_streams(tmp_path):

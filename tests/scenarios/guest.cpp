@@ -3,6 +3,7 @@
 #include <malloc.h>
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <csignal>
 #include <functional>
 #include <iostream>
@@ -16,6 +17,7 @@
 #include <lockstep/core/environment.h>
 #include <lockstep/core/file.h>
 #include <lockstep/distributed/run.h>
+#include <lockstep/distributed/startup/cores.h>
 #include <lockstep/kernels/kernels.h>
 
 namespace {
@@ -50,6 +52,14 @@ bool has_other_kernels() {
   return lockstep::detail::replaced_calls > 0;
 }
 
+bool has_other_threads() {
+  const auto is_moved = [](const std::filesystem::path& thread) {
+    return lockstep::detail::cpus_by_core(std::stoi(thread.filename())) != lockstep::detail::cpus_by_core();
+  };
+  return at::get_num_threads() != kOwnThreads ||
+         std::ranges::any_of(std::filesystem::directory_iterator("/proc/self/task"), is_moved);
+}
+
 struct Part {
   bool ProcessSetup::* option;
   std::function<bool()> is_changed;
@@ -60,7 +70,7 @@ const std::map<std::string, Part> kParts{
     {"allocator", {&ProcessSetup::tune_allocator, keeps_large_blocks}},
     {"generators",
      {&ProcessSetup::seed_generators, [] { return at::detail::getDefaultCPUGenerator().current_seed() != kOwnSeed; }}},
-    {"threads", {&ProcessSetup::set_threads, [] { return at::get_num_threads() != kOwnThreads; }}},
+    {"threads", {&ProcessSetup::set_threads, has_other_threads}},
     {"signals", {&ProcessSetup::ignore_signals, [] { return is_ignored(SIGPIPE) || is_ignored(SIGXFSZ); }}},
     {"files", {&ProcessSetup::raise_file_limit, [] { return file_limit().rlim_cur != kOwnFileLimit; }}},
     {"variables",
