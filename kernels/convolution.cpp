@@ -3,10 +3,10 @@
 #include <vector>
 
 #include <ATen/Parallel.h>
-#include <ATen/ops/convolution_backward_compositeexplicitautograd_dispatch.h>
 #include <ATen/ops/convolution_compositeexplicitautograd_dispatch.h>
 #include <ATen/ops/zeros.h>
 
+#include <lockstep/kernels/convolution_guard.h>
 #include <lockstep/kernels/convolution_ways.h>
 #include <lockstep/kernels/image_windows.h>
 
@@ -81,24 +81,6 @@ at::Tensor convolution_kernel(const at::Tensor& input, const at::Tensor& weight,
                  output.mutable_data_ptr<float>() + first_output);
       });
   return output;
-}
-
-/// LibTorch's. For a strided 1 x 1 kernel over fewer channels than a vector holds, its oneDNN writes out of bounds and
-/// gives a wrong weight gradient if the operands are channels-last, so there it gets plain copies.
-std::tuple<at::Tensor, at::Tensor, at::Tensor> safe_convolution_backward(
-    const at::Tensor& gradient, const at::Tensor& input, const at::Tensor& weight, at::OptionalIntArrayRef bias_sizes,
-    at::IntArrayRef stride, at::IntArrayRef padding, at::IntArrayRef dilation, bool transposed,
-    at::IntArrayRef output_padding, int64_t groups, std::array<bool, 3> wanted) {
-  constexpr int64_t kWidestVector = 16;
-  const auto is_one = [](int64_t size) { return size == 1; };
-  const bool is_at_risk = wanted[1] && weight.dim() > 2 && weight.size(1) < kWidestVector &&
-                          std::ranges::all_of(weight.sizes().slice(2), is_one) && !std::ranges::all_of(stride, is_one);
-  const auto operand = [&](const at::Tensor& tensor) {
-    return is_at_risk ? tensor.clone(at::MemoryFormat::Contiguous) : tensor;
-  };
-  return at::compositeexplicitautograd::convolution_backward(gradient, operand(input), operand(weight), bias_sizes,
-                                                             stride, padding, dilation, transposed, output_padding,
-                                                             groups, wanted);
 }
 
 std::tuple<at::Tensor, at::Tensor, at::Tensor> convolution_backward_kernel(

@@ -8,6 +8,7 @@
 #include <lockstep/core/error.h>
 #include <lockstep/core/log.h>
 #include <lockstep/kernels/choice.h>
+#include <lockstep/kernels/registration.h>
 #include <lockstep/kernels/replacements.h>
 
 namespace lockstep::detail {
@@ -19,33 +20,34 @@ Products fastest_products() {
   return simd::avx512_loops() != nullptr && has_onednn_products() ? Products::OneDnn : Products::Own;
 }
 
-/// LibTorch warns when a kernel is replaced, which here is the intent.
-class Silence final : public c10::WarningHandler {
-  void process(const c10::Warning& /*warning*/) override {}
-};
+std::string in_use = "libtorch";
 
 void register_kernels(Products products, const simd::Loops* loops) {
   simd::loops = loops;
-  Silence silence;
-  const c10::WarningUtils::WarningHandlerGuard quiet(&silence);
-  // Never destroyed, since that would remove the kernels.
-  static auto* const library =
-      new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CPU, __FILE__, __LINE__);
+  constexpr std::array kProductNames{"LibTorch's", "oneDNN's", "Lockstep's"};
+  const char* const width = loops == nullptr ? "plain" : loops == simd::avx512_loops() ? "avx512" : "avx2";
+  in_use = concat(width, " with ", kProductNames.at(static_cast<size_t>(products)), " products");
   try {
-    replace_products(*library, products);
-    replace_embedding_backward(*library);
-    if (loops == nullptr) return;
-    replace_cross_entropy();
-    replace_gelu(*library);
-    replace_max_pool(*library);
-    replace_convolution(*library, products);
-    if (products != Products::LibTorch) replace_attention(*library);
+    register_cpu_kernels([&](torch::Library& library) {
+      replace_products(library, products);
+      replace_embedding_backward(library);
+      if (loops == nullptr) return;
+      replace_cross_entropy();
+      replace_gelu(library);
+      replace_max_pool(library);
+      replace_convolution(library, products);
+      if (products != Products::LibTorch) replace_attention(library);
+    });
   } catch (const c10::Error&) {
     log::warning("this LibTorch has changed an operator, so some steps are slower than they could be: ", message_of());
   }
 }
 
 }  // namespace
+
+std::string kernels_in_use() {
+  return in_use;
+}
 
 void replace_kernels() {
   const KernelChoice choice = chosen_kernels();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
 #include <ATen/core/Tensor.h>
 
@@ -10,6 +11,9 @@ namespace lockstep::detail {
 /// processor. They differ only in rounding, and leave to LibTorch whatever they do not suit, mistakes included.
 /// LOCKSTEP_OPERATORS overrides the choice. Kernels are replaced at most once.
 void replace_kernels();
+
+/// Names those that this process has, which an earlier call may have chosen. They decide how results are rounded.
+std::string kernels_in_use();
 
 /// `at::cross_entropy_loss` as a mean over the targets that are not `ignored`. For many classes on the CPU it makes one
 /// tensor of the logits' size in place of three.

@@ -8,6 +8,10 @@
 
 namespace lockstep::detail {
 
+std::string kernels_in_use() {
+  return "libtorch";
+}
+
 void replace_kernels() {
   if (const KernelChoice choice = chosen_kernels(); choice != KernelChoice::Auto && choice != KernelChoice::LibTorch) {
     log::warning("LOCKSTEP_OPERATORS has no effect, since this Lockstep was built without LOCKSTEP_WITH_KERNELS");

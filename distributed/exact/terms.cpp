@@ -6,11 +6,11 @@
 #include <ATen/Version.h>
 #include <torch/version.h>
 
-#include <lockstep/core/environment.h>
 #include <lockstep/core/error.h>
 #include <lockstep/core/version.h>
 #include <lockstep/distributed/gpu/platform.h>
 #include <lockstep/distributed/startup/overrides.h>
+#include <lockstep/kernels/kernels.h>
 
 namespace lockstep::detail {
 namespace {
@@ -43,9 +43,7 @@ std::string exact_terms_of(const WorldOptions& options, c10::Device device) {
     return concat(common, gpu_platform()->model(device.index()), ", ", gpu_platform()->version(), ", TF32 ",
                   options.cuda_tf32 ? (*options.cuda_tf32 ? "on" : "off") : "auto");
   }
-  const std::string operators = process_variable("LOCKSTEP_OPERATORS").value_or("auto");
-  return concat(common, printable(processor_kind()), ", operators ",
-                options.process.replace_kernels ? printable(operators) : "libtorch",
+  return concat(common, printable(processor_kind()), ", operators ", kernels_in_use(),
                 Overrides().updates_through_aten ? ", update aten" : "");
 }
 

@@ -21,6 +21,7 @@
 #include <lockstep/distributed/startup/allocator.h>
 #include <lockstep/distributed/startup/sockets.h>
 #include <lockstep/distributed/startup/threads.h>
+#include <lockstep/kernels/convolution_guard.h>
 #include <lockstep/kernels/kernels.h>
 
 namespace lockstep::detail {
@@ -83,6 +84,11 @@ void prepare_process(const LaunchInfo& launch, const WorldOptions& options) {
   ignore_unless_handled(SIGPIPE);  // Gloo writes to its sockets without MSG_NOSIGNAL.
 }
 
+void set_up_kernels(const ProcessSetup& wanted) {
+  guard_convolution();
+  if (wanted.replace_kernels) replace_kernels();
+}
+
 double set_up_process(const LaunchInfo& launch, Meeting& meeting, c10::Device device, const WorldOptions& options) {
   const ProcessSetup& wanted = options.process;
   const std::vector<int> numa_nodes =
@@ -92,7 +98,6 @@ double set_up_process(const LaunchInfo& launch, Meeting& meeting, c10::Device de
   configure_cuda_libraries(options);
   if (wanted.filter_warnings && !device.is_cpu()) print_warnings_once();
   if (wanted.tune_allocator) tune_allocator();
-  if (wanted.replace_kernels) replace_kernels();
   if (options.exact) {
     fix_arithmetic(*options.exact, device);
   } else if (wanted.set_threads) {

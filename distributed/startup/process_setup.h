@@ -14,6 +14,9 @@ namespace lockstep::detail {
 /// What must precede the meeting of the ranks, and the job's first thread.
 void prepare_process(const LaunchInfo& launch, const WorldOptions& options);
 
+/// LibTorch's CPU kernels, which exact mode's terms name, so this comes before the ranks compare those.
+void set_up_kernels(const ProcessSetup& wanted);
+
 /// What depends on the device, and on the other ranks of the machine. Returns the rank's share of cores. A collective.
 double set_up_process(const LaunchInfo& launch, Meeting& meeting, c10::Device device, const WorldOptions& options);
 

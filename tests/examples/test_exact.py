@@ -1,5 +1,6 @@
 """The examples under --exact. test_vision.py has the exported ResNet."""
 
+import re
 import zlib
 
 import pytest
@@ -88,3 +89,10 @@ def test_ranks_that_would_compute_differently_are_refused(tmp_path):
         assert_one_error(job.finish(), "different options")
     assert "operators libtorch" in job.output
     assert_one_error(run(["resumable", "--out", tmp_path, "--exact", 2, "--cuda-autotune"]), "cuda_autotune")
+
+
+def test_a_checkpoint_names_the_kernels_in_use_and_not_those_asked_for(tmp_path):
+    succeed(["resumable", "--exact", 2, "--out", tmp_path, "--max-iters", 1], {"LOCKSTEP_OPERATORS": "auto"})
+    assert re.search(
+        r"operators (avx2|avx512|plain) with \S+ products", next(tmp_path.rglob("manifest.json")).read_text()
+    )
