@@ -1,5 +1,6 @@
 #include <lockstep/core/flags.h>
 
+#include <algorithm>
 #include <charconv>
 #include <cmath>
 
@@ -33,6 +34,25 @@ double to_number(const std::string& name, const std::string& text, std::optional
   return value;
 }
 
+/// Whether `typed` is `name` but for case, dashes and underscores, and one letter that is added, lost, wrong or
+/// swapped.
+bool is_misspelling(const std::string& typed, const std::string& name) {
+  const auto letters_of = [](std::string flag) {
+    std::erase_if(flag, [](char letter) { return letter == '-' || letter == '_'; });
+    return CLI::detail::to_lower(flag);
+  };
+  std::string one = letters_of(typed);
+  std::string other = letters_of(name);
+  const auto [own_start, other_start] = std::ranges::mismatch(one, other);
+  one.erase(one.begin(), own_start);
+  other.erase(other.begin(), other_start);
+  while (!one.empty() && !other.empty() && one.back() == other.back()) {
+    one.pop_back();
+    other.pop_back();
+  }
+  return std::max(one.size(), other.size()) <= 1 || (one.size() == 2 && other == std::string{one[1], one[0]});
+}
+
 }  // namespace
 
 struct Flags::Parser {
@@ -43,6 +63,21 @@ struct Flags::Parser {
     return adding(name, [&] { return app.add_option_function<std::string>(name, assign, help); })
         ->type_name(kind)
         ->take_last();
+  }
+
+  /// Among the arguments that were passed over.
+  void refuse_misspelt_flags() const {
+    for (const std::string& argument : app.remaining()) {
+      if (argument == "--") return;
+      const std::string typed = argument.substr(0, argument.find('='));
+      if (!typed.starts_with('-')) continue;
+      for (const CLI::Option* option : app.get_options()) {
+        if (is_misspelling(typed, option->get_name())) {
+          fail("there is no flag ", quote(typed), ". Did you mean ", option->get_name(),
+               "? If it is the program's own, add it to a lockstep::Flags");
+        }
+      }
+    }
   }
 
   static CLI::Option* adding(const std::string& name, const std::function<CLI::Option*()>& add) {
@@ -110,16 +145,13 @@ bool Flags::detail_has(const std::string& name) const {
 }
 
 void Flags::detail_ignore_unknown() {
-  parser_->app.allow_extras()->set_help_flag();
-}
-
-bool Flags::detail_ignores_unknown() const {
-  return parser_->app.get_allow_extras();
+  parser_->app.allow_extras();
 }
 
 std::optional<std::string> Flags::parse(int argc, const char* const* argv) {
   try {
     parser_->app.parse(argc, argv);
+    parser_->refuse_misspelt_flags();
     return std::nullopt;
   } catch (const CLI::CallForHelp&) {
     return parser_->app.help();

@@ -38,9 +38,8 @@ class Flags {
 
   [[nodiscard]] bool detail_has(const std::string& name) const;
 
-  /// Makes `parse` pass over flags that were not added, `--help` included.
+  /// Makes `parse` pass over arguments that were not added, unless one is a misspelling of one that was.
   void detail_ignore_unknown();
-  [[nodiscard]] bool detail_ignores_unknown() const;
 
   /// Sets the variables, or throws an Error that names the flag. Returns the help text if it was asked for.
   std::optional<std::string> parse(int argc, const char* const* argv);

@@ -201,8 +201,7 @@ int run(int argc, const char* const* argv, Flags& flags, const ProcessSetup& pro
     if (!flags.detail_has("--rank-ordered")) {
       flags.add("--rank-ordered", rank_ordered, "Sum in rank order, for the same bits on every back end");
     }
-    // One that reads its own arguments may have this name too, and could not tell us.
-    if (!flags.detail_has("--exact") && !flags.detail_has("--exact-threads") && !flags.detail_ignores_unknown()) {
+    if (!flags.detail_has("--exact") && !flags.detail_has("--exact-threads")) {
       flags.add("--exact", piece_size, "Compute in pieces of so many samples, for the same bits on any number of ranks",
                 1);
       flags.add("--exact-threads", exact_threads, "Threads of each rank under --exact", 1);

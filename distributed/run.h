@@ -17,11 +17,12 @@ using Program = std::function<void(World&)>;
 int run(const WorldOptions& options, const Program& program);
 
 /// The same, with options from the command line: --device, --backend, --no-shared-memory, --timeout, --seed,
-/// --log-all-ranks, --rank-ordered, --cuda-tf32 and --cuda-autotune. Other arguments are left to the program.
+/// --log-all-ranks, --rank-ordered, --cuda-tf32, --cuda-autotune, --exact and --exact-threads. It answers --help, and
+/// refuses a misspelling of one of those. Other arguments are left to the program.
 int run(int argc, const char* const* argv, const Program& program);
 
-/// The same, also parsing the program's own `flags`, which cannot have the first six of those names. It adds --exact
-/// and --exact-threads, answers --help, and refuses unknown flags.
+/// The same, also parsing the program's own `flags`, which cannot have the first six of those names. It refuses
+/// unknown flags.
 int run(int argc, const char* const* argv, Flags& flags, const Program& program);
 
 /// The same, for a program that declines some of what joining a job does to its process.
