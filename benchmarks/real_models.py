@@ -109,5 +109,5 @@ def inputs_of(batch: Fields) -> Fields:
 
 def loss_of(model: nn.Module, batch: Fields) -> torch.Tensor:
     output = model(**inputs_of(batch))
-    loss: torch.Tensor = nn.functional.cross_entropy(output, batch["labels"]) if "input" in batch else output.loss
+    loss: torch.Tensor = nn.functional.cross_entropy(output, batch["labels"]) if "input" in batch else output["loss"]
     return loss

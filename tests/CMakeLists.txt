@@ -71,6 +71,8 @@ if(LOCKSTEP_WITH_KERNELS)
     lockstep_test(operators.${choice}.${threads} ${CMAKE_COMMAND} -E env LOCKSTEP_OPERATORS=${choice}
       OMP_NUM_THREADS=${threads} MKL_DYNAMIC=false ${gtest} --gtest_filter=Operators*)
   endfunction()
+  lockstep_test(operators.libtorch ${CMAKE_COMMAND} -E env LOCKSTEP_OPERATORS=libtorch ONEDNN_MAX_CPU_ISA=AVX2
+    ${gtest} --gtest_filter=OperatorsConvolution.IsRightForAStrided*)
   operators_test(onednn 1)
   operators_test(avx2 1)
   operators_test(avx2 4)
@@ -187,5 +189,5 @@ endforeach()
 # What `./run test` leaves out without --all.
 get_property(slow DIRECTORY PROPERTY TESTS)
 list(FILTER slow INCLUDE REGEX
-  "\\.alone$|^jobs\\.(elastic|exact|exported_training|failures|finetune_|hosts|mpi_host|packaging|shards|trackers|train_|vision)|^ranks\\.(gloo\\.(2|17|under_mpirun)|.*\\.6|.*rank_ordered|nodes\\.abaab|exact\\.(gloo|nodes))$")
+  "\\.alone$|^jobs\\.(combinations|elastic|exact|exported_training|failures|finetune_|hosts|mpi_host|packaging|shards|trackers|train_|vision)|^ranks\\.(gloo\\.(2|17|under_mpirun)|.*\\.6|.*rank_ordered|nodes\\.abaab|exact\\.(gloo|nodes))$")
 set_tests_properties(${slow} PROPERTIES LABELS slow)

@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/view_as_real.h>
+#include <torch/optim/sgd.h>
 
 #include <lockstep/lockstep.h>
 
@@ -30,6 +31,12 @@ struct Settings {
   bool eval = false;
   bool channels_last = false;
   bool checkpoints = false;
+  std::string optimizer = "sgd";
+  std::optional<double> clip;
+  int64_t bucket_bytes = lockstep::DataParallelOptions().bucket_bytes;
+  bool overlap_parameters = false;
+  bool shard_within_node = false;
+  bool no_predictions = false;
 };
 
 /// Nests tensors by their dotted names, in which a number is a position.
@@ -79,9 +86,18 @@ TensorMap train(const Model& model, const Settings& settings) {
   const lockstep::DataLoader loader(model.world(),
                                     lockstep::TensorDataset(lockstep::load_safetensors(settings.data).tensors),
                                     {.global_batch_size = *settings.batch_size});
-  lockstep::SGD optimizer(model, {.lr = settings.lr, .momentum = 0.9});
+  torch::optim::SGD libtorchs(model.parameters(), torch::optim::SGDOptions(settings.lr).momentum(0.9));
+  const auto chosen = [&]() -> std::unique_ptr<lockstep::Optimizer> {
+    if (settings.optimizer == "torch") return std::make_unique<lockstep::TorchOptimizer>(model, libtorchs);
+    if (settings.optimizer == "adamw")
+      return std::make_unique<lockstep::AdamW>(model, lockstep::AdamWOptions{.lr = settings.lr, .eps = 0.01});
+    return std::make_unique<lockstep::SGD>(model, lockstep::SGDOptions{.lr = settings.lr, .momentum = 0.9});
+  }();
+  lockstep::Optimizer& optimizer = *chosen;
   const lockstep::TrainerOptions options{.accumulation_steps = settings.accumulate,
-                                         .precision = lockstep::parse_precision(settings.precision)};
+                                         .max_grad_norm = settings.clip,
+                                         .precision = lockstep::parse_precision(settings.precision),
+                                         .scaler = {.initial_scale = 256}};
   auto trainer = model->returns_loss()
                      ? lockstep::supervised_trainer(model, optimizer, lockstep::kOwnLoss, options)
                      : lockstep::supervised_trainer(model, optimizer, lockstep::cross_entropy, options);
@@ -94,11 +110,14 @@ TensorMap train(const Model& model, const Settings& settings) {
   if (settings.checkpoints)
     trainer.attach(lockstep::Checkpointer({.folder = settings.out / "checkpoints", .resume = true}));
   trainer.on(lockstep::Event::Started, [] { lockstep::log::info("Started"); });
+  trainer.on(lockstep::kOptimizerStepped.once(1), [] { lockstep::log::info("Stepped"); });
   trainer.run(loader, {.max_epochs = 1, .max_iterations = settings.max_iterations});
 
   evaluator.run(loader);
   if (model.world().rank() == 0) lockstep::save_weights(model, settings.out / "model.safetensors");
-  return {{"loss", evaluator.state().metrics.at("loss").tensor()}, {"predictions", lockstep::predict(model, loader)}};
+  TensorMap results{{"loss", evaluator.state().metrics.at("loss").tensor()}};
+  if (!settings.no_predictions) results["predictions"] = lockstep::predict(model, loader);
+  return results;
 }
 
 }  // namespace
@@ -111,7 +130,7 @@ int main(int argc, char** argv) {
   flags.add("--out", settings.out, "Folder for results.safetensors");
   flags.add("--weights", settings.weights, "To load first");
   flags.add("--batch-norm", settings.batch_norm, "Mode", {"per-rank", "synchronized", "frozen"});
-  flags.add("--precision", settings.precision, "Of the forward pass", {"fp32", "bf16"});
+  flags.add("--precision", settings.precision, "Of the forward pass", {"fp32", "bf16", "fp16"});
   flags.add("--batch-size", settings.batch_size, "Train in such batches, rather than call once", 1);
   flags.add("--max-iters", settings.max_iterations, "Stop early", 1);
   flags.add("--accumulate", settings.accumulate, "Iterations in a step", 1);
@@ -122,6 +141,12 @@ int main(int argc, char** argv) {
   flags.add("--eval", settings.eval, "Call in evaluation mode");
   flags.add("--channels-last", settings.channels_last, "Of the parameters");
   flags.add("--checkpoints", settings.checkpoints, "Resume, and save at the end");
+  flags.add("--optimizer", settings.optimizer, "torch is LibTorch's SGD", {"sgd", "adamw", "torch"});
+  flags.add("--clip", settings.clip, "The gradient's largest norm", 0);
+  flags.add("--bucket-bytes", settings.bucket_bytes, "Of DataParallel", 1);
+  flags.add("--overlap-parameters", settings.overlap_parameters, "With the next forward pass");
+  flags.add("--shard-within-node", settings.shard_within_node, "And repeat that on each");
+  flags.add("--no-predictions", settings.no_predictions, "After training, give only the loss");
   return lockstep::run(argc, argv, flags, [&](const lockstep::World& world) {
     using enum lockstep::BatchNormMode;
     const std::map<std::string, lockstep::BatchNormMode> modes{
@@ -133,7 +158,11 @@ int main(int argc, char** argv) {
                                                                             : lockstep::GraphRewrites()});
     };
     Model model(world, load,
-                {.channels_last = settings.channels_last, .sharding = lockstep::parse_sharding(settings.sharding)});
+                {.bucket_bytes = settings.bucket_bytes,
+                 .channels_last = settings.channels_last,
+                 .overlap_parameters = settings.overlap_parameters,
+                 .sharding = lockstep::parse_sharding(settings.sharding),
+                 .shard_within_node = settings.shard_within_node});
     if (!settings.weights.empty()) lockstep::load_weights(model, settings.weights);
     const TensorMap results = settings.batch_size ? train(model, settings) : call(model, settings);
     if (world.rank() == 0) lockstep::save_safetensors(settings.out / "results.safetensors", {.tensors = results});

@@ -1,0 +1,120 @@
+"""A seeded choice of a model and of the features to train it with, and the commands that do so."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from architectures import SAMPLES, VARIANTS, case_of
+from jobs import ON_NODES, launch
+
+SHARDINGS = ["optimizer", "gradients", "parameters"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What may change at a resume."""
+
+    nodes: str  # A letter for each rank.
+    sharding: str
+    flags: tuple
+
+    @classmethod
+    def draw(cls, chance):
+        nodes = chance.choice(["a", "aa", "aa", "aaa", "ab", "aab", "abab"])
+        switches = {"--no-shared-memory": 0.2, "--overlap-parameters": 0.2, "--recompute": 0.3}
+        flags = [flag for flag, share in switches.items() if chance.random() < share]
+        sharding = chance.choice(SHARDINGS)
+        if sharding != "optimizer" and nodes == "abab" and chance.random() < 0.5:
+            flags.append("--shard-within-node")
+        if bucket_bytes := chance.choice([8 << 10, 64 << 10, None]):
+            flags.append(f"--bucket-bytes={bucket_bytes}")
+        return cls(nodes, sharding, tuple(flags))
+
+    def __str__(self):
+        return " ".join([f"nodes {self.nodes} --shard {self.sharding}", *self.flags])
+
+
+@dataclass(frozen=True)
+class Draw:
+    architecture: Callable
+    variant: str
+    batch_size: int
+    accumulation: int
+    precision: str
+    optimizer: str
+    clip: float | None
+    piece_size: int | None
+    batch_norm: str | None
+    channels_last: bool
+    operators: str
+    on_gpu: bool
+    layouts: tuple  # A second one resumes after the first step.
+
+    @classmethod
+    def numbered(cls, seed, number):
+        chance = random.Random(f"{seed} {number}")
+        architecture = list(VARIANTS)[number % len(VARIANTS)]
+        variant = chance.choice(VARIANTS[architecture])
+        layouts = tuple(Layout.draw(chance) for _ in range(chance.choice([1, 1, 2])))
+        # torch::optim does not go with sharding, and a refusal tests little, so it is mostly drawn without.
+        is_sharded = any(layout.sharding != "optimizer" for layout in layouts)
+        return cls(
+            architecture,
+            variant,
+            batch_size=chance.choice([7, 11, 20]),  # The last batch has 3, 1 or 5 rows.
+            accumulation=chance.choice([1, 1, 2]),
+            precision=chance.choice(["fp32", "fp32", "fp32", "bf16", "bf16", "fp16"]),
+            optimizer=chance.choices(["sgd", "adamw", "torch"], [1, 1, 0.05 if is_sharded else 1])[0],
+            clip=chance.choice([None, 0.5]),
+            piece_size=chance.choice([None, None, None, 2, 5]),
+            batch_norm=chance.choice(["synchronized", "frozen"]) if variant == "batch" else None,
+            channels_last=chance.random() < 0.7,
+            operators=chance.choice(["auto", "auto", "avx2", "onednn", "libtorch"]),
+            on_gpu=chance.random() < 0.3,
+            layouts=layouts,
+        )
+
+    @property
+    def case(self):
+        return case_of(self.architecture, self.variant)
+
+    @property
+    def rate(self):
+        return self.case.rate / (10 if self.optimizer == "adamw" else 1)
+
+    @property
+    def steps(self):
+        """For each step, the rows of each of its batches."""
+        batches = [slice(first, first + self.batch_size) for first in range(0, SAMPLES, self.batch_size)]
+        return [batches[first : first + self.accumulation] for first in range(0, len(batches), self.accumulation)]
+
+    @property
+    def flags(self):
+        values = {
+            "--batch-size": self.batch_size,
+            "--accumulate": self.accumulation,
+            "--precision": self.precision,
+            "--optimizer": self.optimizer,
+            "--clip": self.clip,
+            "--exact": self.piece_size,
+            "--batch-norm": self.batch_norm,
+            "--device": "cuda" if self.on_gpu else None,
+        }
+        switches = ["--channels-last"] if self.channels_last else []
+        return [f"{flag}={value}" for flag, value in values.items() if value is not None] + switches
+
+    def jobs(self, model, data, out):
+        """Each as its command and its variables."""
+        files = ["--model", model, "--data", data, "--out", out, "--no-predictions", "--timeout", 120]
+        for place, layout in enumerate(self.layouts):
+            ranks = len(layout.nodes)
+            command = [*launch(ranks), ON_NODES, layout.nodes, "exported_job", *files, "--lr", self.rate]
+            command += [*self.flags, "--shard", layout.sharding, *layout.flags]
+            if len(self.layouts) > 1:
+                command += ["--checkpoints", *(["--max-iters", self.accumulation] if place == 0 else [])]
+            yield command, {"LOCKSTEP_OPERATORS": self.operators} | ({"SIMULATED_GPUS": ranks} if self.on_gpu else {})
+
+    def __str__(self):
+        model = f"{self.architecture.__name__} ({self.variant})"
+        layouts = ", then ".join(map(str, self.layouts))
+        return f"{model} {' '.join(self.flags)}, operators {self.operators}, {layouts}"

@@ -1,0 +1,29 @@
+"""A few of the draws of `./run combinations`, and that its judge can tell a wrong result."""
+
+import dataclasses
+
+import pytest
+
+from combinations import try_draw
+from draws import Draw
+from reference import assert_follows_eager, train
+
+pytestmark = pytest.mark.timeout(600)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("models")
+
+
+@pytest.mark.parametrize("number", range(12))
+def test_a_draw_follows_eager_pytorch_or_is_refused_by_name(folder, number):
+    try_draw(Draw.numbered(0, number), folder)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_judge_notices_batches_that_are_cut_elsewhere(precision):
+    draw = dataclasses.replace(Draw.numbered(0, 2), precision=precision, batch_size=20, accumulation=1)
+    assert_follows_eager(draw, train(draw, precision))
+    with pytest.raises(AssertionError, match="from float64's"):
+        assert_follows_eager(draw, train(dataclasses.replace(draw, batch_size=19), precision))
