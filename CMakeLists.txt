@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(Lockstep VERSION 0.1.0 DESCRIPTION "Distributed data-parallel training on LibTorch" LANGUAGES CXX)
+project(Lockstep VERSION 0.2.0 DESCRIPTION "Distributed data-parallel training on LibTorch" LANGUAGES CXX)
 
 option(LOCKSTEP_WITH_MPI "Build the MPI back end" ON)
 option(LOCKSTEP_WITH_CUDA "Build for GPUs, if LibTorch has CUDA" ON)
