@@ -16,6 +16,7 @@
 #include <lockstep/distributed/exact/piece_buffers.h>
 #include <lockstep/distributed/parallel/batch_norm.h>
 #include <lockstep/distributed/parallel/buffers.h>
+#include <lockstep/distributed/parallel/dropout_seeds.h>
 #include <lockstep/distributed/parallel/fingerprint.h>
 #include <lockstep/distributed/parallel/gradient_sum.h>
 #include <lockstep/distributed/parallel/model_check.h>
@@ -89,9 +90,6 @@ detail::StepTotals totals_of(const Reducer& reducer, const at::Tensor& mean_loss
 std::vector<const DataParallelBase*> models_for(const DataParallelBase& own, const BackwardOptions& options) {
   std::vector models{&own};
   for (const DataParallelBase& other : options.together_with) {
-    if (other.detail_reducer()->options().nominal_weight != own.detail_reducer()->options().nominal_weight) {
-      fail("models that share a loss need the same nominal_weight");
-    }
     if (other.detail_reducer()->loss_scale.lock() != own.detail_reducer()->loss_scale.lock()) {
       fail("models that share a loss need the same GradScaler. Call its add_model()");
     }
@@ -178,6 +176,7 @@ DataParallelBase::DataParallelBase(World world, std::shared_ptr<detail::ModuleAc
                                              : detail::move_model(*module_, world_.device());
   reducer_ = std::make_shared<Reducer>(world_, module_, effective);
   if (world_.exact()) detail::PieceBuffers::add_model(reducer_, module_);
+  detail::separate_dropout_seeds(world_);
   broadcast_weights();
 }
 
@@ -201,10 +200,10 @@ void DataParallelBase::add_micro_batch(const at::Tensor& mean_loss, const Weight
       std::ranges::find_if(reducers, [](const Reducer* reducer) { return reducer->options().holds_collectives; });
   const bool has_collectives = coupled != reducers.end();
   const detail::LossGraph graph(mean_loss);
-  const at::Tensor stray_leaf = detail::find_stray_leaf(graph);
+  const std::vector<at::Tensor> stray_leaves = detail::find_stray_leaves(graph);
   for (Reducer* reducer : reducers) {
     reducer->check_fits_exact_mode(!weight.is(0), last);
-    reducer->check_ready_for_micro_batch(stray_leaf.defined());
+    reducer->check_ready_for_micro_batch(!stray_leaves.empty());
   }
 
   try {
@@ -212,15 +211,16 @@ void DataParallelBase::add_micro_batch(const at::Tensor& mean_loss, const Weight
     const DeviceScalar has_weight = weight.is_above(0);
     // A model's collectives add up the ranks' gradients within backward, so those must already be in proportion there.
     // Rows without weight then get gradients from the other ranks' losses.
-    const DeviceScalar unit = has_collectives ? detail::mean_over_ranks((*coupled)->world(), weight) : weight;
+    const DeviceScalar unit =
+        has_collectives ? detail::sum_over_ranks((*coupled)->world(), weight) / (*coupled)->world().size() : weight;
     const DeviceScalar share = has_collectives ? (weight / unit).where(has_weight, 0) : 1;
-    const detail::Weighting weighting{unit / reducer_->options().nominal_weight, has_collectives ? 1 : has_weight};
+    const detail::Weighting weighting{unit, has_collectives ? 1 : has_weight};
     // With several models, or a model's own collectives, the order of the calls could differ between ranks.
     const bool overlaps = (last || reducer_->is_in_piece()) && reducers.size() == 1 && !has_collectives;
     std::vector<at::Tensor> trained;
     for (Reducer* reducer : reducers) reducer->begin_micro_batch({weighting, last, overlaps}, trained);
     if (!weighting.counts.is(0) && mean_loss.requires_grad() && !trained.empty()) {
-      if (stray_leaf.defined()) reducer_->warn_of_stray_leaf(stray_leaf);
+      for (const at::Tensor& leaf : stray_leaves) reducer_->leave_out(leaf);
       for (Reducer* reducer : reducers) reducer->expect(graph);
       const OnThisThread here;
       const detail::UnweightedBackward unweighted(has_collectives ? nullptr : &weight);

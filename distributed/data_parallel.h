@@ -30,8 +30,9 @@ struct DataParallelOptions {
   /// channels-last too, so the model must use `reshape` or `flatten` on them rather than `view`.
   bool channels_last = false;
 
-  /// Gradients are summed in units of this weight. For float16 parameters or compression, set it near a step's total
-  /// weight, so that the sums stay in range.
+  /// Gradients are summed in units of this weight. While it is 1, the ranks agree on a unit for float16 parameters or
+  /// compression in each step's first micro-batch, which is then a collective. A value near a step's total weight
+  /// spares that.
   double nominal_weight = 1;
 
   /// The type in which float32 gradients travel over the back end. A 16-bit one halves that traffic, and rounds the
@@ -51,7 +52,7 @@ struct DataParallelOptions {
 
   /// What the ranks divide among them, for a model that does not fit otherwise. It needs one of Lockstep's optimizers.
   ///
-  /// Sharded gradients travel in every micro-batch, and `.grad()` is undefined until `finish_gradients`. Sharded
+  /// Sharded gradients travel in every micro-batch, and `.grad()` is undefined until `backward`. Sharded
   /// parameters are gathered, a bucket at a time, when an operator uses them. Ranks may differ in which they use: one
   /// that waits in a collective of the model's world serves the others meanwhile. Writing to one is a collective.
   Sharding sharding = Sharding::Optimizer;
@@ -125,8 +126,8 @@ class DataParallelBase {
   /// calls `backward({}, 0)`.
   ///
   /// Afterwards `.grad()` holds the step's gradient, or is undefined for a parameter that no rank used. But if
-  /// Lockstep's optimizers hold all the parameters, they finish the reduction themselves, and `.grad()` is undefined
-  /// until `finish_gradients`. Reading it under NoGradGuard before their step, as `torch::optim` does, calls that.
+  /// Lockstep's optimizers hold all the parameters, they finish the reduction themselves. Reading `.grad()` before
+  /// their step then calls `finish_gradients`, so every rank has to read it, or none.
   void backward(const at::Tensor& mean_loss, const Weight& weight, const BackwardOptions& options = {});
 
   /// Puts the latest step's gradient in `.grad()` on every rank, whatever the optimizer. It works from `backward`

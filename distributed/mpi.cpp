@@ -67,7 +67,7 @@ LaunchInfo launch_within(MPI_Comm communicator, Seconds timeout) {
 World world_from(MPI_Comm communicator, WorldOptions options) {
   detail::check_can_host(communicator);
   detail::check_timeout(options.timeout);
-  options.process.ignore_signals = options.process.set_threads = options.process.seed_generators = false;
+  options.process.ignore_signals = options.process.set_threads = false;
   const std::shared_ptr<detail::Job> job =
       detail::start_job(detail::launch_within(communicator, options.timeout), options);
   detail::HostedJobs::add(job);

@@ -6,6 +6,7 @@
 
 #include <lockstep/core/arrivals.h>
 #include <lockstep/core/deferred_tensor.h>
+#include <lockstep/core/storages.h>
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/distributed/parallel/gradient_sum.h>
@@ -68,8 +69,8 @@ std::vector<int64_t> shape_with_rows(const at::Tensor& tensor, int64_t rows) {
   return shape;
 }
 
-auto plan_all_reduce(const World& world, const at::Tensor& tensor, ReduceOp op) {
-  check_use_with_autograd(world, tensor, Operation::AllReduce);
+auto plan_all_reduce(const at::Tensor& tensor, ReduceOp op) {
+  check_use_with_autograd(tensor, Operation::AllReduce);
   const Call checked = in_place_call_on(tensor, {.operation = Operation::AllReduce, .reduce_op = op});
   check_reduction(checked.type, op);
   const auto work = [tensor](Group& group, const Call& call) {
@@ -80,7 +81,7 @@ auto plan_all_reduce(const World& world, const at::Tensor& tensor, ReduceOp op) 
 
 auto plan_reduce(const World& world, const at::Tensor& tensor, ReduceOp op, int root) {
   check_root(world, root);
-  check_use_with_autograd(world, tensor, Operation::Reduce);
+  check_use_with_autograd(tensor, Operation::Reduce);
   const Call checked = in_place_call_on(tensor, {.operation = Operation::Reduce, .reduce_op = op, .root = root});
   check_reduction(checked.type, op);
   const auto work = [tensor](Group& group, const Call& call) {
@@ -92,8 +93,8 @@ auto plan_reduce(const World& world, const at::Tensor& tensor, ReduceOp op, int 
   return Plan{checked, work, tensor.device()};
 }
 
-auto plan_reduce_scatter(const World& world, const at::Tensor& tensor, ReduceOp op) {
-  check_use_with_autograd(world, tensor, Operation::ReduceScatter);
+auto plan_reduce_scatter(const at::Tensor& tensor, ReduceOp op) {
+  check_use_with_autograd(tensor, Operation::ReduceScatter);
   const Call checked = call_on(tensor, {.operation = Operation::ReduceScatter, .reduce_op = op});
   check_reduction(checked.type, op);
   if (tensor.dim() == 0) fail(checked.describe(), " needs a tensor with rows to divide among the ranks");
@@ -153,8 +154,8 @@ std::vector<at::Tensor> collect(Group& group, const Call& call, const at::Tensor
   return tensors;
 }
 
-auto plan_collect(const World& world, const at::Tensor& tensor, const Call& unchecked) {
-  check_use_with_autograd(world, tensor, unchecked.operation);
+auto plan_collect(const at::Tensor& tensor, const Call& unchecked) {
+  check_use_with_autograd(tensor, unchecked.operation);
   const Call checked = call_on(tensor, unchecked, true);
   const auto work = [tensor, home = current_stream(tensor.device())](Group& group, const Call& call) {
     return collect(group, call, tensor, home);
@@ -162,13 +163,13 @@ auto plan_collect(const World& world, const at::Tensor& tensor, const Call& unch
   return Plan{checked, work, tensor.device()};
 }
 
-auto plan_all_gather(const World& world, const at::Tensor& tensor) {
-  return plan_collect(world, tensor, {.operation = Operation::AllGather});
+auto plan_all_gather(const at::Tensor& tensor) {
+  return plan_collect(tensor, {.operation = Operation::AllGather});
 }
 
 auto plan_gather(const World& world, const at::Tensor& tensor, int root) {
   check_root(world, root);
-  return plan_collect(world, tensor, {.operation = Operation::Gather, .root = root});
+  return plan_collect(tensor, {.operation = Operation::Gather, .root = root});
 }
 
 auto plan_scatter(const World& world, const at::Tensor& output, const std::vector<at::Tensor>& inputs, int root) {
@@ -243,7 +244,7 @@ auto plan_all_to_all(const World& world, const std::vector<at::Tensor>& inputs) 
       fail(checked.describe(), " needs inputs that differ only in their first dimension, but got ", describe(input),
            " on ", input.device());
     }
-    check_use_with_autograd(world, input, Operation::AllToAll);
+    check_use_with_autograd(input, Operation::AllToAll);
   }
   const c10::Device device = inputs.front().device();
   const auto work = [inputs, home = current_stream(device)](Group& group, const Call& call) {
@@ -265,7 +266,7 @@ void pass_tensors(const World& world, const at::Tensor* sent, int to, const at::
   if (sent != nullptr) {
     const Call call = call_on(*sent, call_with(Operation::Send, to));
     // The receive may write over what is being sent.
-    const bool is_aliased = received != nullptr && received->defined() && received->is_alias_of(*sent);
+    const bool is_aliased = received != nullptr && received->defined() && have_one_storage(*received, *sent);
     on_host = (is_aliased ? plain_copy(*sent) : as_plain(*sent)).cpu();
     outgoing = {call, buffer_of(on_host)};
   }
@@ -291,7 +292,7 @@ void pass_tensors(const World& world, const at::Tensor* sent, int to, const at::
 using detail::Dispatch;
 
 void World::all_reduce(const at::Tensor& tensor, ReduceOp op) const {
-  Dispatch::run(*this, detail::plan_all_reduce(*this, tensor, op));
+  Dispatch::run(*this, detail::plan_all_reduce(tensor, op));
 }
 
 void World::reduce(const at::Tensor& tensor, ReduceOp op, int root) const {
@@ -299,7 +300,7 @@ void World::reduce(const at::Tensor& tensor, ReduceOp op, int root) const {
 }
 
 at::Tensor World::reduce_scatter(const at::Tensor& tensor, ReduceOp op) const {
-  return Dispatch::run(*this, detail::plan_reduce_scatter(*this, tensor, op));
+  return Dispatch::run(*this, detail::plan_reduce_scatter(tensor, op));
 }
 
 void World::broadcast(const at::Tensor& tensor, int root) const {
@@ -307,7 +308,7 @@ void World::broadcast(const at::Tensor& tensor, int root) const {
 }
 
 std::vector<at::Tensor> World::all_gather(const at::Tensor& tensor) const {
-  return Dispatch::run(*this, detail::plan_all_gather(*this, tensor));
+  return Dispatch::run(*this, detail::plan_all_gather(tensor));
 }
 
 std::vector<at::Tensor> World::gather(const at::Tensor& tensor, int root) const {
@@ -339,7 +340,7 @@ std::future<std::vector<at::Tensor>> World::all_to_all_async(const std::vector<a
 }
 
 std::future<void> World::all_reduce_async(const at::Tensor& tensor, ReduceOp op) const {
-  return Dispatch::submit(*this, detail::plan_all_reduce(*this, tensor, op));
+  return Dispatch::submit(*this, detail::plan_all_reduce(tensor, op));
 }
 
 std::future<void> World::reduce_async(const at::Tensor& tensor, ReduceOp op, int root) const {
@@ -347,7 +348,7 @@ std::future<void> World::reduce_async(const at::Tensor& tensor, ReduceOp op, int
 }
 
 std::future<at::Tensor> World::reduce_scatter_async(const at::Tensor& tensor, ReduceOp op) const {
-  return Dispatch::submit(*this, detail::plan_reduce_scatter(*this, tensor, op));
+  return Dispatch::submit(*this, detail::plan_reduce_scatter(tensor, op));
 }
 
 std::future<void> World::broadcast_async(const at::Tensor& tensor, int root) const {
@@ -355,7 +356,7 @@ std::future<void> World::broadcast_async(const at::Tensor& tensor, int root) con
 }
 
 std::future<std::vector<at::Tensor>> World::all_gather_async(const at::Tensor& tensor) const {
-  return Dispatch::submit(*this, detail::plan_all_gather(*this, tensor));
+  return Dispatch::submit(*this, detail::plan_all_gather(tensor));
 }
 
 std::future<std::vector<at::Tensor>> World::gather_async(const at::Tensor& tensor, int root) const {

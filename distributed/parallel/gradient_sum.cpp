@@ -1,13 +1,12 @@
 #include <lockstep/distributed/parallel/gradient_sum.h>
 
-#include <atomic>
-
 #include <ATen/ops/_assert_async.h>
 #include <ATen/ops/view_as_real.h>
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/function.h>
 
-#include <lockstep/core/log.h>
+#include <lockstep/core/error.h>
+#include <lockstep/distributed/step/gradient_reads.h>
 
 namespace lockstep::detail {
 namespace {
@@ -36,21 +35,20 @@ at::Tensor sum_gradients(const World& world, const at::Tensor& gradient) {
   return sum;
 }
 
-void check_use_with_autograd(const World& world, const at::Tensor& tensor, Operation operation) {
-  static std::atomic<bool> has_told_of_gradient = false;
-  static std::atomic<bool> has_told_of_weight = false;
-  if (world.rank() != 0 || !tensor.defined()) return;
+void check_use_with_autograd(const at::Tensor& tensor, Operation operation) {
+  if (!tensor.defined()) return;
   const bool is_in_place = operation == Operation::AllReduce || operation == Operation::Reduce;
-  if (tensor.requires_grad() && c10::GradMode::is_enabled() && !(is_in_place && tensor.is_leaf()) &&
-      !has_told_of_gradient.exchange(true)) {
-    log::warning(Call{.operation = operation}.describe(),
-                 " was given a tensor that requires a gradient, and none will flow back through it. Use "
-                 "lockstep::differentiable_all_gather, or detach() the tensor");
+  // Averaging a leaf where it lies, or comparing a model's replicas, is no part of a loss.
+  if (tensor.requires_grad() && c10::GradMode::is_enabled() &&
+      !(tensor.is_leaf() && (is_in_place || supplier_of(tensor) != nullptr))) {
+    fail(Call{.operation = operation}.describe(),
+         " was given a tensor that requires a gradient, and none would flow back through it. Use "
+         "lockstep::differentiable_all_gather, or detach() the tensor");
   }
-  if (missing_weight != nullptr && torch::autograd::get_current_node() && !has_told_of_weight.exchange(true)) {
-    log::warning(Call{.operation = operation}.describe(),
-                 " was called within backward(). If it combines gradients, set DataParallel's holds_collectives, or "
-                 "the ranks will count alike whatever their weights");
+  if (missing_weight != nullptr && torch::autograd::get_current_node()) {
+    fail(Call{.operation = operation}.describe(),
+         " was called within backward(), where the ranks' gradients do not yet count by their weights. Set "
+         "DataParallel's holds_collectives");
   }
 }
 

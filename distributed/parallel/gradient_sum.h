@@ -23,7 +23,7 @@ class UnweightedBackward {
 /// The sum of the ranks' gradients, each as much as its rank's loss counts, in at least float32. A collective.
 at::Tensor sum_gradients(const World& world, const at::Tensor& gradient);
 
-/// For a program's own collective on `tensor`. Warns once of one that loses a gradient, or its weight.
-void check_use_with_autograd(const World& world, const at::Tensor& tensor, Operation operation);
+/// For a program's own collective on `tensor`. Throws if it would lose a gradient, or its weight.
+void check_use_with_autograd(const at::Tensor& tensor, Operation operation);
 
 }  // namespace lockstep::detail

@@ -1,5 +1,6 @@
 #include <ATen/ops/mul.h>
 
+#include <lockstep/core/storages.h>
 #include <lockstep/distributed/route/gradient_writer.h>
 #include <lockstep/kernels/gradient_loan.h>
 
@@ -16,8 +17,8 @@ class DirectWriter final : public GradientWriter {
   at::Tensor lend_for(size_t slot, const at::Tensor& left, const at::Tensor& right) override {
     const Slot& place = memory_.slots[slot];
     if (gradients_.is_in_bucket(slot) || loans_[slot].is_made() || place.gradient.dim() != 2 ||
-        place.gradient.options().dtype() != left.dtype() || left.is_alias_of(place.parameter) ||
-        right.is_alias_of(place.parameter)) {
+        place.gradient.options().dtype() != left.dtype() || have_one_storage(left, place.parameter) ||
+        have_one_storage(right, place.parameter)) {
       return {};
     }
     const int64_t outer = place.gradient.is_contiguous() ? 0 : 1;

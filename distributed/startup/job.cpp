@@ -82,6 +82,7 @@ void Job::connect(const WorldOptions& options) {
   options_.shared_memory = options.shared_memory;
   fabric_->rank_ordered = options_.rank_ordered = options.rank_ordered;
   options_.exact = options.exact;
+  set_up_kernels(options.process);
   if (options.exact) exact_terms_ = exact_terms_of(options, device_);
   set_seed(options.seed);
   check_options_agree();
@@ -147,7 +148,7 @@ void Job::check_options_agree() {
 
 void Job::set_seed(uint64_t seed) {
   options_.seed = seed;
-  if (meeting_) seed_generators(options_, launch_.rank, device_);
+  if (meeting_ && !launch_.hosted_ranks) seed_generators(options_, launch_.rank, device_);
 }
 
 void Job::finish(const std::function<void()>& before_parting) {

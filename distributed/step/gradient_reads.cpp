@@ -3,6 +3,8 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <lockstep/core/error.h>
+
 namespace lockstep::detail {
 namespace {
 
@@ -21,6 +23,7 @@ class WatchedMeta final : public AutogradMeta {
   /// Takes over a leaf's. If that was a view, it stopped being one when it moved into a bucket.
   explicit WatchedMeta(AutogradMeta& leaf) {
     name_ = std::move(leaf.name_);
+    grad_ = std::move(leaf.grad_);
     grad_accumulator_ = std::move(leaf.grad_accumulator_);
     fw_grad_ = std::move(leaf.fw_grad_);
     hooks_ = std::move(leaf.hooks_);
@@ -34,8 +37,16 @@ class WatchedMeta final : public AutogradMeta {
     if (grad_.defined()) return grad_;
     if (auto* const supplier = dynamic_cast<GradientSupplier*>(post_acc_grad_hooks_.get()))
       supplier->on_missing_gradient();
+    if (is_left_out) {
+      fail(
+          "grad() was read, as an optimizer does, of a tensor outside the model, to which the model's backward() gives "
+          "no gradient. To train it, register it as a parameter of the model. For an input's gradient, call "
+          "torch::autograd::grad");
+    }
     return grad_;
   }
+
+  bool is_left_out = false;
 };
 
 }  // namespace
@@ -47,6 +58,12 @@ GradientSupplier* supplier_of(const at::Tensor& leaf) {
 void watch_gradient_reads(const at::Tensor& parameter) {
   parameter.unsafeGetTensorImpl()->set_autograd_meta(
       std::make_unique<WatchedMeta>(*torch::autograd::impl::materialize_autograd_meta(parameter)));
+}
+
+void refuse_missing_gradient(const at::Tensor& leaf) {
+  if (leaf.is_view()) return;  // Its record holds more than a WatchedMeta could take over.
+  if (dynamic_cast<WatchedMeta*>(torch::autograd::impl::get_autograd_meta(leaf)) == nullptr) watch_gradient_reads(leaf);
+  static_cast<WatchedMeta*>(torch::autograd::impl::get_autograd_meta(leaf))->is_left_out = true;
 }
 
 }  // namespace lockstep::detail

@@ -20,4 +20,7 @@ GradientSupplier* supplier_of(const at::Tensor& leaf);
 /// optimizers pass over a parameter without a gradient in silence.
 void watch_gradient_reads(const at::Tensor& parameter);
 
+/// For a leaf that a backward pass has left out: reading its `.grad()` then throws while that is undefined.
+void refuse_missing_gradient(const at::Tensor& leaf);
+
 }  // namespace lockstep::detail

@@ -65,11 +65,10 @@ void ParameterBindings::check(bool has_stray_leaf) {
   for (size_t i = 0; i < parameters.size(); ++i) check_binding(bindings_[i], parameters[i].tensor);
 }
 
-at::Tensor find_stray_leaf(const LossGraph& graph) {
-  for (const at::Tensor& leaf : graph.leaves()) {
-    if (supplier_of(leaf) == nullptr) return leaf;
-  }
-  return {};
+std::vector<at::Tensor> find_stray_leaves(const LossGraph& graph) {
+  std::vector<at::Tensor> strays = graph.leaves();
+  std::erase_if(strays, [](const at::Tensor& leaf) { return supplier_of(leaf) != nullptr; });
+  return strays;
 }
 
 }  // namespace lockstep::detail

@@ -41,7 +41,7 @@ class ParameterBindings {
   uint64_t checks_ = 0;
 };
 
-/// A tensor of `graph` that requires a gradient, and that no DataParallel holds. Undefined if there is none.
-at::Tensor find_stray_leaf(const LossGraph& graph);
+/// The tensors of `graph` that require a gradient, and that no DataParallel holds.
+std::vector<at::Tensor> find_stray_leaves(const LossGraph& graph);
 
 }  // namespace lockstep::detail

@@ -9,6 +9,7 @@
 #include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/distributed/exact/piece.h>
 #include <lockstep/distributed/parallel/model_check.h>
+#include <lockstep/distributed/step/gradient_reads.h>
 
 namespace lockstep::detail {
 namespace {
@@ -38,12 +39,6 @@ Reducer::Reducer(World world, const std::shared_ptr<const ModuleAccess>& module,
 
 void Reducer::check_ready_for_micro_batch(bool has_stray_leaf) {
   bindings_.check(has_stray_leaf);
-  // Refused on one rank too, which never compresses, so that the mistake shows before the program is scaled up.
-  if (options_.compression == Precision::Float16 && options_.nominal_weight == 1 && loss_scale.expired()) {
-    fail(
-        "gradients are sums over a step's samples, which overflow float16. For that compression, set nominal_weight "
-        "near a step's total weight or use a GradScaler. BFloat16 needs neither");
-  }
   if (awaits_use_ && !gradients().is_edited(/*were_attached=*/stage_ == Stage::Whole)) {
     fail(
         "the gradients of the last backward() have not been cleared, and cannot be added to. Call zero_grad() between "
@@ -75,7 +70,8 @@ void Reducer::check_fits_exact_mode(bool has_weight, bool is_last) {
     fail("in exact mode, a piece calls a model's accumulate() only once. Add up its losses first");
 }
 
-void Reducer::warn_of_stray_leaf(const at::Tensor& leaf) {
+void Reducer::leave_out(const at::Tensor& leaf) {
+  refuse_missing_gradient(leaf);
   if (world_.rank() != 0 || std::exchange(has_warned_of_stray_leaf_, true)) return;
   log::warning("the loss depends on a tensor outside the model, of ", describe(leaf),
                ", which requires a gradient and gets none from backward(). If it is to be trained, register it as a "
@@ -111,10 +107,22 @@ Reach Reducer::reach_needed() const {
   return Reach::Shards;
 }
 
+/// Sums over a step's samples would overflow float16. They are then counted in the weight of the ranks' first
+/// micro-batches, or of exact mode's first piece, which is the same on any rank count.
+DeviceScalar Reducer::unit_of_sums(const DeviceScalar& first_weight) const {
+  const bool sums_in_float16 =
+      options_.compression == Precision::Float16 || std::ranges::count(memory().buckets, at::kHalf, &Bucket::type) > 0;
+  if (!sums_in_float16 || options_.nominal_weight != 1) return options_.nominal_weight;
+  const DeviceScalar total = sum_over_ranks(world_, world_.exact() && world_.rank() > 0 ? 0 : first_weight);
+  return total.where(total.is_above(0), 1);
+}
+
 void Reducer::begin_micro_batch(const MicroBatch& micro_batch, std::vector<at::Tensor>& trained) {
   await_parameters();
-  stage_ == Stage::Accumulating ? forget_cleared_gradients() : discard();
+  const bool starts_step = stage_ != Stage::Accumulating;
+  starts_step ? discard() : forget_cleared_gradients();
   const bool is_whole_step = std::exchange(stage_, Stage::Accumulating) == Stage::Empty && micro_batch.is_last;
+  if (starts_step) scale_.count_in(unit_of_sums(micro_batch.weighting.factor));
   reach_ = reach_needed();
   const Weighting weighting = scale_.weigh(micro_batch.weighting, is_whole_step && world_.size() == 1);
   auto [on_arrival, departure] = route_.exchange->begin_micro_batch(weighting, reach_, is_whole_step);
@@ -184,17 +192,16 @@ void Reducer::expose_gradients() {
   gradients().attach();
 }
 
-/// The gradients were left for Lockstep's optimizers to combine. An optimizer of LibTorch's, or a program's own update,
-/// reads them in their place, without grad mode and on every rank.
+/// The gradients were left for Lockstep's optimizers to combine. LibTorch's optimizers and its clipping would pass over
+/// an undefined one in silence.
 void Reducer::on_missing_gradient(size_t slot) {
   if (stage_ != Stage::Sharded || claims_[slot].is_applied || !gradients().has_gradient(slot)) return;
-  if (!c10::GradMode::is_enabled() && !NarrowScope::is_active()) {
-    make_whole("a read of grad() under NoGradGuard");
-  } else if (!std::exchange(has_warned_of_read_, true) && world_.rank() == 0) {
-    log::warning("the grad() of ", quote(memory().slots[slot].name),
-                 " was read, but is undefined, since Lockstep's optimizer combines the gradients in its step. Call "
-                 "finish_gradients() first, on every rank. To clip them, use the model's clip_grad_norm()");
+  if (NarrowScope::is_active()) {
+    fail("the grad() of ", quote(memory().slots[slot].name),
+         " was read in code that only some ranks run, but the ranks have yet to combine it. Call the model's "
+         "finish_gradients() first, on every rank");
   }
+  make_whole("a read of grad()");
 }
 
 void Reducer::prepare_to_read(const char* reader) {

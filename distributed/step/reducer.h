@@ -57,8 +57,8 @@ class Reducer final : private GradientCollector::Listener {
   /// Throws if the step's gradients have left, so that one optimizer cannot clear its own.
   void check_optimizer_may_clear() const;
 
-  /// Warns once, from rank 0.
-  void warn_of_stray_leaf(const at::Tensor& leaf);
+  /// For a trainable tensor of no wrapped model. Rank 0 warns once, and no optimizer can then pass over it.
+  void leave_out(const at::Tensor& leaf);
 
   /// Adds the parameters that autograd is to fill to `trained`.
   void begin_micro_batch(const MicroBatch& micro_batch, std::vector<at::Tensor>& trained);
@@ -110,6 +110,7 @@ class Reducer final : private GradientCollector::Listener {
   void on_missing_gradient(size_t slot) override;
   void forget_cleared_gradients();
   [[nodiscard]] Reach reach_needed() const;
+  [[nodiscard]] DeviceScalar unit_of_sums(const DeviceScalar& first_weight) const;
   void expose_gradients();
 
   World world_;
@@ -118,7 +119,7 @@ class Reducer final : private GradientCollector::Listener {
   ParameterBindings bindings_;
   GradientCollector collector_;
   ReplicaCheck replicas_{route_.memory};
-  StepScale scale_{options_.nominal_weight};
+  StepScale scale_;
   std::vector<Claim> claims_;
 
   Stage stage_ = Stage::Empty;
@@ -127,7 +128,6 @@ class Reducer final : private GradientCollector::Listener {
   uint64_t latest_piece_ = 0;
   bool had_gradients_ = false;  ///< At the end of the latest micro-batch.
   bool awaits_use_ = false;
-  bool has_warned_of_read_ = false;
   bool has_warned_of_stray_leaf_ = false;
 };
 

@@ -4,13 +4,13 @@ namespace lockstep::detail {
 
 Weighting StepScale::weigh(const Weighting& weighting, bool is_alone) {
   is_unweighted_ = is_alone;
-  return is_alone ? Weighting() : weighting;
+  return is_alone ? Weighting() : Weighting{weighting.factor / unit_, weighting.counts};
 }
 
 void StepScale::close(const StepTotals& totals, const DeviceScalar& loss_factor) {
   mean_loss_ = totals.mean_loss();
   applies_ = has_weight_ = totals.weight.is_above(0);
-  divisor_ = is_unweighted_ ? loss_factor : totals.weight * loss_factor / nominal_weight_;
+  divisor_ = is_unweighted_ ? loss_factor : totals.weight * loss_factor / unit_;
 }
 
 DeviceScalar StepScale::factor() const {

@@ -29,7 +29,8 @@ struct Weighting {
 /// also says whether the step is applied at all.
 class StepScale {
  public:
-  explicit StepScale(double nominal_weight) : nominal_weight_(nominal_weight) {}
+  /// Before a step's first micro-batch: the weight that counts as 1 in its sums. It is the same on all ranks.
+  void count_in(const DeviceScalar& unit) { unit_ = unit; }
 
   /// What to apply to a micro-batch of `weighting`. That is nothing if it `is_alone` in its step, over all ranks,
   /// since its weight would only be divided out again.
@@ -67,7 +68,7 @@ class StepScale {
   [[nodiscard]] const DeviceScalar& mean_loss() const { return mean_loss_; }
 
  private:
-  double nominal_weight_;
+  DeviceScalar unit_ = 1;
   bool is_unweighted_ = false;
   DeviceScalar mean_loss_ = std::numeric_limits<double>::quiet_NaN();
   DeviceScalar has_weight_;

@@ -76,13 +76,13 @@ StepTotals StepTotals::sum_on_device(const World& world, std::vector<double>& co
   return {pending_weights > 0 ? DeviceScalar::pending(sums[0]) : known_weight, DeviceScalar::pending(sums[1])};
 }
 
-DeviceScalar mean_over_ranks(const World& world, const DeviceScalar& weight) {
+DeviceScalar sum_over_ranks(const World& world, const DeviceScalar& weight) {
   if (world.size() == 1) return weight;
   const World ranks = world.labelled("a micro-batch's weight");
-  const double mean = ranks.all_reduce(weight.is_known() ? weight.value() : NAN, ReduceOp::Mean);
-  if (!std::isnan(mean)) return mean;
+  const double sum = ranks.all_reduce(weight.is_known() ? weight.value() : NAN);
+  if (!std::isnan(sum)) return sum;
   const at::Tensor on_device = weight.tensor(world.device()).clone();
-  ranks.all_reduce(on_device, ReduceOp::Mean);
+  ranks.all_reduce(on_device);
   return DeviceScalar::pending(on_device);
 }
 

@@ -25,7 +25,7 @@ struct StepTotals {
   [[nodiscard]] StepTotals sum_on_device(const World& world, std::vector<double>& counts) const;
 };
 
-/// The mean of the ranks' weights, which is pending if any is. A collective.
-[[nodiscard]] DeviceScalar mean_over_ranks(const World& world, const DeviceScalar& weight);
+/// The sum of the ranks' weights, which is pending if any is. A collective.
+[[nodiscard]] DeviceScalar sum_over_ranks(const World& world, const DeviceScalar& weight);
 
 }  // namespace lockstep::detail

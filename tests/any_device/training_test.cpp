@@ -189,8 +189,6 @@ TEST(RanksTraining, CompressedGradientsAreRoundedAndTheSameOnAllRanks) {
       expect_ranks_agree(pair.model);
     }
   }
-  EXPECT_TRUE(throws([] { Pair("sgd", {.compression = Precision::Float16}).backward(0); },
-                     {"overflow float16", "nominal_weight"}));
 }
 
 TEST(RanksTraining, SixteenBitParametersKeepFloat32State) {

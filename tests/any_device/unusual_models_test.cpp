@@ -243,5 +243,75 @@ TEST(RanksUnusedParameters, OneThatNoRankUsedHasOnlyItsOwnGradientLater) {
   }
 }
 
+TEST(RanksModels, ShardedLinearLayersOfManyBucketsTrainOnFewRows) {
+  const auto layers = [] {
+    std::vector<NamedTensor> weights;
+    for (uint64_t layer = 0; layer < 8; ++layer)
+      weights.push_back({detail::concat('w', layer), seeded({24, 24}, layer) / 3});
+    return module_of(weights);
+  };
+  const auto loss_of = [](const std::vector<at::Tensor>& weights, at::Tensor rows) {
+    for (const at::Tensor& weight : weights) rows = rows.mm(weight.t()).tanh();
+    return mean_square(rows);
+  };
+  const at::Tensor all = seeded({8, 24}, 100);
+  const auto reference = layers();
+  loss_of(reference->parameters(), all).backward();
+  torch::optim::SGD(reference->parameters(), 1).step();
+
+  DataParallel model(world(), layers(), {.bucket_bytes = 512, .sharding = Sharding::Parameters});
+  SGD optimizer(model, {.lr = 1});
+  model.backward(loss_of(model.parameters(), on_device(own_rows(all))), own_rows(all).size(0));
+  optimizer.step();
+  expect_same_weights(model, reference, 1e-5);
+}
+
+TEST(RanksModels, AnOptimizerCannotPassOverATensorThatBackwardLeftOut) {
+  DataParallel model(world(), Net());
+  const at::Tensor temperature = on_device(at::ones({1})).requires_grad_();
+  torch::optim::SGD optimizer({temperature}, 0.1);
+  model.backward(mean_square(model(on_device(seeded({4, Net::kInputs}, 1))) * temperature), 4);
+  EXPECT_TRUE(throws([&] { optimizer.step(); }, {"outside the model", "register it"}));
+
+  // One that the program trains by a backward pass of its own has a gradient.
+  temperature.square().sum().backward();
+  optimizer.step();
+  EXPECT_TRUE(close(temperature, at::full({1}, 0.8), 1e-6));
+}
+
+TEST(RanksModels, ACollectiveThatWouldDropAGradientIsRefused) {
+  const DataParallel model(world(), Net());
+  const at::Tensor outputs = model(on_device(seeded({4, Net::kInputs}, 1)));
+  EXPECT_TRUE(throws([&] { std::ignore = world().all_gather(outputs); }, {"differentiable_all_gather", "detach()"}));
+  EXPECT_TRUE(throws([&] { world().all_reduce(outputs); }, {"all_reduce", "detach()"}));
+  EXPECT_EQ(world().all_gather(outputs.detach()).size(), world().size());
+}
+
+TEST(RanksModels, ACollectiveWithinBackwardNeedsHoldsCollectives) {
+  const auto train = [](bool holds_collectives) {
+    DataParallel model(world(), Net(), {.holds_collectives = holds_collectives});
+    const at::Tensor outputs = model(on_device(seeded({4, Net::kInputs}, 1)));
+    outputs.register_hook([](const at::Tensor& gradient) { world().all_reduce(gradient.clone()); });
+    model.backward(mean_square(outputs), 4);
+  };
+  train(true);
+  EXPECT_TRUE(throws([&] { train(false); }, {"within backward()", "holds_collectives"}));
+}
+
+TEST(RanksModels, Float16SumsStayInRangeWhateverTheWeights) {
+  for (const Sharding sharding : {Sharding::Optimizer, Sharding::Gradients}) {
+    for (const auto& [type, compression] :
+         {std::pair(at::kHalf, Precision::Float32), std::pair(at::kFloat, Precision::Float16)}) {
+      DataParallel model(world(), module_of({{"w", at::zeros({300}, type)}}),
+                         {.compression = compression, .sharding = sharding});
+      SGD optimizer(model, {.lr = 1});
+      model.accumulate(model.parameters()[0].sum() * 8, 30'000);
+      model.backward(model.parameters()[0].sum() * 4, on_device(at::full({}, 10'000)));
+      optimizer.step();
+      EXPECT_TRUE(close(model.parameters()[0], at::full({300}, -7, type), 0.02));
+    }
+  }
+}
+
 }  // namespace
 }  // namespace lockstep::testing

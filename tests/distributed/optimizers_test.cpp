@@ -137,7 +137,7 @@ TEST(RanksSharded, GradientsCanBeClippedReadAndEdited) {
   for (uint64_t step = 0; step < 4; ++step) {
     plain_backward(reference, plain, step);
     backward(model, step);
-    EXPECT_FALSE(model->first.grad().defined());
+    EXPECT_FALSE(model->first.mutable_grad().defined());  // Unlike grad(), it does not have them combined.
     if (step == 1 || step == 2) {
       double squares = 0;
       for (const at::Tensor& p : reference.parameters())

@@ -76,6 +76,13 @@ def test_some_ranks_make_worlds_one_after_another_and_keep_their_process():
     assert sorted(lines) == sorted(worlds + ["kept 5 77 1"] * 4)
 
 
+def test_ranks_that_the_program_seeded_alike_get_their_own_dropout_masks():
+    lines = sorted(succeed(mpirun(3, "mpi_host", "masks", "plain")).output.splitlines())
+    first, second, third = (int(line.split()[-1]) for line in lines)
+    assert (first, third) == (77, 78)
+    assert second not in (77, 78)
+
+
 def test_the_program_goes_on_after_a_job_has_failed():
     output = succeed(mpirun(3, "mpi_host", "failure", "plain"), timeout=30).output
     assert output.count("caught: rank 1 failed") == 2

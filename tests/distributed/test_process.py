@@ -151,11 +151,25 @@ def test_nodes_on_one_machine_share_its_cores():
     assert sum(threads(job)) <= max(2, CORES)
 
 
-def test_collectives_that_lose_a_gradient_or_its_weight_are_told_of_once():
-    first, second = succeed([*launch(2), "scenario", "--case", "lose-gradients"]).output.splitlines()
-    assert "all_gather() was given a tensor that requires a gradient" in first
-    assert "differentiable_all_gather" in first
-    assert "all_reduce(sum) was called within backward()" in second
+def test_a_program_without_flags_of_its_own_has_all_of_lockstep_s():
+    assert "in exact pieces of 4" in succeed([*launch(2), "scenario", "without-flags", "--exact", 4]).output
+    assert succeed([*launch(2), "scenario", "without-flags", "--help"]).output.count("--exact-threads") == 1
+    assert "1 rank" in succeed(["scenario", "without-flags", "--epochs", 3, "-v", "--", "--exct"]).output
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("--exct", "--exact"),
+        ("-exact", "--exact"),
+        ("--no_shared_memory", "--no-shared-memory"),
+        ("--sede=1", "--seed"),
+    ],
+)
+def test_such_a_program_refuses_a_misspelt_one(typed, meant):
+    job = run(["scenario", "without-flags", typed, 4])
+    assert job.status == 2
+    assert f"Did you mean {meant}?" in job.output
 
 
 @pytest.mark.parametrize(

@@ -83,18 +83,25 @@ TEST(RanksTorchOptim, TrainsItsPartAfterOneOfLockstepsHasSteppedTheRest) {
   expect_same_weights(model, reference, 1e-9);
 }
 
-TEST(RanksTorchOptim, ClippingThatFindsNoGradientIsToldOf) {
-  DataParallel model(world(), Net(1, at::kDouble));
-  SGD optimizer(model);
-  const auto train = [&](bool clips) {
+TEST(RanksTorchOptim, LibTorchsClippingClipsUnderLockstepsOptimizers) {
+  for (const Sharding sharding : {Sharding::Optimizer, Sharding::Gradients, Sharding::Parameters}) {
+    const Net reference(1, at::kDouble);
+    torch::optim::SGD plain(reference.parameters(), 1);
+    DataParallel model(world(), Net(1, at::kDouble), {.bucket_bytes = 512, .sharding = sharding});
+    SGD optimizer(model, {.lr = 1});
     for (int step = 0; step < 2; ++step) {
-      model.backward(mean_square(model(regression().inputs)), 12);
-      if (clips) torch::nn::utils::clip_grad_norm_(model.parameters(), 1);
+      plain.zero_grad();
+      mean_square(reference.forward(regression().inputs)).backward();
+      const double norm = torch::nn::utils::clip_grad_norm_(reference.parameters(), 0.01);
+      ASSERT_GT(norm, 0.02);
+      plain.step();
+      const at::Tensor rows = own_rows(regression().inputs);
+      model.backward(mean_square(model(rows)), rows.size(0));
+      EXPECT_NEAR(torch::nn::utils::clip_grad_norm_(model.parameters(), 0.01), norm, 1e-9);
       optimizer.step();
     }
-  };
-  EXPECT_EQ(warnings_of([&] { train(false); }), "");
-  EXPECT_TRUE(warns_once([&] { train(true); }, {"'first'", "finish_gradients()", "clip_grad_norm()"}));
+    expect_same_weights(model, reference, 1e-9);
+  }
 }
 
 TEST(RanksTorchOptim, LbfgsRunsInTheTrainerAndResumes) {

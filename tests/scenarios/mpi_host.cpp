@@ -129,6 +129,14 @@ void survive_a_failure() {
   say("then ", lockstep::world_from(MPI_COMM_WORLD, {.shared_memory = false}).all_reduce(1));
 }
 
+/// Ranks 0 and 1 have one seed, and rank 2 another.
+void draw_masks() {
+  const World world = lockstep::world_from(MPI_COMM_WORLD);
+  at::manual_seed(world.rank() < 2 ? 77 : 78);
+  const lockstep::DataParallel model(world, std::make_shared<torch::nn::Module>());
+  say("rank ", world.rank(), " has the seed ", at::detail::getDefaultCPUGenerator().current_seed());
+}
+
 std::optional<World> lasting_world;
 
 const std::map<std::string, std::function<void()>> kCases{
@@ -139,6 +147,7 @@ const std::map<std::string, std::function<void()>> kCases{
     {"rank-ordered",
      [] { train_and_count(lockstep::world_from(MPI_COMM_WORLD, {.rank_ordered = true}), true, false); }},
     {"worlds", host_worlds},
+    {"masks", draw_masks},
     {"failure", survive_a_failure},
     {"outlast", [] { lasting_world = lockstep::world_from(MPI_COMM_WORLD); }},
     {"null", [] { report([] { lockstep::world_from(MPI_COMM_NULL); }); }},

@@ -131,19 +131,6 @@ void run_out_of_memory(const World& world) {
   optimizer.step();
 }
 
-void lose_gradients(const World& world) {
-  const auto module = std::make_shared<torch::nn::Module>();
-  const at::Tensor weight = module->register_parameter("weight", at::ones({2}));
-  lockstep::DataParallel model(world, module);
-  for (int step = 0; step < 2; ++step) {
-    std::ignore = world.all_gather(weight * 2);
-    const at::Tensor hidden = weight * 3;
-    hidden.register_hook([&](const at::Tensor& gradient) { world.all_reduce(gradient.clone()); });
-    model.backward(hidden.sum(), 1);
-    model.zero_grad();
-  }
-}
-
 /// Prints a wide matrix and a tall one after three steps, a line each.
 void step_with_muon(const World& world) {
   const auto module = std::make_shared<torch::nn::Module>();
@@ -165,7 +152,6 @@ const std::map<std::string, std::function<void(const World&)>> kScenarios{
     {"muon", step_with_muon},
     {"subgroup", work_in_subgroup},
     {"out-of-memory", run_out_of_memory},
-    {"lose-gradients", lose_gradients},
     {"freeze-after-run", [](const World& world) { freezes_after_run = world.rank() == culprit; }},
     {"others-return",
      [](const World& world) {
@@ -264,6 +250,8 @@ int without_run() {
 
 int main(int argc, char** argv) {
   if (argc == 2 && argv[1] == std::string_view("without-run")) return without_run();
+  if (argc > 1 && argv[1] == std::string_view("without-flags"))
+    return lockstep::run(argc, argv, [](const World& world) { lockstep::log::info(world); });
   std::string name;
   lockstep::Flags flags;
   flags.add("--case", name, "What to do");
