@@ -25,16 +25,13 @@ ExportedModel captioner(const std::string& release = "2.14") {
   return ExportedModel(exported_fixture(release + ".pt2"), {.batch_norm = BatchNormMode::Synchronized});
 }
 
-/// A GPU's convolutions may round to TensorFloat-32.
-double exported_tolerance() {
-  return world().device().is_cuda() ? 5e-3 : 1e-5;
-}
+constexpr double kExportedTolerance = 1e-5;
 
 void expect_trained_as_in_python(const TensorMap& weights, const std::string& prefix = "") {
   const TensorMap expected = fixture_tensors("trained");
   EXPECT_EQ(weights.size(), expected.size());
   for (const auto& [name, tensor] : expected)
-    EXPECT_TRUE(close(weights.at(prefix + name), tensor, exported_tolerance())) << name;
+    EXPECT_TRUE(close(weights.at(prefix + name), tensor, kExportedTolerance)) << name;
 }
 
 DataLoader<Batch> caption_batches() {
@@ -48,7 +45,7 @@ TEST(RanksExportedModel, FromEachReleaseTrainsAndPredictsAsInPython) {
     supervised_trainer(model, optimizer).run(caption_batches());
     expect_trained_as_in_python(weights_of(model));
     EXPECT_TRUE(close(predict(model, caption_batches())["logits"], fixture_tensors("evaluated").at("logits"),
-                      10 * exported_tolerance()));
+                      10 * kExportedTolerance));
   }
 }
 
@@ -59,7 +56,7 @@ TEST(RanksExportedModel, IsShardedAsItLoadsAndTrainsAsInPython) {
   supervised_trainer(model, optimizer).run(caption_batches());
   expect_trained_as_in_python(weights_of(model));
   EXPECT_TRUE(close(predict(model, caption_batches())["logits"], fixture_tensors("evaluated").at("logits"),
-                    10 * exported_tolerance()));
+                    10 * kExportedTolerance));
 }
 
 TEST(RanksExportedModel, TakesTensorsByPositionOrByName) {
@@ -74,7 +71,7 @@ TEST(RanksExportedModel, TakesTensorsByPositionOrByName) {
   for (const TensorTree& output : {model(images, tokens, labels), model(data), model({images, tokens, labels}),
                                    model({{"labels", labels}, {"tokens", tokens}, {"images", images}}),
                                    model({images, {"labels", labels}, tokens})}) {
-    EXPECT_TRUE(close(output[0].tensor().detach(), fixture_tensors("evaluated").at("loss"), exported_tolerance()));
+    EXPECT_TRUE(close(output[0].tensor().detach(), fixture_tensors("evaluated").at("loss"), kExportedTolerance));
     EXPECT_TRUE(output[1].tensor().is_same(output["logits"]));
   }
   EXPECT_TRUE(throws([&] { model(images, tokens); }, {"2.14.pt2", "[images, tokens, labels]", "'labels' is missing"}));

@@ -164,7 +164,7 @@ TEST(RanksSharding, OnlyAFewBucketsHaveMemoryAtAnyTime) {
 }
 
 TEST(RanksSharding, AutocastKeepsNoCopyOfAWeightForBackward) {
-  if (world().size() == 1 || !(world().device().is_cpu() || world().device().is_cuda())) GTEST_SKIP();
+  if (world().size() == 1) GTEST_SKIP();
   const DataParallel model = sharded_tower(kShardedParameters);
   const at::Tensor inputs = on_device(seeded({2, Tower::kWidth}, 1)).requires_grad_();
   const Autocast autocast(world().device(), Precision::BFloat16);

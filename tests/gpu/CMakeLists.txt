@@ -1,5 +1,6 @@
 add_library(simulated_gpu OBJECT
-  ../simulated_gpu/device.cpp ../simulated_gpu/memory.cpp ../simulated_gpu/nccl.cpp ../simulated_gpu/operators.cpp
+  ../simulated_gpu/attention.cpp ../simulated_gpu/autocast.cpp ../simulated_gpu/device.cpp ../simulated_gpu/memory.cpp
+  ../simulated_gpu/nccl.cpp ../simulated_gpu/operators.cpp ../simulated_gpu/rounding.cpp
   ../simulated_gpu/streams.cpp)
 add_library(any_device_tests OBJECT
   ../any_device/defaults_test.cpp ../any_device/exact_test.cpp ../any_device/exported_model_test.cpp
@@ -12,7 +13,8 @@ target_compile_definitions(any_device_tests PRIVATE LOCKSTEP_FIXTURES="${PROJECT
 target_link_libraries(lockstep_tests PRIVATE simulated_gpu any_device_tests)
 target_link_libraries(exported_job PRIVATE simulated_gpu)
 
-add_executable(gpu_tests collectives_test.cpp gpu_testing.cpp simulation_test.cpp step_test.cpp streams_test.cpp)
+add_executable(gpu_tests collectives_test.cpp gpu_testing.cpp simulation_test.cpp step_test.cpp
+  streams_test.cpp)
 add_executable(gpu_scenario ../scenarios/gpu_scenario.cpp)
 lockstep_test_code(gpu_tests gpu_scenario)
 target_link_libraries(gpu_tests PRIVATE test_support any_device_tests simulated_gpu)

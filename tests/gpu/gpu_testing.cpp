@@ -1,3 +1,4 @@
+#include <ATen/Context.h>
 #include <ATen/ops/ones.h>
 
 #include <lockstep/core/stream.h>
@@ -7,14 +8,17 @@
 namespace lockstep::testing {
 namespace {
 
-class NoFaults final : public ::testing::EmptyTestEventListener {
+class OnGpu final : public ::testing::EmptyTestEventListener {
+  /// Otherwise a comparison with the CPU would need a tolerance of several thousandths.
+  void OnTestStart(const ::testing::TestInfo& /*test*/) override { at::globalContext().setAllowTF32CuDNN(false); }
+
   void OnTestEnd(const ::testing::TestInfo& /*test*/) override {
     for (const std::string& fault : simulated::take_faults()) ADD_FAILURE() << fault;
   }
 };
 
 const bool kIsSetUp = [] {
-  ::testing::UnitTest::GetInstance()->listeners().Append(new NoFaults);
+  ::testing::UnitTest::GetInstance()->listeners().Append(new OnGpu);
   return needs_gpu = true;
 }();
 

@@ -21,10 +21,14 @@ TEST(GpuStep, TheHostNeverWaitsInASteadyState) {
   if (world().backend() != Backend::Nccl) GTEST_SKIP() << "the other back ends go through the host";
   for (const bool with_adamw : {true, false}) {
     const DataParallel model(world(), Net(), {.bucket_bytes = 512, .compression = Precision::BFloat16});
-    const auto optimizer = with_adamw ? std::unique_ptr<Optimizer>(std::make_unique<AdamW>(model))
-                                      : std::make_unique<SGD>(model, SGDOptions{.momentum = 0.9, .dampening = 0.1});
-    auto trainer = supervised_trainer(model, *optimizer, cross_entropy,
-                                      {.accumulation_steps = 2, .max_grad_norm = 0.1, .precision = Precision::Float16});
+    const auto optimizer = with_adamw
+                               ? std::unique_ptr<Optimizer>(std::make_unique<AdamW>(model))
+                               : std::make_unique<SGD>(model, SGDOptions{.lr = 0.1, .momentum = 0.9, .dampening = 0.1});
+    // The first step must count, since the host waits until one has. Later ones overflow.
+    const GradScalerOptions scaler{.initial_scale = 1, .growth_factor = 64, .growth_interval = 1};
+    auto trainer = supervised_trainer(
+        model, *optimizer, cross_entropy,
+        {.accumulation_steps = 2, .max_grad_norm = 0.1, .precision = Precision::Float16, .scaler = scaler});
     trainer.attach(Throughput());
     trainer.attach(Timeline());
     trainer.attach("accuracy", Accuracy());

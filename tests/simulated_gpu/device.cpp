@@ -27,9 +27,6 @@ Stream stream_of(Device device, size_t id) {
   return Stream(Stream::UNSAFE, Device(c10::kPrivateUse1, index), static_cast<c10::StreamId>(id));
 }
 
-/// A thread that records no event only watches. It sees all work finish that is not stuck, which orders nothing.
-thread_local bool records_events = false;
-
 Point& point_of(void* event) {
   return *static_cast<Point*>(event);
 }
@@ -78,10 +75,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     make_wait(stream.id(), point_of(event));
   }
 
-  bool queryEvent(void* event) const override {
-    return records_events ? host_has_seen(point_of(event)) : !is_stuck(point_of(event));
-  }
-
+  bool queryEvent(void* event) const override { return looks_finished(point_of(event)); }
   void synchronizeEvent(void* event) const override { host_wait(point_of(event)); }
 
   double elapsedTime(void* first, void* second, c10::DeviceIndex /*index*/) const override {
@@ -89,7 +83,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
 
   void recordDataPtrOnStream(const c10::DataPtr& data, const Stream& stream) const override {
-    if (is_allocators_own(data)) note_recorded_use(data.get(), stream.id());
+    gpu_allocator().recordStream(data, stream);
   }
 };
 
@@ -118,6 +112,8 @@ bool install() {
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   c10::SetAllocator(c10::kPrivateUse1, &gpu_allocator());
   register_operators();
+  register_autocast();
+  register_attention();
   detail::gpu_platform() = make_platform(gpu_count);
   return std::atexit(fail_on_faults) == 0;
 }

@@ -18,11 +18,7 @@ void* fresh_memory(size_t bytes) {
   return std::memset(c10::alloc_cpu(std::max<size_t>(bytes, 1)), 0xFF, bytes);
 }
 
-struct HostAllocator : c10::Allocator {
-  void copy_data(void* to, const void* from, size_t bytes) const final { default_copy_data(to, from, bytes); }
-};
-
-struct GpuAllocator final : HostAllocator {
+struct GpuAllocator final : c10::DeviceAllocator {
   static void release(void* data) {
     note_free(data);
     c10::free_cpu(data);
@@ -33,9 +29,27 @@ struct GpuAllocator final : HostAllocator {
     note_allocation(data, bytes);
     return {data, data, release, c10::Device(c10::kPrivateUse1, static_cast<c10::DeviceIndex>(current_gpu))};
   }
+
+  /// CUDA's ignores this for memory that it did not make.
+  void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
+    if (data.get_deleter() == release) note_recorded_use(data.get(), stream.id());
+  }
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex /*index*/) override {
+    const BytesInUse bytes = bytes_in_use();
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    stats.active_bytes.front() = {.current = bytes.now, .peak = bytes.peak};
+    return stats;
+  }
+
+  void resetPeakStats(c10::DeviceIndex /*index*/) override { reset_peak_bytes(); }
+  void resetAccumulatedStats(c10::DeviceIndex /*index*/) override {}
+  void emptyCache(c10::MempoolId_t /*pool*/) override {}
+  bool initialized() override { return true; }
+  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
 };
 
-struct PinnedAllocator final : HostAllocator {
+struct PinnedAllocator final : c10::Allocator {
   static inline std::mutex mutex;
   static inline auto* const blocks = new std::map<uintptr_t, size_t>;
 
@@ -51,11 +65,13 @@ struct PinnedAllocator final : HostAllocator {
     blocks->emplace(reinterpret_cast<uintptr_t>(data), bytes);
     return {data, data, release, c10::kCPU};
   }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
 };
 
 }  // namespace
 
-c10::Allocator& gpu_allocator() {
+c10::DeviceAllocator& gpu_allocator() {
   static auto* const allocator = new GpuAllocator;
   return *allocator;
 }
@@ -70,10 +86,6 @@ bool is_pinned(const void* data) {
   const auto address = reinterpret_cast<uintptr_t>(data);
   const auto after = PinnedAllocator::blocks->upper_bound(address);
   return after != PinnedAllocator::blocks->begin() && address < std::prev(after)->first + std::prev(after)->second;
-}
-
-bool is_allocators_own(const c10::DataPtr& data) {
-  return data.get_deleter() == GpuAllocator::release;
 }
 
 at::Tensor access(const at::Tensor& tensor, size_t stream, bool writes, const std::string& operation) {

@@ -3,15 +3,13 @@
 #include <string>
 
 #include <ATen/core/Tensor.h>
+#include <c10/core/CachingDeviceAllocator.h>
 
 namespace lockstep::testing::simulated {
 
-c10::Allocator& gpu_allocator();
+c10::DeviceAllocator& gpu_allocator();
 c10::Allocator& pinned_allocator();
 bool is_pinned(const void* data);
-
-/// Whether the allocator made this memory itself. CUDA's ignores recordStream for any other.
-bool is_allocators_own(const c10::DataPtr& data);
 
 inline bool is_on_gpu(const at::Tensor& tensor) {
   return tensor.defined() && tensor.is_privateuseone();

@@ -26,12 +26,15 @@ using Tensors = std::vector<at::Tensor>;
 using WorkHandle = c10::intrusive_ptr<c10d::Work>;
 
 std::atomic<bool> breaks_next = false;
+std::atomic<int64_t> bytes_written = 0;
 
+/// As LibTorch's, it keeps its inputs from the allocator until it is waited for, and its outputs as long as it lives.
 class Work final : public c10d::Work {
  public:
-  Work(const Point& end, bool is_broken) : end_(end), is_broken_(is_broken) {}
+  Work(const Point& end, bool is_broken, Tensors inputs, Tensors outputs)
+      : end_(end), is_broken_(is_broken), inputs_(std::move(inputs)), outputs_(std::move(outputs)) {}
 
-  bool isCompleted() override { return is_broken_ || !is_stuck(end_); }
+  bool isCompleted() override { return is_broken_ || looks_finished(end_); }
 
   [[nodiscard]] std::exception_ptr exception() const override {
     return is_broken_ ? std::make_exception_ptr(std::runtime_error("NCCL error: unhandled system error")) : nullptr;
@@ -39,12 +42,15 @@ class Work final : public c10d::Work {
 
   bool wait(std::chrono::milliseconds /*timeout*/) override {
     make_wait(current_stream, end_);
+    inputs_.clear();
     return true;
   }
 
  private:
   Point end_;
   bool is_broken_;
+  Tensors inputs_;
+  Tensors outputs_;
 };
 
 /// As in NCCL, the minimum and the maximum pass over NaN.
@@ -82,12 +88,12 @@ class Communicator final : public c10d::Backend {
 
   WorkHandle reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
     const at::Tensor result = combined(exchange(tensors.at(0)), options.reduceOp);
-    return rank_ == options.rootRank ? finish({tensors[0]}, {result}) : finish({}, {});
+    return finish(tensors, rank_ == options.rootRank ? Tensors{result} : Tensors());
   }
 
   WorkHandle broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
     const at::Tensor result = exchange(tensors.at(0)).at(options.rootRank);
-    return rank_ == options.rootRank ? finish({}, {}) : finish({tensors[0]}, {result});
+    return finish(tensors, rank_ == options.rootRank ? Tensors() : Tensors{result});
   }
 
   WorkHandle _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
@@ -121,8 +127,9 @@ class Communicator final : public c10d::Backend {
     TORCH_CHECK(part.dtype() == whole.dtype() && part.numel() * size_ == whole.numel(), "the sizes do not match");
     const auto offset =
         static_cast<const char*>(part.const_data_ptr()) - static_cast<const char*>(whole.const_data_ptr());
-    TORCH_CHECK(!part.is_alias_of(whole) || std::cmp_equal(offset, rank_ * part.nbytes()),
-                "in place, but not on its own part");
+    TORCH_CHECK(
+        offset < 0 || std::cmp_greater_equal(offset, whole.nbytes()) || std::cmp_equal(offset, rank_ * part.nbytes()),
+        "in place, but not on its own part");
   }
 
   [[nodiscard]] Tensors list_on_root(const std::vector<Tensors>& lists, const at::Tensor& like, int64_t root) const {
@@ -140,6 +147,7 @@ class Communicator final : public c10d::Backend {
                 "NCCL cannot take this");
     make_wait(stream_, end_of(current_stream));
     begin_operation(stream_);
+    inputs_.push_back(input);
     const at::Tensor own = access(input, stream_, false, "a collective");
     const auto* const bytes = static_cast<const uint8_t*>(own.const_data_ptr());
     store_->set(concat(++round_, '/', rank_), std::vector(bytes, bytes + own.nbytes()));
@@ -158,16 +166,21 @@ class Communicator final : public c10d::Backend {
     return all;
   }
 
-  [[nodiscard]] WorkHandle finish(const Tensors& outputs, const Tensors& results) const {
-    for (size_t i = 0; i < outputs.size(); ++i) access(outputs[i], stream_, true, "a collective").copy_(results[i]);
+  /// Writes the first of the `outputs` that have `results`.
+  [[nodiscard]] WorkHandle finish(const Tensors& outputs, const Tensors& results) {
+    for (size_t i = 0; i < std::min(outputs.size(), results.size()); ++i) {
+      access(outputs[i], stream_, true, "a collective").copy_(results[i]);
+      bytes_written += static_cast<int64_t>(outputs[i].nbytes());
+    }
     const bool is_broken = breaks_next.exchange(false);
     if (is_broken) get_stuck(stream_);
-    return c10::make_intrusive<Work>(end_of(stream_), is_broken);
+    return c10::make_intrusive<Work>(end_of(stream_), is_broken, std::exchange(inputs_, {}), outputs);
   }
 
   c10::intrusive_ptr<c10d::Store> store_;
   size_t stream_ = new_stream();
   int64_t round_ = 0;
+  Tensors inputs_;  ///< Of the call under way.
   std::atomic<bool> has_ended_ = false;
 };
 
@@ -182,7 +195,8 @@ class Platform final : public detail::GpuPlatform {
   void set_variables() const override {}
 
   [[nodiscard]] std::string identity(c10::DeviceIndex index) const override {
-    return concat("simulated ", detail::process_variable("LOCKSTEP_NODE").value_or(""), int{index});
+    return concat("simulated ", detail::process_variable("LOCKSTEP_NODE").value_or(""), int{index},
+                  detail::process_variable("NCCL_HOSTID").value_or(""));
   }
 
   [[nodiscard]] c10::intrusive_ptr<c10d::Backend> communicator(const detail::Store& store, int rank,
@@ -195,6 +209,10 @@ class Platform final : public detail::GpuPlatform {
 };
 
 }  // namespace
+
+int64_t bytes_from_nccl() {
+  return bytes_written;
+}
 
 void break_next_collective() {
   breaks_next = true;

@@ -7,6 +7,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/unfold_native.h>
 #include <ATen/ops/view_as_complex_native.h>
@@ -18,6 +19,7 @@
 
 #include "simulated_gpu/memory.h"
 #include "simulated_gpu/parts.h"
+#include "simulated_gpu/rounding.h"
 #include "simulated_gpu/simulated_gpu.h"
 #include "simulated_gpu/streams.h"
 
@@ -143,12 +145,20 @@ void run_on_cpu(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   const at::DisableRecordFunctionGuard as_one_kernel;
   torch::jit::Stack values = torch::jit::pop(*stack, schema.arguments().size());
   const bool waits = makes_host_wait(schema.name(), values);
+  const bool has_host_number = values.size() > 1 && values[1].isTensor() && !is_on_gpu(values[1].toTensor());
   CpuCall call(schema.name());
   for (size_t i = 0; i < values.size(); ++i) values[i] = call.to_cpu(values[i], schema.arguments()[i]);
-  handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &values);
+  call_with_gpu_rounding(handle, values, has_host_number);
   call.fill_outputs();
   for (const c10::IValue& value : values) stack->push_back(call.to_gpu(value));
   if (waits) host_wait(end_of(current_stream));
+}
+
+/// The CPU's kernel takes no generator, and would draw from the host's.
+std::tuple<at::Tensor, at::Tensor> drop_out(const at::Tensor& input, double chance, std::optional<bool> training) {
+  const double kept = training.value_or(true) ? 1 - chance : 1;
+  const at::Tensor mask = at::empty_like(input, at::kBool).bernoulli_(kept);
+  return {input.mul(mask).mul_(kept == 0 ? 0 : 1 / kept), mask};
 }
 
 /// On a device that LibTorch does not know, convolutions go to operators that have no kernel for the CPU.
@@ -170,30 +180,32 @@ int64_t pageable_uploads() {
   return pageable_upload_count;
 }
 
+torch::Library& lasting_library(const char* space, c10::DispatchKey key) {
+  return *new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
+}
+
 void register_operators() {
-  const auto library = [](const char* space, c10::DispatchKey key) {
-    return new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);  // They last as long as it does.
-  };
-  torch::Library* const own = library("aten", c10::DispatchKey::PrivateUse1);
-  own->impl("empty.memory_format", empty);
-  own->impl("empty_strided", empty_strided);
-  own->impl("resize_", resize_on_gpu);
-  own->impl("_copy_from", copy_from);
-  own->impl("as_strided", at::native::as_strided_tensorimpl);
-  own->impl("view", at::native::view);
-  own->impl("view_as_real", at::native::view_as_real);
-  own->impl("view_as_complex", at::native::view_as_complex);
+  torch::Library& own = lasting_library("aten", c10::DispatchKey::PrivateUse1);
+  own.impl("empty.memory_format", empty);
+  own.impl("empty_strided", empty_strided);
+  own.impl("resize_", resize_on_gpu);
+  own.impl("_copy_from", copy_from);
+  own.impl("as_strided", at::native::as_strided_tensorimpl);
+  own.impl("view", at::native::view);
+  own.impl("view_as_real", at::native::view_as_real);
+  own.impl("view_as_complex", at::native::view_as_complex);
   // A lazy conjugate is resolved by a copy, which would otherwise ask for the same again.
-  library("aten", c10::DispatchKey::Conjugate)->impl("_copy_from", torch::CppFunction::makeFallthrough());
+  lasting_library("aten", c10::DispatchKey::Conjugate).impl("_copy_from", torch::CppFunction::makeFallthrough());
   // As CUDA's may, its tensors replace the CPU's in place, which is how a module is moved.
-  own->impl("_has_compatible_shallow_copy_type",
-            [](const at::Tensor& /*to*/, const at::Tensor& /*from*/) { return true; });
-  own->impl("unfold", at::native::unfold);
-  own->impl("_reshape_alias", at::native::_reshape_alias);
-  own->impl("convolution_overrideable", torch::CppFunction::makeFromBoxedFunction<&convolve>());
-  own->impl("convolution_backward_overrideable", torch::CppFunction::makeFromBoxedFunction<&convolve_backward>());
-  library("_", c10::DispatchKey::PrivateUse1)->fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
-  library("_", c10::DispatchKey::AutocastPrivateUse1)->fallback(torch::CppFunction::makeFallthrough());
+  own.impl("_has_compatible_shallow_copy_type",
+           [](const at::Tensor& /*to*/, const at::Tensor& /*from*/) { return true; });
+  own.impl("unfold", at::native::unfold);
+  own.impl("_reshape_alias", at::native::_reshape_alias);
+  own.impl("convolution_overrideable", torch::CppFunction::makeFromBoxedFunction<&convolve>());
+  own.impl("convolution_backward_overrideable", torch::CppFunction::makeFromBoxedFunction<&convolve_backward>());
+  own.impl("native_dropout", drop_out);
+  lasting_library("_", c10::DispatchKey::PrivateUse1)
+      .fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
 }
 
 }  // namespace lockstep::testing::simulated

@@ -1,10 +1,12 @@
 #include <algorithm>
 #include <bitset>
 #include <condition_variable>
+#include <iostream>
 #include <map>
 #include <mutex>
 #include <utility>
 
+#include <lockstep/core/environment.h>
 #include <lockstep/core/text.h>
 
 #include "simulated_gpu/simulated_gpu.h"
@@ -43,6 +45,7 @@ struct Gpu {
   int64_t host_waits = 0;
   std::vector<std::pair<Point, std::function<void()>>> deliveries;
   std::map<uintptr_t, Block> blocks;
+  BytesInUse bytes;
   std::vector<std::string> faults;
 };
 
@@ -60,6 +63,11 @@ void Point::follow(const Point& other) {
   }
   milliseconds = std::max(milliseconds, other.milliseconds);
   is_stuck = is_stuck || other.is_stuck;
+}
+
+void tell(const std::string& event) {
+  static const bool is_wanted = detail::process_variable("SIMULATED_GPU_LOG").has_value();
+  if (is_wanted) std::cerr << concat("simulated GPU: ", event, '\n');
 }
 
 void report_fault(const std::string& text) {
@@ -102,6 +110,7 @@ bool host_has_seen(const Point& point) {
 void host_wait(const Point& point) {
   std::unique_lock lock(gpu().mutex);
   ++gpu().host_waits;
+  tell("the host waits");
   gpu().released.wait(lock, [&] { return !is_stuck(point); });
   gpu().host.follow(point);
   std::vector<std::function<void()>> due;
@@ -110,6 +119,10 @@ void host_wait(const Point& point) {
     return host_has_seen(delivery.first);
   });
   for (const auto& deliver : due) deliver();
+}
+
+bool looks_finished(const Point& point) {
+  return records_events ? host_has_seen(point) : !is_stuck(point);
 }
 
 int64_t host_waits() {
@@ -183,6 +196,8 @@ void note_access(size_t stream, const void* start, size_t bytes, bool writes, co
 void note_allocation(const void* start, size_t bytes) {
   const std::scoped_lock lock(gpu().mutex);
   gpu().blocks[reinterpret_cast<uintptr_t>(start)] = {bytes, current_stream};
+  gpu().bytes.now += static_cast<int64_t>(bytes);
+  gpu().bytes.peak = std::max(gpu().bytes.peak, gpu().bytes.now);
 }
 
 void note_recorded_use(const void* start, size_t stream) {
@@ -202,6 +217,19 @@ void note_free(const void* start) {
     report_fault(concat("a missing recordStream: memory of stream ", block.home, " was freed while ", access.operation,
                         " uses it on stream ", access.stream));
   }
+  const auto give_back = [bytes = static_cast<int64_t>(block.bytes)] { gpu().bytes.now -= bytes; };
+  if (std::bitset(block.recorded).reset(block.home).none()) return give_back();
+  gpu().deliveries.emplace_back(safe, give_back);
+}
+
+BytesInUse bytes_in_use() {
+  const std::scoped_lock lock(gpu().mutex);
+  return gpu().bytes;
+}
+
+void reset_peak_bytes() {
+  const std::scoped_lock lock(gpu().mutex);
+  gpu().bytes.peak = gpu().bytes.now;
 }
 
 }  // namespace lockstep::testing::simulated
