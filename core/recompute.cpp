@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include <ATen/autocast_mode.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <lockstep/core/autocast.h>
 #include <lockstep/core/error.h>
@@ -117,8 +118,11 @@ class RecomputedBlock {
     size_t needed = saved_.size();
     while (!saved_[needed - 1].is_needed) --needed;
     size_t count = 0;
+    const int task = torch::autograd::get_current_graph_task_id();
     const std::function<void(const at::Tensor&)> take = [&](const at::Tensor& tensor) {
       if (count < needed) take_again(count++, tensor);
+      // Autograd would not clean up after a backward pass of the block's own that ended so.
+      if (torch::autograd::get_current_graph_task_id() != task) return;
       if (count == needed) throw HasAllTensors();  // NOLINT(hicpp-exception-baseclass)
     };
 

@@ -5,6 +5,8 @@
 
 #include <torch/csrc/autograd/saved_variable_hooks.h>
 
+#include <lockstep/core/backward_on_this_thread.h>
+
 namespace lockstep::detail {
 
 /// While it lives, each tensor that autograd saves on this thread goes to new hooks from `make`. Scopes nest.
@@ -20,6 +22,7 @@ class SavedTensorHooks {
  private:
   Maker make_;
   const Maker* outer_;
+  BackwardOnThisThread backward_;
 };
 
 }  // namespace lockstep::detail

@@ -10,6 +10,8 @@
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 
+#include <lockstep/core/backward_on_this_thread.h>
+
 namespace at {
 struct RecordFunction;
 }
@@ -29,6 +31,7 @@ class Surroundings {
 
    private:
     uint64_t observer_ = 0;
+    BackwardOnThisThread backward_;
   };
 
   /// While it lives, the generators and the tensors that the code wrote to are as it first found them.

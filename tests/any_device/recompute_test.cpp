@@ -67,7 +67,7 @@ TEST(RanksRecompute, ChangesNoBitOfGradientsBuffersOrRandomNumbers) {
 }
 
 TEST(Recompute, FreesActivationsAndStopsAtTheLastThatBackwardNeeds) {
-  const at::Tensor inputs = seeded({4}, 1).requires_grad_();
+  const at::Tensor inputs = on_device(seeded({4}, 1)).requires_grad_();
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> hidden;
   int ends = 0;
   const at::Tensor outputs = recompute(
@@ -88,9 +88,10 @@ TEST(Recompute, FreesActivationsAndStopsAtTheLastThatBackwardNeeds) {
 
 TEST(Recompute, GoesWithSecondDerivativesInsideAndOutside) {
   const auto gradient = [](bool recomputes) {
-    const at::Tensor inputs = seeded({4}, 1).requires_grad_();
+    const at::Tensor inputs = on_device(seeded({4}, 1)).requires_grad_();
     const auto force = [](const at::Tensor& x) {
-      return std::pair(torch::autograd::grad({x.sin().pow(3).sum()}, {x}, {}, true, true)[0], x.exp());
+      const at::Tensor slope = torch::autograd::grad({x.sin().pow(3).sum()}, {x}, {}, true, true)[0];
+      return std::pair(slope, x.exp());
     };
     const auto [first, second] = recomputes ? recompute(force, inputs) : force(inputs);
     torch::autograd::grad({first.mul(second).sum()}, {inputs}, {}, true, true)[0].square().sum().backward();
@@ -99,11 +100,25 @@ TEST(Recompute, GoesWithSecondDerivativesInsideAndOutside) {
   EXPECT_TRUE(close(gradient(true), gradient(false)));
 }
 
+/// The second run has all its tensors while autograd is still at work. Autograd moves to another thread at a depth
+/// of 60.
+TEST(Recompute, ABlockMayEndInADerivativeStepAfterStep) {
+  const auto gradient = [](bool recomputes) {
+    const at::Tensor inputs = on_device(seeded({4}, 1)).requires_grad_();
+    const auto force = [](const at::Tensor& x) {
+      return torch::autograd::grad({x.sin().pow(3).sum()}, {x}, {}, true, true)[0];
+    };
+    for (int step = 0; step < 70; ++step) mean_square(recomputes ? recompute(force, inputs) : force(inputs)).backward();
+    return inputs.grad();
+  };
+  EXPECT_TRUE(close(gradient(true), gradient(false)));
+}
+
 TEST(Recompute, ABlockMayKeepATableThatItMadeTheFirstTime) {
-  const at::Tensor inputs = seeded({4}, 1).requires_grad_();
+  const at::Tensor inputs = on_device(seeded({4}, 1)).requires_grad_();
   at::Tensor table;
   const auto block = [&](const at::Tensor& x) {
-    if (!table.defined()) table = seeded({4}, 2);
+    if (!table.defined()) table = on_device(seeded({4}, 2));
     return x.mul(table).sin();
   };
   recompute(block, inputs).sum().backward();
@@ -111,7 +126,7 @@ TEST(Recompute, ABlockMayKeepATableThatItMadeTheFirstTime) {
 }
 
 TEST(Recompute, ABlockThatCannotRunAgainAlikeIsRefused) {
-  const at::Tensor leaf = seeded({4}, 1).requires_grad_();
+  const at::Tensor leaf = on_device(seeded({4}, 1)).requires_grad_();
   const auto sine = [](const at::Tensor& x) { return x.mul(2).sin(); };
   EXPECT_TRUE(
       throws([&] { recompute([](const at::Tensor& x) { return x.relu_(); }, leaf * 2); }, {"changes its input"}));
@@ -124,7 +139,7 @@ TEST(Recompute, ABlockThatCannotRunAgainAlikeIsRefused) {
   states = recompute([&] { return sine(states); });
   EXPECT_TRUE(throws([&] { states.sum().backward(); }, {"read another tensor", "as arguments"}));
 
-  at::Tensor scale = at::ones({4});
+  at::Tensor scale = on_device(at::ones({4}));
   states = recompute([&](const at::Tensor& x) { return sine(x * (scale = scale * 2)); }, leaf);
   EXPECT_TRUE(throws([&] { states.sum().backward(); }, {"read another tensor"}));
 
