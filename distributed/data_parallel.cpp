@@ -5,9 +5,9 @@
 
 #include <ATen/ops/_assert_async.h>
 #include <ATen/ops/scalar_tensor.h>
-#include <c10/core/AutogradState.h>
 
 #include <lockstep/core/arrivals.h>
+#include <lockstep/core/backward_on_this_thread.h>
 #include <lockstep/core/checkpoint_parts.h>
 #include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/tensor_text.h>
@@ -52,21 +52,6 @@ void check_micro_batch(const at::Tensor& mean_loss, const DeviceScalar& weight, 
   at::_assert_async(pending.clamp(0, std::numeric_limits<double>::max()).eq(pending),
                     "a loss's weight counts samples or tokens, so it cannot be negative, infinite or NaN");
 }
-
-/// While it lives, backward runs on this thread. A rank has one GPU, so autograd's thread for it only adds two
-/// wake-ups.
-class OnThisThread {
- public:
-  OnThisThread() { state().set_multithreading_enabled(false); }
-  OnThisThread(const OnThisThread&) = delete;
-  OnThisThread& operator=(const OnThisThread&) = delete;
-  ~OnThisThread() { state().set_multithreading_enabled(was_enabled_); }
-
- private:
-  static c10::AutogradState& state() { return c10::AutogradState::get_tls_state(); }
-
-  bool was_enabled_ = state().get_multithreading_enabled();
-};
 
 DeviceScalar loss_factor_of(const Reducer& reducer) {
   const auto loss_scale = reducer.loss_scale.lock();
@@ -222,7 +207,7 @@ void DataParallelBase::add_micro_batch(const at::Tensor& mean_loss, const Weight
     if (!weighting.counts.is(0) && mean_loss.requires_grad() && !trained.empty()) {
       for (const at::Tensor& leaf : stray_leaves) reducer_->leave_out(leaf);
       for (Reducer* reducer : reducers) reducer->expect(graph);
-      const OnThisThread here;
+      const detail::BackwardOnThisThread here;
       const detail::UnweightedBackward unweighted(has_collectives ? nullptr : &weight);
       mean_loss.backward(seed_for(*reducer_, mean_loss, share), options.retain_graph, false, trained);
     }

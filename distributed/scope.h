@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <string_view>
 
+#include <lockstep/core/backward_on_this_thread.h>
+
 namespace lockstep {
 
 /// The ranks that run a handler, or go first in `World::rank_zero_first`.
@@ -41,6 +43,7 @@ class NarrowScope {
   const Group& group_;
   Scope scope_;
   std::string_view description_;
+  BackwardOnThisThread backward_;
 };
 
 /// While it lives, a collective on this thread is an error. `description` names the code, and must outlive the guard.
@@ -55,6 +58,7 @@ class NoCollectives {
 
  private:
   std::string_view outer_;
+  BackwardOnThisThread backward_;
 };
 
 }  // namespace detail

@@ -114,6 +114,13 @@ TEST(Recompute, ABlockMayEndInADerivativeStepAfterStep) {
   EXPECT_TRUE(close(gradient(true), gradient(false)));
 }
 
+TEST(RanksRecompute, AHookInBackwardIsStillInsideTheScopeOfItsCaller) {
+  const at::Tensor leaf = on_device(seeded({4}, 1)).requires_grad_();
+  leaf.register_hook([](const at::Tensor& gradient) { world().all_reduce(gradient.clone()); });
+  const detail::NoCollectives alone("a test");
+  EXPECT_TRUE(throws([&] { leaf.sin().sum().backward(); }, {"inside a test"}));
+}
+
 TEST(Recompute, ABlockMayKeepATableThatItMadeTheFirstTime) {
   const at::Tensor inputs = on_device(seeded({4}, 1)).requires_grad_();
   at::Tensor table;
