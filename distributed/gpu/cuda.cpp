@@ -43,12 +43,16 @@ class CudaPlatform final : public GpuPlatform {
   /// A driver serves every runtime of its own major release.
   [[nodiscard]] std::optional<std::string> driver_problem() const override {
     int driver = 0;
-    if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0 || driver / 1000 >= CUDART_VERSION / 1000) {
-      return std::nullopt;
+    if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) return std::nullopt;
+    if (driver / 1000 < CUDART_VERSION / 1000) {
+      return concat("NVIDIA's driver is for CUDA ", driver / 1000, '.', driver % 1000 / 10,
+                    ", and this LibTorch needs one for CUDA ", CUDART_VERSION / 1000,
+                    ". Update the driver, or build against a LibTorch for the older CUDA");
     }
-    return concat("NVIDIA's driver is for CUDA ", driver / 1000, '.', driver % 1000 / 10,
-                  ", and this LibTorch needs one for CUDA ", CUDART_VERSION / 1000,
-                  ". Update the driver, or build against a LibTorch for the older CUDA");
+    int count = 0;
+    const cudaError_t status = cudaGetDeviceCount(&count);
+    if (status == cudaSuccess || status == cudaErrorNoDevice || status == cudaErrorStubLibrary) return std::nullopt;
+    return concat("NVIDIA's driver does not start (", cudaGetErrorString(status), "). Check that nvidia-smi works");
   }
 
   [[nodiscard]] int numa_node(c10::DeviceIndex index) const override {

@@ -4,7 +4,6 @@
 #include <map>
 
 #include <lockstep/core/error.h>
-#include <lockstep/core/log.h>
 
 namespace lockstep::detail {
 
@@ -19,7 +18,7 @@ c10::Device choose_device(const WorldOptions& options, const GpuPlatform* platfo
   }
   const std::optional<std::string> problem = platform != nullptr ? platform->driver_problem() : std::nullopt;
   if (!wants_nccl && options.device == DeviceKind::Auto) {
-    if (problem && local_rank == 0) log::warning("training on the CPU, since ", *problem);
+    if (problem) fail("the GPU cannot be used: ", *problem, ". To train on the CPU instead, pass --device cpu");
     return c10::kCPU;
   }
 

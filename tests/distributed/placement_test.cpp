@@ -34,5 +34,11 @@ TEST(Placement, SaysWhatIsMissing) {
       throws([] { detail::check_gpus_differ({"a", "b", "c", "b"}); }, {"rank 1, rank 3 would share one GPU (b)"}));
 }
 
+TEST(Placement, ADriverThatDoesNotWorkIsRefusedUnlessTheCpuIsChosen) {
+  const auto broken = simulated::make_platform(0, "the driver is too old");
+  EXPECT_TRUE(throws([&] { choose_device({}, broken.get(), 1); }, {"the driver is too old", "--device cpu"}));
+  EXPECT_EQ(choose_device({.device = DeviceKind::Cpu}, broken.get(), 1), at::kCPU);
+}
+
 }  // namespace
 }  // namespace lockstep::testing

@@ -186,11 +186,13 @@ class Communicator final : public c10d::Backend {
 
 class Platform final : public detail::GpuPlatform {
  public:
-  explicit Platform(int gpus) : gpus_(gpus) {}
+  Platform(int gpus, std::optional<std::string> driver_problem)
+      : gpus_(gpus), driver_problem_(std::move(driver_problem)) {}
 
   [[nodiscard]] std::string version() const override { return "simulated"; }
   [[nodiscard]] c10::DeviceType device_type() const override { return c10::kPrivateUse1; }
   [[nodiscard]] int device_count() const override { return gpus_; }
+  [[nodiscard]] std::optional<std::string> driver_problem() const override { return driver_problem_; }
   [[nodiscard]] int numa_node(c10::DeviceIndex /*index*/) const override { return 0; }
   void set_variables() const override {}
 
@@ -206,6 +208,7 @@ class Platform final : public detail::GpuPlatform {
 
  private:
   int gpus_;
+  std::optional<std::string> driver_problem_;
 };
 
 }  // namespace
@@ -218,8 +221,8 @@ void break_next_collective() {
   breaks_next = true;
 }
 
-std::shared_ptr<detail::GpuPlatform> make_platform(int gpus) {
-  return std::make_shared<Platform>(gpus);
+std::shared_ptr<detail::GpuPlatform> make_platform(int gpus, std::optional<std::string> driver_problem) {
+  return std::make_shared<Platform>(gpus, std::move(driver_problem));
 }
 
 }  // namespace lockstep::testing::simulated
