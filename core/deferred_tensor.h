@@ -49,6 +49,9 @@ class DeferredStorage : public c10::StorageImpl {
   /// Fills the flat `destination` with the elements from `start` on, if that takes less than holding them all.
   virtual bool read(int64_t start, const at::Tensor& destination) const;
 
+  /// Copies a float32 `view` of it to a 16-bit `destination`, if that takes less than holding it.
+  virtual bool copy_rounded(const at::Tensor& /*view*/, const at::Tensor& /*destination*/) { return false; }
+
   [[nodiscard]] virtual std::optional<Share> share() const { return std::nullopt; }
 
   /// A collective, after which no rank is still to read the old values of this one's shares.

@@ -14,7 +14,7 @@ lockstep_layer(distributed
   route/host_math.cpp route/parameter_traffic.cpp route/route.cpp route/shard_exchange.cpp route/sharded_gradient_exchange.cpp
   route/shared_memory_exchange.cpp
   sharding/parameter_shards.cpp sharding/shard_buckets.cpp sharding/shard_owners.cpp sharding/sharded_model.cpp
-  sharding/sharded_parameter.cpp
+  sharding/parameter_server.cpp sharding/sharded_parameter.cpp
   startup/allocator.cpp startup/cores.cpp startup/job.cpp startup/launch_info.cpp startup/meeting.cpp startup/process_setup.cpp
   startup/processes.cpp startup/rendezvous.cpp startup/slurm_hosts.cpp startup/sockets.cpp startup/threads.cpp
   step/buckets.cpp step/device_scalar.cpp step/gradient_collector.cpp step/gradient_reads.cpp step/gradient_store.cpp

@@ -2,12 +2,20 @@
 
 #include <limits>
 
+#include <ATen/ops/from_blob.h>
+
 namespace lockstep::detail {
 namespace {
 
+/// A contiguous tensor's elements, without owning them. A Work owns its outputs, and is kept until the GPU has done it,
+/// so a host that runs ahead would otherwise fill the memory with all that it has queued.
+at::Tensor borrowed(const at::Tensor& tensor) {
+  return at::from_blob(tensor.data_ptr(), {tensor.numel()}, [](void* /*data*/) {}, tensor.options(), tensor.device());
+}
+
 /// What is only copied travels as bytes, since NCCL lacks several of LibTorch's types.
-at::Tensor bytes_of(const at::Tensor& tensor) {
-  return flat_view(tensor).view(at::kByte);
+at::Tensor borrowed_bytes(const at::Tensor& tensor) {
+  return borrowed(tensor).view(at::kByte);
 }
 
 bool is_even(const Partition& parts) {
@@ -48,13 +56,13 @@ class NcclCollectives final : public TensorCollectives {
 
   void reduce(const at::Tensor& tensor, Reduction reduction, int root) override {
     if (tensor.numel() == 0 || !is_native(reduction.op, tensor.scalar_type())) return all_reduce(tensor, reduction);
-    std::vector tensors{flat_view(tensor)};
+    std::vector tensors{borrowed(tensor)};
     follow(nccl_->reduce(tensors, {.reduceOp = nccl_op(reduction.op, tensor.scalar_type()), .rootRank = root}));
   }
 
   void broadcast(const at::Tensor& tensor, int root) override {
     if (tensor.numel() == 0) return;
-    std::vector tensors{bytes_of(tensor)};
+    std::vector tensors{borrowed_bytes(tensor)};
     follow(nccl_->broadcast(tensors, {.rootRank = root}));
   }
 
@@ -62,8 +70,8 @@ class NcclCollectives final : public TensorCollectives {
     if (whole.numel() == 0 || !is_even(parts) || !is_native(reduction.op, whole.scalar_type())) {
       return all_reduce(whole, reduction);
     }
-    at::Tensor input = flat_view(whole);
-    at::Tensor output = part_of(whole, parts, rank_);  // NCCL works in place if this is exactly the rank's own part.
+    at::Tensor input = borrowed(whole);
+    at::Tensor output = part_of(input, parts, rank_);  // NCCL works in place if this is exactly the rank's own part.
     follow(nccl_->_reduce_scatter_base(output, input, {.reduceOp = nccl_op(reduction.op, whole.scalar_type())}));
   }
 
@@ -71,8 +79,8 @@ class NcclCollectives final : public TensorCollectives {
     if (parts.total() == 0) return;
     const at::Tensor rows = rows_for(whole, parts);
     if (!is_even(parts)) rows[rank_].narrow(0, 0, parts.length(rank_)).copy_(part_of(whole, parts, rank_));
-    at::Tensor output = bytes_of(rows);
-    at::Tensor input = bytes_of(rows[rank_]);
+    at::Tensor output = borrowed_bytes(rows);
+    at::Tensor input = borrowed_bytes(rows[rank_]);
     follow(nccl_->_allgather_base(output, input));
     unpack(rows, whole, parts);
   }
@@ -82,7 +90,7 @@ class NcclCollectives final : public TensorCollectives {
     const at::Tensor padded = own.numel() == parts.longest() ? own : own.new_empty({parts.longest()});
     if (!padded.is_same(own)) padded.narrow(0, 0, own.numel()).copy_(flat_view(own));
     const at::Tensor rows = rank_ == root ? rows_for(whole, parts) : at::Tensor();
-    std::vector inputs{bytes_of(padded)};
+    std::vector inputs{borrowed_bytes(padded)};
     auto outputs = list_on_root(rows);
     follow(nccl_->gather(outputs, inputs, {.rootRank = root}));
     if (rank_ == root) unpack(rows, whole, parts);
@@ -90,14 +98,15 @@ class NcclCollectives final : public TensorCollectives {
 
   void scatter(const at::Tensor& own, const at::Tensor& whole, const Partition& parts, int root) override {
     if (parts.total() == 0) return;
-    std::vector outputs{bytes_of(own)};
-    auto inputs = list_on_root(rank_ == root ? rows_for(whole, parts) : at::Tensor());
+    std::vector outputs{borrowed_bytes(own)};
+    const at::Tensor rows = rank_ == root ? rows_for(whole, parts) : at::Tensor();
+    auto inputs = list_on_root(rows);
     follow(nccl_->scatter(outputs, inputs, {.rootRank = root}));
   }
 
  private:
-  /// `wait` makes the current stream wait for NCCL's own, and returns at once. Until then LibTorch keeps the tensors
-  /// from the allocator, so they may be freed right after.
+  /// `wait` makes the current stream wait for NCCL's own, and returns at once. The tensors must live until then, and
+  /// may be freed right after.
   void follow(const Work& work) const {
     watch_(work);
     work->wait();
@@ -105,7 +114,7 @@ class NcclCollectives final : public TensorCollectives {
 
   void native_all_reduce(const at::Tensor& flat, ReduceOp op) const {
     if (flat.numel() == 0) return;
-    std::vector tensors{flat};
+    std::vector tensors{borrowed(flat)};
     follow(nccl_->allreduce(tensors, {.reduceOp = nccl_op(op, flat.scalar_type())}));
   }
 
@@ -124,7 +133,7 @@ class NcclCollectives final : public TensorCollectives {
   /// The root passes one list, of a tensor for each rank, and the others pass none.
   static std::vector<std::vector<at::Tensor>> list_on_root(const at::Tensor& rows) {
     if (!rows.defined()) return {};
-    return {bytes_of(rows).view({rows.size(0), -1}).unbind()};
+    return {borrowed_bytes(rows).view({rows.size(0), -1}).unbind()};
   }
 
   c10::intrusive_ptr<c10d::Backend> nccl_;

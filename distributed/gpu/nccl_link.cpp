@@ -92,7 +92,7 @@ class NcclLink::Watch {
     uint64_t serial;
   };
 
-  /// A Work holds its tensors, so finished ones are dropped here too, and not only at the next poll.
+  /// It drops the finished ones too, so that an error shows at the next call, and not only at the next poll.
   void add(const Work& work) {
     oldest_unfinished();
     const Call call = health_->activity().call;

@@ -1,94 +1,75 @@
 #include <lockstep/distributed/sharding/parameter_shards.h>
 
-#include <ATen/ops/empty.h>
-#include <c10/core/InferenceMode.h>
-
 #include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/distributed/sharding/stream_order.h>
 
 namespace lockstep::detail {
 
-class ParameterShards::Server final : public ShardServer {
- public:
-  Server(ShardOwners owners, std::vector<at::Tensor> owns, std::vector<Partition> parts)
-      : owners_(std::move(owners)), owns_(std::move(owns)), parts_(std::move(parts)) {}
-
-  [[nodiscard]] at::Tensor room_for(size_t bucket) const {
-    const c10::InferenceMode for_any_thread(false);
-    return owns_.at(bucket).new_empty({parts_[bucket].total()});
-  }
-
-  void serve(Group& group, const Call& request, const at::Tensor& asked) override {
-    const auto bucket = static_cast<size_t>(ShardRequest::of(request).bucket);
-    use_device(owns_.at(bucket).device());
-    const OnSideStream aside(owns_[bucket].device(), SideStream::Communication);
-    const at::Tensor whole = asked.defined() ? asked : room_for(bucket);
-    part_of(whole, parts_[bucket], owners_.rank()).copy_(owns_[bucket]);
-    owners_.collectives(group, request).all_gather(whole, parts_[bucket]);
-  }
-
-  [[nodiscard]] at::Device device() const { return owns_.front().device(); }
-
- private:
-  ShardOwners owners_;
-  std::vector<at::Tensor> owns_;
-  std::vector<Partition> parts_;
-};
-
-ParameterShards::ParameterShards(World world, const ShardOwners& owners, std::vector<at::Tensor> owns,
-                                 const std::vector<Partition>& parts, Options options)
+ParameterShards::ParameterShards(World world, std::shared_ptr<ParameterServer> server, Options options)
     : world_(std::move(world)),
       options_(options),
-      server_(std::make_shared<Server>(owners, std::move(owns), parts)),
+      server_(std::move(server)),
       server_number_(Dispatch::add_server(world_, server_)),
-      buckets_(parts.size()) {}
+      parcels_(server_->parcel_count()) {}
 
 ParameterShards::~ParameterShards() {
   if (ahead_) free(*ahead_);
 }
 
-void ParameterShards::add_member(size_t bucket, DeferredStorage& storage, int64_t offset) {
+void ParameterShards::add_member(size_t parcel, DeferredStorage& storage, int64_t offset) {
   const std::scoped_lock lock(mutex_);
-  buckets_[bucket].members[&storage] = offset;
+  parcels_[parcel].members[&storage] = offset;
 }
 
-void ParameterShards::remove_member(size_t bucket, const DeferredStorage& storage) {
+void ParameterShards::remove_member(size_t parcel, const DeferredStorage& storage) {
   const std::scoped_lock lock(mutex_);
-  auto& members = buckets_[bucket].members;
+  auto& members = parcels_[parcel].members;
   if (const auto found = members.find(&storage); found != members.end()) members.erase(found);
 }
 
-void ParameterShards::hold(size_t bucket) {
+at::Tensor ParameterShards::hold(size_t parcel) {
   const std::scoped_lock lock(mutex_);
-  Gathered& it = buckets_[bucket];
-  if (!it.used_on) take_into_use(bucket);
+  Gathered& it = parcels_[parcel];
+  const bool takes_turns = parcel != ParameterServer::kVectors;
+  if (!it.used_on) {
+    if (takes_turns) make_room_for(parcel);
+    take_into_use(parcel);
+    if (takes_turns) gather_what_follows(parcel);
+  }
   if (const c10::Stream stream = current_stream(it.whole.device()); stream != it.used_on) {
     it.arrival.get().hold_current_stream();
     note_use(it.whole, stream);
     it.used_on = stream;
   }
-  std::erase(in_use_, bucket);
-  in_use_.push_back(bucket);
+  std::erase(in_use_, parcel);
+  if (takes_turns) in_use_.push_back(parcel);
   ++it.holds;
+  return it.whole;
 }
 
-void ParameterShards::release(size_t bucket) noexcept {
+void ParameterShards::release(size_t parcel) noexcept {
   const std::scoped_lock lock(mutex_);
-  if (--buckets_[bucket].holds == 0 && (options_.buckets_kept == 0 || buckets_[bucket].is_spoilt)) free(bucket);
+  if (--parcels_[parcel].holds == 0 && (options_.parcels_kept == 0 || parcels_[parcel].is_spoilt)) free(parcel);
 }
 
-void ParameterShards::spoil(size_t bucket) {
+bool ParameterShards::is_in_use(size_t parcel) {
   const std::scoped_lock lock(mutex_);
-  buckets_[bucket].is_spoilt = true;
+  return parcels_[parcel].used_on.has_value();
+}
+
+void ParameterShards::spoil(size_t parcel) {
+  const std::scoped_lock lock(mutex_);
+  if (parcels_[parcel].holds == 0) return free(parcel);
+  parcels_[parcel].is_spoilt = true;
 }
 
 void ParameterShards::edit(const std::function<void()>& change) {
   {
     const std::scoped_lock lock(mutex_);
-    for (size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
-      if (buckets_[bucket].holds > 0)
+    for (size_t parcel = 0; parcel < parcels_.size(); ++parcel) {
+      if (parcels_[parcel].holds > 0)
         fail("sharded parameters cannot change while a GatheredParameters holds them. End its scope first");
-      free(bucket);
+      free(parcel);
     }
     if (history_.second) note_next(std::nullopt);
     history_ = {};
@@ -98,35 +79,40 @@ void ParameterShards::edit(const std::function<void()>& change) {
   meet_communication_stream(server_->device());
 }
 
-void ParameterShards::start_gathering(size_t bucket, bool in_background) {
-  const at::Tensor whole = server_->room_for(bucket);
-  buckets_[bucket].arrival =
-      Dispatch::request(world_, {Operation::Fetch, server_number_, static_cast<int64_t>(bucket)}, whole, in_background);
-  buckets_[bucket].whole = whole;
+void ParameterShards::start_gathering(size_t parcel, bool in_background) {
+  const at::Tensor whole = server_->room_for(parcel);
+  parcels_[parcel].arrival =
+      Dispatch::request(world_, {Operation::Fetch, server_number_, static_cast<int64_t>(parcel)}, whole, in_background);
+  parcels_[parcel].whole = whole;
 }
 
-void ParameterShards::take_into_use(size_t bucket) {
-  if (ahead_ && ahead_ != bucket) free(*ahead_);
+void ParameterShards::make_room_for(size_t parcel) {
+  if (ahead_ && ahead_ != parcel) free(*ahead_);
   for (const size_t earlier : std::vector(in_use_)) {
-    if (in_use_.size() >= options_.buckets_kept && buckets_[earlier].holds == 0) free(earlier);
+    if (in_use_.size() >= options_.parcels_kept && parcels_[earlier].holds == 0) free(earlier);
   }
-  Gathered& it = buckets_[bucket];
-  if (!it.whole.defined()) start_gathering(bucket, /*in_background=*/false);
+}
+
+void ParameterShards::take_into_use(size_t parcel) {
+  Gathered& it = parcels_[parcel];
+  if (!it.whole.defined()) start_gathering(parcel, /*in_background=*/false);
   it.arrival.get().hold_current_stream();
-  ahead_.reset();
   for (const auto& [storage, offset] : it.members) storage->point_into(it.whole, offset);
   it.used_on = current_stream(it.whole.device());
   note_use(it.whole, *it.used_on);
+}
 
-  note_next(bucket);
+void ParameterShards::gather_what_follows(size_t parcel) {
+  ahead_.reset();
+  note_next(parcel);
   const std::optional<size_t> next = successors_[history_];
-  if (!options_.gathers_ahead || !next || buckets_[*next].whole.defined()) return;
+  if (!options_.gathers_ahead || !next || parcels_[*next].whole.defined()) return;
   start_gathering(*next, /*in_background=*/true);
   ahead_ = next;
 }
 
-void ParameterShards::free(size_t bucket) noexcept {
-  Gathered& it = buckets_[bucket];
+void ParameterShards::free(size_t parcel) noexcept {
+  Gathered& it = parcels_[parcel];
   if (!it.whole.defined()) return;
   try {
     if (!it.used_on) it.arrival.get().hold_current_stream();
@@ -134,13 +120,13 @@ void ParameterShards::free(size_t bucket) noexcept {
   }
   for (const auto& [storage, offset] : it.members) storage->drop_memory();
   it = {.members = std::move(it.members)};
-  std::erase(in_use_, bucket);
-  if (ahead_ == bucket) ahead_.reset();
+  std::erase(in_use_, parcel);
+  if (ahead_ == parcel) ahead_.reset();
 }
 
-void ParameterShards::note_next(std::optional<size_t> bucket) {
-  successors_[history_] = bucket;
-  history_ = {history_.second, bucket};
+void ParameterShards::note_next(std::optional<size_t> parcel) {
+  successors_[history_] = parcel;
+  history_ = {history_.second, parcel};
 }
 
 }  // namespace lockstep::detail

@@ -14,6 +14,27 @@ at::Tensor in_own_type(const at::Tensor& real, const Slot& slot) {
   return real.numel() == 0 ? real.new_empty({0}, slot.parameter.dtype()) : real.view(slot.parameter.scalar_type());
 }
 
+/// Adds float32 vectors to `shards` while they fit in `most_bytes`, and returns where each slot starts among them.
+std::map<size_t, int64_t> set_vectors_apart(ParameterServer::Shards& shards, const std::vector<Bucket>& buckets,
+                                            const std::vector<Slot>& slots, int rank, int64_t most_bytes) {
+  constexpr int64_t kBytes = sizeof(float);
+  const int64_t unit = bucket_layout(buckets.front().own_parameters.device()).alignment / kBytes;
+  std::map<size_t, int64_t> starts;
+  for (const Bucket& bucket : buckets) {
+    for (const size_t member : bucket.slots) {
+      const Slot& slot = slots[member];
+      const int64_t start = shards.length_of_vectors;
+      const int64_t end = start + (slot.length + unit - 1) / unit * unit;
+      if (slot.parameter.dim() > 1 || slot.parameter.dtype() != at::kFloat || end * kBytes > most_bytes) continue;
+      starts[member] = start;
+      shards.length_of_vectors = end;
+      const at::Tensor own = slot.own_part_of(bucket.own_parameters, bucket, rank);
+      if (own.numel() > 0) shards.vectors.push_back({own, start + slot.shards.start(rank)});
+    }
+  }
+  return starts;
+}
+
 }  // namespace
 
 std::shared_ptr<ParameterShards> shard_buckets(const World& world, const ShardOwners& owners,
@@ -21,17 +42,16 @@ std::shared_ptr<ParameterShards> shard_buckets(const World& world, const ShardOw
                                                const DataParallelOptions& options, at::Device device, ShardedUse use) {
   if (buckets.empty()) return nullptr;
   const int rank = owners.rank();
-  std::vector<at::Tensor> owns;
-  std::vector<Partition> parts;
+  ParameterServer::Shards own;
   for (Bucket& bucket : buckets) {
     bucket.own_parameters = at::zeros({bucket.shards.length(rank)}, at::device(device).dtype(bucket.type));
-    owns.push_back(bucket.own_parameters);
-    parts.push_back(bucket.shards);
+    own.buckets.push_back({bucket.own_parameters, bucket.shards});
   }
   const bool is_building = use == ShardedUse::Building;
+  const auto vectors = set_vectors_apart(own, buckets, slots, rank, is_building ? -1 : options.bucket_bytes);
   const auto shards = std::make_shared<ParameterShards>(
-      world, owners, owns, parts,
-      is_building ? ParameterShards::Options{.buckets_kept = 0, .gathers_ahead = false}
+      world, std::make_shared<ParameterServer>(owners, std::move(own)),
+      is_building ? ParameterShards::Options{.parcels_kept = 0, .gathers_ahead = false}
                   : ParameterShards::Options{.gathers_ahead = options.overlap});
 
   for (size_t index = 0; index < buckets.size(); ++index) {
@@ -46,8 +66,11 @@ std::shared_ptr<ParameterShards> shard_buckets(const World& world, const ShardOw
       const Share share{slot.shards.start(rank) / (parameter.is_complex() ? 2 : 1),
                         in_own_type(slot.own_part_of(bucket.own_parameters, bucket, rank), slot), owners.are_repeats(),
                         /*is_parameter=*/true};
-      parameter.set_data(sharded_parameter(
-          {slot.name, std::move(layout), shards, index, slot.offset * whole.element_size(), share, is_building}));
+      const bool is_apart = vectors.contains(member);
+      const int64_t offset = (is_apart ? vectors.at(member) : slot.offset) * whole.element_size();
+      parameter.set_data(
+          sharded_parameter({slot.name, std::move(layout), shards, is_apart ? std::nullopt : std::optional(index),
+                             offset, share, is_building}));
     }
     world.labelled(slots[bucket.slots.front()].name).broadcast(whole);
     bucket.own_parameters.copy_(part_of(whole, bucket.shards, rank));

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/from_blob.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/util/ScopeExit.h>
 
 #include <lockstep/core/error.h>
 #include <lockstep/distributed/parallel/replica_check.h>
@@ -14,7 +15,7 @@ class ShardedStorage final : public DeferredStorage {
  public:
   explicit ShardedStorage(ShardedPlace place)
       : DeferredStorage(place.layout, place.share.values.device()), place_(std::move(place)) {
-    place_.shards->add_member(place_.bucket, *this, place_.offset);
+    place_.shards->add_member(parcel(), *this, place_.offset);
   }
 
   ShardedStorage(const ShardedStorage&) = delete;
@@ -27,8 +28,19 @@ class ShardedStorage final : public DeferredStorage {
     StorageImpl::release_resources();
   }
 
-  void hold() override { place_.shards->hold(place_.bucket); }
-  void release() noexcept override { place_.shards->release(place_.bucket); }
+  void hold() override { place_.shards->hold(parcel()); }
+  void release() noexcept override { place_.shards->release(parcel()); }
+
+  bool copy_rounded(const at::Tensor& view, const at::Tensor& destination) override {
+    ParameterShards& shards = *place_.shards;
+    if (!place_.bucket || layout().type != at::kFloat || shards.is_in_use(parcel())) return false;
+    const size_t rounded = ParameterServer::parcel_of(*place_.bucket, destination.scalar_type());
+    const at::Tensor whole = shards.hold(rounded);
+    const auto let_go = c10::make_scope_exit([&] { shards.release(rounded); });
+    const int64_t start = place_.offset / view.element_size() + view.storage_offset();
+    destination.copy_(whole.as_strided(view.sizes(), view.strides(), start));
+    return true;
+  }
 
   void keep_edit() override {
     const c10::InferenceMode ordinary(false);
@@ -40,12 +52,15 @@ class ShardedStorage final : public DeferredStorage {
       editors().broadcast(first);
       check_alike(edited, first);
     } catch (...) {
-      place_.shards->spoil(place_.bucket);
+      place_.shards->spoil(parcel());
       throw;
     }
     edited.copy_(first);
     own.copy_(first.narrow(0, place_.share.start, own.numel()));
     meet_communication_stream(device());
+    if (!place_.bucket) return;
+    for (const at::ScalarType type : {at::kBFloat16, at::kHalf})
+      place_.shards->spoil(ParameterServer::parcel_of(*place_.bucket, type));
   }
 
   [[nodiscard]] std::optional<Share> share() const override { return place_.share; }
@@ -53,6 +68,10 @@ class ShardedStorage final : public DeferredStorage {
   void edit_share(const std::function<void()>& edit) override { place_.shards->edit(edit); }
 
  private:
+  [[nodiscard]] size_t parcel() const {
+    return place_.bucket ? ParameterServer::parcel_of(*place_.bucket) : ParameterServer::kVectors;
+  }
+
   [[nodiscard]] World editors() const { return place_.shards->world().labelled("an edit of sharded parameters"); }
 
   void check_alike(const at::Tensor& edited, const at::Tensor& first) const {
@@ -69,7 +88,7 @@ class ShardedStorage final : public DeferredStorage {
   }
 
   void leave() {
-    if (const auto shards = std::exchange(place_.shards, nullptr)) shards->remove_member(place_.bucket, *this);
+    if (const auto shards = std::exchange(place_.shards, nullptr)) shards->remove_member(parcel(), *this);
     place_.share.values.reset();
   }
 

@@ -11,8 +11,8 @@ struct ShardedPlace {
   std::string name;
   TensorLayout layout;
   std::shared_ptr<ParameterShards> shards;
-  size_t bucket;
-  int64_t offset;  ///< In bytes.
+  std::optional<size_t> bucket;  ///< Nothing if it is gathered with the vectors.
+  int64_t offset;                ///< In bytes, within its parcel.
   Share share;
 
   /// Whether an edit may differ between the ranks, as first values may. Rank 0's then counts.

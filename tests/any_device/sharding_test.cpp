@@ -313,5 +313,30 @@ TEST(RanksSharding, WhatCannotWorkIsRefusedByName) {
   EXPECT_TRUE(throws(mixed, {"different models", "sharding gradients"}));
 }
 
+TEST(RanksSharding, AutocastGetsTheBitsOfTheWholeModelAfterEveryChange) {
+  for (const Precision precision : {Precision::BFloat16, Precision::Float16}) {
+    const DataParallel model = sharded_tower(kShardedParameters);
+    Tower whole;
+    whole.to(world().device());
+    const auto expect_same_outputs = [&] {
+      const at::Tensor inputs = on_device(seeded({2, Tower::kWidth}, 1));
+      const Autocast autocast(world().device(), precision);
+      for (const size_t index : {0, 1, 5, 0}) {
+        const auto output = [&, index](const Tower& tower) {
+          const std::vector<at::Tensor>& block = tower.blocks[index];
+          return at::linear(inputs, block[0], block[1]).mul(block[1]).mm(block[0].t().slice(1, 2, 9));
+        };
+        EXPECT_TRUE(close(output(model.module()), output(whole))) << index;
+      }
+    };
+    expect_same_outputs();
+    for (const Tower* tower : {&model.module(), &whole}) tower->blocks[0][0].detach().mul_(3);
+    for (const Tower* tower : {&model.module(), &whole}) tower->blocks[5][1].detach().neg_();
+    expect_same_outputs();
+    const c10::InferenceMode inference;
+    expect_same_outputs();
+  }
+}
+
 }  // namespace
 }  // namespace lockstep::testing
