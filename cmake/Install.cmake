@@ -40,7 +40,7 @@ write_basic_package_version_file(package/LockstepConfigVersion.cmake COMPATIBILI
 install(FILES
   "${PROJECT_BINARY_DIR}/package/LockstepConfig.cmake" "${PROJECT_BINARY_DIR}/package/LockstepConfigVersion.cmake"
   cmake/DataLibraries.cmake cmake/LibTorch.cmake cmake/PyTorchWheel.cmake DESTINATION "${package_folder}")
-install(FILES python/lockstep_export.py python/pyproject.toml DESTINATION "${CMAKE_INSTALL_DATADIR}/lockstep/python")
+install(DIRECTORY python DESTINATION "${CMAKE_INSTALL_DATADIR}/lockstep" PATTERN __pycache__ EXCLUDE)
 install(FILES LICENSE DESTINATION "${CMAKE_INSTALL_DATADIR}/doc/lockstep")
 
 if(PROJECT_IS_TOP_LEVEL)

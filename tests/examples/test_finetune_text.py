@@ -43,7 +43,7 @@ TEXTS = [
 
 def prepare(texts, out, model):
     command = [sys.executable, ROOT / "examples/prepare_text.py", texts, out, "--model", model, "--length", 16]
-    return run(command, {"PYTHONPATH": Path(lockstep_export.__file__).parent}, timeout=600)
+    return run(command, {"PYTHONPATH": Path(lockstep_export.__file__).parents[1]}, timeout=600)
 
 
 @pytest.fixture(scope="module")

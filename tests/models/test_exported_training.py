@@ -4,6 +4,7 @@ import copy
 import functools
 import random
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -317,15 +318,11 @@ def test_a_pth_file_is_converted_as_the_error_says(exported, tmp_path, zipped):
     torch.save(checkpoint, tmp_path / "last.pth", _use_new_zipfile_serialization=zipped)
     assert_one_error(start(path, fields, "--weights", tmp_path / "last.pth"), "python -m lockstep_export convert")
 
-    convert = [
-        sys.executable,
-        lockstep_export.__file__,
-        "convert",
-        tmp_path / "last.pth",
-        tmp_path / "last.safetensors",
-    ]
-    succeed(convert)
+    files = [tmp_path / "last.pth", tmp_path / "last.safetensors"]
+    convert = [sys.executable, "-m", "lockstep_export", "convert", *files]
+    helper = {"PYTHONPATH": Path(lockstep_export.__file__).parents[1]}
+    succeed(convert, helper)
     assert_same_call(path, other, fields, "--weights", tmp_path / "last.safetensors")
     if zipped:
         torch.save(nn.Linear(1, 1), tmp_path / "last.pth")
-        assert "Save model.state_dict() alone" in run(convert).output
+        assert "Save model.state_dict() alone" in run(convert, helper).output

@@ -61,7 +61,7 @@ def test_the_starter_builds_against_the_archive(installed, tmp_path):
     more = f'add_executable(released "{released}")\ntarget_link_libraries(released PRIVATE lockstep::lockstep)\n'
     build = build_starter(tmp_path, "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON", prefix=installed, more_cmake=more)
     assert not (installed / "include/lockstep/distributed/backends").exists()
-    assert (installed / "share/lockstep/python/lockstep_export.py").exists()
+    assert (installed / "share/lockstep/python/lockstep_export/__init__.py").exists()
     assert not names_the_checkout(build / "compile_commands.json")
     assert_trains_on_two_ranks(installed / "bin/lockstep", build)
     assert "all-reduce" in succeed([installed / "bin/lockstep", "doctor"]).output.lower()

@@ -1,0 +1,5 @@
+"""The error that says why a model cannot be exported."""
+
+
+class ExportError(ValueError):
+    pass
