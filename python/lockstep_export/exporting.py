@@ -9,8 +9,14 @@ import torch
 
 from .archive import replacing, save
 from .batches import Inputs, count_rows, dynamic_sizes, with_rows
-from .comparison import check_graph
-from .model_state import in_mode, keeping_state
+from .comparison import Comparison
+from .errors import ExportError
+from .explanations import explaining
+from .loadability import check_loadable
+from .model_state import Snapshot, keeping_state
+from .modes import Modes, Part, as_in_training, find_eval_effects
+from .python_state import check_python_state
+from .tracing import Tracer
 
 
 def export(
@@ -21,6 +27,7 @@ def export(
     *,
     dynamic: Sequence[int] = (),
     dynamic_shapes: Any = None,
+    keep_in_eval: Part | Sequence[Part] = (),
     check: bool = True,
 ) -> None:
     """Saves the model's graphs for train() and eval(), and its weights once. The model is left as it was.
@@ -29,23 +36,44 @@ def export(
     dynamic, and so are the dimensions in `dynamic` of every input that has them, such as `[1]` for a text's length.
     For anything else, give torch.export's own `dynamic_shapes`.
 
-    With `check`, it raises ExportError unless both graphs give the model's outputs, gradients and buffers.
+    All of the model trains, whatever mode it is in, except the modules or dotted names in `keep_in_eval`.
+
+    With `check`, it raises ExportError unless Lockstep can load the file, and the graphs follow the model through a
+    few steps of training and evaluation.
     """
     if isinstance(args, Mapping):
         kwargs = {**args, **(kwargs or {})}
         args = ()
     inputs: Inputs = ((args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs or {}))
     rows = count_rows(inputs)
-    # Export fixes a size of 1, and takes a tensor that is passed twice for one input.
-    example = with_rows(inputs, rows if dynamic_shapes is not None else max(rows, 2))
+    modes = Modes(model, keep_in_eval)
 
-    programs = {}
-    for mode in ("train", "eval"):
-        with in_mode(model, mode), torch.enable_grad():
-            shapes = dynamic_sizes(example, dynamic) if dynamic_shapes is None else dynamic_shapes
-            with keeping_state(model):
-                programs[mode] = torch.export.export(model, *example, dynamic_shapes=shapes)
+    with as_in_training(model), keeping_state(model) as callers, replacing(Path(path)) as partial:
+        # Export fixes a size of 1, and takes a tensor that is passed twice for one input.
+        example = with_rows(inputs, rows if dynamic_shapes is not None else max(rows, 2))
+        shapes = dynamic_sizes(example, dynamic) if dynamic_shapes is None else dynamic_shapes
+        modes.switch(training=True)
+        start = Snapshot(model, callers)
+        if check:
+            for training in (True, False):
+                check_python_state(modes, training, example)
+            start.restore()
+        effects = find_eval_effects(modes, start)
+        tracer = Tracer(modes, start, effects, example, shapes)
+
+        def write(claims_autocast: bool) -> None:
+            programs = {training: tracer.trace(training, claims_autocast) for training in (True, False)}
+            with explaining("the model's graph cannot be saved"):
+                save(programs[True], programs[False], partial)
             if check:
-                check_graph(model, programs[mode], example, mode, varies_rows=dynamic_shapes is None)
-    with replacing(Path(path)) as partial:
-        save(programs["train"], programs["eval"], partial)
+                check_loadable(partial)
+                Comparison(modes, start, programs, example).check(dynamic_shapes is None, tracer.autocast_askers)
+
+        try:
+            return write(claims_autocast=True)
+        except ExportError:
+            if not (check and tracer.autocast_askers):
+                raise
+        # The model does more under autocast than open float32 regions. Its path without autocast may do for both.
+        start.restore()
+        write(claims_autocast=False)

@@ -1,0 +1,98 @@
+"""Traces the graphs of train() and eval()."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils._pytree import tree_leaves
+
+from .batches import Inputs
+from .errors import line_that_changes
+from .explanations import explaining
+from .model_state import Attributes, Snapshot
+from .modes import EvalEffects, Modes, in_mode, named_state
+from .stand_ins import TraceableIdioms, claiming_autocast
+from .traits import find_traits
+
+
+class Tracer:
+    """The model is in training mode, as `start` has it, before each trace and after one that succeeds."""
+
+    def __init__(self, modes: Modes, start: Snapshot, effects: EvalEffects, example: Inputs, shapes: Any) -> None:
+        self._modes, self._start, self._effects, self._example, self._shapes = modes, start, effects, example, shapes
+        self.autocast_askers: list[str] = []
+
+    def trace(self, training: bool, claims_autocast: bool) -> ExportedProgram:
+        failure = f"{in_mode(training)}, the model cannot be traced"
+        with explaining(failure, lambda: self._line_that_fixes_a_size(training) or self._line_that_differentiates()):
+            return self._export(training, claims_autocast, self._modes.model.forward)
+
+    def _export(self, training: bool, claims_autocast: bool, forward: Callable[..., Any]) -> ExportedProgram:
+        model = self._modes.model
+        switches_within = not training and self._effects.computes
+
+        # In here the model has export's fake tensors, and export's own code is outside.
+        @functools.wraps(forward)
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            with contextlib.ExitStack() as stack:
+                # Export objects to tensors that are left in attributes. The comparison tells if they mattered.
+                stack.callback(Attributes(model).restore)
+                stack.enter_context(TraceableIdioms())
+                if switches_within:
+                    self._switch_on_copies()
+                if claims_autocast:
+                    stack.enter_context(claiming_autocast(_own_type(model), self.autocast_askers))
+                return forward(*args, **kwargs)
+
+        try:
+            if not training and not switches_within:
+                self._modes.switch(training=False)
+            model.forward = traced
+            return torch.export.export(model, *self._example, dynamic_shapes=self._shapes)
+        finally:
+            self._start.restore()
+
+    def _line_that_fixes_a_size(self, training: bool) -> str | None:
+        """Export says only afterwards that a dynamic size has become a constant, so this traces once more."""
+        forward = self._modes.model.forward
+        line = None
+
+        @functools.wraps(forward)
+        def watched(*args: Any, **kwargs: Any) -> None:
+            nonlocal line
+            sizes = [size for leaf in tree_leaves((args, kwargs)) for size in getattr(leaf, "shape", ())]
+            line = line_that_changes(lambda: [str(size).isdigit() for size in sizes], lambda: forward(*args, **kwargs))
+
+        with contextlib.suppress(Exception):
+            self._export(training, claims_autocast=False, forward=watched)
+        return line
+
+    def _line_that_differentiates(self) -> str | None:
+        """Export may get through a backward pass in forward, and fail afterwards on what that has left."""
+        with contextlib.suppress(Exception):
+            return find_traits(self._modes.model, self._example).differentiates_at
+        return None
+
+    def _switch_on_copies(self) -> None:
+        """The graph then repeats eval()'s work on the weights of training at each call, and leaves those alone."""
+        model = self._modes.model
+        state = named_state(model)
+        copies = {id(state[name]): state[name] for name in self._effects.written}
+        copies = {key: tensor.clone() for key, tensor in copies.items()}
+        for name in (*self._effects.written, *self._effects.replaced):
+            path, _, attribute = name.rpartition(".")
+            owner = model.get_submodule(path)
+            holder: dict[str, Any] = owner._parameters if attribute in owner._parameters else owner._buffers
+            if name in self._effects.written:
+                holder[attribute] = copies[id(state[name])]
+            else:
+                # Export would write back what is assigned to a buffer, and not to a plain attribute.
+                vars(owner)[attribute] = holder.pop(attribute, None)
+        self._modes.switch(training=False)
+
+
+def _own_type(model: torch.nn.Module) -> torch.dtype:
+    return next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
