@@ -185,7 +185,9 @@ class Snapshot:
 def keeping_state(model: torch.nn.Module, earlier: Snapshot | None = None) -> Iterator[Snapshot]:
     snapshot = Snapshot(model, earlier)
     # A backward pass that the caller has yet to run would take the restored weights for changed ones.
-    with torch.autograd._unsafe_preserve_version_counter(tuple(kept.tensor for kept in snapshot.tensors.values())):
+    with torch.autograd.grad_mode._unsafe_preserve_version_counter(
+        tuple(kept.tensor for kept in snapshot.tensors.values())
+    ):
         try:
             yield snapshot
         finally:

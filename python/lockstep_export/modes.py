@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from .errors import ExportError
+from .explanations import explaining
 from .model_state import Attributes, Snapshot
 from .stand_ins import TraceableIdioms
 
@@ -30,7 +31,7 @@ class Modes:
             module.eval()
 
     def _find(self, part: Part) -> torch.nn.Module:
-        modules = dict(self.model.named_modules(remove_duplicate=False))
+        modules: dict[str, torch.nn.Module] = dict(self.model.named_modules(remove_duplicate=False))
         if isinstance(part, str) and part in modules:
             return modules[part]
         if isinstance(part, torch.nn.Module) and any(part is module for module in modules.values()):
@@ -57,7 +58,7 @@ def find_eval_effects(modes: Modes, start: Snapshot) -> EvalEffects:
     """It goes by the writes and not by the values, since merging a new adapter adds zero."""
     versions = {key: kept.tensor._version for key, kept in start.tensors.items()}
     before = named_state(modes.model)
-    with TraceableIdioms():
+    with explaining("the model's eval() cannot be traced"), TraceableIdioms():
         modes.switch(training=False)
     written = {key for key, kept in start.tensors.items() if kept.tensor._version != versions[key]}
     after = named_state(modes.model)

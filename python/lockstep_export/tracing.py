@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -80,18 +80,29 @@ class Tracer:
         """The graph then repeats eval()'s work on the weights of training at each call, and leaves those alone."""
         model = self._modes.model
         state = named_state(model)
-        copies = {id(state[name]): state[name] for name in self._effects.written}
-        copies = {key: tensor.clone() for key, tensor in copies.items()}
-        for name in (*self._effects.written, *self._effects.replaced):
-            path, _, attribute = name.rpartition(".")
-            owner = model.get_submodule(path)
-            holder: dict[str, Any] = owner._parameters if attribute in owner._parameters else owner._buffers
-            if name in self._effects.written:
-                holder[attribute] = copies[id(state[name])]
-            else:
-                # Export would write back what is assigned to a buffer, and not to a plain attribute.
-                vars(owner)[attribute] = holder.pop(attribute, None)
+        distinct = {id(state[name]): state[name] for name in self._effects.written}
+        copies = {key: tensor.clone() for key, tensor in distinct.items()}
+        for name in self._effects.replaced:
+            # Export would write back what is assigned to a buffer, and not to a plain attribute.
+            owner, holder, attribute = _place_of(model, name)
+            vars(owner)[attribute] = holder.pop(attribute, None)
+
+        def put(tensors: Mapping[int, torch.Tensor]) -> None:
+            for name in self._effects.written:
+                _, holder, attribute = _place_of(model, name)
+                holder[attribute] = tensors[id(state[name])]
+
+        # `self.weight += x` takes only a Parameter. Each shares its memory with a copy, which has the gradient's path.
+        parameters = {id(weight) for weight in model.parameters()}
+        put({key: torch.nn.Parameter(copy, False) if key in parameters else copy for key, copy in copies.items()})
         self._modes.switch(training=False)
+        put(copies)
+
+
+def _place_of(model: torch.nn.Module, name: str) -> tuple[torch.nn.Module, dict[str, Any], str]:
+    path, _, attribute = name.rpartition(".")
+    owner = model.get_submodule(path)
+    return owner, owner._parameters if attribute in owner._parameters else owner._buffers, attribute
 
 
 def _own_type(model: torch.nn.Module) -> torch.dtype:

@@ -165,6 +165,37 @@ class Merging(nn.Linear):
         return super().forward(x) + (0 if self.merged else x @ self.down.T @ self.up.T)
 
 
+class MergingIntoTrainable(Merging):
+    def __init__(self):
+        super().__init__()
+        self.weight.requires_grad_(True)
+
+    @torch.no_grad()
+    def train(self, mode=True):
+        if self.merged == mode:
+            self.weight += self.up @ self.down * (-1 if mode else 1)
+            self.merged = not mode
+        return nn.Module.train(self, mode)
+
+
+class Swapping(nn.Linear):
+    """It evaluates with an average of its weights."""
+
+    def __init__(self):
+        super().__init__(3, 5)
+        self.register_buffer("other", self.weight.detach().clone())
+
+    def train(self, mode=True):
+        if mode != self.training:
+            self.weight.data, self.other.data = self.other.data, self.weight.data
+        return super().train(mode)
+
+    def forward(self, x):
+        if self.training:
+            self.other.lerp_(self.weight.detach(), 0.5)
+        return super().forward(x)
+
+
 class Caching(nn.Linear):
     def __init__(self):
         super().__init__(3, 5)
@@ -202,7 +233,7 @@ class CachingLazily(nn.Linear):
         return functional.linear(x, weight, self.bias)
 
 
-@pytest.mark.parametrize("kind", [Merging, Caching, CachingInBuffer, CachingLazily])
+@pytest.mark.parametrize("kind", [Merging, MergingIntoTrainable, Swapping, Caching, CachingInBuffer, CachingLazily])
 def test_what_eval_computes_follows_the_weights(path, kind):
     model = kind()
     export(model, path)
@@ -429,13 +460,15 @@ def test_the_callers_no_grad_and_autocast_do_not_reach_the_graph(path):
 
 
 def test_a_lora_in_bfloat16_is_no_false_alarm(path):
+    """Eager attention is causal by a flag and the graph's by a mask, so the two round differently."""
     import peft
     import transformers
 
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
-    base = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=7, initializer_range=0.2, **sizes))
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=7, num_hidden_layers=4, initializer_range=0.3, **sizes)
+    base = transformers.LlamaForCausalLM(config)
     model = peft.get_peft_model(base.bfloat16().eval(), peft.LoraConfig(target_modules=["q_proj", "v_proj"]))
-    inputs = {"input_ids": text(24), "attention_mask": torch.ones_like(text(24)), "labels": text(24)}
+    inputs = {"input_ids": text(48), "attention_mask": torch.ones_like(text(48)), "labels": text(48)}
     lockstep_export.export(model, inputs, path, dynamic=[1])
     assert results(path, inputs)["output.loss"].item() == pytest.approx(model(**inputs).loss.item(), rel=0.01)
 
