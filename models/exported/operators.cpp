@@ -26,7 +26,8 @@ c10::OperatorHandle find_operator(const std::string& target) {
     throw Unsupported("the operator ", quote(target),
                       target.starts_with("aten.")
                           ? " is not in this LibTorch. Export with the same version of PyTorch"
-                          : " is not in this program. Link the C++ library that registers it, with --no-as-needed");
+                          : " is not in this program. Link the C++ library that registers it, with --no-as-needed. "
+                            "One that is written in Python has none: lockstep_export.export then names the way out");
   }
   if (reaches_outside(op->schema()))
     throw Unsupported("the operator ", quote(target), " touches files or other processes, which a graph may not");
