@@ -29,7 +29,7 @@ std::string program_name(const Archive& archive) {
         "torch.export.save");
   }
   if (!archive.names().contains("archive_format") || archive.text("archive_format") != "pt2")
-    fail("it is not an archive that torch.export.save of PyTorch 2.11 to 2.14 wrote");
+    fail("it is not an archive that torch.export.save of PyTorch 2.11 to 2.16 wrote");
   if (const std::string version = archive.text("archive_version"); version != "0")
     fail("it is an archive of the newer version ", quote(version.substr(0, 10)), ". Use a newer Lockstep");
   if (archive.names().contains("byteorder") && archive.text("byteorder") != "little") fail("it is not little-endian");

@@ -19,7 +19,7 @@ std::string check_version(const Json& json) {
       concat("PyTorch ", printable(name_of(json.value("torch_version", Json("?")))), ", schema ", major, '.', minor);
   if (major != kSchemaMajor || minor > kSchemaMinor) {
     fail("it is from ", version, ", and this Lockstep reads schemas ", kSchemaMajor, ".0 to ", kSchemaMajor, '.',
-         kSchemaMinor, ". Export it with PyTorch 2.11 to 2.14",
+         kSchemaMinor, ". Export it with PyTorch 2.11 to 2.16",
          major < kSchemaMajor ? "" : ", or use a newer Lockstep");
   }
   return version;
