@@ -57,6 +57,7 @@ class ExportedModel::Root final : public torch::nn::Module, public detail::Batch
         std::ranges::all_of(parts_, [&](const auto& it) { return it.second->is_training() == is_training(); });
     if (!is_whole)
       fail(title_, " has one mode for all its parts. To keep batch norms in evaluation, load it as Frozen");
+    if (is_training() && c10::GradMode::is_enabled()) check_trainable();
     if (is_training() && c10::GradMode::is_enabled() && !has_cautioned_.exchange(true)) {
       for (const std::string& caution : file_.cautions) detail::warn_for_all_ranks(title_ + ": " + caution);
     }
@@ -115,6 +116,12 @@ class ExportedModel::Root final : public torch::nn::Module, public detail::Batch
   void set_batch_norm(detail::BatchNormFunction function) override { batch_norm_ = std::move(function); }
 
  private:
+  void check_trainable() const {
+    if (file_.part_in_evaluation.empty() || std::ranges::none_of(parameters(), &at::Tensor::requires_grad)) return;
+    fail(title_, " cannot be trained: ", file_.part_in_evaluation, " was exported in eval() mode. Export it with ",
+         "lockstep_export.export, whose keep_in_eval names the parts that should stay so. To only run it, call eval()");
+  }
+
   Module& part_at(const std::string& path) {
     if (path.empty()) return *this;
     if (const auto known = parts_.find(path); known != parts_.end()) return *known->second;

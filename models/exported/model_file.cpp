@@ -80,18 +80,11 @@ std::vector<HeldInput> unused_weights(const Program& program, StoredTensors weig
   return unused;
 }
 
-std::vector<std::string> cautions_for(Program& program, const ModelFile& file, const ExportedModelOptions& options) {
+std::vector<std::string> cautions_for(const Program& program) {
   std::vector<std::string> cautions;
   if (const auto rows = program.check.fixed_rows()) {
     cautions.push_back(concat("its batch size was exported as fixed, so each rank's share of every batch must have ",
                               *rows, " rows. lockstep_export.export makes it dynamic"));
-  }
-  if (!file.has_evaluation_graph && options.batch_norm != BatchNormMode::Frozen &&
-      was_exported_for_evaluation(program)) {
-    cautions.emplace_back(
-        "it was exported in eval() mode, so it trains without dropout and batch statistics. Export it after train(), "
-        "or "
-        "with lockstep_export.export");
   }
   if (const std::vector<std::string>& guards = program.check.unreadable(); !guards.empty())
     cautions.push_back("its graph holds only if " + printable(guards.front()) + ", which Lockstep cannot check");
@@ -164,8 +157,9 @@ ModelFile read_archive(const Archive& archive, const ExportedModelOptions& optio
   }
   if (!file.problems.empty()) return file;
 
-  file.cautions = cautions_for(file.training, file, options);
+  file.cautions = cautions_for(file.training);
   if (!file.has_evaluation_graph) {
+    file.part_in_evaluation = find_part_in_evaluation(file.training, options.batch_norm == BatchNormMode::Frozen);
     file.evaluation = file.training;
     file.evaluation_obstacle = switch_to_evaluation(file.evaluation);
   }

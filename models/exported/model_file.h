@@ -24,6 +24,9 @@ struct ModelFile {
   /// Why `evaluation` cannot be used, as in "draws random numbers in …". Empty if it can.
   std::string evaluation_obstacle;
 
+  /// A node that a stock export has in evaluation mode, so that training would not be Python's. Empty if there is none.
+  std::string part_in_evaluation;
+
   bool has_synchronized_batch_norm = false;
 
   /// What this build cannot run.

@@ -40,25 +40,16 @@ bool is_positive(const Operand* rate) {
   return rate != nullptr && rate->constant.isDouble() && rate->constant.toDouble() > 0;
 }
 
-struct Flags {
+/// Whether the graph has dropouts that are switched off, and nothing that is switched on.
+bool is_for_evaluation(Graph& graph) {
   bool any_on = false;
   bool dropout_off = false;
-  bool norm_off = false;
-
-  /// Whether a dropout that is off would drop anything.
-  bool has_rate = false;
-};
-
-Flags read_flags(Graph& graph) {
-  Flags flags;
   graph.for_each_node([&](Node& node) {
     const Operand* flag = mode_flag(node);
-    flags.any_on = flags.any_on || (flag != nullptr && flag->is(true)) || is_positive(node.argument("dropout_p"));
-    if (flag == nullptr || flag->is(true)) return;
-    (node.argument("train") != nullptr ? flags.dropout_off : flags.norm_off) = true;
-    flags.has_rate = flags.has_rate || is_positive(node.argument("p")) || is_positive(node.argument("dropout"));
+    any_on = any_on || (flag != nullptr && flag->is(true)) || is_positive(node.argument("dropout_p"));
+    dropout_off = dropout_off || (flag != nullptr && flag->is(false) && node.argument("train") != nullptr);
   });
-  return flags;
+  return dropout_off && !any_on;
 }
 
 /// Removes what is left of the batch norms' updates once they are off: the count of batches, and in a functional graph
@@ -115,13 +106,23 @@ void run_batch_norm(const Node& node, Stack& stack, const Call& call) {
 
 }  // namespace
 
-bool was_exported_for_evaluation(Program& program) {
-  const Flags flags = read_flags(program.graph);
-  return !flags.any_on && (flags.has_rate || flags.norm_off);
+std::string find_part_in_evaluation(Program& program, bool batch_norms_are_frozen) {
+  const auto is_off = [&](Node& node) {
+    if (is_batch_norm(node)) return !batch_norms_are_frozen && !uses_batch_statistics(node);
+    const Operand* flag = mode_flag(node);
+    const bool is_dropout = node.argument("train") != nullptr;
+    return flag != nullptr && flag->is(false) &&
+           (!is_dropout || is_positive(node.argument("p")) || is_positive(node.argument("dropout")));
+  };
+  std::string part;
+  program.graph.for_each_node([&](Node& node) {
+    if (part.empty() && is_off(node)) part = node.describe();
+  });
+  return part;
 }
 
 std::string switch_to_evaluation(Program& program) {
-  if (const Flags flags = read_flags(program.graph); flags.dropout_off && !flags.any_on) return "";
+  if (is_for_evaluation(program.graph)) return "";
   std::string obstacle;
   program.graph.for_each_node([&](Node& node) {
     Operand* rate = node.argument("dropout_p");

@@ -8,8 +8,9 @@
 
 namespace lockstep::detail::exported {
 
-/// Whether the graph has dropouts or batch norms, and all of them are switched off.
-bool was_exported_for_evaluation(Program& program);
+/// Describes the first dropout or norm that is in evaluation mode, and would act otherwise in training. Empty if there
+/// is none. Export leaves no sign of the dropout of attention, or of any other `if self.training`.
+std::string find_part_in_evaluation(Program& program, bool batch_norms_are_frozen);
 
 /// Switches off dropout and batch statistics. If the result would still not do for evaluation, it returns why.
 std::string switch_to_evaluation(Program& program);

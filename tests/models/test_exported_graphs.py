@@ -19,7 +19,7 @@ from torch.export import Dim
 from torch.nn import functional
 
 from exported import assert_same_call, eager_call, results, save_stock, start
-from jobs import assert_one_error
+from jobs import assert_one_error, run
 
 LIBRARY = torch.library.Library("lockstep_test", "DEF")
 LIBRARY.define(
@@ -355,11 +355,25 @@ def test_eval_says_when_it_cannot(tmp_path, model, reason):
     assert_one_error(start(path, rows(4), "--eval"), "cannot be put in eval()", reason, "lockstep_export.export")
 
 
-def test_training_a_graph_of_evaluation_is_warned_of(tmp_path):
+def test_a_graph_of_evaluation_runs_and_does_not_train(tmp_path):
     model = Around(lambda self, x: self.layers(x), layers=layers()).eval()
     path = save_stock(model, tmp_path / "model.pt2", rows(4), dynamic_shapes=({0: Dim.DYNAMIC},))
-    assert start(path, rows(4), ranks=2).output.count("exported in eval() mode") == 1
-    assert "warning" not in start(path, rows(4), "--eval").output
+    assert_one_error(start(path, rows(4)), "cannot be trained", "(layers.1", "exported in eval() mode", "keep_in_eval")
+    assert "Training is refused" in run(["lockstep", "inspect", path]).output
+    assert_same_call(path, model, rows(4), "--eval")
+
+
+@pytest.mark.parametrize(
+    ("part", "decomposed"), [(nn.Dropout(0.1), False), (nn.BatchNorm1d(6), False), (nn.BatchNorm1d(6), True)]
+)
+def test_a_stock_graph_with_a_part_in_evaluation_does_not_train(tmp_path, part, decomposed):
+    model = Around(lambda self, x: functional.rrelu(self.part(x), 0.1, 0.1, training=True), part=part.eval())
+    path = save_stock(model, tmp_path / "model.pt2", rows(4), decomposed=decomposed)
+    assert_one_error(start(path, rows(4)), "cannot be trained", "(part")
+    if isinstance(part, nn.Dropout):
+        assert_one_error(start(path, rows(4), "--batch-norm", "frozen"), "cannot be trained", "(part")
+    else:
+        assert_same_call(path, model, rows(4), "--batch-norm", "frozen")
 
 
 @pytest.mark.parametrize("decomposed", [False, True])
