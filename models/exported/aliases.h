@@ -14,9 +14,10 @@ class Aliases {
   /// The place of the last node that writes to this value's memory, if any does.
   [[nodiscard]] std::optional<size_t> last_write(ValueId value) const { return last_writes_[root_of(value)]; }
 
- private:
+  /// The same for all values that may share memory.
   [[nodiscard]] ValueId root_of(ValueId value) const;
 
+ private:
   mutable std::vector<ValueId> parents_;
   std::vector<std::optional<size_t>> last_writes_;
 };

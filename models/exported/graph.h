@@ -73,6 +73,9 @@ struct Call {
 
   /// Of that function and the graph. A recomputed block keeps it until backward.
   std::shared_ptr<const void> owner;
+
+  /// For the nodes that loss_rule.h adds.
+  std::shared_ptr<struct LossCounts> counts = {};
 };
 
 struct Graph;
