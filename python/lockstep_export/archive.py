@@ -1,6 +1,7 @@
 """Writes the file."""
 
 import contextlib
+import json
 import tempfile
 import zipfile
 from collections.abc import Iterator
@@ -13,8 +14,9 @@ from torch.export import ExportedProgram
 EVALUATION_FOLDER = "evaluation"
 
 
-def save(training: ExportedProgram, evaluation: ExportedProgram, path: Path) -> None:
-    torch.export.save(training, path)
+def save(training: ExportedProgram, evaluation: ExportedProgram, path: Path, parameters: list[str]) -> None:
+    # A graph keeps keywords in the example's order, so only this says where `forward` takes them.
+    torch.export.save(training, path, extra_files={"parameters.json": json.dumps(parameters)})
     other = path.with_stem("evaluation")
     torch.export.save(evaluation, other)
     with zipfile.ZipFile(path, "a") as archive, zipfile.ZipFile(other) as source:

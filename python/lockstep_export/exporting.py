@@ -1,5 +1,6 @@
 """The steps of an export, in order."""
 
+import inspect
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -64,7 +65,7 @@ def export(
         def write(claims_autocast: bool) -> None:
             programs = {training: tracer.trace(training, claims_autocast) for training in (True, False)}
             with explaining("the model's graph cannot be saved"):
-                save(programs[True], programs[False], partial)
+                save(programs[True], programs[False], partial, list(inspect.signature(model.forward).parameters))
             if check:
                 check_loadable(partial)
                 Comparison(modes, start, programs, example).check(dynamic_shapes is None, tracer.autocast_askers)
