@@ -8,7 +8,8 @@
 
 namespace lockstep {
 
-/// A mean loss, and how many samples or tokens it is the mean of. A bare tensor counts once for each row of the batch.
+/// A mean loss, and how many samples or tokens it is the mean of. A bare tensor counts once for each row of the batch,
+/// unless a trainer sees from its graph that this is wrong.
 struct WeightedLoss {
   WeightedLoss(at::Tensor loss) : mean(std::move(loss)) {}  // NOLINT(google-explicit-constructor)
   WeightedLoss(at::Tensor loss, Weight count) : mean(std::move(loss)), weight(std::move(count)) {}

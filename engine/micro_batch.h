@@ -4,10 +4,10 @@
 
 #include <concepts>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <ranges>
 
-#include <lockstep/core/precision.h>
 #include <lockstep/distributed/data_parallel.h>
 #include <lockstep/engine/data/for_each_tensor.h>
 #include <lockstep/engine/engine.h>
@@ -27,6 +27,8 @@ using BatchTakenBy = OnlyParameter<decltype(std::function(std::declval<Function>
 template <class Function>
 concept BatchFunction = requires { typename BatchTakenBy<Function>; };
 
+struct ShareCounts;
+
 /// One rank's share of a batch, and the work to do on it.
 template <class Result>
 struct MicroBatch {
@@ -35,6 +37,9 @@ struct MicroBatch {
 
   /// Uploads the batch, and calls the function.
   std::function<Result()> run;
+
+  /// If there are any, the step must add them up before `run`.
+  std::shared_ptr<ShareCounts> counts = {};
 };
 
 /// The result holds a copy of `batch`, and refers to `function`.
@@ -58,14 +63,5 @@ MicroBatch<Result> micro_batch(AnyBatch batch, Function& function, at::Device de
   };
   return made;
 }
-
-/// A rank with no rows skips the model, unless that holds collectives.
-bool runs_model(const DataParallelBase& model, int64_t rows, bool has_tensors);
-
-/// Runs a forward pass under autocast. Float32 leaves the caller's own as it is.
-void run_forward(const DataParallelBase& model, Precision precision, const std::function<void()>& forward);
-
-/// Detached, and under autocast as float32.
-at::Tensor as_prediction(const at::Tensor& output, Precision precision);
 
 }  // namespace lockstep::detail

@@ -12,13 +12,8 @@ ModelCall call_through(Forward forward) {
 
 ModelCall call_of(const DataParallel<ExportedModel>& model) {
   return {
-      [model](const Batch& batch) {
-        TensorTree arguments = batch.arguments();
-        if (model->returns_loss() && batch.targets.defined() && model->inputs().size() == arguments.leaves().size() + 1)
-          arguments.add("", batch.targets);
-        return model->run(arguments);
-      },
-      [model](int64_t rows, bool training) { model->detail_check_rows(rows, training); }};
+      [model](const Batch& batch) { return model->run(model->detail_with_targets(batch.arguments(), batch.targets)); },
+      model.module()};
 }
 
 std::vector<at::Tensor> positional_arguments(const Batch& batch) {

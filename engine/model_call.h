@@ -3,6 +3,7 @@
 // How the supervised engines and `predict` call a model on a Batch, unless they are told how.
 
 #include <functional>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -20,13 +21,13 @@ namespace detail {
 struct ModelCall {
   std::function<ExportedModel::Result(const Batch&)> run;
 
-  /// Throws if the model could not run on a share of so many rows. May be empty.
-  std::function<void(int64_t rows, bool training)> check_rows;
+  /// The model, if `run` calls an exported one.
+  std::optional<ExportedModel> exported = {};
 };
 
 ModelCall call_through(Forward forward);
 
-/// A model that returns its own loss also gets the targets, if it takes one tensor more than the batch's arguments.
+/// A model that returns its own loss also gets the targets.
 ModelCall call_of(const DataParallel<ExportedModel>& model);
 
 /// The batch's arguments, which must be tensors without names: C++ does not know those of a function's parameters.

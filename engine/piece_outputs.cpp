@@ -18,6 +18,8 @@ at::Tensor joined_rows(const std::vector<SupervisedOutput>& pieces, at::Tensor S
   return are_alike ? at::cat(parts) : at::Tensor();
 }
 
+}  // namespace
+
 std::optional<WeightedLoss> joined_loss(const std::vector<SupervisedOutput>& pieces) {
   std::optional<WeightedLoss> joined;
   double total = 0;
@@ -30,8 +32,6 @@ std::optional<WeightedLoss> joined_loss(const std::vector<SupervisedOutput>& pie
   }
   return joined;
 }
-
-}  // namespace
 
 SupervisedOutput run_by_piece(const StepBatch& batch,
                               const std::function<SupervisedOutput(const MicroBatch<StepResult>&)>& compute) {

@@ -9,7 +9,8 @@
 namespace lockstep::detail {
 
 Predictor::Predictor(DataParallelBase model, Precision precision)
-    : model_(std::move(model)), precision_(precision), modes_(model_.detail_module().modes()) {
+    : model_(std::move(model)), forward_(model_, precision), modes_(model_.detail_module().modes()) {
+  forward_.expect({});
   model_.eval();
 }
 
@@ -20,8 +21,7 @@ Predictor::~Predictor() {
 void Predictor::add(const MicroBatch<TensorTree>& batch) {
   const c10::NoGradGuard no_grad;
   TensorTree outputs;
-  if (runs_model(model_, batch.rows, batch.has_tensors))
-    run_forward(model_, precision_, [&] { outputs = batch.run(); });
+  forward_.run(batch.rows, batch.has_tensors, [&] { outputs = batch.run(); });
 
   // A file's tensors have no order, so their places are their names there.
   Safetensors own;
@@ -32,7 +32,7 @@ void Predictor::add(const MicroBatch<TensorTree>& batch) {
            batch.rows, " samples. Give it a function that chooses or reshapes the outputs");
     }
     own.metadata[concat(own.tensors.size())] = name;
-    own.tensors.emplace(concat(own.tensors.size()), as_prediction(output, precision_));
+    own.tensors.emplace(concat(own.tensors.size()), forward_.as_prediction(output));
   }
   if (batch.rows > 0 && own.tensors.empty()) fail("predict got no output that has a row for each sample");
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include <lockstep/engine/data/data_loader.h>
+#include <lockstep/engine/forward_pass.h>
 #include <lockstep/engine/micro_batch.h>
 #include <lockstep/engine/model_call.h>
 
@@ -28,7 +29,7 @@ class Predictor {
 
  private:
   DataParallelBase model_;
-  Precision precision_;
+  ForwardPass forward_;
   std::string modes_;
   std::vector<std::string> names_;
   std::vector<std::vector<at::Tensor>> pieces_;

@@ -4,24 +4,34 @@
 
 #include <lockstep/core/log.h>
 #include <lockstep/distributed/step/reducer.h>
+#include <lockstep/engine/bare_loss.h>
+#include <lockstep/engine/forward_pass.h>
 #include <lockstep/engine/piece_outputs.h>
+#include <lockstep/engine/step_counts.h>
 
 namespace lockstep::detail {
 namespace {
 
+/// Whether a step's loss is put together from several: of ranks, pieces or accumulated batches.
+bool divides_batches(const SupervisedStep& step, const World& world) {
+  return step.accumulates() || world.size() > 1 || world.exact();
+}
+
 /// The result of the step function, or nothing if the model is skipped. The loss has its weight.
-StepResult run_step(const DataParallelBase& model, const MicroBatch<StepResult>& batch, Precision precision) {
+StepResult run_step(ForwardPass& forward, const MicroBatch<StepResult>& batch, bool is_divided) {
   StepResult result;
-  if (runs_model(model, batch.rows, batch.has_tensors)) run_forward(model, precision, [&] { result = batch.run(); });
-  if (result.loss && !result.loss->weight) result.loss->weight = batch.rows;
+  forward.run(batch.rows, batch.has_tensors, [&] { result = batch.run(); });
+  if (result.loss && !result.loss->weight)
+    result.loss->weight = is_divided ? weight_of_bare_loss(result.loss->mean, batch.rows) : batch.rows;
   return result;
 }
 
 /// It takes the predictions out of `result`, so that their graph can be freed during backward.
-SupervisedOutput output_of(StepResult& result, int64_t rows, Precision precision) {
+SupervisedOutput output_of(StepResult& result, int64_t rows, const ForwardPass& forward) {
   const at::Tensor predictions = std::exchange(result.predictions, {});
   if (rows == 0) return {};
-  SupervisedOutput output{as_prediction(predictions, precision), result.targets};
+  SupervisedOutput output{forward.as_prediction(predictions), result.targets};
+  output.detail_loss_refusal = result.detail_loss_refusal;
   if (result.loss && result.loss->mean.defined())
     output.own_loss.emplace(result.loss->mean.detach(), *result.loss->weight);
   return output;
@@ -44,10 +54,45 @@ at::Tensor predictions_in(const ExportedModel::Result& result, bool are_needed) 
        "], so a step function has to say which are the predictions");
 }
 
+/// Without `loss`, the model's own counts.
+StepResult result_of(const ExportedModel::Result& called, const Batch& batch, const LossFunction& loss, bool training) {
+  StepResult result{.targets = batch.targets};
+  // A language model's logits are large, and backward would hold them for nothing.
+  if (loss || !training) result.predictions = predictions_in(called, /*are_needed=*/loss || !called.loss.defined());
+  if (loss) {
+    result.loss = loss(result.predictions, batch.targets);
+  } else if (called.loss.defined()) {
+    result.loss.emplace(called.loss, called.loss_weight.defined() ? Weight(called.loss_weight) : batch.sample_count());
+  }
+  return result;
+}
+
+/// For an exported model whose loss needs the counts of the whole step. While a batch `waits` for the step's last, the
+/// data may use its memory again.
+MicroBatch<StepResult> counted_part(const ExportedModel& model, Batch batch, at::Device device, bool training,
+                                    bool waits) {
+  MicroBatch<StepResult> part{batch.sample_count()};
+  batch.for_each_tensor([&](at::Tensor& tensor) {
+    part.has_tensors = part.has_tensors || tensor.defined();
+    tensor = upload(waits && tensor.defined() ? tensor.clone() : tensor, device);
+  });
+  const TensorTree arguments = model.detail_with_targets(batch.arguments(), batch.targets);
+  part.counts = std::make_shared<ShareCounts>(model.detail_count_size(training),
+                                              [model, arguments] { return model.detail_counts(arguments); });
+  part.run = [model, arguments, batch = std::move(batch), counts = part.counts, training] {
+    return result_of(model.detail_run_share(arguments, counts->totals, counts->scale), batch, nullptr, training);
+  };
+  return part;
+}
+
 class TrainingStep final : public SupervisedStep {
  public:
   TrainingStep(DataParallelBase model, Optimizer& optimizer, std::shared_ptr<void> owner, TrainerOptions options)
-      : model_(std::move(model)), optimizer_(optimizer), owner_(std::move(owner)), options_(std::move(options)) {
+      : model_(std::move(model)),
+        optimizer_(optimizer),
+        owner_(std::move(owner)),
+        options_(std::move(options)),
+        forward_(model_, options_.precision) {
     if (options_.accumulation_steps < 1)
       fail("accumulation_steps must be 1 or more, not ", options_.accumulation_steps);
     if (!(options_.max_grad_norm.value_or(1) > 0))
@@ -67,8 +112,10 @@ class TrainingStep final : public SupervisedStep {
     trainer.track("model", model_);
     trainer.track("optimizer", optimizer_);
     if (scaler_) trainer.track("scaler", *scaler_);
-    trainer.hooks().is_mid_step = [this] { return model_.is_accumulating(); };
+    trainer.hooks().is_mid_step = [this] { return model_.is_accumulating() || has_waiting_batches(); };
     trainer.on(Event::Started, "supervised_trainer", [this] { start(); });
+    trainer.hooks().before_run.emplace_back(
+        [this](EngineBase& engine) { forward_.expect(engine.detail_share_sizes()); });
     trainer.on(Event::EpochCompleted | Event::Terminate, "supervised_trainer",
                [this](EngineBase& engine) { finish(engine); });
     trainer.on(Event::Interrupt, "supervised_trainer", [this] { model_.await_parameters(); });
@@ -80,14 +127,19 @@ class TrainingStep final : public SupervisedStep {
     });
   }
 
+  [[nodiscard]] bool accumulates() const override { return options_.accumulation_steps > 1; }
+
   SupervisedOutput run(EngineBase& engine, const StepBatch& batch) override {
-    // A model that is already training may have parts in evaluation mode on purpose.
-    if (!model_.detail_module().is_training()) model_.train();
     const State& state = engine.state();
     const bool last = state.iteration_in_epoch % options_.accumulation_steps == 0 ||
                       state.iteration_in_epoch == state.epoch_length || state.iteration == state.max_iterations;
-    if (line_searcher_ != nullptr) step_batches_.push_back(batch);
-    SupervisedOutput output = add_batch(batch, last);
+    if (line_searcher_ != nullptr || needs_counts(batch)) step_batches_.push_back(batch);
+    SupervisedOutput output;
+    if (!needs_counts(batch)) {
+      output = add_batch(batch, last);
+    } else if (last) {
+      output = add_waiting_batches();
+    }
     if (last) apply_gradients(engine);
     output.loss = state.detail_latest_loss;
     for (SupervisedOutput& piece : output.pieces) piece.loss = output.loss;
@@ -102,14 +154,40 @@ class TrainingStep final : public SupervisedStep {
 
   /// Applies what has been accumulated when an epoch or the run ends sooner than could be known.
   void finish(EngineBase& engine) {
-    if (model_.is_accumulating()) {
+    if (has_waiting_batches()) {
+      add_waiting_batches();
+      apply_gradients(engine);
+    } else if (model_.is_accumulating()) {
       model_.backward({}, 0);
       apply_gradients(engine);
     }
     model_.await_parameters();  // What follows may be torch::save, which reads their memory itself.
   }
 
+  [[nodiscard]] bool has_waiting_batches() const { return !step_batches_.empty() && needs_counts(step_batches_[0]); }
+
+  void ensure_training() {
+    // A model that is already training may have parts in evaluation mode on purpose.
+    if (!model_.detail_module().is_training()) model_.train();
+  }
+
+  /// A whole step, whose counts are known only now. The output is the last batch's, with the losses of all.
+  SupervisedOutput add_waiting_batches() {
+    ensure_training();
+    add_up_counts(model_.world(), step_batches_, options_.precision);
+    std::vector<SupervisedOutput> outputs;
+    std::vector<SupervisedOutput> pieces;
+    for (const StepBatch& batch : step_batches_) {
+      outputs.push_back(add_batch(batch, /*last=*/&batch == &step_batches_.back()));
+      std::ranges::move(outputs.back().pieces, std::back_inserter(pieces));
+    }
+    outputs.back().own_loss = joined_loss(outputs);
+    outputs.back().pieces = std::move(pieces);
+    return std::move(outputs.back());
+  }
+
   SupervisedOutput add_batch(const StepBatch& batch, bool last) {
+    ensure_training();
     if (batch.rounds.empty()) return add_part(batch.parts.front(), last);
     SupervisedOutput output = run_by_piece(batch, [this](const auto& part) { return add_part(part, /*last=*/false); });
     if (last) model_.backward({}, 0);
@@ -117,10 +195,10 @@ class TrainingStep final : public SupervisedStep {
   }
 
   SupervisedOutput add_part(const MicroBatch<StepResult>& batch, bool last) {
-    StepResult result = run_step(model_, batch, options_.precision);
+    StepResult result = run_step(forward_, batch, divides_batches(*this, model_.world()));
     if (batch.rows > 0 && !result.loss) fail("a trainer's step function must return a loss");
     if (!options_.keeps_predictions) result.predictions.reset();
-    SupervisedOutput output = output_of(result, batch.rows, options_.precision);
+    SupervisedOutput output = output_of(result, batch.rows, forward_);
     const WeightedLoss loss = result.loss.value_or(WeightedLoss({}, 0));
     last ? model_.backward(loss.mean, *loss.weight) : model_.accumulate(loss.mean, *loss.weight);
     return output;
@@ -160,18 +238,22 @@ class TrainingStep final : public SupervisedStep {
   Optimizer& optimizer_;
   std::shared_ptr<void> owner_;
   TrainerOptions options_;
+  ForwardPass forward_;
   std::optional<GradScaler> scaler_;
   TorchOptimizer* line_searcher_ = nullptr;  ///< The optimizer, if it needs `step_batches_` evaluated again.
-  std::vector<StepBatch> step_batches_;
+  std::vector<StepBatch> step_batches_;      ///< For that, or while they wait for the step's counts.
 };
 
 class EvaluationStep final : public SupervisedStep {
  public:
-  EvaluationStep(DataParallelBase model, Precision precision) : model_(std::move(model)), precision_(precision) {}
+  EvaluationStep(DataParallelBase model, Precision precision)
+      : model_(std::move(model)), precision_(precision), forward_(model_, precision) {}
 
   void attach_to(EngineBase& evaluator) override {
     evaluator.set_uneven_data(UnevenData::EmptyBatches);
     evaluator.repeat_runs();
+    evaluator.hooks().before_run.emplace_back(
+        [this](EngineBase& engine) { forward_.expect(engine.detail_share_sizes()); });
     // A run that goes on after an interrupt fires no Started, so the first fetch is what switches the mode.
     evaluator.on(Event::GetBatchStarted, "supervised_evaluator", [this] {
       if (!modes_.empty()) return;
@@ -185,9 +267,10 @@ class EvaluationStep final : public SupervisedStep {
 
   SupervisedOutput run(EngineBase& /*engine*/, const StepBatch& batch) override {
     const c10::NoGradGuard no_grad;
+    if (needs_counts(batch)) add_up_counts(model_.world(), {&batch, 1}, precision_);
     const auto evaluate = [this](const MicroBatch<StepResult>& part) {
-      StepResult result = run_step(model_, part, precision_);
-      return output_of(result, part.rows, precision_);
+      StepResult result = run_step(forward_, part, divides_batches(*this, model_.world()));
+      return output_of(result, part.rows, forward_);
     };
     return batch.rounds.empty() ? evaluate(batch.parts.front()) : run_by_piece(batch, evaluate);
   }
@@ -195,6 +278,7 @@ class EvaluationStep final : public SupervisedStep {
  private:
   DataParallelBase model_;
   Precision precision_;
+  ForwardPass forward_;
   std::string modes_;  ///< Those to go back to, during a run.
 };
 
@@ -211,25 +295,28 @@ std::shared_ptr<SupervisedStep> evaluation_step(const DataParallelBase& model, P
 
 SupervisedEngine make_batch_engine(const DataParallelBase& model, const std::shared_ptr<SupervisedStep>& step,
                                    ModelCall call, LossFunction loss, bool training) {
-  SupervisedEngine engine = make_engine(
-      model.world(), step, [run = std::move(call.run), loss = std::move(loss), training](const Batch& batch) {
-        const ExportedModel::Result called = run(batch);
-        StepResult result{.targets = batch.targets};
-        // A language model's logits are large, and backward would hold them for nothing.
-        if (loss || !training)
-          result.predictions = predictions_in(called, /*are_needed=*/loss || !called.loss.defined());
-        if (loss) {
-          result.loss = loss(result.predictions, batch.targets);
-        } else if (called.loss.defined()) {
-          result.loss = called.loss_weight.defined() ? WeightedLoss(called.loss, called.loss_weight) : called.loss;
-        }
-        return result;
-      });
-  if (call.check_rows) {
+  const bool divides_own_loss = !loss && call.exported && divides_batches(*step, model.world());
+  // An evaluator's loss may never be read.
+  const std::string refusal = divides_own_loss ? call.exported->detail_loss_refusal(training) : "";
+  if (training && !refusal.empty()) fail(refusal);
+
+  const auto plain = [run = std::move(call.run), loss = std::move(loss), training, refusal](const Batch& batch) {
+    StepResult result = result_of(run(batch), batch, loss, training);
+    if (!refusal.empty()) result = {result.predictions, result.targets, std::nullopt, refusal};
+    return result;
+  };
+  const auto counted = [exported = call.exported, device = model.world().device(), training,
+                        waits = step->accumulates()](const Batch& batch) {
+    return counted_part(*exported, batch, device, training, waits);
+  };
+  SupervisedEngine engine = divides_own_loss && call.exported->detail_count_size(training) > 0
+                                ? make_engine_of_parts<Batch>(model.world(), step, counted)
+                                : make_engine(model.world(), step, plain);
+  if (call.exported) {
     // A short last batch would otherwise fail only at the end of an epoch.
-    engine.hooks().before_run.emplace_back([model, check = std::move(call.check_rows), training](EngineBase& running) {
+    engine.hooks().before_run.emplace_back([model, exported = *call.exported, training](EngineBase& running) {
       for (const int64_t rows : running.detail_share_sizes()) {
-        if (rows > 0 || model.holds_collectives()) check(rows, training);
+        if (rows > 0 || model.holds_collectives()) exported.detail_check_rows(rows, training);
       }
     });
   }

@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 #include <tuple>
 #include <vector>
 
@@ -36,6 +37,7 @@ struct SupervisedOutput {
   /// join those. Predictions and targets are undefined if the pieces' shapes do not allow that.
   std::vector<SupervisedOutput> pieces = {};
   std::optional<detail::Piece> detail_piece = {};  ///< Of one of those.
+  std::string detail_loss_refusal = {};            ///< Why there is no `own_loss`, although the model returned one.
 
   [[nodiscard]] NamedValues named_values() const {
     return loss.defined() ? NamedValues{{"loss", loss.item<double>()}} : NamedValues();
@@ -63,6 +65,7 @@ struct StepResult {
   at::Tensor predictions;
   at::Tensor targets;
   std::optional<WeightedLoss> loss;
+  std::string detail_loss_refusal = {};
 };
 
 struct TrainerOptions {
@@ -113,6 +116,9 @@ class SupervisedStep {
 
   /// The engine must keep this object alive.
   virtual void attach_to(EngineBase& engine) = 0;
+
+  /// Whether a step takes several batches.
+  [[nodiscard]] virtual bool accumulates() const { return false; }
 };
 
 /// `owner` keeps an adapter alive, if `optimizer` is one.
@@ -138,20 +144,9 @@ std::shared_ptr<SupervisedStep> evaluation_step(const DataParallel<Module>& mode
   return evaluation_step(model, options.precision);
 }
 
-template <BatchFunction Function>
-auto make_engine(const World& world, const std::shared_ptr<SupervisedStep>& step, Function function) {
-  using AnyBatch = BatchTakenBy<Function>;
-  auto as_result = [function = std::move(function)](AnyBatch& batch) mutable -> StepResult {
-    if constexpr (std::same_as<std::invoke_result_t<Function&, AnyBatch&>, StepResult>) {
-      return function(batch);
-    } else if constexpr (std::convertible_to<std::invoke_result_t<Function&, AnyBatch&>, at::Tensor>) {
-      return {.loss = WeightedLoss(static_cast<at::Tensor>(function(batch)))};
-    } else {
-      return {.loss = function(batch)};
-    }
-  };
-  const auto part_of = [held = std::make_shared<decltype(as_result)>(std::move(as_result)), device = world.device()](
-                           const AnyBatch& batch) { return micro_batch<StepResult>(batch, *held, device); };
+/// `part_of` makes a MicroBatch of each share or piece.
+template <class AnyBatch, class PartOf>
+auto make_engine_of_parts(const World& world, const std::shared_ptr<SupervisedStep>& step, const PartOf& part_of) {
   using Made = Engine<AnyBatch, SupervisedOutput>;
   Made engine(world, [=](EngineBase& running, AnyBatch& batch) { return step->run(running, {{part_of(batch)}}); });
   if (world.exact()) {
@@ -166,6 +161,24 @@ auto make_engine(const World& world, const std::shared_ptr<SupervisedStep>& step
   }
   step->attach_to(engine);
   return engine;
+}
+
+template <BatchFunction Function>
+auto make_engine(const World& world, const std::shared_ptr<SupervisedStep>& step, Function function) {
+  using AnyBatch = BatchTakenBy<Function>;
+  auto as_result = [function = std::move(function)](AnyBatch& batch) mutable -> StepResult {
+    if constexpr (std::same_as<std::invoke_result_t<Function&, AnyBatch&>, StepResult>) {
+      return function(batch);
+    } else if constexpr (std::convertible_to<std::invoke_result_t<Function&, AnyBatch&>, at::Tensor>) {
+      return {.loss = WeightedLoss(static_cast<at::Tensor>(function(batch)))};
+    } else {
+      return {.loss = function(batch)};
+    }
+  };
+  return make_engine_of_parts<AnyBatch>(
+      world, step,
+      [held = std::make_shared<decltype(as_result)>(std::move(as_result)),
+       device = world.device()](const AnyBatch& batch) { return micro_batch<StepResult>(batch, *held, device); });
 }
 
 /// Without `loss`, the model's own counts.
@@ -189,8 +202,8 @@ SupervisedEngine supervised_trainer(const DataParallel<Module>& model, AnyOptimi
                                    std::move(loss), /*training=*/true);
 }
 
-/// The same for a model that returns its own loss. If it takes one tensor more than the batch's arguments, that is the
-/// targets. See `ExportedModel::Result` for how much the loss counts.
+/// The same for a model that returns its own loss, and gets the targets as its labels. A step's loss is that of all its
+/// samples as one batch. Where the batch is divided, it throws for a loss that cannot be had from the parts.
 template <class AnyOptimizer>
 SupervisedEngine supervised_trainer(const DataParallel<ExportedModel>& model, AnyOptimizer& optimizer,
                                     OwnLossTag /*loss*/ = kOwnLoss, const TrainerOptions& options = {}) {

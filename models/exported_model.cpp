@@ -16,6 +16,7 @@ namespace lockstep {
 
 using detail::fail;
 using detail::exported::HeldInput;
+using detail::exported::LossCounts;
 using detail::exported::ModelFile;
 using detail::exported::Program;
 
@@ -52,22 +53,39 @@ class ExportedModel::Root final : public torch::nn::Module, public detail::Batch
   [[nodiscard]] const Program& program() const { return program(is_training()); }
   [[nodiscard]] const std::vector<std::string>& non_persistent() const { return non_persistent_; }
 
-  Result run(const TensorTree& inputs) const {
+  Result run(const TensorTree& inputs, LossCounts step) const {
     const bool is_whole =
         std::ranges::all_of(parts_, [&](const auto& it) { return it.second->is_training() == is_training(); });
     if (!is_whole)
       fail(title_, " has one mode for all its parts. To keep batch norms in evaluation, load it as Frozen");
-    if (is_training() && c10::GradMode::is_enabled()) check_trainable();
-    if (is_training() && c10::GradMode::is_enabled() && !has_cautioned_.exchange(true)) {
-      for (const std::string& caution : file_.cautions) detail::warn_for_all_ranks(title_ + ": " + caution);
-    }
+    if (is_training() && c10::GradMode::is_enabled()) check_may_train();
     const Program& chosen = program();
+    const auto counts = std::make_shared<LossCounts>(std::move(step));
     std::vector<at::Tensor> outputs;
     naming_model([&] {
-      outputs = run_program(chosen, flatten(chosen.parameters, inputs), device_, batch_norm_, shared_from_this());
+      outputs =
+          run_program(chosen, flatten(chosen.parameters, inputs), device_, batch_norm_, shared_from_this(), counts);
     });
-    return {unflatten(chosen.results, outputs), chosen.loss ? outputs[*chosen.loss] : at::Tensor(),
-            chosen.weighs_loss ? outputs.back() : at::Tensor()};
+    Result result{unflatten(chosen.results, outputs), chosen.loss ? outputs[*chosen.loss] : at::Tensor()};
+    if (chosen.loss_rule.weight_output) result.loss_weight = outputs[*chosen.loss_rule.weight_output];
+    if (!counts->noted.empty()) result.loss_weight = counts->noted.front();
+    return result;
+  }
+
+  [[nodiscard]] std::vector<at::Tensor> count(const TensorTree& inputs) const {
+    std::vector<at::Tensor> counts;
+    naming_model([&] { counts = count_for_loss(program(), flatten(program().parameters, inputs), device_); });
+    return counts;
+  }
+
+  [[nodiscard]] std::string loss_refusal(bool training) const {
+    const std::string& obstacle = program(training).loss_rule.obstacle;
+    if (obstacle.empty()) return "";
+    return detail::concat(
+        "the own loss of ", title_,
+        " would depend on how a batch is divided among ranks, pieces or accumulated batches: ", obstacle,
+        ". If it is a mean, return what it is the mean of as the output 'loss_weight'. To average the shares' ",
+        "losses by their rows all the same, set ExportedModelOptions::loss_counts_by_rows");
   }
 
   void check_mode(bool training) const {
@@ -116,10 +134,14 @@ class ExportedModel::Root final : public torch::nn::Module, public detail::Batch
   void set_batch_norm(detail::BatchNormFunction function) override { batch_norm_ = std::move(function); }
 
  private:
-  void check_trainable() const {
-    if (file_.part_in_evaluation.empty() || std::ranges::none_of(parameters(), &at::Tensor::requires_grad)) return;
-    fail(title_, " cannot be trained: ", file_.part_in_evaluation, " was exported in eval() mode. Export it with ",
-         "lockstep_export.export, whose keep_in_eval names the parts that should stay so. To only run it, call eval()");
+  void check_may_train() const {
+    const auto is_trained = [](const HeldInput& held) { return held.tensor.requires_grad(); };
+    if (!file_.part_in_evaluation.empty() && std::ranges::any_of(file_.training.held, is_trained)) {
+      fail(title_, " cannot be trained: ", file_.part_in_evaluation, " was exported in eval() mode. Export it with ",
+           "lockstep_export.export, whose keep_in_eval names the parts that should stay so. To only run it, call eval()");
+    }
+    if (has_cautioned_.exchange(true)) return;
+    for (const std::string& caution : file_.cautions) detail::warn_for_all_ranks(title_ + ": " + caution);
   }
 
   Module& part_at(const std::string& path) {
@@ -174,7 +196,7 @@ ExportedModel::ExportedModel(const std::filesystem::path& path, const ExportedMo
     : root_(std::make_shared<Root>(path, options)) {}
 
 ExportedModel::Result ExportedModel::run(const TensorTree& inputs) const {
-  return root_->run(inputs);
+  return root_->run(inputs, {});
 }
 
 bool ExportedModel::returns_loss() const {
@@ -237,6 +259,28 @@ void ExportedModel::detail_check_rows(int64_t rows, bool training) const {
 
 void ExportedModel::detail_check_mode(bool training) const {
   root_->check_mode(training);
+}
+
+TensorTree ExportedModel::detail_with_targets(TensorTree arguments, const at::Tensor& targets) const {
+  if (!returns_loss() || !targets.defined()) return arguments;
+  return with_targets(root_->program().parameters, std::move(arguments), targets);
+}
+
+std::string ExportedModel::detail_loss_refusal(bool training) const {
+  return root_->loss_refusal(training);
+}
+
+int64_t ExportedModel::detail_count_size(bool training) const {
+  return root_->program(training).loss_rule.counts;
+}
+
+std::vector<at::Tensor> ExportedModel::detail_counts(const TensorTree& inputs) const {
+  return root_->count(inputs);
+}
+
+ExportedModel::Result ExportedModel::detail_run_share(const TensorTree& inputs, at::Tensor totals,
+                                                      at::Tensor scale) const {
+  return root_->run(inputs, {std::move(totals), std::move(scale)});
 }
 
 detail::BatchNormHook& ExportedModel::detail_batch_norm_hook() const {

@@ -52,6 +52,10 @@ struct ExportedModelOptions {
   bool recompute = false;
 
   GraphRewrites rewrites;
+
+  /// Takes the model's own loss on a batch as the mean of its losses on the shares, each by its rows. That is for one
+  /// that would be refused, such as a contrastive loss, and the result then depends on how the batch is divided.
+  bool loss_counts_by_rows = false;
 };
 
 /// An input or output of an exported model.
@@ -99,7 +103,7 @@ class ExportedModel {
     /// The output named "loss", or else the only one that is a single number. Otherwise undefined.
     at::Tensor loss;
 
-    /// If the loss comes from one mean cross entropy, the count of targets that it is the mean of. Otherwise undefined.
+    /// The output of this name. Without one, if the loss is one mean, how many it is the mean of. Otherwise undefined.
     at::Tensor loss_weight;
   };
 
@@ -139,6 +143,20 @@ class ExportedModel {
   /// Throws if the model could not run on a share of so many rows, or in that mode at all.
   void detail_check_rows(int64_t rows, bool training) const;
   void detail_check_mode(bool training) const;
+
+  /// With the targets where a model that returns its own loss takes them.
+  [[nodiscard]] TensorTree detail_with_targets(TensorTree arguments, const at::Tensor& targets) const;
+
+  /// The error for a loss that cannot be had from the shares of a batch. Empty if it can.
+  [[nodiscard]] std::string detail_loss_refusal(bool training) const;
+
+  /// How many numbers the loss needs added up over a step's shares, or 0. They are `detail_counts`, and then the rows.
+  [[nodiscard]] int64_t detail_count_size(bool training) const;
+  [[nodiscard]] std::vector<at::Tensor> detail_counts(const TensorTree& inputs) const;
+
+  /// `run`, with a loss that counts by rows, given those `totals` and the step's rows over the share's as `scale`.
+  [[nodiscard]] Result detail_run_share(const TensorTree& inputs, at::Tensor totals, at::Tensor scale) const;
+
   [[nodiscard]] detail::BatchNormHook& detail_batch_norm_hook() const;
 
  private:

@@ -8,7 +8,7 @@
 #include <lockstep/models/exported/aliases.h>
 #include <lockstep/models/exported/archive.h>
 #include <lockstep/models/exported/interpreter.h>
-#include <lockstep/models/exported/loss_weight.h>
+#include <lockstep/models/exported/loss_rule.h>
 #include <lockstep/models/exported/modes.h>
 #include <lockstep/models/exported/portability.h>
 #include <lockstep/models/exported/recomputation.h>
@@ -20,6 +20,9 @@ namespace {
 
 /// Where lockstep_export puts the archive of the evaluation graph, less its weights. PyTorch passes over it.
 constexpr const char* kEvaluationFolder = "evaluation/";
+
+/// Where it lists the parameters of `forward`.
+constexpr const char* kSignatureRecord = "extra/parameters.json";
 
 /// `torch.export.save` calls its program "model". Other writers choose the name.
 std::string program_name(const Archive& archive) {
@@ -106,9 +109,9 @@ void rewrite_for_speed(Program& program, const GraphRewrites& wanted) {
 bool prepare_to_run(Program& program, const ExportedModelOptions& options) {
   if (options.batch_norm == BatchNormMode::Frozen) freeze_batch_norms(program);
   const bool has_batch_norm = route_batch_norms(program, options.batch_norm == BatchNormMode::Synchronized);
+  choose_loss_rule(program, options.loss_counts_by_rows);
   rewrite_for_speed(program, options.rewrites);
   make_portable(program.graph);
-  add_loss_weight(program);
   plan_lifetimes(program.graph);
   const Aliases aliases(program.graph);
   std::vector<ValueId> buffers;
@@ -136,9 +139,10 @@ ModelFile read_archive(const Archive& archive, const ExportedModelOptions& optio
   const std::string name = program_name(archive);
   const std::string graph_record = concat("models/", name, ".json");
   ModelFile file{.has_evaluation_graph = archive.names().contains(kEvaluationFolder + graph_record)};
-  file.training = read_program(archive.json(graph_record), file.problems);
+  const Json signature = archive.names().contains(kSignatureRecord) ? archive.json(kSignatureRecord) : Json::array();
+  file.training = read_program(archive.json(graph_record), signature, file.problems);
   if (file.has_evaluation_graph)
-    file.evaluation = read_program(archive.json(kEvaluationFolder + graph_record), file.problems);
+    file.evaluation = read_program(archive.json(kEvaluationFolder + graph_record), signature, file.problems);
 
   const auto read_constants = [&](const std::string& folder) {
     return read_tensors(archive, folder + "data/constants/", name + "_constants_config.json",

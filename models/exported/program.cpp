@@ -35,7 +35,7 @@ c10::DeviceType home_of(const Json& graph) {
   return c10::kCPU;
 }
 
-void read_inputs(const Json& json, Program& program) {
+void read_inputs(const Json& json, const Json& signature, Program& program) {
   const Json& module = json.at("graph_module");
   const Json::array_t& specs = list_of(module.at("signature").at("input_specs"));
   if (specs.size() != program.graph.inputs.size()) fail("it is damaged: its signature does not match its inputs");
@@ -64,11 +64,16 @@ void read_inputs(const Json& json, Program& program) {
     }
   }
 
-  program.parameters = read_input_structure(module);
+  program.parameters = read_input_structure(module, signature);
   if (program.parameters.leaf_paths().size() != is_given.size())
     fail("it is damaged: its signature does not match the structure of its inputs");
   keep_leaves(program.parameters, is_given);
   for (size_t place = 0; std::string& path : program.parameters.leaf_paths()) inputs[place++].path = std::move(path);
+  program.parameters.for_each_leaf([&](Structure& leaf) {
+    const UserInput& input = inputs.at(leaf.leaf.value());
+    leaf.dimensions = input.is_integer ? 0 : input.meta.sizes.size();
+    leaf.is_integral = c10::isIntegralType(input.meta.type, /*includeBool=*/true);
+  });
   program.check = InputCheck(std::move(inputs), json);
 }
 
@@ -128,7 +133,7 @@ const TensorMeta* meta_of_output(const Graph& graph, size_t place) {
   return id != kNoValue && graph.values[id].kind == Value::Kind::Tensor ? &graph.values[id].meta : nullptr;
 }
 
-/// The output named "loss", or else the only one that is a single floating-point number.
+/// The output named "loss", or else the only one that is a single floating-point number and not its weight.
 std::optional<size_t> find_loss(const Program& program) {
   const std::vector<std::string> paths = program.results.leaf_paths();
   std::vector<size_t> numbers;
@@ -136,19 +141,32 @@ std::optional<size_t> find_loss(const Program& program) {
     const TensorMeta* meta = meta_of_output(program.graph, place);
     if (meta == nullptr || !meta->sizes.empty() || !c10::isFloatingType(meta->type)) continue;
     if (paths[place] == "loss") return place;
-    numbers.push_back(place);
+    if (paths[place] != kLossWeightName) numbers.push_back(place);
   }
   return numbers.size() == 1 ? std::optional(numbers[0]) : std::nullopt;
 }
 
+Stack graph_inputs(const Program& program, std::vector<at::Tensor> inputs) {
+  Stack stack(program.graph.inputs.size());
+  for (const HeldInput& held : program.held) {
+    // Written through an alias, a buffer takes on no history, which would tie each step's graph to the last one's.
+    stack[held.place] = held.is_written && held.kind != HeldInput::Kind::Parameter ? held.tensor.detach() : held.tensor;
+  }
+  for (size_t next = 0; const UserInput& input : program.check.inputs()) {
+    at::Tensor& given = inputs[next++];
+    stack[input.place] = input.is_integer ? c10::IValue(given.item<int64_t>()) : std::move(given);
+  }
+  return stack;
+}
+
 }  // namespace
 
-Program read_program(const Json& json, std::vector<std::string>& problems) {
+Program read_program(const Json& json, const Json& signature, std::vector<std::string>& problems) {
   Program program{.written_by = check_version(json)};
   const Json& module = json.at("graph_module");
   program.exported_on = home_of(module.at("graph"));
   program.graph = read_graph(module.at("graph"), program.exported_on, problems);
-  read_inputs(json, program);
+  read_inputs(json, signature, program);
   read_outputs(module, program, problems.empty());
   program.loss = find_loss(program);
   return program;
@@ -163,25 +181,27 @@ std::vector<std::pair<std::string, TensorMeta>> tensor_outputs(const Program& pr
 }
 
 std::vector<at::Tensor> run_program(const Program& program, std::vector<at::Tensor> inputs, c10::Device device,
-                                    const BatchNormFunction& batch_norm, std::shared_ptr<const void> owner) {
-  const Call call{device, program.check.check(inputs), batch_norm, std::move(owner)};
-  Stack stack(program.graph.inputs.size());
-  for (const HeldInput& held : program.held) {
-    // Written through an alias, a buffer takes on no history, which would tie each step's graph to the last one's.
-    stack[held.place] = held.is_written && held.kind != HeldInput::Kind::Parameter ? held.tensor.detach() : held.tensor;
-  }
-  for (size_t next = 0; const UserInput& input : program.check.inputs()) {
-    at::Tensor& given = inputs[next++];
-    stack[input.place] = input.is_integer ? c10::IValue(given.item<int64_t>()) : std::move(given);
-  }
-
+                                    const BatchNormFunction& batch_norm, std::shared_ptr<const void> owner,
+                                    std::shared_ptr<LossCounts> counts) {
+  const Call call{device, program.check.check(inputs), batch_norm, std::move(owner), std::move(counts)};
   const VmapScope vmap;
   std::vector<at::Tensor> outputs;
-  for (c10::IValue& output : run_graph(program.graph, std::move(stack), call)) {
+  for (c10::IValue& output : run_graph(program.graph, graph_inputs(program, std::move(inputs)), call)) {
     if (output.isScalar()) output = c10::scalar_to_tensor(output.toScalar());
     outputs.push_back(output.isTensor() ? std::move(output).toTensor() : at::Tensor());
   }
   return outputs;
+}
+
+std::vector<at::Tensor> count_for_loss(const Program& program, std::vector<at::Tensor> inputs, c10::Device device) {
+  const c10::NoGradGuard no_grad;
+  const BatchNormFunction per_rank;
+  const Call call{device, program.check.check(inputs), per_rank, nullptr, std::make_shared<LossCounts>()};
+  if (program.loss_rule.counting_writes_to_inputs) {
+    for (at::Tensor& input : inputs) input = input.clone();
+  }
+  run_graph(program.loss_rule.counting, graph_inputs(program, std::move(inputs)), call);
+  return std::move(call.counts->noted);
 }
 
 }  // namespace lockstep::detail::exported

@@ -6,6 +6,7 @@
 
 #include <lockstep/models/exported/graph.h>
 #include <lockstep/models/exported/input_check.h>
+#include <lockstep/models/exported/loss_rule.h>
 #include <lockstep/models/exported/structure.h>
 
 namespace lockstep::detail::exported {
@@ -13,6 +14,9 @@ namespace lockstep::detail::exported {
 /// The newest version of torch.export's schema that can be read.
 inline constexpr int64_t kSchemaMajor = 8;
 inline constexpr int64_t kSchemaMinor = 20;
+
+/// The output by which a model says how much its loss counts.
+inline constexpr std::string_view kLossWeightName = "loss_weight";
 
 /// An input of the graph that the model holds.
 struct HeldInput {
@@ -30,7 +34,6 @@ struct HeldInput {
 
 /// A graph, and what its inputs and outputs mean.
 struct Program {
-  /// Its outputs are the caller's, and then the loss's weight if `weighs_loss`.
   Graph graph;
 
   std::vector<HeldInput> held;
@@ -40,7 +43,7 @@ struct Program {
 
   /// The place among the outputs of the model's own loss.
   std::optional<size_t> loss;
-  bool weighs_loss = false;
+  LossRule loss_rule;
 
   /// The `GraphRewrites` that changed it, each with its number of places: "activations (6)".
   std::vector<std::string> rewritten;
@@ -49,8 +52,9 @@ struct Program {
   std::string written_by;
 };
 
-/// From an ExportedProgram's JSON, without the held tensors. `problems` is as for `read_graph`.
-Program read_program(const Json& json, std::vector<std::string>& problems);
+/// From an ExportedProgram's JSON, without the held tensors. `problems` is as for `read_graph`, and
+/// `signature` as for `read_input_structure`.
+Program read_program(const Json& json, const Json& signature, std::vector<std::string>& problems);
 
 /// The path and the type of each of the caller's outputs that is a tensor.
 std::vector<std::pair<std::string, TensorMeta>> tensor_outputs(const Program& program);
@@ -58,6 +62,10 @@ std::vector<std::pair<std::string, TensorMeta>> tensor_outputs(const Program& pr
 /// The graph's outputs, with numbers as tensors of no dimensions, for the flat `inputs` of a caller. See `Call` for the
 /// rest.
 std::vector<at::Tensor> run_program(const Program& program, std::vector<at::Tensor> inputs, c10::Device device,
-                                    const BatchNormFunction& batch_norm, std::shared_ptr<const void> owner = nullptr);
+                                    const BatchNormFunction& batch_norm, std::shared_ptr<const void> owner = nullptr,
+                                    std::shared_ptr<LossCounts> counts = std::make_shared<LossCounts>());
+
+/// What the loss's rule counts in those inputs, but for their rows. It runs only the little that these depend on.
+std::vector<at::Tensor> count_for_loss(const Program& program, std::vector<at::Tensor> inputs, c10::Device device);
 
 }  // namespace lockstep::detail::exported

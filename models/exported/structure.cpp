@@ -1,6 +1,8 @@
 #include <lockstep/models/exported/structure.h>
 
 #include <algorithm>
+#include <array>
+#include <ranges>
 #include <set>
 
 #include <lockstep/core/error.h>
@@ -9,6 +11,9 @@
 
 namespace lockstep::detail::exported {
 namespace {
+
+/// As a Batch knows them. The latter two may also name a decoder's input.
+constexpr std::array<std::string_view, 4> kNamesOfTargets{"labels", "label", "targets", "target"};
 
 const Json& signature_of(const Json& module) {
   return module.at("module_call_graph").at(0).at("signature");
@@ -44,6 +49,9 @@ Structure read_spec(const Json& spec, const Json& module, size_t& leaves) {
     structure.children.push_back(read_spec(child, module, leaves));
   const std::vector<std::string> keys = keys_of(spec, module);
   for (size_t place = 0; place < keys.size(); ++place) structure.children[place].name = keys[place];
+  if (const std::string type = name_of(spec.at("type")); !type.ends_with("dict") && !type.ends_with("Dict")) {
+    for (size_t place = 0; Structure& child : structure.children) child.position = place++;
+  }
   return structure;
 }
 
@@ -71,6 +79,24 @@ bool prune(Structure& structure, const std::vector<bool>& is_kept, size_t& leave
 
 void assign(const Structure& wanted, const TensorTree& given, std::vector<at::Tensor>& leaves);
 
+/// Whether tensors that are meant for the two inputs cannot change places unnoticed, if they come in this order.
+bool is_order_certain(const Structure& first, const Structure& second) {
+  if (first.position < second.position || first.leaf.has_value() != second.leaf.has_value()) return true;
+  if (first.dimensions != second.dimensions || first.is_integral != second.is_integral) return true;
+  return first.position == second.position && std::ranges::count(kNamesOfTargets, second.name) > 0;
+}
+
+void check_order(std::span<const Structure* const> filled) {
+  for (size_t second = 0; second < filled.size(); ++second) {
+    for (const Structure* first : filled.first(second)) {
+      if (is_order_certain(*first, *filled[second])) continue;
+      fail("tensors without names could fill ", quote(first->path), " and ", quote(filled[second]->path),
+           " either way round, since those were exported by name. Give the tensors their names, or export the model ",
+           "with lockstep_export.export and an example in the order of its forward");
+    }
+  }
+}
+
 void assign_children(const Structure& wanted, const TensorTree& given, std::vector<at::Tensor>& leaves) {
   std::vector<const Structure*> unnamed;
   for (const Structure& child : wanted.children) {
@@ -89,6 +115,7 @@ void assign_children(const Structure& wanted, const TensorTree& given, std::vect
       assign(*child, given[place], leaves);
     }
   }
+  if (next == unnamed.end()) check_order(unnamed);
 }
 
 void assign(const Structure& wanted, const TensorTree& given, std::vector<at::Tensor>& leaves) {
@@ -120,13 +147,23 @@ std::vector<std::string> Structure::leaf_paths() const {
   return paths;
 }
 
-Structure read_input_structure(const Json& module) {
+void Structure::for_each_leaf(const std::function<void(Structure&)>& visit) {
+  if (leaf) visit(*this);
+  for (Structure& child : children) child.for_each_leaf(visit);
+}
+
+Structure read_input_structure(const Json& module, const Json& signature) {
   size_t leaves = 0;
   Structure both = read_spec(parse_spec(signature_of(module).at("in_spec")), module, leaves);
   Structure parameters{.children = std::move(both.children.at(0).children)};
   const Json names = signature_of(module).value("forward_arg_names", Json());
   for (size_t place = 0; place < std::min(names.size(), parameters.children.size()); ++place)
     parameters.children[place].name = name_of(names.at(place));
+  const Json::array_t& declared = list_of(signature);
+  for (Structure& keyword : both.children.at(1).children) {
+    const auto found = std::ranges::find(declared, keyword.name, name_of);
+    if (found != declared.end()) keyword.position = parameters.children.size() + (found - declared.begin());
+  }
   std::ranges::move(both.children.at(1).children, std::back_inserter(parameters.children));
   if (count_leaves(parameters) != leaves) fail("it is damaged: its inputs are not those of a call");
   assign_paths(parameters);
@@ -154,6 +191,23 @@ std::vector<at::Tensor> flatten(const Structure& structure, const TensorTree& ar
 } catch (const Error& error) {
   fail("it takes the tensors [", printable(join(structure.leaf_paths())), "], but ", error.what(),
        ". A graph has just the inputs that it was exported with");
+}
+
+TensorTree with_targets(const Structure& structure, TensorTree arguments, const at::Tensor& targets) {
+  const Structure* level = &structure;
+  while (level->children.size() == 1 && !level->children[0].leaf) level = level->children.data();
+  const std::vector<Structure>& inputs = level->children;
+  const bool lacks_one = count_leaves(structure) == arguments.leaves().size() + 1;
+  for (const std::string_view name : kNamesOfTargets) {
+    const auto input = std::ranges::find(inputs, name, &Structure::name);
+    if (input == inputs.end() || !input->leaf || arguments.contains(name)) continue;
+    // Of a source, a target and something after them, it is not the target that is the labels.
+    if (name.starts_with("target") && (!lacks_one || (inputs.size() > 2 && input + 1 != inputs.end()))) continue;
+    arguments.add(input->name, targets);
+    return arguments;
+  }
+  if (lacks_one) arguments.add("", targets);
+  return arguments;
 }
 
 TensorTree unflatten(const Structure& structure, std::span<const at::Tensor> leaves) {

@@ -164,5 +164,90 @@ TEST(RanksTrainer, SwitchesBackToTrainingAfterAHandlerHasEvaluated) {
   EXPECT_EQ(modes, std::vector(3, true));
 }
 
+TEST(RanksTrainer, ABareCrossEntropyCountsByItsTargets) {
+  const Batch all = labelled(24, 1);
+  const DataParallel model(world(), Net());
+  SGD optimizer(model, {.lr = 0.2, .momentum = 0.9});
+  const auto bare = [](const at::Tensor& logits, const at::Tensor& targets) {
+    return at::cross_entropy_loss(logits, targets);
+  };
+  supervised_trainer(model, optimizer, bare, {.accumulation_steps = 2})
+      .run(DataLoader(world(), TensorDataset(all.inputs, all.targets), {.global_batch_size = 6}));
+  expect_same_weights(model, trained_alone({rows_of(all, 0, 12), rows_of(all, 12, 24)}), 1e-5);
+}
+
+TEST(Trainer, ABareLossThatIsNoMeanOverRowsIsRefusedWhereABatchIsDivided) {
+  const DataParallel model(World::alone(), Net());
+  SGD optimizer(model);
+  const auto train = [&](const LossFunction& loss, int64_t accumulation_steps = 2) {
+    const Batch batch{seeded({4, Net::kInputs}, 1), seeded({4, Net::kOutputs}, 2)};
+    return supervised_trainer(model, optimizer, loss, {.accumulation_steps = accumulation_steps})
+        .run(std::vector(2, batch))
+        .iteration;
+  };
+  using Tensor = const at::Tensor&;
+  const auto summed = [](Tensor x, Tensor y) { return at::mse_loss(x, y, at::Reduction::Sum) + x.mean(); };
+  const auto masked = [](Tensor x, Tensor y) { return x.mul(y.gt(0)).sum() / y.gt(0).sum(); };
+  EXPECT_TRUE(throws([&] { train(summed); }, {"a term that is a sum,", "WeightedLoss"}));
+  EXPECT_TRUE(throws([&] { train(masked); }, {"a sum divided by a tensor"}));
+  EXPECT_EQ(train(summed, 1), 2);
+  EXPECT_EQ(train([&](Tensor x, Tensor y) { return WeightedLoss(masked(x, y), y.gt(0).sum()); }), 2);
+  EXPECT_EQ(train([&](Tensor x, Tensor) { return x.sum() / x.size(0) + 1e-3 * model->bias.square().sum(); }), 2);
+}
+
+/// Its forward pass changes a frozen parameter in a way that no version shows, and counts its calls in a buffer.
+struct Distilling : Net {
+  [[nodiscard]] at::Tensor forward(const at::Tensor& inputs) const {
+    teacher.data().lerp_(heads[0].detach(), 0.5);
+    calls.add_(1);
+    return Net::forward(inputs) + inputs.matmul(first).matmul(teacher.clone()) / calls.clone();
+  }
+
+  at::Tensor teacher = register_parameter("teacher", seeded({kHidden, kOutputs}, 9), /*requires_grad=*/false);
+  at::Tensor calls = register_buffer("calls", at::zeros({}));
+};
+
+TEST(RanksTrainer, ARankWithoutRowsGetsWhatTheForwardPassChanges) {
+  const Batch all{seeded({7, Net::kInputs}, 1), at::arange(7).remainder(Net::kOutputs)};
+  Distilling reference;
+  torch::optim::SGD plain(reference.parameters(), 0.2);
+  for (const int64_t first : {0, 3, 6, 0, 3, 6}) {
+    plain.zero_grad();
+    const Batch batch = rows_of(all, first, first + 3);
+    at::cross_entropy_loss(reference.forward(batch.inputs), batch.targets).backward();
+    plain.step();
+  }
+  const DataParallel model(world(), Distilling());
+  SGD optimizer(model, {.lr = 0.2});
+  const DataLoader loader(world(), TensorDataset(all.inputs, all.targets), {.global_batch_size = 3});
+  supervised_trainer(model, optimizer, cross_entropy).run(loader, {.max_epochs = 2});
+  expect_same_weights(model, reference, 1e-5);
+
+  supervised_evaluator(model).run(loader);
+  for (const int64_t first : {0, 3, 6}) static_cast<void>(reference.forward(rows_of(all, first, first + 3).inputs));
+  expect_same_weights(model, reference, 1e-5);
+}
+
+TEST(RanksTrainer, AFrozenParameterThatDiffersBetweenRanksIsRefused) {
+  if (world().size() == 1) GTEST_SKIP();
+  const Net net;
+  net.bias.requires_grad_(false);
+  DataParallel model(world(), net);
+  net.second.requires_grad_(false);
+  const auto step = [&] {
+    model.zero_grad();
+    model.backward(mean_square(model(seeded({2, Net::kInputs}, 1))), 2);
+  };
+  for (const auto& [name, frozen] : {NamedTensor{"'bias'", net.bias}, NamedTensor{"'second'", net.second}}) {
+    for (int count = 0; count < 2; ++count) {
+      frozen.add_(0.1);
+      step();
+    }
+    if (world().rank() != last_rank()) frozen.add_(0.1);
+    EXPECT_TRUE(throws(step, {name, "now differs between rank 0 and rank " + std::to_string(last_rank())}));
+    model.broadcast_weights();
+  }
+}
+
 }  // namespace
 }  // namespace lockstep::testing

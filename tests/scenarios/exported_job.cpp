@@ -2,10 +2,14 @@
 
 #include <ATen/Context.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/tensor.h>
 #include <ATen/ops/view_as_real.h>
 #include <torch/optim/sgd.h>
 
 #include <lockstep/lockstep.h>
+
+#include "simulated_gpu/simulated_gpu.h"
 
 namespace {
 
@@ -28,6 +32,7 @@ struct Settings {
   std::string sharding = "optimizer";
   bool recompute = false;
   bool as_written = false;
+  bool by_rows = false;
   bool eval = false;
   bool channels_last = false;
   bool checkpoints = false;
@@ -81,10 +86,14 @@ TensorMap call(Model& model, const Settings& settings) {
   return found;
 }
 
+/// Of tensors that have positions in the place of names, the last is the targets.
+lockstep::TensorDataset dataset_of(const TensorMap& tensors) {
+  return lockstep::TensorDataset(tensors.contains("0") ? nested(tensors) : TensorTree(tensors));
+}
+
 /// An epoch in order, and then the predictions and the loss in evaluation mode.
 TensorMap train(const Model& model, const Settings& settings) {
-  const lockstep::DataLoader loader(model.world(),
-                                    lockstep::TensorDataset(lockstep::load_safetensors(settings.data).tensors),
+  const lockstep::DataLoader loader(model.world(), dataset_of(lockstep::load_safetensors(settings.data).tensors),
                                     {.global_batch_size = *settings.batch_size});
   torch::optim::SGD libtorchs(model.parameters(), torch::optim::SGDOptions(settings.lr).momentum(0.9));
   const auto chosen = [&]() -> std::unique_ptr<lockstep::Optimizer> {
@@ -111,13 +120,20 @@ TensorMap train(const Model& model, const Settings& settings) {
     trainer.attach(lockstep::Checkpointer({.folder = settings.out / "checkpoints", .resume = true}));
   trainer.on(lockstep::Event::Started, [] { lockstep::log::info("Started"); });
   trainer.on(lockstep::kOptimizerStepped.once(1), [] { lockstep::log::info("Stepped"); });
+  std::vector<at::Tensor> losses;
+  std::vector<int64_t> waits;
+  trainer.on(lockstep::kOptimizerStepped, [&] {
+    losses.push_back(model.loss().to(at::kDouble));
+    waits.push_back(lockstep::testing::simulated::host_waits());
+  });
   trainer.run(loader, {.max_epochs = 1, .max_iterations = settings.max_iterations});
 
   evaluator.run(loader);
   if (model.world().rank() == 0) lockstep::save_weights(model, settings.out / "model.safetensors");
-  TensorMap results{{"loss", evaluator.state().metrics.at("loss").tensor()}};
-  if (!settings.no_predictions) results["predictions"] = lockstep::predict(model, loader);
-  return results;
+  TensorMap found{{"loss", evaluator.state().metrics.at("loss").tensor()}};
+  if (!settings.no_predictions) found["predictions"] = lockstep::predict(model, loader);
+  if (!losses.empty()) found.insert({{"step_losses", at::stack(losses)}, {"host_waits", at::tensor(waits)}});
+  return found;
 }
 
 }  // namespace
@@ -138,6 +154,7 @@ int main(int argc, char** argv) {
   flags.add("--shard", settings.sharding, "What the ranks divide");
   flags.add("--recompute", settings.recompute, "Each block");
   flags.add("--as-written", settings.as_written, "Without the rewrites");
+  flags.add("--by-rows", settings.by_rows, "How the model's own loss counts");
   flags.add("--eval", settings.eval, "Call in evaluation mode");
   flags.add("--channels-last", settings.channels_last, "Of the parameters");
   flags.add("--checkpoints", settings.checkpoints, "Resume, and save at the end");
@@ -155,7 +172,8 @@ int main(int argc, char** argv) {
       return ExportedModel(settings.model, {.batch_norm = modes.at(settings.batch_norm),
                                             .recompute = settings.recompute,
                                             .rewrites = settings.as_written ? lockstep::GraphRewrites::none()
-                                                                            : lockstep::GraphRewrites()});
+                                                                            : lockstep::GraphRewrites(),
+                                            .loss_counts_by_rows = settings.by_rows});
     };
     Model model(world, load,
                 {.bucket_bytes = settings.bucket_bytes,

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include <lockstep/core/precision.h>
+#include <lockstep/distributed/data_parallel.h>
+
+namespace lockstep::detail {
+
+/// Runs a model on each share of a batch. A rank without rows skips it, unless the model holds collectives, and is sent
+/// what the pass has changed on the first rank with rows: a teacher's average, say, or spectral norm's vectors.
+class ForwardPass {
+ public:
+  ForwardPass(DataParallelBase model, Precision precision) : model_(std::move(model)), precision_(precision) {}
+
+  /// Before a run, with the sizes of its shares as far as they are known. A collective.
+  void expect(const std::vector<int64_t>& share_sizes);
+
+  /// Calls `forward` under autocast, unless it is skipped. Float32 leaves the caller's own as it is. A collective.
+  void run(int64_t rows, bool has_tensors, const std::function<void()>& forward);
+
+  /// Detached, and under autocast as float32.
+  [[nodiscard]] at::Tensor as_prediction(const at::Tensor& output) const;
+
+ private:
+  /// The first rank that runs the model, if some other does not. A collective.
+  [[nodiscard]] std::optional<int> find_sender(bool runs) const;
+
+  void run_here(const std::function<void()>& forward) const;
+  void check_changes(const std::vector<NamedTensor>& changed) const;
+  void send_changes(const std::vector<NamedTensor>& changed, int sender, bool runs) const;
+
+  DataParallelBase model_;
+  Precision precision_;
+  bool expects_empty_shares_ = false;
+  bool may_miss_changes_ = false;
+  uint64_t passes_ = 0;
+};
+
+}  // namespace lockstep::detail
