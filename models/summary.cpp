@@ -95,6 +95,7 @@ bool summarise_model(const std::filesystem::path& path, std::optional<int64_t> r
   out << "This build can run all " << file.training.graph.nodes.size() << " nodes. " << describe_evaluation(file)
       << ".\n";
   if (!file.training.rewritten.empty()) out << "Rewritten for speed: " << join(file.training.rewritten) << ".\n";
+  if (file.training.loss) out << "Its own loss " << file.training.loss_rule.description << ".\n";
   if (!file.part_in_evaluation.empty())
     out << "Training is refused, since " << printable(file.part_in_evaluation) << " was exported in eval() mode.\n";
   for (const std::string& caution : file.cautions) out << "Note that " << caution << ".\n";
