@@ -49,6 +49,7 @@ MetricValue Loss::finish(const TensorMap& totals) const {
 std::pair<at::Tensor, at::Tensor> OwnLoss::loss_and_weight(const SupervisedOutput& output) {
   if (output.own_loss)
     return {output.own_loss->mean, output.own_loss->weight.value().tensor(output.own_loss->mean.device())};
+  if (!output.detail_loss_refusal.empty()) detail::fail(output.detail_loss_refusal);
   if (output.predictions.defined())
     detail::fail("OwnLoss needs a model or a step function that returns a loss. Use Loss");
   return {};
