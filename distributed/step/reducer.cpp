@@ -33,6 +33,7 @@ Reducer::Reducer(World world, const std::shared_ptr<const ModuleAccess>& module,
       route_(world_, trainable_parameters(*module), options),
       bindings_(module, route_.memory),
       collector_(world_.device(), route_.memory, *route_.writer, *this),
+      replicas_(route_.memory, *module),
       claims_(route_.memory.slots.size()) {
   discard();
 }
@@ -163,7 +164,7 @@ bool Reducer::reduce_step(const DeviceScalar& loss_factor) {
   counts.push_back(replicas_.take_edits() ? 1 : 0);
   const StepTotals totals = route_.exchange->finish_reductions(totals_, reach_, counts);
   for (size_t slot = 0; slot < claims_.size(); ++slot) route_.gradients.set_has_gradient(slot, counts[slot] > 0);
-  if (!memory().parameter_shards) replicas_.compare_if_due(world_, counts.back() > 0);
+  if (!memory().parameter_shards) replicas_.compare_if_due(world_, static_cast<int>(counts.back()));
 
   scale_.close(totals, loss_factor);
   stage_ = reach_ == Reach::Shards ? Stage::Sharded : Stage::Whole;

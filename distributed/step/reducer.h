@@ -118,7 +118,7 @@ class Reducer final : private GradientCollector::Listener {
   Route route_;
   ParameterBindings bindings_;
   GradientCollector collector_;
-  ReplicaCheck replicas_{route_.memory};
+  ReplicaCheck replicas_;
   StepScale scale_;
   std::vector<Claim> claims_;
 
