@@ -1,5 +1,7 @@
 #include <lockstep/engine/data/delivery.h>
 
+#include <lockstep/core/host_copy.h>
+
 namespace lockstep::detail {
 namespace {
 
@@ -39,7 +41,7 @@ Delivery::Upload Delivery::start_upload() {
     const OnStream aside(side_stream(route_.device, SideStream::Upload));
     loaded->made.hold_current_stream();
     route_.for_each_tensor(started.batch.get(), [&](at::Tensor& tensor) {
-      if (tensor.is_cpu()) tensor = tensor.to(route_.device, tensor.scalar_type(), /*non_blocking=*/true);
+      if (tensor.is_cpu()) tensor = upload_pinned(tensor, route_.device);
     });
     started.arrived = StreamEvent(route_.device);
   } catch (...) {

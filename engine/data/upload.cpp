@@ -2,6 +2,8 @@
 
 #include <ATen/ops/empty_like.h>
 
+#include <lockstep/core/host_copy.h>
+
 namespace lockstep {
 
 at::Tensor detail::pinned_copy(const at::Tensor& tensor) {
@@ -12,7 +14,7 @@ at::Tensor detail::pinned_copy(const at::Tensor& tensor) {
 at::Tensor upload(const at::Tensor& tensor, at::Device device) {
   if (!tensor.defined()) return tensor;
   if (!tensor.is_cpu() || device.is_cpu()) return tensor.to(device);
-  return detail::pinned_copy(tensor).to(device, tensor.scalar_type(), /*non_blocking=*/true);
+  return detail::upload_pinned(detail::pinned_copy(tensor), device);
 }
 
 }  // namespace lockstep
