@@ -10,6 +10,7 @@
 #include <lockstep/lockstep.h>
 
 #include "simulated_gpu/simulated_gpu.h"
+#include "support/watched_calls.h"
 
 namespace {
 
@@ -42,6 +43,7 @@ struct Settings {
   bool overlap_parameters = false;
   bool shard_within_node = false;
   bool no_predictions = false;
+  bool watch = false;
 };
 
 /// Nests tensors by their dotted names, in which a number is a position.
@@ -60,7 +62,7 @@ TensorTree nested(const TensorMap& tensors) {
 /// One forward pass, and the backward pass of a sum in which each element has a weight of its own.
 TensorMap call(Model& model, const Settings& settings) {
   TensorTree inputs = nested(lockstep::load_safetensors(settings.data).tensors);
-  inputs.for_each_tensor([&](at::Tensor& tensor) { tensor = tensor.to(model.world().device()); });
+  inputs.for_each_tensor([&](at::Tensor& tensor) { tensor = lockstep::upload(tensor, model.world().device()); });
   if (settings.eval) model.eval();
   at::manual_seed(0);
   std::optional<lockstep::Autocast> autocast(std::in_place, model.world().device(),
@@ -164,6 +166,7 @@ int main(int argc, char** argv) {
   flags.add("--overlap-parameters", settings.overlap_parameters, "With the next forward pass");
   flags.add("--shard-within-node", settings.shard_within_node, "And repeat that on each");
   flags.add("--no-predictions", settings.no_predictions, "After training, give only the loss");
+  flags.add("--watch", settings.watch, "Log the calls of attention");
   return lockstep::run(argc, argv, flags, [&](const lockstep::World& world) {
     using enum lockstep::BatchNormMode;
     const std::map<std::string, lockstep::BatchNormMode> modes{
@@ -182,6 +185,7 @@ int main(int argc, char** argv) {
                  .sharding = lockstep::parse_sharding(settings.sharding),
                  .shard_within_node = settings.shard_within_node});
     if (!settings.weights.empty()) lockstep::load_weights(model, settings.weights);
+    if (settings.watch) lockstep::testing::log_attention_calls();
     const TensorMap results = settings.batch_size ? train(model, settings) : call(model, settings);
     if (world.rank() == 0) lockstep::save_safetensors(settings.out / "results.safetensors", {.tensors = results});
   });
