@@ -35,7 +35,7 @@ struct GraphRewrites {
   /// Where only one position of a sequence is read, as in BERT and ViT, the layers before that compute only that one.
   bool unused_positions = true;
 
-  /// On the CPU, attention skips a mask that hides nothing, and takes a causal one as `is_causal`.
+  /// Attention skips a mask that hides nothing, and takes a causal one as `is_causal`.
   bool attention_masks = true;
 
   /// The model's own loss is computed as `lockstep::cross_entropy` is, so do not edit the logits before backward.

@@ -1,6 +1,7 @@
 #include <lockstep/models/exported/model_file.h>
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include <lockstep/core/error.h>
@@ -89,19 +90,18 @@ std::vector<std::string> cautions_for(const Program& program) {
     cautions.push_back(concat("its batch size was exported as fixed, so each rank's share of every batch must have ",
                               *rows, " rows. lockstep_export.export makes it dynamic"));
   }
-  if (const std::vector<std::string>& guards = program.check.unreadable(); !guards.empty())
-    cautions.push_back("its graph holds only if " + printable(guards.front()) + ", which Lockstep cannot check");
   return cautions;
 }
 
 void rewrite_for_speed(Program& program, const GraphRewrites& wanted) {
-  const auto apply = [&](bool is_wanted, const char* name, int64_t (&rewrite)(Graph&)) {
+  const auto apply = [&](bool is_wanted, const char* name, const auto& rewrite) {
     if (const int64_t places = is_wanted ? rewrite(program.graph) : 0; places > 0)
       program.rewritten.push_back(concat(name, " (", places, ')'));
   };
   apply(wanted.activations, "activations", fuse_activations);
   apply(wanted.unused_positions, "unused_positions", skip_unused_positions);
-  apply(wanted.attention_masks, "attention_masks", simplify_attention_masks);
+  apply(wanted.attention_masks, "attention_masks",
+        [&](Graph& graph) { return simplify_attention_masks(graph, program.held); });
   apply(wanted.cross_entropy, "cross_entropy", fuse_cross_entropies);
 }
 
@@ -125,13 +125,15 @@ bool prepare_to_run(Program& program, const ExportedModelOptions& options) {
 
 /// Each graph has its own constants, but evaluation must see what training writes to a module's plain attribute.
 void share_written_constants(ModelFile& file) {
+  std::map<std::string, HeldInput*> in_evaluation;
+  for (HeldInput& held : file.evaluation.held) in_evaluation[held.name] = &held;
   for (const HeldInput& written : file.training.held) {
     // Each graph numbers its unnamed constants by itself.
     if (!written.is_written || written.name.find("lifted_tensor") != std::string::npos) continue;
-    const auto same = std::ranges::find(file.evaluation.held, written.name, &HeldInput::name);
-    if (same == file.evaluation.held.end()) continue;
-    same->tensor = written.tensor;
-    check_fits(*same, file.evaluation.graph);
+    const auto same = in_evaluation.find(written.name);
+    if (same == in_evaluation.end()) continue;
+    same->second->tensor = written.tensor;
+    check_fits(*same->second, file.evaluation.graph);
   }
 }
 
