@@ -5,7 +5,8 @@ lockstep_layer(models
   exported/interpreter.cpp exported/model_file.cpp exported/modes.cpp exported/operators.cpp
   exported/portability.cpp exported/program.cpp exported/recomputation.cpp
   exported/schema.cpp exported/stored_tensors.cpp exported/structure.cpp
-  rewrites/activations.cpp rewrites/calls.cpp rewrites/dataflow.cpp rewrites/positions.cpp)
+  rewrites/activations.cpp rewrites/attention_masks.cpp rewrites/cross_entropy.cpp rewrites/dataflow.cpp
+  rewrites/host_slice.cpp rewrites/mask_forecast.cpp rewrites/positions.cpp)
 target_link_libraries(lockstep_models
   PUBLIC lockstep::core
   PRIVATE lockstep::kernels $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> ZLIB::ZLIB)

@@ -1,6 +1,8 @@
 #include <lockstep/models/exported/aliases.h>
 
 #include <algorithm>
+#include <array>
+#include <map>
 #include <numeric>
 
 namespace lockstep::detail::exported {
@@ -13,42 +15,94 @@ bool updates_statistics(const Node& node, const std::string& argument) {
          !node.op->schema().name().ends_with("_functional");
 }
 
-std::vector<bool> written_inputs(const Node& node) {
-  std::vector<bool> is_written(node.inputs.size());
-  for (size_t place = 0; node.op && place < is_written.size(); ++place) {
-    const c10::Argument& argument = node.op->schema().arguments()[place];
-    const c10::AliasInfo* alias = argument.alias_info();
-    is_written[place] = (alias != nullptr && alias->isWrite()) || updates_statistics(node, argument.name());
+bool is_written(const Node& node, size_t input) {
+  const c10::Argument& argument = node.op->schema().arguments()[input];
+  const c10::AliasInfo* alias = argument.alias_info();
+  return (alias != nullptr && alias->isWrite()) || updates_statistics(node, argument.name());
+}
+
+/// These return their first input, or views of it, although their schemas do not say so.
+bool may_return_first_input(const Node& node) {
+  constexpr auto kDropouts = std::to_array<std::string_view>(
+      {"aten::dropout", "aten::feature_dropout", "aten::alpha_dropout", "aten::feature_alpha_dropout"});
+  constexpr auto kOfOne = std::to_array<std::string_view>({"aten::einsum", "aten::cartesian_prod"});
+  constexpr auto kOthers = std::to_array<std::string_view>(
+      {"aten::_add_batch_dim", "aten::_remove_batch_dim", "aten::_reshape_from_tensor", "aten::_unsafe_view",
+       "aten::atleast_1d", "aten::atleast_2d", "aten::atleast_3d", "aten::broadcast_tensors", "aten::conj_physical",
+       "aten::data", "aten::lift", "aten::meshgrid", "aten::sum_to_size", "aten::to_dense", "aten::type_as",
+       "aten::unsafe_chunk", "aten::unsafe_split", "aten::unsafe_split_with_sizes"});
+  const std::string& name = node.op->schema().name();
+  if (std::ranges::count(kDropouts, name) > 0) {
+    const c10::IValue& rate = node.argument("p")->constant;
+    return !node.argument("train")->is(true) || !rate.isDouble() || rate.toDouble() == 0;
   }
-  for (const Graph& subgraph : node.subgraphs) {
-    const Aliases inner(subgraph);
-    for (size_t back = 1; back <= std::min(is_written.size(), subgraph.inputs.size()); ++back) {
-      const ValueId input = subgraph.inputs[subgraph.inputs.size() - back];
-      if (input != kNoValue && inner.last_write(input)) is_written[is_written.size() - back] = true;
-    }
+  if (std::ranges::count(kOfOne, name) > 0) return node.argument("tensors")->elements.size() == 1;
+  return std::ranges::count(kOthers, name) > 0;
+}
+
+/// Calls `visit` on each of the subgraph's inputs, and the node's input that it comes from.
+void for_each_passed(const Node& node, const Graph& subgraph,
+                     const std::function<void(ValueId, const Operand&)>& visit) {
+  for (size_t back = 1; back <= std::min(node.inputs.size(), subgraph.inputs.size()); ++back) {
+    const ValueId inner = subgraph.inputs[subgraph.inputs.size() - back];
+    if (inner != kNoValue) visit(inner, node.inputs[node.inputs.size() - back]);
   }
-  return is_written;
 }
 
 }  // namespace
 
-Aliases::Aliases(const Graph& graph) : parents_(graph.values.size()), last_writes_(graph.values.size()) {
+Aliases::Aliases(const Graph& graph) : parents_(graph.values.size()), writes_(graph.values.size()) {
   std::iota(parents_.begin(), parents_.end(), 0);
-  for (const Node& node : graph.nodes) {
-    for (size_t place = 0; node.op && place < node.inputs.size(); ++place) {
-      if (node.op->schema().arguments()[place].alias_info() == nullptr) continue;
-      for (const ValueId output : node.outputs) {
-        if (output == kNoValue) continue;
-        node.inputs[place].for_each_value([&](ValueId input) { parents_[root_of(output)] = root_of(input); });
-      }
+  std::vector<std::pair<size_t, ValueId>> written;
+  for (size_t place = 0; place < graph.nodes.size(); ++place) {
+    const Node& node = graph.nodes[place];
+    const auto note_write = [&](ValueId id) { written.emplace_back(place, id); };
+    join_results(node);
+    for (size_t input = 0; node.op && input < node.inputs.size(); ++input) {
+      if (is_written(node, input)) node.inputs[input].for_each_value(note_write);
+    }
+    for (const Graph& subgraph : node.subgraphs) {
+      const Aliases inner(subgraph);
+      join_results(node, subgraph, inner);
+      for_each_passed(node, subgraph, [&](ValueId id, const Operand& given) {
+        if (inner.last_write(id)) given.for_each_value(note_write);
+      });
     }
   }
-  for (size_t step = 0; step < graph.nodes.size(); ++step) {
-    const std::vector<bool> is_written = written_inputs(graph.nodes[step]);
-    for (size_t place = 0; place < is_written.size(); ++place) {
-      if (!is_written[place]) continue;
-      graph.nodes[step].inputs[place].for_each_value([&](ValueId input) { last_writes_[root_of(input)] = step; });
+  for (const auto& [place, id] : written) writes_[root_of(id)].push_back(place);
+}
+
+void Aliases::join(ValueId output, const Operand& input) {
+  if (output != kNoValue) input.for_each_value([&](ValueId id) { parents_[root_of(output)] = root_of(id); });
+}
+
+void Aliases::join_results(const Node& node) {
+  const bool returns_input = node.op ? may_return_first_input(node) : node.target.ends_with("_batch_dim");
+  for (size_t place = 0; place < node.outputs.size(); ++place) {
+    for (size_t input = 0; node.op && input < node.inputs.size(); ++input) {
+      if (node.op->schema().arguments()[input].alias_info() != nullptr) join(node.outputs[place], node.inputs[input]);
     }
+    if (returns_input) {
+      const Operand* list = node.argument("tensors");
+      join(node.outputs[place],
+           list != nullptr && place < list->elements.size() ? list->elements[place] : node.inputs[0]);
+    }
+    // A loop may end before its first turn.
+    if (node.target.ends_with(".while_loop") && place < node.inputs.size())
+      join(node.outputs[place], node.inputs[place]);
+  }
+}
+
+/// A subgraph's results may share memory with its inputs, and with each other.
+void Aliases::join_results(const Node& node, const Graph& subgraph, const Aliases& inner) {
+  if (subgraph.outputs.size() != node.outputs.size()) return;
+  std::multimap<ValueId, Operand> outside;
+  for_each_passed(node, subgraph, [&](ValueId id, const Operand& given) { outside.emplace(inner.root_of(id), given); });
+  for (size_t place = 0; place < node.outputs.size(); ++place) {
+    if (subgraph.outputs[place].value == kNoValue) continue;
+    const ValueId root = inner.root_of(subgraph.outputs[place].value);
+    for (auto [same, end] = outside.equal_range(root); same != end; ++same) join(node.outputs[place], same->second);
+    if (!outside.contains(root)) outside.emplace(root, Operand::of_value(node.outputs[place]));
   }
 }
 

@@ -8,6 +8,7 @@
 #include <ATen/ops/zeros.h>
 
 #include <lockstep/core/error.h>
+#include <lockstep/core/host_copy.h>
 #include <lockstep/core/tensor_text.h>
 
 namespace lockstep::detail::exported {
@@ -32,7 +33,15 @@ void conform(at::Tensor& tensor, const UserInput& input) {
     fail("its input ", quote(input.path), " is ", input.is_integer ? "an integer" : describe_meta(input.meta),
          ", but it was given ", describe(tensor));
   }
-  if (widens) tensor = tensor.to(wanted);
+  if (!input.is_integer && !widens) return;
+  const at::Tensor on_host = host_copy_of(tensor);
+  if (input.is_integer) {
+    tensor = (on_host.defined() ? on_host : tensor.cpu()).to(wanted);
+  } else if (on_host.defined() && !tensor.is_cpu()) {
+    tensor = keeping_host_copy(tensor.to(wanted), on_host.to(wanted));
+  } else {
+    tensor = tensor.to(wanted);
+  }
 }
 
 /// Export derives one input's size from another's only as `a * size + b`.
@@ -49,6 +58,33 @@ bool holds(const Expression& condition, const Sizes& sizes) try {
   return false;
 }
 
+bool has_dynamic_size(const UserInput& input) {
+  return !std::ranges::all_of(input.meta.sizes, &Size::is_fixed);
+}
+
+/// The path of the input at each place among the leaves of all arguments, those that were fixed at export included.
+std::map<std::string, std::string> paths_by_position(const std::vector<UserInput>& inputs, const Json& program) {
+  const Json::array_t& specs = list_of(program.at("graph_module").at("signature").at("input_specs"));
+  const auto is_argument = [](const Json& spec) {
+    return spec.contains("user_input") || spec.contains("constant_input");
+  };
+  const auto first = static_cast<size_t>(std::ranges::find_if(specs, is_argument) - specs.begin());
+  std::map<std::string, std::string> paths;
+  for (const UserInput& input : inputs) paths[concat("flat_args.", input.place - first)] = input.path;
+  return paths;
+}
+
+/// What a guard's variable may be called here. A strict export counts the inputs, and any other goes through `*args`
+/// and `**kwargs`, whose elements are "args_0" and their keywords.
+std::vector<std::string> own_names_for(const std::string& name, const std::map<std::string, std::string>& by_position) {
+  const size_t dot = name.find('.');
+  if (dot == std::string::npos) return {name};
+  const size_t rest = std::min(name.find('.', dot + 1), name.size());
+  if (const auto path = by_position.find(name.substr(0, rest)); path != by_position.end())
+    return {name, path->second + name.substr(rest)};
+  return {name, std::string(name).replace(dot, 1, "_"), name.substr(dot + 1)};
+}
+
 }  // namespace
 
 InputCheck::InputCheck(std::vector<UserInput> inputs, const Json& program) : inputs_(std::move(inputs)) {
@@ -63,14 +99,22 @@ InputCheck::InputCheck(std::vector<UserInput> inputs, const Json& program) : inp
     for (size_t dimension = 0; dimension < input.meta.sizes.size(); ++dimension)
       known.insert(variable_for(input, dimension));
   }
+  const std::map<std::string, std::string> by_position = paths_by_position(inputs_, program);
+  const auto resolve = [&](const std::string& name) {
+    const std::vector<std::string> names = own_names_for(name, by_position);
+    const auto own = std::ranges::find_if(names, [&](const std::string& each) { return known.contains(each); });
+    if (own != names.end() && *own != name) synonyms_[name] = *own;
+    return own != names.end();
+  };
   for (const Json& guard : program.value("guards_code", Json::array())) {
     const auto text = guard.get<std::string>();
     std::optional<Expression> condition = Expression::parse(text);
-    if (condition &&
-        std::ranges::all_of(condition->variables(), [&](const auto& name) { return known.contains(name); })) {
+    if (condition && std::ranges::all_of(condition->variables(), resolve)) {
       guards_.push_back({text, *std::move(condition)});
-    } else {
-      unreadable_.push_back(text);
+    } else if (std::ranges::any_of(inputs_, has_dynamic_size)) {
+      constexpr size_t kLongest = 300;
+      fail("its graph holds only if ", printable(text.substr(0, kLongest)),
+           ", which Lockstep cannot check. Remove the model's branch on that, or export those sizes as fixed");
     }
   }
 }
@@ -129,6 +173,9 @@ Sizes InputCheck::check_extents(const std::vector<Extent>& extents) const {
     check_extent(extent, sizes);
     sizes[variable_for(extent.input, extent.dimension)] = extent.actual;
     if (!extent.input.meta.sizes[extent.dimension].is_fixed) least = std::min(least, extent.actual);
+  }
+  for (const auto& [name, own] : synonyms_) {
+    if (sizes.contains(own)) sizes.emplace(name, sizes.at(own));
   }
   const auto is_one = [&](const std::string& name) { return sizes.contains(name) && sizes.at(name) == 1; };
   for (const Guard& guard : guards_) {

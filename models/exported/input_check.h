@@ -27,18 +27,16 @@ class InputCheck {
  public:
   InputCheck() = default;
 
-  /// `program` is an ExportedProgram's JSON.
+  /// `program` is an ExportedProgram's JSON. Throws if it has a condition that could not be checked.
   InputCheck(std::vector<UserInput> inputs, const Json& program);
 
   [[nodiscard]] const std::vector<UserInput>& inputs() const { return inputs_; }
 
-  /// The conditions that are beyond Expression, and so go unchecked.
-  [[nodiscard]] const std::vector<std::string>& unreadable() const { return unreadable_; }
-
   /// The batch size, if the first input's was exported as fixed.
   [[nodiscard]] std::optional<int64_t> fixed_rows() const;
 
-  /// Throws unless the graph holds for `tensors`. It widens integers and booleans to the type that is wanted.
+  /// Throws unless the graph holds for `tensors`. It widens integers and booleans to the type that is wanted, and
+  /// brings those that stand for Python's integers to the host.
   Sizes check(std::span<at::Tensor> tensors) const;
 
   /// Throws if no batch of so many rows could pass. The result has the sizes that follow from that number.
@@ -73,7 +71,9 @@ class InputCheck {
   std::vector<UserInput> inputs_;
   std::map<std::string, Range> ranges_;
   std::vector<Guard> guards_;
-  std::vector<std::string> unreadable_;
+
+  /// The variables that guards call by other names than the inputs have here.
+  std::map<std::string, std::string> synonyms_;
 };
 
 }  // namespace lockstep::detail::exported

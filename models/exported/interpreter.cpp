@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <unordered_map>
 
 #include <lockstep/core/error.h>
 #include <lockstep/core/recompute.h>
@@ -10,7 +11,11 @@
 namespace lockstep::detail::exported {
 namespace {
 
-c10::IValue value_of(const Operand& operand, const Stack& values, const Call& call) {
+/// A recomputed block's values, which are few of the graph's.
+using BlockValues = std::unordered_map<ValueId, c10::IValue>;
+
+template <class Values>
+c10::IValue value_of(const Operand& operand, Values& values, const Call& call) {
   switch (operand.kind) {
     case Operand::Kind::Constant:
       return operand.constant;
@@ -39,7 +44,8 @@ c10::IValue value_of(const Operand& operand, const Stack& values, const Call& ca
   return list;
 }
 
-void store_results(const Node& node, Stack& results, Stack& values) {
+template <class Values>
+void store_results(const Node& node, Stack& results, Values& values) {
   size_t count = 0;
   const auto store = [&](c10::IValue result) {
     if (count < node.outputs.size() && node.outputs[count] != kNoValue) values[node.outputs[count]] = std::move(result);
@@ -57,7 +63,8 @@ void store_results(const Node& node, Stack& results, Stack& values) {
   }
 }
 
-void run_nodes(const Graph& graph, size_t first, size_t end, Stack& values, const Call& call) {
+template <class Values>
+void run_nodes(const Graph& graph, size_t first, size_t end, Values& values, const Call& call) {
   Stack stack;
   for (size_t place = first; place < end; ++place) {
     const Node& node = graph.nodes[place];
@@ -79,14 +86,13 @@ void run_recomputed_nodes(const Graph& graph, const RecomputedNodes& nodes, Stac
   for (const ValueId id : nodes.inputs) inputs.push_back(std::exchange(values[id], {}));
   const auto run = [&graph, &nodes, call](const Stack& given) {
     const VmapScope vmap;
-    Stack own(graph.values.size());
+    BlockValues own;
     for (size_t place = 0; place < given.size(); ++place) own[nodes.inputs[place]] = given[place];
     run_nodes(graph, nodes.first, nodes.end, own, call);
     return own;
   };
-  Stack still_needed = recompute(run, std::move(inputs));
-  for (ValueId id = 0; id < values.size(); ++id) {
-    if (!still_needed[id].isNone()) values[id] = std::move(still_needed[id]);
+  for (auto& [id, still_needed] : recompute(run, std::move(inputs))) {
+    if (!still_needed.isNone()) values[id] = std::move(still_needed);
   }
 }
 

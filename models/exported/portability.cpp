@@ -80,6 +80,14 @@ void follow_type_with_limits(Node& node) {
   };
 }
 
+/// Export writes `x.to(device)` with the type that `x` had, which would widen it where autocast has made it narrower.
+/// Python's conversions that do name a type call other overloads.
+void keep_type_when_moving(Node& node, const Graph& graph) {
+  if (node.target != "aten.to.dtype_layout" || node.inputs[0].kind != Operand::Kind::Value) return;
+  Operand& type = *node.argument("dtype");
+  if (type.constant == c10::IValue(graph.values[node.inputs[0].value].meta.type)) type = {};
+}
+
 /// A functional graph has `copy` for an assignment to a slice, and that has no derivative.
 void make_copy_differentiable(Node& node) {
   if (node.target != "aten.copy.default") return;
@@ -100,6 +108,7 @@ void make_portable(Graph& graph) {
     if (may_copy) let_view_copy(node);
     resolve_free_size(node, graph);
     restore_strides(node, graph, may_copy);
+    keep_type_when_moving(node, graph);
     make_copy_differentiable(node);
     follow_type_with_limits(node);
     // A PyTorch without cuDNN notes that here. LibTorch has its own switch.

@@ -58,9 +58,7 @@ std::optional<Formula> formula_ending_at(size_t last, const Graph& graph, const 
 
 at::Tensor curve_of(std::vector<Node> nodes, ValueId source) {
   const ValueId result = nodes.back().outputs[0];
-  ValueId highest = source;
-  for (const Node& node : nodes) highest = std::max(highest, node.outputs[0]);
-  const Graph graph{std::vector<Value>(highest + 1), {source}, std::move(nodes), {Operand::of_value(result)}};
+  const Graph graph = graph_of(std::move(nodes), {source}, {result});
   const at::Tensor samples = at::linspace(-5.1, 5.2, 101, at::kDouble).sinh();
   return run_graph(graph, {samples}, {at::kCPU, {}, {}}).front().toTensor();
 }

@@ -19,6 +19,15 @@ class Dataflow {
   /// The place of the plain node that makes this value, unless anything writes to the value's memory.
   [[nodiscard]] std::optional<size_t> pure_maker(ValueId value) const;
 
+  /// The place of the node that makes this value. Nothing for an input of the graph.
+  [[nodiscard]] std::optional<size_t> maker(ValueId value) const { return makers_[value]; }
+
+  /// The places of the nodes that write to this value's memory.
+  [[nodiscard]] const std::vector<size_t>& writes(ValueId value) const { return aliases_.writes(value); }
+
+  /// The place of the node that enters the outermost `vmap` around this one, if there is any.
+  [[nodiscard]] std::optional<size_t> vmap_start(size_t place) const { return vmap_starts_[place]; }
+
   /// How often it is an argument, or an output of the graph.
   [[nodiscard]] int64_t uses(ValueId value) const { return uses_[value]; }
 
@@ -28,7 +37,11 @@ class Dataflow {
   Aliases aliases_;
   std::vector<bool> is_plain_;
   std::vector<std::optional<size_t>> makers_;
+  std::vector<std::optional<size_t>> vmap_starts_;
   std::vector<int64_t> uses_;
 };
+
+/// A graph of some of another's nodes, ready to run. Its values are numbered anew, so its cost is only its own size.
+Graph graph_of(std::vector<Node> nodes, const std::vector<ValueId>& inputs, const std::vector<ValueId>& outputs);
 
 }  // namespace lockstep::detail::exported

@@ -4,8 +4,9 @@
 // returns the number of places that it changed, and leaves subgraphs alone.
 
 #include <cstdint>
+#include <vector>
 
-#include <lockstep/models/exported/graph.h>
+#include <lockstep/models/exported/program.h>
 
 namespace lockstep::detail::exported {
 
@@ -15,8 +16,9 @@ int64_t fuse_activations(Graph& graph);
 /// Where only one position of a sequence is selected, the layers before that compute only that one.
 int64_t skip_unused_positions(Graph& graph);
 
-/// On the CPU, attention drops a mask that hides nothing, and takes a causal one as a flag.
-int64_t simplify_attention_masks(Graph& graph);
+/// Attention drops a mask that hides nothing, and takes a causal one as a flag. The host never waits for a GPU to
+/// decide.
+int64_t simplify_attention_masks(Graph& graph, const std::vector<HeldInput>& held);
 
 /// A plain mean cross entropy becomes `mean_cross_entropy`.
 int64_t fuse_cross_entropies(Graph& graph);

@@ -11,7 +11,7 @@ from torch import nn
 from torch.export import Dim
 from torch.testing._internal.two_tensor import TwoTensor
 
-from exported import assert_same_call, results, save_stock, start
+from exported import results, save_stock, start
 from jobs import assert_one_error, run
 
 GRAPH, WEIGHTS = "models/model.json", "data/weights/model_weights_config.json"
@@ -206,7 +206,31 @@ def test_the_kinds_of_argument_that_only_other_writers_use(records, tmp_path):
     torch.testing.assert_close(found["output.logits"], model.second((hidden + 3) * hidden * 0.5 + hidden * 2))
 
 
-def test_a_condition_that_cannot_be_read_is_warned_of(records, tmp_path):
+def test_a_condition_that_cannot_be_checked_is_refused(records, tmp_path):
     path = write(tmp_path / "model.pt2", edited(records, GRAPH, lambda it: it.update(guards_code=["is_prime(L['x'])"])))
-    assert_same_call(path, Model(), INPUTS)
-    assert "is_prime(L['x']), which Lockstep cannot check" in start(path, INPUTS).output
+    assert_refused(path, "is_prime(L['x']), which Lockstep cannot check", "export those sizes as fixed")
+
+
+def test_loading_does_not_pay_for_the_whole_graph_at_each_activation(records, tmp_path):
+    """Their product would take minutes, and their sum takes seconds."""
+
+    def grow(program):
+        relu = nodes(program)[1]
+        source = relu["inputs"][0]["arg"]
+
+        def node(target, name, **inputs):
+            arguments = [{"name": key, "arg": value} for key, value in inputs.items()]
+            return {"target": f"torch.ops.aten.{target}", "inputs": arguments, "outputs": name, "metadata": {}}
+
+        def tensor(name):
+            return {"as_tensor": {"name": name}}
+
+        added = [node("unbind.int", [{"as_tensors": [{"name": f"u{n}"} for n in range(300_000)]}], self=source)]
+        for n in range(1000):
+            added.append(node("sigmoid.default", [tensor(f"s{n}")], self=source))
+            added.append(node("mul.Tensor", [tensor(f"m{n}")], self=source, other=tensor(f"s{n}")))
+        nodes(program)[1:1] = added
+
+    path = write(tmp_path / "model.pt2", edited(records, GRAPH, grow))
+    job = run(["sh", "-c", 'ulimit -t 30 && exec "$@"', "sh", "lockstep", "inspect", path])
+    assert "activations (1000)" in job.output

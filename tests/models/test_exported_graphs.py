@@ -319,6 +319,29 @@ def test_a_share_of_one_row_excuses_no_guard_on_another_size(tmp_path):
     assert_one_error(start(path, rows(1, 16, 3)), "!= 16")
 
 
+class Variadic(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def forward(self, flag, *rest, **more):
+        first, second = rest[0], more["second"]
+        is_usual = abs(first.shape[1] - 20) > 1 and round(second.shape[1] / 4) > 1
+        return (first.sum(1) + second.sum(1)) * self.scale * (2 if flag and is_usual else 3)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_guards_are_checked_whatever_export_calls_the_inputs(tmp_path, strict):
+    first, second = torch.ones(4, 8), torch.ones(4, 9)
+    shapes = torch.export.ShapesCollection()
+    shapes[first] = shapes[second] = {1: Dim.AUTO}
+    path = tmp_path / "model.pt2"
+    save_stock(Variadic(), path, (True, first), {"second": second}, dynamic_shapes=shapes, strict=strict)
+    assert results(path, (torch.ones(4, 22), torch.ones(4, 6)))["output."].tolist() == [56] * 4
+    assert_one_error(start(path, (torch.ones(4, 19), torch.ones(4, 6))), "holds only if abs(", "is 19")
+    assert_one_error(start(path, (torch.ones(4, 22), torch.ones(4, 5))), "holds only if round(", "is 5")
+
+
 def test_an_operators_error_names_its_module(tmp_path):
     model = nn.Sequential(collections.OrderedDict(words=nn.Embedding(5, 2)))
     path = save_stock(model, tmp_path / "model.pt2", (torch.tensor([1, 2]),))

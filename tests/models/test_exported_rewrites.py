@@ -58,6 +58,30 @@ def other_curves(_, x, __):
     )
 
 
+def curves_of_what_an_alias_overwrites(_, x, __):
+    def without_gradients(tensor):
+        with torch.no_grad():
+            return tensor[:]
+
+    results = []
+    for same in (
+        lambda it: functional.dropout(it, 0),
+        lambda it: functional.dropout1d(it, 0.5, training=False),
+        lambda it: it.type_as(x),
+        lambda it: torch.einsum("abc->acb", it),
+        lambda it: torch.broadcast_tensors(x, it)[1],
+        lambda it: it.sum_to_size(it.shape),
+        torch.atleast_2d,
+        torch.vmap(lambda row: row[:]),
+        without_gradients,
+    ):
+        source = x.detach().clone()
+        alias, gate = same(source[:]), torch.sigmoid(source)
+        alias.add_(1)
+        results.append(source * gate + x)
+    return results
+
+
 def one_position(self, x, mask):
     first = self.block(x + x.mean(1, keepdim=True) * mask[..., None])[:, 0]
     last = self.block(x.cumsum(1) + torch.arange(8))[:, -1]
@@ -114,6 +138,7 @@ def losses(self, x, mask):
 REWRITTEN = {
     activations: "activations (4)",
     other_curves: None,
+    curves_of_what_an_alias_overwrites: None,
     one_position: "unused_positions (2)",
     positions_that_matter: None,
     positions_in_unusual_places: None,
@@ -156,3 +181,17 @@ def test_without_the_rewrites_a_graph_has_the_bits_of_its_model(tmp_path):
     expected = Sequences(activations)(*batch(5, 7))[0]
     assert results(path, batch(5, 7), "--as-written", **plain)["output.0"].equal(expected)
     assert not results(path, batch(5, 7), **plain)["output.0"].equal(expected)
+
+
+def moved(_, x, __):
+    return (
+        x.sin().to(x.device),
+        x.sin().to(x.device, non_blocking=True),
+        x.sin().cpu(),
+        x.sin().float(),
+        x.sin().to(x.device, torch.float32),
+    )
+
+
+def test_a_move_to_a_device_keeps_the_type_that_autocast_gave(tmp_path):
+    assert_same_call(export(moved, tmp_path), Sequences(moved), batch(5, 7), "--precision", "bf16", tolerance=0.05)

@@ -1,0 +1,109 @@
+#include <lockstep/models/rewrites/mask_forecast.h>
+
+#include <ATen/ops/ones.h>
+#include <ATen/ops/zeros.h>
+#include <c10/core/GradMode.h>
+
+#include <lockstep/core/host_copy.h>
+#include <lockstep/models/exported/interpreter.h>
+#include <lockstep/models/exported/operators.h>
+
+namespace lockstep::detail::exported {
+namespace {
+
+Stack run_on_host(const Graph& graph, const Stack& arguments) {
+  const c10::NoGradGuard no_grad;
+  const VmapScope vmap;
+  return run_graph(graph, arguments, {at::kCPU, {}, {}});
+}
+
+}  // namespace
+
+MaskKind kind_of_mask(at::Tensor mask) {
+  for (int64_t axis = 0; axis < mask.dim(); ++axis) {
+    if (mask.stride(axis) == 0 && mask.size(axis) > 1) mask = mask.narrow(axis, 0, 1);
+  }
+  const at::Tensor visible = mask.is_floating_point() ? mask.eq(0) : mask;
+  if (visible.all().item<bool>()) return MaskKind::HidesNothing;
+  const int64_t queries = mask.size(-2);
+  const int64_t keys = mask.size(-1);
+  if (queries == 1 || !visible.eq(at::ones({queries, keys}, at::kBool).tril_()).all().item<bool>())
+    return MaskKind::Other;
+  constexpr double kLowestHalf = -65504;
+  const bool hides_wholly = !mask.is_floating_point() || mask.le(kLowestHalf).ne(visible).all().item<bool>();
+  return hides_wholly ? MaskKind::Causal : MaskKind::Other;
+}
+
+MaskForecast::MaskForecast(const HostSlicer& slicer, const std::vector<ValueId>& masks) {
+  const HostSlice slice = slicer.slice_for(masks).value();
+  sources_.assign(slice.inputs.begin(), slice.inputs.end());
+  for (const ValueId id : slice.constants) {
+    sources_.push_back(id);
+    constants_.push_back({slicer.constant(id).detach(), slicer.constant(id)._version()});
+  }
+  for (const ValueId id : slice.shapes) shapes_.push_back(slicer.value(id));
+  digests_ = slicer.graph_for(slice, slicer.digests_of(slice, masks));
+  masks_ = slicer.graph_for(slice, masks);
+}
+
+bool MaskForecast::add_sources(const Stack& sources, Stack& arguments) const {
+  const size_t inputs = sources.size() - constants_.size();
+  for (size_t place = 0; place < inputs; ++place) {
+    const at::Tensor on_host = host_copy_of(sources[place].toTensor());
+    if (!on_host.defined()) return false;
+    arguments.emplace_back(on_host);
+  }
+  for (size_t place = inputs; const Constant& constant : constants_) {
+    // The model's other graph may write to it.
+    if (sources[place++].toTensor()._version() != constant.version) return false;
+    arguments.emplace_back(constant.on_host);
+  }
+  return true;
+}
+
+bool MaskForecast::add_shapes(const Sizes& sizes, Stack& arguments, Key& key) const {
+  for (const Value& value : shapes_) {
+    std::vector<int64_t> shape;
+    for (const Size& size : value.meta.sizes) {
+      const std::optional<int64_t> extent = size.evaluate(sizes);
+      if (!extent) return false;
+      shape.push_back(*extent);
+    }
+    key.insert(key.end(), shape.begin(), shape.end());
+    arguments.push_back(value.kind == Value::Kind::Int ? c10::IValue(shape.at(0))
+                                                       : at::zeros({}, value.meta.type).expand(shape));
+  }
+  return true;
+}
+
+bool MaskForecast::add_digests(const Stack& arguments, Key& key) const {
+  for (const c10::IValue& result : run_on_host(digests_, arguments)) {
+    const at::Tensor& digest = result.toTensor();
+    if (digest.numel() == 0) return false;
+    const at::Tensor first = digest.flatten()[0];
+    if (!digest.eq(first).all().item<bool>()) return false;
+    key.insert(key.end(), digest.sizes().begin(), digest.sizes().end());
+    key.push_back(first.item<double>());
+  }
+  return true;
+}
+
+std::vector<MaskKind> MaskForecast::kinds(const Stack& sources, const Sizes& sizes) try {
+  Stack arguments;
+  Key key;
+  if (!add_sources(sources, arguments) || !add_shapes(sizes, arguments, key) || !add_digests(arguments, key))
+    return std::vector(masks_.outputs.size(), MaskKind::Unknown);
+
+  const std::scoped_lock lock(mutex_);
+  if (const auto known = known_.find(key); known != known_.end()) return known->second;
+  std::vector<MaskKind> found;
+  for (const c10::IValue& mask : run_on_host(masks_, arguments)) found.push_back(kind_of_mask(mask.toTensor()));
+  constexpr size_t kMostShapes = size_t{1} << 16U;
+  if (known_.size() == kMostShapes) known_.clear();
+  return known_[key] = found;
+} catch (const c10::Error&) {
+  // The graph itself either meets the same error, or has been made to bear this case, as with a share of no rows.
+  return std::vector(masks_.outputs.size(), MaskKind::Unknown);
+}
+
+}  // namespace lockstep::detail::exported
