@@ -1,6 +1,7 @@
 #include <lockstep/models/exported/program.h>
 
 #include <algorithm>
+#include <map>
 
 #include <ATen/ScalarOps.h>
 #include <c10/core/GradMode.h>
@@ -77,24 +78,33 @@ void read_inputs(const Json& json, const Json& signature, Program& program) {
   program.check = InputCheck(std::move(inputs), json);
 }
 
+/// The places among the graph's inputs, by whether the model holds one and by its name.
+using InputPlaces = std::map<std::pair<bool, std::string>, size_t>;
+
+InputPlaces places_of_inputs(const Program& program) {
+  InputPlaces places;
+  for (const HeldInput& held : program.held) places.emplace(std::pair(true, held.name), held.place);
+  for (size_t place = 0; place < program.graph.inputs.size(); ++place) {
+    const ValueId id = program.graph.inputs[place];
+    if (id != kNoValue) places.emplace(std::pair(false, program.graph.values[id].name), place);
+  }
+  return places;
+}
+
 /// A functional graph returns what a tensor is to become, and leaves the writing to its caller. The graph itself then
-/// gets a copy, since backward may need the old values.
-void add_write_back(Program& program, const std::string& kind, const std::string& name, const Operand& source) {
-  Graph& graph = program.graph;
+/// gets a copy, since backward may need the old values. Returns the node that makes that, for the graph's start.
+Node add_write_back(Graph& graph, const InputPlaces& places, const std::string& kind, const std::string& name,
+                    const Operand& source) {
   const bool is_held = kind != "user_input";
-  const auto held = std::ranges::find(program.held, name, &HeldInput::name);
-  auto input =
-      std::ranges::find_if(graph.inputs, [&](ValueId id) { return id != kNoValue && graph.values[id].name == name; });
-  if (is_held)
-    input = held == program.held.end() ? graph.inputs.end() : graph.inputs.begin() + static_cast<int64_t>(held->place);
-  if (input == graph.inputs.end() || *input == kNoValue)
+  const auto place = places.find({is_held, name});
+  if (place == places.end() || graph.inputs[place->second] == kNoValue)
     fail("it is damaged: it writes to ", quote(name), ", which is not an input");
+  ValueId* const input = &graph.inputs[place->second];
   const ValueId copy = std::exchange(*input, graph.values.size());
   graph.values.push_back(graph.values[copy]);
 
   Node before{.target = "aten.clone.default", .outputs = {copy}};
   bind_operator(before, before.target, {{"self", Operand::of_value(*input)}}, graph);
-  graph.nodes.insert(graph.nodes.begin(), std::move(before));
 
   Node after{.target = "aten.copy_.default", .origin = "the update of " + name, .outputs = {kNoValue}};
   bind_operator(after, after.target, {{"self", Operand::of_value(*input)}, {"src", source}}, graph);
@@ -105,23 +115,28 @@ void add_write_back(Program& program, const std::string& kind, const std::string
     };
   }
   graph.nodes.push_back(std::move(after));
+  return before;
 }
 
 void read_outputs(const Json& module, Program& program, bool is_runnable) {
   const Json::array_t& specs = list_of(module.at("signature").at("output_specs"));
   const std::vector<Operand> all = std::exchange(program.graph.outputs, {});
   if (specs.size() != all.size()) fail("it is damaged: its signature does not match its outputs");
+  const InputPlaces places = places_of_inputs(program);
+  std::vector<Node> copies;
   for (size_t place = 0; place < specs.size(); ++place) {
     const auto [kind, spec] = choice_of(specs[place]);
     if (kind == "user_output" || kind == "loss_output") {
       program.graph.outputs.push_back(all[place]);
     } else if (kind == "buffer_mutation" || kind == "parameter_mutation" || kind == "user_input_mutation") {
       const std::string what = kind.substr(0, kind.rfind('_'));
-      if (is_runnable) add_write_back(program, what, name_of(spec.at(what + "_name")), all[place]);
+      if (is_runnable)
+        copies.push_back(add_write_back(program.graph, places, what, name_of(spec.at(what + "_name")), all[place]));
     } else if (kind != "token") {
       fail("it has an output of the kind ", quote(kind), ". Export the forward pass alone");
     }
   }
+  program.graph.nodes.insert(program.graph.nodes.begin(), copies.rbegin(), copies.rend());
   program.results = read_output_structure(module);
   if (program.results.leaf_paths().size() != program.graph.outputs.size())
     fail("it is damaged: its signature does not match the structure of its outputs");
