@@ -19,6 +19,12 @@ struct PadCollate {
   /// of this name keep their own.
   std::string mask = "attention_mask";
 
+  /// Rounds each length up to a multiple, so that kernels which plan for each shape meet only a few.
+  int64_t multiple_of = 1;
+
+  /// The tensors that are no sequences, and so are not rounded up: "targets", or a field's name or place.
+  std::vector<std::string> fixed_length = {};
+
   template <detail::TensorSample Sample>
   Batch operator()(const std::vector<Sample>& samples) const {
     std::vector<Batch> converted;

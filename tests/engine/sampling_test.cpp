@@ -142,6 +142,19 @@ TEST(Sampling, PaddingGivesEachKindOfTensorItsValueAndAMask) {
   EXPECT_EQ(numbers_in(plain.targets), (Numbers{7, 8}));
 }
 
+TEST(Sampling, PaddingGoesToAMultipleForAllButFixedLengths) {
+  std::vector<TensorTree> samples;
+  for (const int64_t length : {2, 5})
+    samples.push_back({{"ids", at::arange(length)}, {"place", at::full({3}, 1)}, {"labels", at::arange(length - 1)}});
+  const Batch batch = PadCollate{.padding = 9, .multiple_of = 4, .fixed_length = {"place"}}(samples);
+  EXPECT_EQ(numbers_in(batch.fields["ids"]), (Numbers{0, 1, 9, 9, 9, 9, 9, 9, 0, 1, 2, 3, 4, 9, 9, 9}));
+  EXPECT_EQ(numbers_in(batch.fields["attention_mask"]), (Numbers{1, 1, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 0, 0, 0}));
+  EXPECT_EQ(numbers_in(batch.targets), (Numbers{0, kIgnoredTarget, kIgnoredTarget, kIgnoredTarget, 0, 1, 2, 3}));
+  EXPECT_EQ(numbers_in(batch.fields["place"]), (Numbers{1, 1, 1, 1, 1, 1}));
+  EXPECT_TRUE(throws([&] { PadCollate{.multiple_of = 0}(samples); }, {"multiple_of must be 1 or more"}));
+  EXPECT_TRUE(throws([&] { PadCollate{.fixed_length = {"plaec"}}(samples); }, {"'plaec'", "targets, ids, place"}));
+}
+
 /// Images of one value each, with some noise from their own streams. Those at 3 to 5 are skipped.
 struct Shades {
   [[nodiscard]] int64_t size() const { return 11; }
