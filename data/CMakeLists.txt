@@ -1,6 +1,7 @@
 lockstep_layer(data
-  arrays.cpp image.cpp image_folder.cpp image_listing.cpp normalize.cpp splits.cpp tar_images.cpp tar_shards.cpp
-  transforms.cpp images/colour.cpp images/encoded_image.cpp images/rgb_kernels.cpp shards/lane.cpp)
+  arrays.cpp file_names.cpp image.cpp image_folder.cpp image_listing.cpp normalize.cpp splits.cpp tar_images.cpp
+  tar_shards.cpp transforms.cpp images/colour.cpp images/encoded_image.cpp images/picture_kind.cpp
+  images/rgb_kernels.cpp shards/lane.cpp)
 target_link_libraries(lockstep_data PUBLIC lockstep::core PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
 if(LOCKSTEP_WITH_IMAGES)
@@ -11,8 +12,8 @@ else()
 endif()
 
 if(LOCKSTEP_WITH_ARCHIVES)
-  target_sources(lockstep_data PRIVATE shards/tar_reader.cpp)
-  target_link_libraries(lockstep_data PRIVATE LibArchive::LibArchive)
+  target_sources(lockstep_data PRIVATE shards/tar_entries.cpp shards/tar_reader.cpp shards/unpacking.cpp)
+  target_link_libraries(lockstep_data PRIVATE LibArchive::LibArchive ZLIB::ZLIB)
 else()
   target_sources(lockstep_data PRIVATE shards/no_tar_reader.cpp)
 endif()

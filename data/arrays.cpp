@@ -1,6 +1,7 @@
 #include <lockstep/data/arrays.h>
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <cstring>
@@ -20,13 +21,23 @@ using detail::fail;
 
 namespace {
 
+/// Whatever may be written to counts against `ulimit -d`, however little of it is. The model needs that room.
+bool strains_data_limit(size_t bytes) {
+  rlimit limit{};
+  return getrlimit(RLIMIT_DATA, &limit) == 0 && bytes > limit.rlim_cur / 4;
+}
+
 /// It stays mapped for as long as a tensor over it lives.
 class MappedFile {
  public:
   explicit MappedFile(const detail::InputFile& file) : size_(file.size()) {
     if (size_ == 0) return;
     // Without NORESERVE, the kernel would refuse a file that is larger than memory.
-    void* start = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file.descriptor(), 0);
+    const auto map = [&](int use) {
+      return mmap(nullptr, size_, use, MAP_PRIVATE | MAP_NORESERVE, file.descriptor(), 0);
+    };
+    void* start = strains_data_limit(size_) ? MAP_FAILED : map(PROT_READ | PROT_WRITE);
+    if (start == MAP_FAILED) start = map(PROT_READ);
     if (start == MAP_FAILED) detail::fail_with_errno("it cannot be mapped");
     start_.reset(static_cast<char*>(start), [size = size_](char* mapped) { munmap(mapped, size); });
   }
@@ -76,12 +87,16 @@ nlohmann::json parse_npy_header(std::string text) {
 
 at::ScalarType npy_type(const nlohmann::json& description) {
   static const std::map<std::string, at::ScalarType> types{
-      {"|b1", at::kBool},         {"|u1", at::kByte},          {"|i1", at::kChar},  {"<u2", at::kUInt16},
-      {"<i2", at::kShort},        {"<u4", at::kUInt32},        {"<i4", at::kInt},   {"<u8", at::kUInt64},
-      {"<i8", at::kLong},         {"<f2", at::kHalf},          {"<f4", at::kFloat}, {"<f8", at::kDouble},
-      {"<c8", at::kComplexFloat}, {"<c16", at::kComplexDouble}};
-  const auto found = description.is_string() ? types.find(description) : types.end();
-  if (found == types.end()) {
+      {"b1", at::kBool},   {"?", at::kBool},          {"u1", at::kByte},          {"i1", at::kChar},
+      {"u2", at::kUInt16}, {"i2", at::kShort},        {"u4", at::kUInt32},        {"i4", at::kInt},
+      {"u8", at::kUInt64}, {"i8", at::kLong},         {"f2", at::kHalf},          {"f4", at::kFloat},
+      {"f8", at::kDouble}, {"c8", at::kComplexFloat}, {"c16", at::kComplexDouble}};
+  // Other writers than NumPy mark the byte order in other ways, and single bytes have none.
+  std::string code = description.is_string() ? description.get<std::string>() : "";
+  const bool is_big_endian = code.starts_with('>');
+  if (code.find_first_of("<>=|") == 0) code.erase(0, 1);
+  const auto found = types.find(code);
+  if (found == types.end() || (is_big_endian && c10::elementSize(found->second) > 1)) {
     fail("it holds ", printable(detail::json_text(description).substr(0, 100)),
          ", and not little-endian numbers. Convert it with astype() before saving");
   }

@@ -2,6 +2,7 @@
 
 // Files as tensors that are mapped and not read. A node's ranks share the pages, and only those in use take memory.
 // Writing to such a tensor changes neither the file nor the other ranks' view. The file must not change meanwhile.
+// One of more than a quarter of `ulimit -d`, or for which the kernel has no room to write, can only be read.
 
 #include <filesystem>
 #include <utility>

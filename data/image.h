@@ -29,6 +29,10 @@ struct ImageOptions {
   /// Lets a JPEG that is about to be made smaller be decoded at a half, a quarter or an eighth. That is much faster for
   /// large photos, and changes the result a little.
   bool decode_scaled = false;
+
+  /// Reads a PNG of labels: one channel of the numbers that it stores, which are grey levels or a palette's indices. No
+  /// `type` scales them, and the image is resized only by `Nearest`.
+  bool mask = false;
 };
 
 struct Region {
@@ -69,14 +73,20 @@ class Image {
   /// What lies outside the picture becomes 0.
   void crop(const Region& region);
 
-  /// With antialiasing, as in Pillow and torchvision.
+  /// As in Pillow: with antialiasing, or from the pixel that is nearest to each new one's centre.
   void resize(int64_t height, int64_t width, Interpolation interpolation = Interpolation::Bilinear);
 
   /// [channels, height, width], in any strides. It may share memory with the tensor that this was made from.
   const at::Tensor& pixels();
 
+  /// Whether its pixels are labels, which no resize may blend. `apply_transforms` keeps this for an image that a
+  /// transform replaces.
+  bool is_mask = false;
+
  private:
   Image() = default;
+
+  void set_pixels(at::Tensor pixels);
 
   std::shared_ptr<detail::EncodedImage> encoded_;
   Region region_;
@@ -85,6 +95,9 @@ class Image {
 
 /// A JPEG, PNG or WebP file as a viewer shows it: [channels, height, width] and contiguous, by default RGB in uint8.
 at::Tensor read_image(const std::filesystem::path& path, const ImageOptions& options = {});
+
+/// A PNG of labels as int64 [height, width], which are its grey levels or its palette's indices.
+at::Tensor read_mask(const std::filesystem::path& path);
 
 /// Writes uint8 [channels, height, width] as a PNG file, which appears only when it is whole.
 void write_png(const std::filesystem::path& path, const at::Tensor& image);

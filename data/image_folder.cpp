@@ -19,12 +19,15 @@ struct ImageFolder::Shared {
 };
 
 ImageFolder::ImageFolder(const std::filesystem::path& root, ImageFolderOptions options)
-    : shared_(new Shared{root, ImageListing::walk(root, options.classes)}), options_(std::move(options)) {}
+    : shared_(new Shared{root, ImageListing::walk(root, options.classes)}), options_(std::move(options)) {
+  if (!options_.skip_damaged) shared_->listing.require_decodable_kinds(root);
+}
 
 ImageFolder::ImageFolder(const std::filesystem::path& root, ImageFolderOptions options, bool walks,
                          const std::function<std::string(const std::string&)>& broadcast)
     : shared_(new Shared{root}), options_(std::move(options)) {
   if (walks) shared_->listing = ImageListing::walk(root, options_.classes);
+  if (walks && !options_.skip_damaged) shared_->listing.require_decodable_kinds(root);
   const std::string bytes = broadcast(walks ? shared_->listing.bytes() : "");
   if (!walks) shared_->listing = ImageListing::from_bytes(bytes);
 }
@@ -36,6 +39,7 @@ ImageFolder::ImageFolder(const std::vector<std::filesystem::path>& files, const 
     detail::fail("ImageFolder has ", files.size(), " files, but ", labels.size(), " labels");
   shared_->listing.classes = options_.classes;
   for (size_t index = 0; index < files.size(); ++index) shared_->listing.add(files[index].native(), labels[index]);
+  if (!options_.skip_damaged) shared_->listing.require_decodable_kinds({});
 }
 
 ImageFolder ImageFolder::with_transforms(std::vector<Transform> transforms) const {

@@ -27,7 +27,8 @@ struct ImageFolderOptions {
 class ImageFolder {
  public:
   /// `root` holds a folder for each class. Classes and files are in torchvision's order, without what is hidden or what
-  /// desktops leave behind.
+  /// desktops leave behind. Pictures under other names than torchvision knows count too. It throws if one is of a kind
+  /// that cannot be read, such as BMP.
   explicit ImageFolder(const std::filesystem::path& root, ImageFolderOptions options = {});
 
   /// The same, where only rank 0 of the World walks the folder. A collective.

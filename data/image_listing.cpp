@@ -2,35 +2,36 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
+#include <atomic>
+#include <future>
 #include <map>
 
 #include <lockstep/core/error.h>
-#include <lockstep/core/log.h>
+#include <lockstep/data/file_names.h>
+#include <lockstep/data/images/picture_kind.h>
 
 namespace lockstep::detail {
 namespace {
 
 namespace fs = std::filesystem;
 
-/// What desktops, editors and file servers leave in folders.
-bool is_litter(const std::string& name) {
-  constexpr auto kNames = std::to_array<std::string_view>(
-      {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"});
-  return name.starts_with('.') || std::ranges::count(kNames, name) > 0;
+/// A file with a picture's name is one, so that no damaged sample goes missing unseen. Others are known by what they
+/// hold.
+bool is_picture(const fs::path& folder, const std::string& name) {
+  // Annotations are too many to open, and backups and unfinished downloads hold pictures that are no samples.
+  constexpr auto kPassedOver = std::to_array<std::string_view>(
+      {"txt", "json", "xml", "csv", "cls", "npy", "xmp", "bak", "old", "orig", "tmp", "part", "crdownload"});
+  const size_t dot = name.rfind('.');
+  const std::string extension = dot == std::string::npos ? "" : in_lower_case(name.substr(dot + 1));
+  if (is_picture_extension(extension)) return true;
+  return !name.ends_with('~') && std::ranges::count(kPassedOver, extension) == 0 &&
+         !picture_kind_of_file(folder / name).empty();
 }
 
-template <size_t Count>
-bool has_extension(const std::string& name, const std::array<std::string_view, Count>& extensions) {
-  std::string extension = name.substr(std::min(name.rfind('.'), name.size()));
-  for (char& letter : extension) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return std::ranges::count(extensions, extension) > 0;
+bool is_named_as_decodable(std::string_view file) {
+  const std::string extension = in_lower_case(file.substr(file.rfind('.') + 1));
+  return extension == "jpg" || extension == "jpeg" || extension == "png" || extension == "webp";
 }
-
-/// torchvision's. One that cannot be decoded is an error later, so that no sample goes missing unseen.
-constexpr auto kListed =
-    std::to_array<std::string_view>({".jpg", ".jpeg", ".png", ".webp", ".ppm", ".bmp", ".pgm", ".tif", ".tiff"});
-constexpr auto kOtherPictures = std::to_array<std::string_view>({".gif", ".heic", ".heif", ".avif", ".jfif", ".jxl"});
 
 struct Contents {
   std::vector<std::string> folders;
@@ -76,8 +77,6 @@ ImageListing ImageListing::walk(const fs::path& root, const std::vector<std::str
   std::map<std::string, int64_t> labels;
   for (int64_t label = 0; const std::string& name : listing.classes) labels.try_emplace(name, label++);
 
-  int64_t others = 0;
-  std::string other;
   for (const std::string& name : folders) {
     if (!labels.contains(name))
       fail("the folder ", quote((root / name).string()), " is not one of the ", labels.size(), " classes");
@@ -85,18 +84,41 @@ ImageListing ImageListing::walk(const fs::path& root, const std::vector<std::str
     gather_files(root, name, {fs::canonical(root)}, found);
     const size_t before = listing.labels.size();
     for (const auto& [folder, files] : found) {
+      const fs::path whole = root / folder;
       for (const std::string& file : files) {
-        if (has_extension(file, kListed)) listing.add(folder + '/' += file, labels.at(name));
-        if (has_extension(file, kOtherPictures) && others++ == 0) other = root / folder / file;
+        if (is_picture(whole, file)) listing.add(folder + '/' += file, labels.at(name));
       }
     }
     if (listing.labels.size() == before && !are_given)
       fail("the folder ", quote((root / name).string()),
            " holds no .jpg, .jpeg, .png or .webp file. Add some, or remove it");
   }
-  if (others > 0)
-    log::warning("passing over ", others, " pictures that are not named as JPEG, PNG or WebP, such as ", quote(other));
   return listing;
+}
+
+void ImageListing::require_decodable_kinds(const fs::path& root) const {
+  constexpr int kReaders = 16;
+  const auto patience_ends = std::chrono::steady_clock::now() + std::chrono::seconds(10);
+  std::atomic<int64_t> next = 0;
+  const auto look = [&] {
+    std::vector<int64_t> refused;
+    for (int64_t index = next++; index < std::ssize(ends_); index = next++) {
+      if (is_named_as_decodable(file(index)) && std::chrono::steady_clock::now() > patience_ends) continue;
+      const std::string_view kind = picture_kind_of_file(root / file(index));
+      if (!kind.empty() && !has_decoder(kind)) refused.push_back(index);
+    }
+    return refused;
+  };
+  std::array<std::future<std::vector<int64_t>>, kReaders> readers;
+  for (auto& reader : readers) reader = std::async(std::launch::async, look);
+  std::vector<int64_t> refused;
+  for (auto& reader : readers) std::ranges::copy(reader.get(), std::back_inserter(refused));
+  if (refused.empty()) return;
+  const fs::path first = root / file(std::ranges::min(refused));
+  fail("cannot read the image ", quote(first.string()), ": it is ", picture_kind_of_file(first),
+       ", not JPEG, PNG or WebP",
+       refused.size() > 1 ? concat(", and ", refused.size() - 1, " more are of other kinds too") : "",
+       ". Convert such files, remove them, or set skip_damaged");
 }
 
 void ImageListing::add(std::string_view file, int64_t label) {

@@ -14,6 +14,10 @@ class ImageListing {
   /// The pictures under each folder of `root`, in torchvision's order. Without `classes`, those are the folders' names.
   static ImageListing walk(const std::filesystem::path& root, const std::vector<std::string>& classes);
 
+  /// Throws if a file is a picture of a kind that has no decoder. Those that are named as JPEG, PNG or WebP are looked
+  /// into for only a few seconds, since there may be millions on a slow disk.
+  void require_decodable_kinds(const std::filesystem::path& root) const;
+
   static ImageListing from_bytes(std::string_view bytes);
   [[nodiscard]] std::string bytes() const;
 

@@ -1,16 +1,25 @@
 #include <lockstep/data/tar_images.h>
 
-#include <algorithm>
-#include <array>
-
 #include <lockstep/core/log.h>
+#include <lockstep/data/file_names.h>
 
 namespace lockstep {
+namespace {
+
+std::string extension_of_picture(const TarSample& sample) {
+  for (const char* usual : {"jpg", "jpeg", "jpe", "jfif", "png", "webp"}) {
+    if (sample.files.contains(usual)) return usual;
+  }
+  for (const auto& [extension, bytes] : sample.files) {
+    if (detail::is_picture_extension(extension)) return extension;
+  }
+  return "jpg";
+}
+
+}  // namespace
 
 ImageSample TarImages::operator()(const TarSample& sample, SampleRandom& random) const try {
-  constexpr std::array kKinds{"jpg", "jpeg", "png", "webp"};
-  const auto* const found = std::ranges::find_if(kKinds, [&](const char* kind) { return sample.files.contains(kind); });
-  const std::string kind = found == kKinds.end() ? kKinds.front() : *found;
+  const std::string kind = extension_of_picture(sample);
   return {apply_transforms(transforms, Image::from_bytes(sample.at(kind), sample.key + '.' + kind, image), random),
           sample.integer("cls")};
 } catch (const ImageError& error) {

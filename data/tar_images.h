@@ -8,7 +8,7 @@
 
 namespace lockstep {
 
-/// For a ShardLoader: decodes a sample's "jpg", "jpeg", "png" or "webp", and takes its "cls" as the label.
+/// For a ShardLoader: decodes a sample's picture, such as its "jpg" or "png", and takes its "cls" as the label.
 struct TarImages {
   std::vector<Transform> transforms;
   ImageOptions image;

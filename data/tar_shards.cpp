@@ -11,8 +11,10 @@ using detail::fail;
 
 const std::string& TarSample::at(const std::string& extension) const {
   const auto found = files.find(extension);
-  if (found == files.end())
-    fail("it has no ", quote(extension), ", only [", printable(detail::join(std::views::keys(files))), ']');
+  if (found == files.end()) {
+    fail("it has no ", quote(extension), ", only [", printable(detail::join(std::views::keys(files))),
+         "]. A sample's files must be neighbours, so if the tar is unsorted, make it with --sort=name");
+  }
   return found->second;
 }
 

@@ -51,7 +51,11 @@ at::Tensor mirrored(const at::Tensor& image) {
 }  // namespace
 
 at::Tensor apply_transforms(const std::vector<Transform>& transforms, Image image, SampleRandom& random) {
-  for (const Transform& transform : transforms) transform(image, random);
+  const bool is_mask = image.is_mask;
+  for (const Transform& transform : transforms) {
+    transform(image, random);
+    image.is_mask = image.is_mask || is_mask;
+  }
   return image.pixels();
 }
 

@@ -6,6 +6,7 @@
 #include <ATen/ops/empty.h>
 
 #include <lockstep/core/tensor_text.h>
+#include <lockstep/data/images/picture_kind.h>
 
 namespace lockstep::detail {
 namespace {
@@ -34,9 +35,12 @@ int orientation_in(std::string_view exif) {
 }
 
 std::unique_ptr<Decoder> open_by_content(std::string_view bytes, const ImageOptions& options) {
-  if (bytes.starts_with("\xFF\xD8\xFF")) return open_jpeg(bytes, options);
-  if (bytes.starts_with("\x89PNG")) return open_png(bytes, options);
-  if (bytes.size() >= 12 && bytes.starts_with("RIFF") && bytes.substr(8, 4) == "WEBP") return open_webp(bytes, options);
+  const std::string_view kind = picture_kind(bytes);
+  if (kind == "PNG") return open_png(bytes, options);
+  if (options.mask && !kind.empty()) fail("it is ", kind, ", and a mask must be a PNG, in grey or with a palette");
+  if (kind == "JPEG") return open_jpeg(bytes, options);
+  if (kind == "WebP") return open_webp(bytes, options);
+  if (!kind.empty()) fail("it is ", kind, ", not JPEG, PNG or WebP. Convert it to one of those");
   if (bytes.empty()) fail("it is empty");
   if (bytes.starts_with("version https:")) fail("it is a Git LFS pointer. Fetch the real file with 'git lfs pull'");
   fail("it is not JPEG, PNG or WebP. If it is another kind of picture, convert it to one of those");
@@ -102,14 +106,16 @@ at::Tensor EncodedImage::decode(Region region, int64_t reduction) try {
 
   at::Tensor pixels = decoder_->decode(region, options_.decode_scaled ? reduction : 1);
   const bool is_deep = pixels.scalar_type() == at::kUInt16;
-  if (pixels.size(2) != options_.channels)
+  if (!options_.mask && pixels.size(2) != options_.channels)
     pixels = is_deep ? with_channels<uint16_t>(pixels, options_) : with_channels<uint8_t>(pixels, options_);
-  if (options_.type != at::kByte) pixels = pixels.to(at::kFloat).div_(is_deep ? UINT16_MAX : UINT8_MAX);
+  const bool is_scaled = options_.type != at::kByte && !options_.mask;
+  if (options_.type != at::kByte) pixels = pixels.to(at::kFloat);
+  if (is_scaled) pixels.div_(is_deep ? UINT16_MAX : UINT8_MAX);
 
   if (turn_.transposes) pixels = pixels.transpose(0, 1).contiguous();
   if (turn_.flips_rows) pixels = pixels.flip(0);
   if (turn_.flips_columns) pixels = pixels.flip(1);
-  if (options_.type == at::kUInt16) pixels = pixels.mul_(UINT16_MAX).round_().to(at::kUInt16);
+  if (options_.type == at::kUInt16) pixels = (is_scaled ? pixels.mul_(UINT16_MAX).round_() : pixels).to(at::kUInt16);
   return pixels.permute({2, 0, 1});
 } catch (const Error& error) {
   fail_on_file(error);

@@ -21,6 +21,15 @@ void take_bytes(png_structp png, png_bytep destination, size_t count) {
   rest.remove_prefix(rest.copy(reinterpret_cast<char*>(destination), count));
 }
 
+void check_mask(png_structp png, png_infop info, const ImageOptions& options) {
+  if (png_get_channels(png, info) != 1)
+    fail(
+        "it has colours or an opacity, and a mask must have one number for each pixel. Save it in grey or with a "
+        "palette");
+  if (png_get_bit_depth(png, info) > 8 && options.type == at::kByte)
+    fail("it is a mask of 16 bits, so set the option 'type' to uint16");
+}
+
 /// A PNG's rows depend on those above, and its orientation may follow them all. So it is decoded whole, at once.
 class PngDecoder final : public Decoder {
  public:
@@ -34,7 +43,8 @@ class PngDecoder final : public Decoder {
     png_read_info(png, info);
     set_size(png_get_image_height(png, info), png_get_image_width(png, info), options);
 
-    png_set_expand(png);
+    if (options.mask) check_mask(png, info, options);
+    options.mask ? png_set_packing(png) : png_set_expand(png);
     options.type == at::kByte ? png_set_strip_16(png) : png_set_swap(png);
     png_set_interlace_handling(png);
     png_read_update_info(png, info);

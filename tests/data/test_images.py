@@ -159,6 +159,64 @@ def test_too_many_pixels_and_other_kinds_are_refused(ask, tmp_path):
         ask(image=tmp_path / "absent.jpg")
 
 
+def test_a_mask_is_read_as_its_numbers_and_never_blended(ask, tmp_path):
+    labels, path = np.random.default_rng(0).integers(3, size=(45, 60), dtype=np.uint8), tmp_path / "mask.png"
+    mask = Image.fromarray(labels)
+    for palette, options in ((None, {}), ([0, 0, 0, 128, 0, 0, 0, 128, 0], {"transparency": 0, "bits": 2})):
+        if palette:
+            mask.putpalette(palette)
+        mask.save(path, **options)
+        assert np.array_equal(ask(labels=path), labels)
+        for kind in ("uint8", "uint16", "float32"):
+            steps = [["horizontal_flip", 1], ["resize_to", 16, 25, 0]]
+            expected = mask.transpose(Image.FLIP_LEFT_RIGHT).resize((25, 16), Image.NEAREST)
+            assert np.array_equal(ask(image=path, mask=True, type=kind, transforms=steps), [expected])
+
+    assert np.array_equal(ask(labels=save(tmp_path, "deep.png")), DEEP)
+    for name, fragment in (("deep.png", "16 bits"), ("rgba.png", "one number for each"), ("grey.jpg", "must be a PNG")):
+        with pytest.raises(RefusedError, match=fragment):
+            ask(image=save(tmp_path, name), mask=True)
+
+
+def test_nearest_takes_the_pixels_that_pillow_takes(ask, tmp_path):
+    path, choose = save(tmp_path, "really_png.jpg"), random.Random(0)
+    for _ in range(300):
+        rows, columns, height, width = (choose.randint(1, most) for most in (37, 53, 120, 120))
+        expected = RGB.crop((0, 0, columns, rows)).resize((width, height), Image.NEAREST)
+        found = ask(image=path, transforms=[["crop", 0, 0, rows, columns], ["resize_to", height, width, 2]])
+        assert np.array_equal(found.transpose(1, 2, 0), expected)
+
+
+def test_a_folders_pictures_are_found_under_any_name(ask, tmp_path):
+    (tmp_path / "class").mkdir()
+    wanted = ["a.JPE", "b", "c.jfif", "d.2024", "e.jpg_large"]
+    for name in [*wanted, "a.jpg.bak", "a.jpg~", "a.jpg.part"]:
+        RGB.save(tmp_path / "class" / name, "PNG" if name == "b" else "JPEG")
+    for name in ("README", "BMW.notes", "a.xml"):
+        (tmp_path / "class" / name).write_text("BMW P1 and other cars, as text")
+    assert [Path(file).name for file, _ in ask(folder=tmp_path)["samples"]] == wanted
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("z.bmp", "BMP"), ("z.tif", "TIFF"), ("z.gif", "GIF"), ("z.jpg", "BMP"), ("z", "PPM")]
+)
+def test_a_picture_of_another_kind_is_found_before_training(ask, tmp_path, name, kind):
+    (tmp_path / "class").mkdir()
+    save(tmp_path / "class", "444.jpg")
+    RGB.save(tmp_path / "class" / name, kind)
+    with pytest.raises(RefusedError, match=f"class/{name}': it is {kind.replace('PPM', 'Netpbm')}.*skip_damaged"):
+        ask(folder=tmp_path)
+    assert ask(folder=tmp_path, skip_damaged=True)["size"] == 2
+
+
+def test_a_folder_that_has_gone_is_not_skipped_as_damaged_pictures(ask, tmp_path):
+    for name in ("a", "b"):
+        (tmp_path / name).mkdir()
+        save(tmp_path / name, "444.jpg")
+    with pytest.raises(RefusedError, match=r"a/444\.jpg.*No such file"):
+        ask(folder=tmp_path, skip_damaged=True, then_remove=tmp_path / "a", transform=["center_crop", 2, 2])
+
+
 def test_a_folders_transform_may_skip_samples(ask, tmp_path):
     (tmp_path / "class").mkdir()
     save(tmp_path / "class", "444.jpg")
@@ -212,6 +270,30 @@ def test_numpys_arrays_are_mapped(ask, tmp_path, kind):
         found = ask(npy=tmp_path / "array.npy")
         assert found.dtype == array.dtype
         assert np.array_equal(found, array)
+
+
+def write_npy_header(path, description, shape):
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": description, "fortran_order": False, "shape": shape})
+
+
+@pytest.mark.parametrize("description", ["<u1", ">i1", "<b1", "=f4", "|i8", "u2"])
+def test_other_writers_marks_of_the_byte_order_are_read(ask, tmp_path, description):
+    path, values = tmp_path / "array.npy", np.arange(5).astype(description)
+    write_npy_header(path, description, (5,))
+    path.write_bytes(path.read_bytes() + values.tobytes())
+    assert ask(npy=path).dtype == values.dtype
+    assert np.array_equal(ask(npy=path), np.load(path))
+
+
+def test_an_array_may_be_larger_than_the_limit_on_data(tmp_path):
+    path = tmp_path / "sparse.npy"
+    write_npy_header(path, "<i8", (1 << 30, 2))
+    with path.open("r+b") as file:
+        file.seek((16 << 30) - 16, os.SEEK_END)
+        file.write(np.array([3, 4]).tobytes())
+    with Reader("sh", "-c", f'ulimit -d {4 << 20} && exec "$@"', "sh") as limited:
+        assert limited(npy=path, row=-1).tolist() == [3, 4]
 
 
 def test_other_arrays_are_refused(ask, tmp_path):

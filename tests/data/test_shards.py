@@ -1,6 +1,7 @@
 """Tar shards under an engine, on changing numbers of ranks."""
 
 import collections
+import gzip
 import io
 import random
 import subprocess
@@ -147,3 +148,60 @@ def test_bad_shards_are_named(tmp_path):
     for contents, fragment in ((whole[:4096], "cut short"), (whole[:4700], "damaged"), (b"text" * 300, "not a tar")):
         path.write_bytes(contents)
         assert_refused(fragment)
+
+
+def tar_of(folder, labels, **options):
+    write_tar(folder / "scratch", [(f"{label}.cls", b"%d" % label) for label in labels], **options)
+    return (folder / "scratch").read_bytes()
+
+
+def packed(kind, contents):
+    return subprocess.run([kind, "-c"], input=contents, capture_output=True, check=True).stdout
+
+
+def test_tars_that_were_joined_give_all_their_samples_across_a_resume(tmp_path):
+    # The second has no padding after its mark of the end, and the last repeats a key.
+    parts = [tar_of(tmp_path, range(5)), tar_of(tmp_path, range(5, 8))[:4096], tar_of(tmp_path, range(8, 300))]
+    parts.append(tar_of(tmp_path, range(299, 310)))
+    shards = [b"".join(parts), b"".join(map(gzip.compress, parts)) + bytes(99), packed("zstd", b"".join(parts))]
+    for number, contents in enumerate(shards):
+        (tmp_path / f"{number}.tar").write_bytes(contents)
+    flags = ["--shards", tmp_path / "{0..2}.tar", "--batch-size", 50]
+    for stop in (2, 7):
+        read(tmp_path / "out", 1, *flags, "--max-iters", stop)
+    assert [each.label for each in read(tmp_path / "out", 1, *flags)] == [*range(300), *range(299, 310)] * 3
+
+
+def test_a_shard_that_has_lost_data_is_refused(tmp_path):
+    def flipped(contents, place):
+        return contents[:place] + bytes([contents[place] ^ 1]) + contents[place:][1:]
+
+    whole, path = tar_of(tmp_path, range(400)), tmp_path / "bad.tar"
+    zipped = gzip.compress(whole)
+    for contents, fragment in (
+        (flipped(zipped, -6), "incorrect data check"),
+        (zipped[:-4], "cut short"),
+        (zipped + whole, "gzip data is damaged"),
+        (flipped(packed("zstd", whole), -2), "cannot be unpacked"),
+        (whole[:20480].ljust(len(whole), b"\0"), "from byte 20480 on it has zeros"),
+        (gzip.compress(whole[:20480].ljust(len(whole), b"\0")), "from byte 20480 on it has zeros"),
+        (whole[:8192] + bytes(4096) + whole[12288:], "from byte 8192 on it has zeros"),
+        (bytes(len(whole)), "from byte 0 on it has zeros"),
+        (whole + b"text" * 300, "not a tar"),
+    ):
+        path.write_bytes(contents)
+        assert_one_error(run(["data_job", "--out", tmp_path / "out", "--shards", path]), "bad.tar", fragment)
+
+
+def test_other_folders_are_passed_over_and_an_unsorted_tar_is_named(tmp_path):
+    def job_on(*names):
+        write_tar(tmp_path / "one.tar", [(name, b"7") for name in names])
+        return run(["data_job", "--out", tmp_path / "refused", "--shards", tmp_path / "one.tar"])
+
+    assert_one_error(job_on("a.txt", "b.cls"), "no 'cls'", "--sort=name")
+    assert_one_error(job_on("a.cls", "b.cls", "a.txt"), "unsorted", "'a' are not neighbours")
+    assert_one_error(job_on(".cache/a.cls"), "only in folders that are passed over", ".cache/a.cls")
+    litter = ["./__meta__/a.json", "./__notes__/a.json", "./x/.ipynb_checkpoints/a.txt", "x/__MACOSX/a.txt"]
+    members = [("./x/__background__/0.cls", b"0"), *((name, b"") for name in litter), ("../1.cls", b"1")]
+    write_tar(tmp_path / "one.tar", members)
+    assert [each.label for each in read(tmp_path / "out", 1, "--shards", tmp_path / "one.tar")] == [0, 1]

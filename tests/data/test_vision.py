@@ -23,7 +23,7 @@ pytestmark = pytest.mark.timeout(400)
 
 PIXELS = torch.from_numpy(scene(61, 90)).permute(2, 0, 1)
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-MODES = [InterpolationMode.BILINEAR, InterpolationMode.BICUBIC, InterpolationMode.NEAREST]
+MODES = [InterpolationMode.BILINEAR, InterpolationMode.BICUBIC, InterpolationMode.NEAREST_EXACT]
 SAME = [1, 1]
 
 

@@ -47,7 +47,8 @@ at::Tensor image_for(const json& request) {
                              .background = request.value<uint8_t>("background", 255),
                              .upright = request.value("upright", true),
                              .max_pixels = request.value("max_pixels", ImageOptions().max_pixels),
-                             .decode_scaled = request.value("decode_scaled", false)};
+                             .decode_scaled = request.value("decode_scaled", false),
+                             .mask = request.value("mask", false)};
   const std::string file = request.at("image");
   if (!request.contains("transforms")) return read_image(file, options);
   std::vector<Transform> transforms;
@@ -57,11 +58,13 @@ at::Tensor image_for(const json& request) {
 }
 
 json listing_for(const World& world, const json& request) {
-  const ImageFolder folder(world, request.at("folder").get<std::string>(),
-                           {.classes = request.value("classes", json::array())});
+  const ImageFolder folder(
+      world, request.at("folder").get<std::string>(),
+      {.skip_damaged = request.value("skip_damaged", false), .classes = request.value("classes", json::array())});
   json reply{{"classes", folder.classes()}, {"size", folder.size()}};
   for (int64_t index = 0; index < std::min<int64_t>(folder.size(), 10'000); ++index)
     reply["samples"].push_back({folder.file(index).string(), folder.labels()[index]});
+  if (request.contains("then_remove")) std::filesystem::remove_all(request.at("then_remove").get<std::string>());
   if (request.contains("transform")) {
     const DataLoader loader(world, folder.with_transforms({transform_of(request.at("transform"))}),
                             {.global_batch_size = 1});
@@ -77,6 +80,8 @@ void answer(const World& world, const json& request) {
     if (request.contains("image")) tensor = image_for(request);
     if (request.contains("png")) write_png(request.at("png").get<std::string>(), tensor);
     if (request.contains("npy")) tensor = map_npy(request.at("npy").get<std::string>());
+    if (request.contains("row")) tensor = tensor[request.at("row").get<int64_t>()];
+    if (request.contains("labels")) tensor = read_mask(request.at("labels").get<std::string>());
     if (request.contains("folder")) reply = listing_for(world, request);
     SampleRandom random(0);
     for (int64_t left = request.value("crops", 0); left > 0; --left) {

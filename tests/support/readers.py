@@ -13,8 +13,11 @@ class RefusedError(Exception):
 
 
 class Reader:
+    def __init__(self, *wrapper):
+        self.command = [*wrapper, "data_job"]
+
     def __enter__(self):
-        self.process = subprocess.Popen(["data_job"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.process = subprocess.Popen(self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         return self
 
     def __exit__(self, *_):
