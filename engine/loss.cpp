@@ -21,6 +21,7 @@ int64_t position_count(const at::Tensor& logits) {
 }  // namespace
 
 WeightedLoss cross_entropy(const at::Tensor& logits, const at::Tensor& targets) {
+  detail::require_clear_classes(logits, targets, {}, "cross_entropy (for options, see CrossEntropy)");
   at::Tensor mean = detail::mean_cross_entropy(logits, targets, kIgnoredTarget);
   if (targets.is_floating_point()) return {std::move(mean), position_count(logits)};
   return {std::move(mean), targets.ne(kIgnoredTarget).sum()};
@@ -43,6 +44,18 @@ CrossEntropy::CrossEntropy(CrossEntropyOptions options) : options_(std::move(opt
 }
 
 WeightedLoss CrossEntropy::operator()(const at::Tensor& logits, const at::Tensor& targets) const {
+  const std::string user = "CrossEntropy";
+  detail::require_clear_classes(logits, targets, options_.class_dim, user);
+  const at::Tensor scores = detail::with_classes_second(logits, options_.class_dim, user);
+  if (targets.is_floating_point())
+    return of_classes_second(scores, detail::with_classes_second(targets, options_.class_dim, user));
+  // A tagger's positions are rows already, which spares LibTorch a transposed copy.
+  if (options_.class_dim == -1 && logits.dim() > 2 && logits.sizes().slice(0, logits.dim() - 1) == targets.sizes())
+    return of_classes_second(logits.flatten(0, -2), targets.flatten());
+  return of_classes_second(scores, targets);
+}
+
+WeightedLoss CrossEntropy::of_classes_second(const at::Tensor& logits, const at::Tensor& targets) const {
   // A sum of class weights is too coarse in 16 bits.
   const at::Tensor scores = detail::at_least_float32(logits);
   at::Tensor& weights = weights_beside_logits_;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include <lockstep/distributed/data_parallel.h>
+#include <lockstep/engine/class_dim.h>
 
 namespace lockstep {
 
@@ -24,6 +25,7 @@ using LossFunction = std::function<WeightedLoss(const at::Tensor& predictions, c
 inline constexpr int64_t kIgnoredTarget = -100;
 
 /// PyTorch's `cross_entropy`, with classes along dimension 1, weighted by the number of targets that are not ignored.
+/// For classes along another, use CrossEntropy.
 WeightedLoss cross_entropy(const at::Tensor& logits, const at::Tensor& targets);
 
 struct CrossEntropyOptions {
@@ -32,6 +34,7 @@ struct CrossEntropyOptions {
 
   double label_smoothing = 0;
   int64_t ignored_target = kIgnoredTarget;
+  ClassDim class_dim = {};
 };
 
 /// PyTorch's `CrossEntropyLoss`, as a LossFunction. With class weights its mean is over the targets' weights, so it
@@ -43,6 +46,8 @@ class CrossEntropy {
   WeightedLoss operator()(const at::Tensor& logits, const at::Tensor& targets) const;
 
  private:
+  [[nodiscard]] WeightedLoss of_classes_second(const at::Tensor& logits, const at::Tensor& targets) const;
+
   CrossEntropyOptions options_;
   mutable at::Tensor weights_beside_logits_;
 };
