@@ -20,12 +20,13 @@ MetricValue Accuracy::finish(const TensorMap& totals) const {
   return mean(totals.at("right"), totals.at("count"));
 }
 
-TopKAccuracy::TopKAccuracy(int64_t k, int64_t ignored_target)
-    : Metric("TopKAccuracy"), k_(k), ignored_target_(ignored_target) {
+TopKAccuracy::TopKAccuracy(int64_t k, int64_t ignored_target, ClassDim class_dim)
+    : Metric("TopKAccuracy"), k_(k), ignored_target_(ignored_target), class_dim_(class_dim) {
   if (k < 1) detail::fail("TopKAccuracy's k must be 1 or more, not ", k);
 }
 
-void TopKAccuracy::accumulate(const at::Tensor& predictions, const at::Tensor& targets) {
+void TopKAccuracy::accumulate(const at::Tensor& given_predictions, const at::Tensor& given_targets) {
+  const auto [predictions, targets] = with_classes_second(given_predictions, given_targets, class_dim_);
   if (!detail::are_class_scores(predictions, targets) || predictions.size(1) < k_) {
     fail_on_shapes(detail::concat("scores [N, classes, ...] of ", k_, " or more classes, for targets [N, ...]"),
                    predictions, targets);

@@ -18,14 +18,15 @@ class Accuracy final : public detail::ClassificationMetric {
 /// lower class comes first.
 class TopKAccuracy final : public Metric {
  public:
-  explicit TopKAccuracy(int64_t k = 5, int64_t ignored_target = kIgnoredTarget);
+  explicit TopKAccuracy(int64_t k = 5, int64_t ignored_target = kIgnoredTarget, ClassDim class_dim = {});
 
  private:
-  void accumulate(const at::Tensor& predictions, const at::Tensor& targets) override;
+  void accumulate(const at::Tensor& given_predictions, const at::Tensor& given_targets) override;
   [[nodiscard]] MetricValue finish(const TensorMap& totals) const override;
 
   int64_t k_;
   int64_t ignored_target_;
+  ClassDim class_dim_;
 };
 
 }  // namespace lockstep

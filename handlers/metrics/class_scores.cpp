@@ -51,7 +51,7 @@ at::Tensor ClassCounts::count(const Decisions& decisions, int64_t axis) {
 
 ClassScore::ClassScore(const std::string& kind, Formula formula, const ClassScoreOptions& options,
                        Averaging usual_average)
-    : ClassCounts(kind, {options.multilabel, options.threshold, options.ignored_target}),
+    : ClassCounts(kind, {options.multilabel, options.threshold, options.ignored_target, options.class_dim}),
       formula_(formula),
       options_(options),
       usual_average_(usual_average) {

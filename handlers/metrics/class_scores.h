@@ -24,6 +24,8 @@ struct ClassScoreOptions {
 
   /// Leaves a class that was neither a target nor predicted out of a macro mean, where it would count as 0.
   bool skip_absent_classes = false;
+
+  ClassDim class_dim = {};
 };
 
 namespace detail {

@@ -2,7 +2,9 @@
 
 namespace lockstep::detail {
 
-ClassificationMetric::Decisions ClassificationMetric::decide(const at::Tensor& predictions, const at::Tensor& targets) {
+ClassificationMetric::Decisions ClassificationMetric::decide(const at::Tensor& given_predictions,
+                                                             const at::Tensor& given_targets) {
+  const auto [predictions, targets] = with_classes_second(given_predictions, given_targets, options_.class_dim);
   if (!options_.multilabel && !options_.threshold && are_class_scores(predictions, targets) &&
       predictions.size(1) > 1) {
     const auto [indices, counted] = labels_of(targets.flatten(), predictions.size(1), options_.ignored_target);

@@ -22,6 +22,9 @@ struct ClassificationOptions {
   std::optional<double> threshold;
 
   int64_t ignored_target = kIgnoredTarget;
+
+  /// Where the classes or labels are, if not along dimension 1.
+  ClassDim class_dim = {};
 };
 
 /// How the values of the classes become one.
@@ -55,7 +58,7 @@ class ClassificationMetric : public Metric {
   ClassificationMetric(std::string kind, const ClassificationOptions& options)
       : Metric(std::move(kind)), options_(options) {}
 
-  Decisions decide(const at::Tensor& predictions, const at::Tensor& targets);
+  Decisions decide(const at::Tensor& given_predictions, const at::Tensor& given_targets);
 
  private:
   ClassificationOptions options_;

@@ -6,7 +6,7 @@ void ConfusionMatrix::accumulate(const at::Tensor& predictions, const at::Tensor
   const Decisions decisions = decide(predictions, targets);
   const int64_t classes = decisions.classes;
   const at::Tensor cells = decisions.guesses.add(decisions.targets, classes);
-  add("counts", detail::count_by_index(cells, decisions.decided, classes * classes).view({classes, classes}));
+  count_at("counts", {classes, classes}, cells, decisions.decided);
   add("undecided", decisions.counted.ne(decisions.decided).sum());
 }
 

@@ -15,6 +15,7 @@ struct ConfusionMatrixOptions {
   // As in ClassificationOptions.
   std::optional<double> threshold;
   int64_t ignored_target = kIgnoredTarget;
+  ClassDim class_dim = {};
 };
 
 /// How often the class of each row is predicted as that of each column, as float64 [classes, classes]. For multiclass
@@ -22,8 +23,9 @@ struct ConfusionMatrixOptions {
 class ConfusionMatrix final : public detail::ClassificationMetric {
  public:
   explicit ConfusionMatrix(const ConfusionMatrixOptions& options = {})
-      : ClassificationMetric("ConfusionMatrix",
-                             {.threshold = options.threshold, .ignored_target = options.ignored_target}),
+      : ClassificationMetric(
+            "ConfusionMatrix",
+            {.threshold = options.threshold, .ignored_target = options.ignored_target, .class_dim = options.class_dim}),
         normalize_(options.normalize) {}
 
  private:

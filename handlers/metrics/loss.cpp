@@ -25,6 +25,7 @@ at::Tensor Loss::safe_targets(const at::Tensor& predictions, const at::Tensor& t
   const auto* plain = function_.target<decltype(&cross_entropy)>();
   if (plain == nullptr || *plain != &cross_entropy || (targets.defined() && targets.is_floating_point()))
     return detail::at_least_float32(targets);
+  detail::require_clear_classes(predictions, targets, {}, name() + "'s cross_entropy (for options, see CrossEntropy)");
   if (!detail::are_class_scores(predictions, targets)) fail_on_shapes(kLogitShapes, predictions, targets);
   const auto [indices, counted] = labels_of(targets, predictions.size(1));
   return indices.masked_fill(counted.logical_not(), kIgnoredTarget);
@@ -64,7 +65,8 @@ MetricValue OwnLoss::finish(const TensorMap& totals) const {
   return mean(totals.at("sum"), totals.at("weight"));
 }
 
-void Perplexity::accumulate(const at::Tensor& predictions, const at::Tensor& targets) {
+void Perplexity::accumulate(const at::Tensor& given_predictions, const at::Tensor& given_targets) {
+  const auto [predictions, targets] = with_classes_second(given_predictions, given_targets, class_dim_);
   if (!detail::are_class_scores(predictions, targets) || !predictions.is_floating_point())
     fail_on_shapes(kLogitShapes, predictions, targets);
   const auto [indices, counted] = labels_of(targets, predictions.size(1), ignored_target_);

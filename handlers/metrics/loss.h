@@ -42,14 +42,15 @@ class OwnLoss final : public Metric {
 /// The exponential of the mean cross entropy, of logits [N, classes, ...] for targets [N, ...].
 class Perplexity final : public Metric {
  public:
-  explicit Perplexity(int64_t ignored_target = kIgnoredTarget)
-      : Metric("Perplexity"), ignored_target_(ignored_target) {}
+  explicit Perplexity(int64_t ignored_target = kIgnoredTarget, ClassDim class_dim = {})
+      : Metric("Perplexity"), ignored_target_(ignored_target), class_dim_(class_dim) {}
 
  private:
-  void accumulate(const at::Tensor& predictions, const at::Tensor& targets) override;
+  void accumulate(const at::Tensor& given_predictions, const at::Tensor& given_targets) override;
   [[nodiscard]] MetricValue finish(const TensorMap& totals) const override;
 
   int64_t ignored_target_;
+  ClassDim class_dim_;
 };
 
 }  // namespace lockstep

@@ -58,6 +58,11 @@ void Metric::add(const std::string& total, double amount) {
   add(total, detail::as_tensor(amount));
 }
 
+void Metric::count_at(const std::string& total, at::IntArrayRef shape, const at::Tensor& places,
+                      const at::Tensor& holds) {
+  blaming(name(), [&] { totals_.count_at(total, shape, places, holds); });
+}
+
 void Metric::keep_least(const std::string& total, const at::Tensor& candidate) {
   put(Kind::Least, total, candidate);
 }
@@ -87,6 +92,14 @@ Metric::Labels Metric::labels_of(const at::Tensor& targets, int64_t classes, int
   totals_.put_violations(concat("whole targets from 0 to ", classes - 1, " (or ", ignored_target, ", to ignore one)"),
                          given, labels.indices.ne(given).logical_and(labels.counted));
   return labels;
+}
+
+std::pair<at::Tensor, at::Tensor> Metric::with_classes_second(const at::Tensor& predictions, const at::Tensor& targets,
+                                                              ClassDim class_dim) const {
+  detail::require_clear_classes(predictions, targets, class_dim, name());
+  const bool has_classes_too = targets.defined() && targets.dim() == predictions.dim();
+  return {detail::with_classes_second(predictions, class_dim, name()),
+          has_classes_too ? detail::with_classes_second(targets, class_dim, name()) : targets};
 }
 
 void Metric::require_samples(const at::Tensor& count) const {

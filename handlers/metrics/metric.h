@@ -35,6 +35,10 @@ class Metric : public MetricBase {
 
   void add(const std::string& total, const at::Tensor& amount);
   void add(const std::string& total, double amount);
+
+  /// Adds 1 to a total of this shape at each of the flat `places` for which `holds` is true. They must be in range.
+  void count_at(const std::string& total, at::IntArrayRef shape, const at::Tensor& places, const at::Tensor& holds);
+
   void keep_least(const std::string& total, const at::Tensor& candidate);
   void keep_greatest(const std::string& total, const at::Tensor& candidate);
 
@@ -56,6 +60,11 @@ class Metric : public MetricBase {
 
   /// `targets` as class indices. Those that are out of range are reported as by `require`.
   Labels labels_of(const at::Tensor& targets, int64_t classes, int64_t ignored_target = kIgnoredTarget);
+
+  /// Views of the predictions, and of targets of their shape, with the classes or labels along dimension 1.
+  [[nodiscard]] std::pair<at::Tensor, at::Tensor> with_classes_second(const at::Tensor& predictions,
+                                                                      const at::Tensor& targets,
+                                                                      ClassDim class_dim) const;
 
   /// The quotient of two totals. Throws NoSamplesError if the second, which counts samples, is 0.
   [[nodiscard]] double mean(const at::Tensor& sum, const at::Tensor& count) const;

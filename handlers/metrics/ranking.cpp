@@ -14,7 +14,8 @@ RankingMetric::RankingMetric(const std::string& kind, const RankingOptions& opti
   if (options.average == Averaging::Samples) fail(kind, " cannot average over samples");
 }
 
-void RankingMetric::accumulate(const at::Tensor& predictions, const at::Tensor& targets) {
+void RankingMetric::accumulate(const at::Tensor& given_predictions, const at::Tensor& given_targets) {
+  const auto [predictions, targets] = with_classes_second(given_predictions, given_targets, options_.class_dim);
   if (!are_alike(predictions, targets)) {
     fail_on_shapes("one score for each target of 0 or 1. For several classes, pass probabilities and one-hot targets",
                    predictions, targets);

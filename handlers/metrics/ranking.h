@@ -16,6 +16,9 @@ struct RankingOptions {
   Averaging average = Averaging::Macro;
 
   int64_t ignored_target = kIgnoredTarget;
+
+  /// Where the labels are, if not along dimension 1.
+  ClassDim class_dim = {};
 };
 
 namespace detail {
@@ -34,7 +37,7 @@ class RankingMetric : public Metric {
   [[nodiscard]] virtual double area(const std::vector<Reached>& curve) const = 0;
 
  private:
-  void accumulate(const at::Tensor& predictions, const at::Tensor& targets) final;
+  void accumulate(const at::Tensor& given_predictions, const at::Tensor& given_targets) final;
   [[nodiscard]] MetricValue finish(const TensorMap& totals) const final;
   static std::vector<Reached> trace_curve(const at::Tensor& scores, const at::Tensor& targets);
 

@@ -11,6 +11,7 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
+#include <c10/core/InferenceMode.h>
 
 #include <lockstep/core/exact_sum.h>
 #include <lockstep/core/tensor_text.h>
@@ -52,8 +53,9 @@ at::Tensor combine(Kind kind, const at::Tensor& left, const at::Tensor& right) {
 }
 
 at::Tensor join_on_host(std::vector<at::Tensor> pieces) {
+  if (pieces.size() == 1) return pieces.front().to(at::kCPU, pieces.front().scalar_type(), false, /*copy=*/true);
   for (at::Tensor& piece : pieces) piece = piece.cpu();
-  return pieces.size() == 1 ? pieces.front() : at::cat(pieces);
+  return at::cat(pieces);
 }
 
 /// Adds `amount` to `sum`, and returns what the rounding lost. That is Knuth's TwoSum.
@@ -128,6 +130,19 @@ void Totals::put(Kind kind, const std::string& name, const at::Tensor& amount) {
   pieces.back() = there(pieces.back());
   if (is_exact_ && kind == Kind::Sum) return add_exactly(name, pieces.back(), there(amount.detach()));
   pieces.back() = combine(kind, pieces.back(), there(amount.detach()));
+}
+
+void Totals::count_at(const std::string& name, at::IntArrayRef shape, const at::Tensor& places,
+                      const at::Tensor& holds) {
+  const auto known = entries_.find(name);
+  if (known == entries_.end() || known->second.back().sizes() != shape)
+    put(Kind::Sum, name, places.new_zeros({}, at::kDouble).expand(shape));
+  is_exact_ = is_exact_ || InPiece::current() != nullptr;  // Whole numbers leave no residues.
+  at::Tensor& sum = entries_.at(name).back();
+  if (sum.is_cpu()) sum = sum.to(places.device(), at::kDouble, /*non_blocking=*/true);
+  sum = sum.contiguous();
+  const c10::InferenceMode whichever_made_it;
+  sum.view(-1).scatter_add_(0, places.flatten().to(sum.device()), holds.flatten().to(sum.device(), at::kDouble));
 }
 
 /// Each residue takes in what the one before it lost, so a few hold a sum of any length.

@@ -29,6 +29,10 @@ class Totals {
   /// Waits for a GPU only in exact mode. Rows keep their type, and the rest becomes float64.
   void put(Kind kind, const std::string& name, const at::Tensor& amount);
 
+  /// Adds 1 to a sum of this shape at each of the flat `places` for which `holds` is true. It works in place, so its
+  /// cost does not grow with the shape.
+  void count_at(const std::string& name, at::IntArrayRef shape, const at::Tensor& places, const at::Tensor& holds);
+
   /// Notes the elements of `values` at which `is_wrong` holds. `rule` says what they should be.
   void put_violations(const std::string& rule, const at::Tensor& values, const at::Tensor& is_wrong);
 
@@ -37,7 +41,7 @@ class Totals {
 
   [[nodiscard]] bool empty() const { return entries_.empty(); }
 
-  /// On the CPU, under keys that tell each one's kind. A sum's key is its name.
+  /// Copies on the CPU, under keys that tell each one's kind. A sum's key is its name.
   [[nodiscard]] TensorMap saved() const;
 
   /// On the CPU, under their names and without the violations.

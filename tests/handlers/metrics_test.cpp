@@ -336,5 +336,63 @@ TEST(RanksMetrics, OneOfTheUsersOwnIsDistributed) {
   EXPECT_TRUE(throws([&] { std::ignore = metric.compute(world()); }, {"needs targets from 0 up, but saw -4"}));
 }
 
+TEST(Metrics, ScoresThatFitTheirTargetsEitherWayNeedTheirClassDim) {
+  const at::Tensor last = on_device(seeded({6, 4, 4}, 1));
+  const at::Tensor targets = on_device(seeded({6, 4}, 2).add(1).mul(2).to(at::kLong));
+  const at::Tensor marks = on_device(seeded({6, 4, 4}, 3).gt(0));
+  const auto check = [&](const auto& make, const at::Tensor& wanted) {
+    const at::Tensor expected = value_after(make({}), last.flatten(0, 1), wanted.flatten(0, 1));
+    const at::Tensor turned = wanted.dim() == 3 ? wanted.transpose(1, 2) : wanted;
+    EXPECT_TRUE(close(value_after(make(-1), last, wanted), expected, 1e-6));
+    EXPECT_TRUE(close(value_after(make(1), last.transpose(1, 2).contiguous(), turned), expected, 1e-6));
+    EXPECT_TRUE(close(value_after(make({}), last.transpose(1, 2), turned), expected, 1e-6));
+    EXPECT_TRUE(throws([&] { value_after(make(3), last, wanted); }, {"float32[6, 4, 4] along dimension 3"}));
+    if (wanted.dim() == 3) return;
+    EXPECT_TRUE(throws([&] { value_after(make({}), last, wanted); }, {"cannot tell the classes", "class_dim"}));
+    EXPECT_TRUE(throws([&] { value_after(make({}), last.slice(1, 1), wanted.slice(1, 1)); }, {"class_dim to -1"}));
+  };
+  check([](ClassDim dim) { return Accuracy({.class_dim = dim}); }, targets);
+  check([](ClassDim dim) { return TopKAccuracy(2, kIgnoredTarget, dim); }, targets);
+  check([](ClassDim dim) { return RecallScore({.class_dim = dim}); }, targets);
+  check([](ClassDim dim) { return RecallScore({.multilabel = true, .threshold = 0, .class_dim = dim}); }, marks);
+  check([](ClassDim dim) { return ConfusionMatrix({.class_dim = dim}); }, targets);
+  check([](ClassDim dim) { return RocAuc({.average = Averaging::None, .class_dim = dim}); }, marks);
+  check([](ClassDim dim) { return Perplexity(kIgnoredTarget, dim); }, targets);
+  check([](ClassDim dim) { return Loss(CrossEntropy({.class_dim = dim})); }, targets);
+  check([](ClassDim dim) { return Loss(CrossEntropy({.class_dim = dim})); }, last.cos().softmax(-1));
+  EXPECT_TRUE(throws([&] { cross_entropy(last, targets); }, {"cannot tell the classes", "CrossEntropy"}));
+  EXPECT_TRUE(throws([&] { value_after(Loss(cross_entropy), last, targets); }, {"cannot tell the classes"}));
+}
+
+TEST(Metrics, AConfusionMatrixCountsInPlaceAndLeavesWhatWasSavedAlone) {
+  const at::Tensor scores = on_device(seeded({5, 40}, 1));
+  const at::Tensor targets = on_device(at::tensor({0L, 7L, 7L, kIgnoredTarget, 39L}));
+  ConfusionMatrix matrix;
+  matrix.update(scores, targets);
+  const StateDict saved = matrix.state_dict();
+  const at::Tensor once = matrix.compute_local().tensor();
+
+  static thread_local std::vector<at::Tensor> tables;  // Kept, so that no two get one address.
+  const auto note_tables = [](const at::RecordFunction& call, at::ObserverContext*) {
+    for (const c10::IValue& made : call.outputs()) {
+      if (made.isTensor() && made.toTensor().numel() == int64_t{40} * 40 &&
+          made.toTensor().device() == world().device())
+        tables.push_back(made.toTensor());
+    }
+  };
+  const at::CallbackHandle handle =
+      at::addThreadLocalCallback(at::RecordFunctionCallback(nullptr, note_tables).needsOutputs(true));
+  matrix.update(scores, targets);
+  at::removeCallback(handle);
+  ASSERT_FALSE(tables.empty());
+  EXPECT_TRUE(std::ranges::all_of(tables, [](const at::Tensor& table) { return table.is_alias_of(tables.front()); }));
+  tables.clear();
+
+  EXPECT_EQ(once.sum().item<double>(), 4);
+  EXPECT_TRUE(close(matrix.compute_local().tensor(), once.mul(2)));
+  matrix.load_state_dict(saved);
+  EXPECT_TRUE(close(matrix.compute_local().tensor(), once));
+}
+
 }  // namespace
 }  // namespace lockstep::testing
