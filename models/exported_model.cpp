@@ -138,7 +138,8 @@ class ExportedModel::Root final : public torch::nn::Module, public detail::Batch
     const auto is_trained = [](const HeldInput& held) { return held.tensor.requires_grad(); };
     if (!file_.part_in_evaluation.empty() && std::ranges::any_of(file_.training.held, is_trained)) {
       fail(title_, " cannot be trained: ", file_.part_in_evaluation, " was exported in eval() mode. Export it with ",
-           "lockstep_export.export, whose keep_in_eval names the parts that should stay so. To only run it, call eval()");
+           "lockstep_export.export, whose keep_in_eval names the parts that should stay so. To only run it, call "
+           "eval()");
     }
     if (has_cautioned_.exchange(true)) return;
     for (const std::string& caution : file_.cautions) detail::warn_for_all_ranks(title_ + ": " + caution);

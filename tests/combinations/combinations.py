@@ -47,7 +47,7 @@ def try_draw(draw, folder):
             if job.status != 0:
                 said = job.errors[0] if job.errors else ""
                 refusal = next((words for words, applies in REFUSALS.items() if words in said and applies(draw)), None)
-                assert refusal, job.output
+                assert refusal, said or job.output
                 assert "Stepped" not in job.output, f"it was refused only after a step: {said}"
                 return refusal
             assert ("Resuming from" in job.output) == (place > 0), job.output

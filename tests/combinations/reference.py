@@ -39,7 +39,7 @@ def train(draw, precision):
     for batches in draw.steps:
         optimizer.zero_grad()
         # oneDNN's recurrent layers have 16-bit kernels only for some processors.
-        with torch.backends.mkldnn.flags(enabled=False):
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             with torch.autocast("cpu", AUTOCAST.get(precision), enabled=precision in AUTOCAST):
                 loss = step_loss(model, fields, batches, case.has_batch_norm)
             scaler.scale(loss).backward()

@@ -1,6 +1,6 @@
 add_library(simulated_gpu OBJECT
   ../simulated_gpu/attention.cpp ../simulated_gpu/autocast.cpp ../simulated_gpu/device.cpp ../simulated_gpu/memory.cpp
-  ../simulated_gpu/nccl.cpp ../simulated_gpu/operators.cpp ../simulated_gpu/rounding.cpp
+  ../simulated_gpu/nccl.cpp ../simulated_gpu/operators.cpp ../simulated_gpu/recurrent.cpp ../simulated_gpu/rounding.cpp
   ../simulated_gpu/streams.cpp)
 add_library(any_device_tests OBJECT
   ../any_device/defaults_test.cpp ../any_device/exact_test.cpp ../any_device/exported_model_test.cpp

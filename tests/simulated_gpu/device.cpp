@@ -114,6 +114,7 @@ bool install() {
   register_operators();
   register_autocast();
   register_attention();
+  register_recurrent_cells();
   detail::gpu_platform() = make_platform(gpu_count);
   return std::atexit(fail_on_faults) == 0;
 }

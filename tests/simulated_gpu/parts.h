@@ -23,6 +23,7 @@ torch::Library& lasting_library(const char* space, c10::DispatchKey key);
 void register_operators();
 void register_autocast();
 void register_attention();
+void register_recurrent_cells();
 std::shared_ptr<detail::GpuPlatform> make_platform(int gpus, std::optional<std::string> driver_problem = {});
 
 }  // namespace lockstep::testing::simulated
