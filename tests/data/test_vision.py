@@ -23,7 +23,7 @@ pytestmark = pytest.mark.timeout(400)
 
 PIXELS = torch.from_numpy(scene(61, 90)).permute(2, 0, 1)
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-MODES = [InterpolationMode.BILINEAR, InterpolationMode.BICUBIC, InterpolationMode.NEAREST_EXACT]
+MODES = [InterpolationMode.BILINEAR, InterpolationMode.BICUBIC, InterpolationMode.NEAREST]
 SAME = [1, 1]
 
 
@@ -41,7 +41,11 @@ def transformed(ask, tmp_path_factory):
 
 
 CASES = [
-    *((["resize", side, mode], v2.Resize(side, MODES[mode])) for side in (23, 100) for mode in range(3)),
+    *((["resize", side, mode], v2.Resize(side, MODES[mode])) for side in (23, 100) for mode in range(2)),
+    *(
+        (["resize", side, 2], v2.Compose([v2.ToPILImage(), v2.Resize(side, MODES[2]), v2.ToImage()]))
+        for side in (23, 100)
+    ),
     (["resize_to", 70, 20, 0], v2.Resize((70, 20))),
     *((["center_crop", *size], v2.CenterCrop(size)) for size in ((20, 21), (22, 23), (64, 30), (66, 93))),
     (["horizontal_flip", 1], v2.RandomHorizontalFlip(1)),
