@@ -24,7 +24,14 @@ namespace lockstep {
 namespace detail {
 
 /// What any rank can ask of all of them. They are exchanged after IterationCompleted and each epoch-level event.
-enum Request : uint8_t { kTerminate = 1, kTerminateEpoch = 2, kInterrupt = 4, kSave = 8, kSaveAndExit = 16 };
+enum Request : uint8_t {
+  kTerminate = 1,
+  kTerminateEpoch = 2,
+  kInterrupt = 4,
+  kSave = 8,
+  kSaveAndExit = 16,
+  kReserve = 32
+};
 
 }  // namespace detail
 
@@ -77,6 +84,7 @@ class EngineBase {
 
   void request_save() { requests_ |= detail::kSave; }
   void request_save_and_exit() { requests_ |= detail::kSaveAndExit; }
+  void detail_request_reserve() { requests_ |= detail::kReserve; }
 
   /// The handlers of that type that `attach` has taken over, in that order.
   template <class Handler>

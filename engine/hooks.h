@@ -8,6 +8,8 @@
 namespace lockstep {
 
 class EngineBase;
+class Event;
+struct State;
 
 /// The points in a run that have no event, for handlers that save, restore or measure it. Add a function to a list;
 /// each list is called in order, on every rank, and what a function refers to must outlive the engine's runs.
@@ -21,6 +23,7 @@ struct EngineHooks {
     // Whether any rank has called the engine's `request_save`, or `request_save_and_exit`, since the last boundary.
     bool wants_save = false;
     bool wants_exit = false;
+    bool detail_wants_reserve = false;
   };
 
   /// Before Started, once the limits and the data are known. This is where a checkpoint is loaded.
@@ -49,6 +52,15 @@ struct EngineHooks {
 
   /// Of the weights, for checkpoints to record and log. A collective. A supervised trainer sets it in exact mode.
   std::function<std::string()> fingerprint = {};
+
+  /// At each boundary of an engine on the same ranks that runs within this one's run, as a validation does.
+  std::vector<std::function<void(EngineBase&, EngineBase& inner, const Boundary&)>> detail_at_inner_boundary = {};
+
+  /// Before the events that end an epoch or the run, of which it gets the last. The state can still be saved there.
+  std::vector<std::function<void(EngineBase&, const Event&)>> detail_before_ending = {};
+
+  /// When a checkpoint has got its score, with the state of the engine that computed it, if that is known.
+  std::vector<std::function<void(const State*)>> detail_on_score = {};
 };
 
 }  // namespace lockstep
