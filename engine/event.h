@@ -88,6 +88,7 @@ class Trigger {
 
   [[nodiscard]] const Event& event() const { return event_; }
   [[nodiscard]] bool detail_is_filtered() const { return is_filtered_; }
+  [[nodiscard]] bool detail_has_predicate() const { return static_cast<bool>(predicate_); }
   [[nodiscard]] bool detail_passes(const State& state, int64_t count) const;
 
  private:

@@ -1,5 +1,7 @@
 #include <lockstep/engine/handler_table.h>
 
+#include <algorithm>
+
 #include <c10/util/ScopeExit.h>
 
 #include <lockstep/engine/state.h>
@@ -21,6 +23,21 @@ std::vector<std::pair<Event, std::shared_ptr<const Handler>>> HandlerTable::list
     }
   }
   return all;
+}
+
+bool HandlerTable::expects_inner_run(const Event& event, const State& state, int64_t count) const {
+  if (event.detail_id() >= listeners_.size()) return false;
+  return std::ranges::any_of(listeners_[event.detail_id()], [&](const std::unique_ptr<Listener>& listener) {
+    const Trigger& trigger = listener->trigger;
+    const Handler& handler = *listener->handler;
+    if (handler.removed || handler.scope != Scope::EveryRank) return false;
+    const bool is_suspect = !handler.has_run || handler.ran_engine_at.has_value();
+    if (trigger.detail_is_filtered() && !trigger.detail_has_predicate())
+      return is_suspect && trigger.detail_passes(state, count);
+    if (event.counter() == Event::Counter::Epoch) return is_suspect;
+    // It decides for itself at each iteration, most likely by a fixed period.
+    return handler.ran_engine_at && count == 2 * *handler.ran_engine_at - handler.earlier_ran_engine_at;
+  });
 }
 
 int64_t HandlerTable::advance_counter(const Event& event, const State& state) {
@@ -49,8 +66,12 @@ void HandlerTable::run_handlers(const Event& event, EngineBase& engine, const St
     std::optional<NarrowScope> scope;
     if (handler->narrowed_within != nullptr)
       scope.emplace(*handler->narrowed_within, handler->scope, handler->description);
-    const Handler& running = *handler;
+    Handler& running = *handler;
+    const int64_t earlier_inner_runs = inner_runs;
     observe(observers, {Part::Kind::Handler, &event, &running, count}, running.name, [&] { running.function(engine); });
+    running.has_run = true;
+    if (inner_runs != earlier_inner_runs)
+      running.earlier_ran_engine_at = std::exchange(running.ran_engine_at, count).value_or(0);
   }
 }
 

@@ -36,6 +36,12 @@ struct Handler {
   std::string description;
   const Group* narrowed_within = nullptr;  ///< Null if every rank runs it.
   bool removed = false;
+
+  bool has_run = false;
+
+  // Its event's count when it last ran another engine, and the time before.
+  std::optional<int64_t> ran_engine_at = {};
+  int64_t earlier_ran_engine_at = 0;
 };
 
 /// An engine's handlers, by event. Handlers may be added and removed while others run.
@@ -54,7 +60,14 @@ class HandlerTable {
   /// Each handler with each of its events, by event and then in the order in which they run.
   [[nodiscard]] std::vector<std::pair<Event, std::shared_ptr<const Handler>>> list() const;
 
+  /// Whether a handler may well run another engine when `event` next has that count, as far as its filter and its past
+  /// tell. It calls no predicate.
+  [[nodiscard]] bool expects_inner_run(const Event& event, const State& state, int64_t count) const;
+
   std::vector<Observer*> observers;
+
+  /// How many runs of other engines on the same ranks have begun within this one's.
+  int64_t inner_runs = 0;
 
   /// The counters of the events that count their own firings, by name.
   std::map<std::string, int64_t, std::less<>> firings;
