@@ -159,6 +159,13 @@ auto make_engine_of_parts(const World& world, const std::shared_ptr<SupervisedSt
       return samples;
     });
   }
+  // A run that resumes after an epoch's last iteration has no step before that epoch's end, whose handlers read the
+  // loss.
+  engine.hooks().after_restoring.emplace_back([](EngineBase& running) {
+    auto& state = static_cast<Made&>(running).state();
+    if (state.detail_latest_loss.defined() && !state.output)
+      state.output = SupervisedOutput{.loss = state.detail_latest_loss};
+  });
   step->attach_to(engine);
   return engine;
 }
