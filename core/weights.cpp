@@ -128,4 +128,26 @@ LoadReport load_by_name(const TensorMap& targets, const TensorMap& sources, cons
   return report;
 }
 
+bool is_learnt(const std::string& name, const at::Tensor& weight) {
+  return weight.requires_grad() || name.ends_with("running_mean") || name.ends_with("running_var");
+}
+
+bool are_spoilt(const at::Tensor& values, bool are_learnt) {
+  if (values.layout() != at::kStrided || !(values.is_floating_point() || values.is_complex())) return false;
+  // The types of one byte have no arithmetic.
+  const at::Tensor numbers = values.element_size() == 1 ? values.detach().to(at::kFloat) : values.detach();
+  if (numbers.sum().isfinite().item<bool>()) return false;  // One pass, with no temporary.
+  return are_learnt ? !numbers.isfinite().all().item<bool>() : numbers.isnan().any().item<bool>();
+}
+
+void save_unless_spoilt(const TensorMap& weights, const std::filesystem::path& path) {
+  for (const auto& [name, weight] : weights) {
+    if (!are_spoilt(weight, is_learnt(name, weight))) continue;
+    fail(quote(path.string()), " was not written, since ", quote(name),
+         " holds NaN or infinity, as after a run that has diverged. Try a lower learning rate, or clip the gradients. "
+         "If those values are meant, call save_safetensors(path, {weights_of(model)})");
+  }
+  save_safetensors(path, {.tensors = weights, .metadata = {{"format", "pt"}}});
+}
+
 }  // namespace lockstep::detail

@@ -68,13 +68,23 @@ std::vector<std::string> list_differences(const TensorMap& wanted, const TensorM
 /// Copies `sources` into `targets` in place. If they differ, it changes nothing and throws a list of the differences.
 void copy_by_name(const TensorMap& targets, const TensorMap& sources, const std::string& source_name);
 
+/// Whether training sets its values, as it does not those of a mask or a frozen parameter.
+bool is_learnt(const std::string& name, const at::Tensor& weight);
+
+/// Whether `values` hold NaN, or infinity although they `are_learnt`.
+bool are_spoilt(const at::Tensor& values, bool are_learnt);
+
+void save_unless_spoilt(const TensorMap& weights, const std::filesystem::path& path);
+
 }  // namespace detail
 
 /// Writes a safetensors file that Python's `load_state_dict(load_file(path))` accepts. It is not a collective, so
 /// call it on one rank. Sharded parameters come from the other ranks, one at a time, while those wait in a collective.
+///
+/// It throws, and writes nothing, if a weight holds NaN, or if one that training sets holds infinity.
 template <ModuleLike Module>
 void save_weights(const Module& module, const std::filesystem::path& path) {
-  save_safetensors(path, {.tensors = weights_of(module), .metadata = {{"format", "pt"}}});
+  detail::save_unless_spoilt(weights_of(module), path);
 }
 
 /// Copies a safetensors file's tensors into a module by name, in place. If they do not fit, it changes nothing and
