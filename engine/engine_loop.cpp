@@ -4,12 +4,32 @@
 
 #include <lockstep/core/log.h>
 #include <lockstep/distributed/collectives/dispatch.h>
+#include <lockstep/engine/diverged.h>
 #include <lockstep/engine/engine_base.h>
 
 namespace lockstep {
 
 using After = EngineHooks::Boundary::After;
 using detail::fail;
+
+namespace {
+
+/// This thread's engines that are in a run, from the outermost.
+thread_local std::vector<EngineBase*> running_engines;
+
+/// Those on the same ranks within whose runs `inner` runs.
+std::vector<EngineBase*> engines_around(const EngineBase& inner) {
+  const auto group_of = [](const EngineBase& engine) {
+    return engine.world() ? &detail::Dispatch::group(*engine.world()) : nullptr;
+  };
+  std::vector<EngineBase*> around;
+  for (EngineBase* outer : running_engines) {
+    if (outer != &inner && group_of(*outer) == group_of(inner)) around.push_back(outer);
+  }
+  return around;
+}
+
+}  // namespace
 
 void EngineBase::run_source(std::unique_ptr<detail::Source> source, const void* data, const RunOptions& options) {
   if (running_) fail("run() was called on an engine that is already running. Use a second engine");
@@ -29,7 +49,10 @@ void EngineBase::run_source(std::unique_ptr<detail::Source> source, const void* 
   if (claims_stream && !streams_in_use.insert(data).second)
     fail("another engine is running over this stream, and would lose its place. Give each engine a stream of its own");
   running_ = true;
+  for (EngineBase* outer : engines_around(*this)) ++outer->handlers_.inner_runs;
+  running_engines.push_back(this);
   const auto stop = c10::make_scope_exit([&] {
+    running_engines.pop_back();
     if (claims_stream) streams_in_use.erase(data);
     running_ = false;
     for (const auto& hook : hooks_.after_run) hook();
@@ -153,6 +176,7 @@ void EngineBase::run_loop(bool fire_started) {
     return;
   }
   feed_.disconnect();
+  for (const auto& hook : hooks_.detail_before_ending) hook(*this, Event::Completed);
   if (outcome == Outcome::Terminated) fire(Event::Terminate);
   state_->times.run = now() - start;
   fire(Event::Completed);
@@ -180,6 +204,7 @@ EngineBase::Outcome EngineBase::run_epoch() {
   }
   if (outcome_of_iterations != Outcome::Going) return outcome_of_iterations;
 
+  for (const auto& hook : hooks_.detail_before_ending) hook(*this, Event::EpochCompleted);
   if (phase_ == Phase::EpochCutShort) {
     fire(Event::TerminateSingleEpoch);
     feed_.start_next_pass();
@@ -292,15 +317,25 @@ unsigned EngineBase::agree_within_epoch() {
 }
 
 void EngineBase::pass_boundary(After after, unsigned requests) {
-  const EngineHooks::Boundary boundary{after, (requests & detail::kSave) != 0, (requests & detail::kSaveAndExit) != 0};
+  const EngineHooks::Boundary boundary{after, (requests & detail::kSave) != 0, (requests & detail::kSaveAndExit) != 0,
+                                       (requests & detail::kReserve) != 0};
+  // These two wait, since the later hooks have their own state to save, or a write to finish.
+  std::exception_ptr divergence;
   std::exception_ptr stop;
-  for (const auto& hook : hooks_.at_boundary) {
+  const auto call = [&](const auto& hook, auto&... engines) {
     try {
-      hook(*this, boundary);
-    } catch (const Stopped&) {  // The later hooks have their own state to save.
+      hook(engines..., boundary);
+    } catch (const Diverged&) {
+      if (!divergence) divergence = std::current_exception();
+    } catch (const Stopped&) {
       stop = std::current_exception();
     }
+  };
+  for (const auto& hook : hooks_.at_boundary) call(hook, *this);
+  for (EngineBase* outer : engines_around(*this)) {
+    for (const auto& hook : outer->hooks_.detail_at_inner_boundary) call(hook, *outer, *this);
   }
+  if (divergence) std::rethrow_exception(divergence);
   if (stop) std::rethrow_exception(stop);
 }
 

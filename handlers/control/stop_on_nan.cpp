@@ -26,7 +26,10 @@ void StopOnNan::attach_run_handlers(EngineBase& engine) {
   });
   engine.on(Event::Completed, "StopOnNan", [this, is_finite_so_far](const EngineBase& running) {
     is_finite_so_far();
-    report(running);
+    agree_on_outcome(running);
+  });
+  engine.hooks().at_boundary.emplace_back([this](const EngineBase& running, const EngineHooks::Boundary& boundary) {
+    if (boundary.after == EngineHooks::Boundary::After::Run) report(running);
   });
   engine.hooks().is_fit_to_save.emplace_back(is_finite_so_far);
 }
@@ -62,21 +65,27 @@ void StopOnNan::read_pending(const std::optional<Pending>& pending) {
   if (!pending->is_finite.item<bool>()) first_own_ = std::min(first_own_, pending->iteration);
 }
 
-void StopOnNan::report(const EngineBase& engine) {
+void StopOnNan::agree_on_outcome(const EngineBase& engine) {
   const auto& world = engine.world();
   const std::vector<int64_t> firsts =
       world ? world->labelled("StopOnNan").all_gather(first_own_) : std::vector{first_own_};
   const int64_t first = std::ranges::min(firsts);
   if (first == kNever) return;
   diverged_at_ = first;
-  if (world && world->rank() != 0) return;
   std::vector<int> ranks;
   for (int rank = 0; std::cmp_less(rank, firsts.size()); ++rank) {
     if (firsts[rank] == first) ranks.push_back(rank);
   }
-  log::warning("the run has diverged: the output of iteration ", first, " holds NaN or infinity",
-               ranks.size() < firsts.size() ? " on " + detail::name_ranks(ranks) : "",
-               ". No checkpoint was taken from then on. Try a lower learning rate, or clip the gradients");
+  culprits_ = ranks.size() < firsts.size() ? " on " + detail::name_ranks(ranks) : "";
+}
+
+void StopOnNan::report(const EngineBase& engine) const {
+  if (!diverged_at_) return;
+  const std::string message = detail::concat(
+      "the run has diverged: the output of iteration ", *diverged_at_, " holds NaN or infinity", culprits_,
+      ". No checkpoint was taken from then on. Try a lower learning rate, or clip the gradients");
+  if (fails_runs_) throw Diverged(message);
+  if (!engine.world() || engine.world()->rank() == 0) log::warning(message);
 }
 
 }  // namespace lockstep

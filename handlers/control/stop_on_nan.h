@@ -2,10 +2,12 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include <lockstep/engine/data/for_each_tensor.h>
+#include <lockstep/engine/diverged.h>
 #include <lockstep/engine/engine.h>
 
 namespace lockstep {
@@ -30,6 +32,9 @@ class StopOnNan {
     });
     attach_run_handlers(engine);
   }
+
+  /// Makes `run` throw Diverged, where it would return. `attach_defaults` calls it.
+  void fail_runs() { fails_runs_ = true; }
 
   /// The first iteration whose output was not finite, the same on all ranks, once the run has completed.
   [[nodiscard]] std::optional<int64_t> diverged_at() const { return diverged_at_; }
@@ -65,11 +70,14 @@ class StopOnNan {
   void attach_run_handlers(EngineBase& engine);
   void inspect(EngineBase& engine, const Values& values);
   void read_pending(const std::optional<Pending>& pending);
-  void report(const EngineBase& engine);
+  void agree_on_outcome(const EngineBase& engine);
+  void report(const EngineBase& engine) const;
 
   std::optional<Pending> pending_;
   int64_t first_own_ = INT64_MAX;
   std::optional<int64_t> diverged_at_;
+  std::string culprits_;  ///< Empty if all ranks are.
+  bool fails_runs_ = false;
 };
 
 }  // namespace lockstep
