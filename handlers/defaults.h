@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <optional>
 
 #include <lockstep/handlers/checkpointer.h>
@@ -29,19 +28,18 @@ struct DefaultHandlers {
   const StopOnNan& stop_on_nan;
 };
 
-/// Attaches the usual set: a Scheduler, StopOnNan, a ProgressBar, Throughput, History and a Checkpointer. A handler of
-/// one of those types that the trainer already has takes the default's place, with its own options.
+/// Attaches the usual set: a Scheduler if there is a schedule, StopOnNan, a ProgressBar, Throughput, History and a
+/// Checkpointer. A handler of one of the last five types that the trainer already has takes the default's place, with
+/// its own options. A run that diverges throws Diverged.
 template <class Batch, class Output>
 DefaultHandlers attach_defaults(Engine<Batch, Output>& trainer, const DefaultOptions& options = {}) {
   const auto provide = [&]<class Handler>(Handler handler) -> Handler& {
     const std::vector<Handler*> own = trainer.template attached_handlers<Handler>();
     return own.empty() ? trainer.attach(std::move(handler)) : *own.front();
   };
-  const auto sets_rate = [](const Scheduler* scheduler) { return scheduler->detail_options().option == "lr"; };
-  if (options.schedule && std::ranges::none_of(trainer.template attached_handlers<Scheduler>(), sets_rate)) {
-    trainer.attach(Scheduler(*options.schedule));
-  }
-  const StopOnNan& stop_on_nan = provide(StopOnNan());
+  if (options.schedule) trainer.attach(Scheduler(*options.schedule));
+  StopOnNan& stop_on_nan = provide(StopOnNan());
+  stop_on_nan.fail_runs();
   provide(ProgressBar());
   const Throughput& throughput = provide(Throughput());
   History& history = provide(History());

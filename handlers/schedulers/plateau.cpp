@@ -30,7 +30,8 @@ void ReduceOnPlateau::attach_to(EngineBase& engine) & {
     const std::vector<double> after = judge(best_score_.read_score(running), before);
     if (after != before)
       log::info("The score has stopped improving, so the learning rate is now ", detail::join(after));
-    target_.write(after, running.state());
+    target_.write(after);
+    target_.record(after, running.state());
   });
 }
 

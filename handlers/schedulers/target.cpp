@@ -9,14 +9,22 @@ void SchedulerTarget::bind(const EngineBase& engine) {
   static_cast<void>(read());
 }
 
+std::optional<size_t> SchedulerTarget::index_of(size_t group) const {
+  if (!only_group_) return group;
+  return group == only_group_ ? std::optional<size_t>(0) : std::nullopt;
+}
+
 std::vector<double> SchedulerTarget::read() const {
   std::vector<double> values(size());
   for (size_t index = 0; index < values.size(); ++index) values[index] = optimizer_->option(group(index), option_);
   return values;
 }
 
-void SchedulerTarget::write(const std::vector<double>& values, State& state) const {
+void SchedulerTarget::write(const std::vector<double>& values) const {
   for (size_t index = 0; index < values.size(); ++index) optimizer_->set_option(group(index), option_, values[index]);
+}
+
+void SchedulerTarget::record(const std::vector<double>& values, State& state) const {
   if (!history_.empty()) state.parameter_history[history_].push_back(values);
 }
 

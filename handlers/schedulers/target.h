@@ -22,10 +22,19 @@ class SchedulerTarget {
   /// The number in the optimizer of its group at `index`.
   [[nodiscard]] size_t group(size_t index) const { return only_group_.value_or(index); }
 
-  [[nodiscard]] std::vector<double> read() const;
+  /// The index here of the optimizer's `group`, if that is among them.
+  [[nodiscard]] std::optional<size_t> index_of(size_t group) const;
 
-  /// Also adds the values to the parameter history, if that is kept.
-  void write(const std::vector<double>& values, State& state) const;
+  /// Whether both set one option of one optimizer, in whichever groups.
+  [[nodiscard]] bool is_akin_to(const SchedulerTarget& other) const {
+    return optimizer_ == other.optimizer_ && option_ == other.option_;
+  }
+
+  [[nodiscard]] std::vector<double> read() const;
+  void write(const std::vector<double>& values) const;
+
+  /// Adds the values to the parameter history, if that is kept.
+  void record(const std::vector<double>& values, State& state) const;
 
  private:
   Optimizer* optimizer_;

@@ -6,6 +6,7 @@
 #include <torch/optim/sgd.h>
 
 #include <lockstep/distributed/optim/sgd.h>
+#include <lockstep/handlers/defaults.h>
 
 #include "handlers/training.h"
 
@@ -34,15 +35,15 @@ TEST(Scheduler, LinearCyclicalHasOneHistoryEntryForEachStep) {
   const Values expected{1, .8, .6, .4, .2, 0, .2, .4, .6, .8, 1, .8};
   ASSERT_EQ(history.size(), expected.size());
   for (size_t step = 0; step < expected.size(); ++step) {
-    EXPECT_EQ(history[step], Values(2, schedule.simulate(12)[step]));
-    EXPECT_NEAR(history[step][0], expected[step], 1e-15);
+    EXPECT_EQ(history[step], (Values{schedule.simulate(12)[step] / 2, schedule.simulate(12)[step]}));
+    EXPECT_NEAR(history[step][1], expected[step], 1e-15);
   }
 }
 
 TEST(Scheduler, AStepIsAnOptimizerStepOrAnEpoch) {
   SmallTraining training(2);  // Steps of 2, 2 and 1 batches.
   Values at_start;
-  training.trainer.on(Event::IterationStarted, [&] { at_start.push_back(training.optimizer.learning_rate(0) * 1024); });
+  training.trainer.on(Event::IterationStarted, [&] { at_start.push_back(training.optimizer.learning_rate(1) * 1024); });
   training.trainer.attach(Scheduler(kCounting));
   training.trainer.attach(
       Scheduler(kCounting, {.option = "weight_decay", .group = 1, .advance = Event::EpochCompleted}));
@@ -98,6 +99,96 @@ TEST(Scheduler, TwoRelativeOnesMultiplyAlsoAfterARateOfZero) {
   }
 }
 
+TEST(Scheduler, GroupsKeepTheirProportionsThroughZeroAndInANewRun) {
+  SmallTraining training(5);
+  training.trainer.attach(Scheduler(Schedule::piecewise_linear({{0, 0}, {2, 8.0 / 1024}, {3, 0}})));
+  training.trainer.attach(Scheduler(kCounting, {.option = "weight_decay"}));
+  training.optimizer.options(0).weight_decay = 0;
+  const auto slow = watch(training.trainer, 0);
+  const auto fast = watch(training.trainer, 1);
+  const auto decays = watch(training.trainer, 0, "weight_decay");
+  training.run(4);
+  training.run(2);
+  EXPECT_EQ(*fast, (Values{0, 4, 8, 0, 0, 4}));
+  EXPECT_EQ(*slow, (Values{0, 2, 4, 0, 0, 2}));
+  EXPECT_EQ(*decays, Values(6, 0));
+}
+
+TEST(Scheduler, APlateausReductionsCarryOnUntilANewRun) {
+  SmallTraining training(5);
+  training.trainer.attach(Scheduler(kCounting));
+  training.trainer.attach(ReduceOnPlateau(minimize([] { return 1.0; }), {.factor = 0.5, .patience = 1}));
+  const auto rates = watch(training.trainer, 1);
+  training.run(6);
+  training.run(2);
+  EXPECT_EQ(*rates, (Values{1, 2, 3, 4.0 / 2, 5.0 / 2, 6.0 / 4, 1, 2}));
+}
+
+TEST(Scheduler, OnesOwnGoesTogetherWithThatOfTheDefaults) {
+  const auto rates_with = [](const Schedule& schedule, SchedulerOptions options, bool has_other_optimizer = false) {
+    const TemporaryFolder folder;
+    SmallTraining other;
+    SmallTraining training(5);
+    if (has_other_optimizer) options.optimizer = &other.optimizer;
+    training.trainer.attach(Scheduler(schedule, options));
+    attach_defaults(training.trainer, {.folder = folder.path(), .every_epochs = 9, .schedule = kCounting});
+    const std::array seen{watch(training.trainer, 0), watch(training.trainer, 1)};
+    training.run(4);
+    return Table{*seen[0], *seen[1]};
+  };
+  EXPECT_EQ(rates_with(Schedule(1.0).with_warm_up(2), {.relative = true}), (Table{{0, 0.5, 1.5, 2}, {0, 1, 3, 4}}));
+  EXPECT_EQ(rates_with(7.0 / 1024, {.group = 1}), (Table{{1, 2, 3, 4}, {7, 7, 7, 7}}));
+  EXPECT_EQ(rates_with(7.0, {}, /*has_other_optimizer=*/true), (Table{{0.5, 1, 1.5, 2}, {1, 2, 3, 4}}));
+  EXPECT_TRUE(throws([&] { rates_with(7.0, {}); }, {"two Schedulers set 'lr'", "attach_defaults"}));
+}
+
+/// What release 0.1.0 saved of a Scheduler.
+struct ReleasedScheduler {
+  int64_t steps;
+  bool is_applied;
+
+  [[nodiscard]] StateDict state_dict() const {
+    StateDict state;
+    state.set("steps", steps);
+    state.set("applied", is_applied);
+    return state;
+  }
+  static void load_state_dict(const StateDict& /*state*/) {}
+};
+
+TEST(Scheduler, ACheckpointInWhichAllGroupsHadOneRateResumesToTheProgramsProportions) {
+  for (const bool is_applied : {false, true}) {
+    const TemporaryFolder folder;
+    {
+      SmallTraining old(5);
+      ReleasedScheduler scheduler{2, is_applied};
+      old.trainer.track("Scheduler", scheduler);
+      for (const size_t group : {0, 1}) old.optimizer.set_learning_rate(group, kCounting(is_applied ? 2 : 1));
+      old.keep_checkpoints(folder);
+      old.run(2);
+    }
+    SmallTraining training(5);
+    training.keep_checkpoints(folder);
+    training.trainer.attach(Scheduler(kCounting));
+    const std::array seen{watch(training.trainer, 0), watch(training.trainer, 1)};
+    training.run(4);
+    EXPECT_EQ((Table{*seen[0], *seen[1]}), (Table{{1.5, 2}, {3, 4}}));
+  }
+}
+
+TEST(Scheduler, AnOptimizerThatIsNotTrackedResumesToTheSameRates) {
+  const TemporaryFolder folder;
+  Table history;
+  for (const int64_t limit : {2, 4}) {
+    SmallTraining owner;
+    Engine<int> engine([](int /*batch*/) {});
+    engine.attach(Checkpointer({.folder = folder.path(), .resume = true}));
+    engine.attach(Scheduler(Schedule::linear(8, 0, 4), {.history = "lr", .optimizer = &owner.optimizer}));
+    history = engine.run(std::vector<int>(9), {.max_iterations = limit}).parameter_history.at("lr");
+  }
+  EXPECT_EQ(history, (Table{{4, 8}, {3, 6}, {2, 4}, {1, 2}}));
+}
+
 TEST(Scheduler, RefusesWhatCannotWork) {
   SmallTraining training;
   auto& trainer = training.trainer;
@@ -135,6 +226,14 @@ TEST(RanksSchedulers, ResumeExactlyAndFollowRankZerosScore) {
             ReduceOnPlateau(maximize(score), {.patience = 2, .cooldown = 2, .when = Event::IterationCompleted}));
       },
       7, 2);
+  expect_exact_resume(
+      [](SmallTraining& training) {
+        training.trainer.attach(Scheduler(Schedule::warm_up_cosine(0.03, 2, 20), {.history = "lr"}));
+        training.trainer.attach(Scheduler(Schedule::linear(1, 0.5, 9), {.group = 0, .relative = true}));
+        training.trainer.attach(ReduceOnPlateau(minimize([] { return 1.0; }),
+                                                {.factor = 0.7, .patience = 2, .when = Event::IterationCompleted}));
+      },
+      7);
 }
 
 std::shared_ptr<torch::nn::Module> layered(const std::vector<std::string>& names) {
