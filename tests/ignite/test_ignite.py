@@ -256,7 +256,7 @@ def torch_scheduler(optimizer, given):
     divisors = {"div_factor": 7, "final_div_factor": 30} if "start" in given else {}
     return lr_scheduler.OneCycleLR(
         optimizer,
-        given["peak"],
+        [given["peak"] * rate / max(rates_of(optimizer)) for rate in rates_of(optimizer)],
         given["steps"],
         pct_start=given["rise"],
         anneal_strategy="linear" if given["linear"] else "cos",
