@@ -3,13 +3,14 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <string>
 
 #include <lockstep/distributed/data_parallel.h>
 
 namespace lockstep {
 
 struct ScoredCheckpoint {
-  /// A folder, which `load_weights` takes.
+  /// A folder, of which `load_weights` takes the model's own weights.
   std::filesystem::path path;
   double score = 0;
   int64_t iteration = 0;
@@ -20,8 +21,11 @@ struct ScoredCheckpoint {
 /// the oldest. Call it where the folder is, after the run.
 std::optional<ScoredCheckpoint> best_checkpoint(const std::filesystem::path& folder);
 
-/// Gives every rank's model the parameters and buffers of that checkpoint, and throws if there is none. A collective,
-/// in which only rank 0 reads the folder.
-ScoredCheckpoint load_best_weights(DataParallelBase model, const std::filesystem::path& folder);
+/// Gives every rank's model the parameters and buffers that got that checkpoint's score, which may be a
+/// WeightAverage's, and throws if there is none. A collective, in which only rank 0 reads the folder.
+///
+/// `part` chooses them instead: "model", or the name under which an average is saved, such as "WeightAverage".
+ScoredCheckpoint load_best_weights(DataParallelBase model, const std::filesystem::path& folder,
+                                   const std::string& part = "");
 
 }  // namespace lockstep

@@ -7,10 +7,13 @@
 #include <lockstep/core/version.h>
 #include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/handlers/checkpoint/rank_zero.h>
+#include <lockstep/handlers/checkpoint/recovery.h>
+#include <lockstep/handlers/checkpoint/reserve.h>
 #include <lockstep/handlers/checkpoint/run_state.h>
 #include <lockstep/handlers/checkpoint/saving_event.h>
 #include <lockstep/handlers/checkpoint/second_copy.h>
 #include <lockstep/handlers/checkpoint/stop_signals.h>
+#include <lockstep/handlers/checkpoint/weight_check.h>
 #include <lockstep/handlers/checkpoint/writer.h>
 
 namespace lockstep {
@@ -49,16 +52,21 @@ class Checkpointer::Keeper {
     engine.on(Event::Interrupt | Event::ExceptionRaised, "Checkpointer", [this] {
       has_earlier_signal_ = has_signal();
       signals_.reset();
+      reserve_.reset();
     });
     engine.on(Event::ExceptionRaised, "Checkpointer", [this] { has_run_ = false; });  // A retry is a new start.
     engine.on(kSnapshot, "Checkpointer", [this](EngineBase& running) { take_snapshot(running); });
     engine.hooks().before_run.emplace_back(std::bind_front(&Keeper::before_run, this));
     engine.hooks().at_boundary.emplace_back(std::bind_front(&Keeper::at_boundary, this));
+    if (!options_.on_signal) return;
+    engine.hooks().detail_before_ending.emplace_back(std::bind_front(&Keeper::before_ending, this));
+    engine.hooks().detail_at_inner_boundary.emplace_back(std::bind_front(&Keeper::at_inner_boundary, this));
   }
 
  private:
   void before_run(EngineBase& engine) {
     stopping_ = false;
+    stop_within_handler_ = nullptr;
     last_saved_ = engine.now();
     if (std::exchange(has_run_, true)) {
       if (engine.state().iteration > 0) return;
@@ -67,31 +75,48 @@ class Checkpointer::Keeper {
           "raise max_epochs or max_iterations");
     }
     detail::check_run_can_be_saved(engine, world_);
+    weights_.emplace(engine, world_);
     writer_.reset();
     second_copy_.reset();
-    std::shared_ptr<const detail::CheckpointFolder> locked;
+    locked_.reset();
+    is_step_saved_ = wanted_ = wants_score_ = false;
+    const detail::KeepRule rule{options_.keep_last, options_.keep_best ? options_.keep_best->count : 0,
+                                options_.keep_best && options_.keep_best->lower_is_better};
+    std::shared_ptr<detail::CheckpointFolder> locked;
     const bool resumes_own = !detail::on_rank_zero_for_all(world_, [&] {
-                                locked = std::make_shared<detail::CheckpointFolder>(options_.folder);
+                                locked =
+                                    std::make_shared<detail::CheckpointFolder>(options_.folder, rule, lock_patience());
                                 return take_over(*locked) ? "resume" : "";
                               }).empty();
     const detail::CopyClaim claim{options_.resume, launch().attempt > 0 ? launch().job_id : ""};
     const bool resumes = detail::fetch_copies(world_, options_.folder, locked.get(), claim) || resumes_own;
 
+    locked_ = locked;
     const auto folder = detail::SharedFolder::probe(world_, options_.folder);
-    const detail::CheckpointWriter::Options writing{
-        options_.keep_last, options_.keep_best ? options_.keep_best->count : 0, options_.in_background};
-    writer_.emplace(world_, folder, locked, writing);
-    const bool has_copies = !folder.is_shared && options_.second_copy.value_or(launch().is_elastic);
-    const detail::Lineage lineage =
-        locked ? detail::Lineage::note_start(options_.folder, has_copies) : detail::Lineage();
-    if (has_copies) second_copy_.emplace(world_, folder, lineage, writing);
+    writer_.emplace(world_, folder, locked, options_.in_background);
+    const bool wants_copies = options_.second_copy.value_or(launch().is_elastic);
+    const std::optional<detail::Lineage> lineage =
+        locked ? detail::Lineage::note_start(options_.folder, wants_copies, options_.resume) : std::nullopt;
+    if (lineage) locked->follow(*lineage);
+    if (wants_copies && !folder.is_shared)
+      second_copy_.emplace(world_, folder, lineage.value_or(detail::Lineage()), rule);
     if (resumes) resume(engine, folder);
+    if (const std::optional<std::string> weight = weights_.value().find_spoilt(engine)) {
+      fail(*weight, " holds NaN or infinity before training, so no checkpoint could be taken. ",
+           is_step_saved_ ? "Remove " + quote(resumed_from_) + ", whose run had diverged, to go on from an earlier one"
+                          : "Start from other weights, or put a mask in a buffer or a frozen parameter");
+    }
+  }
+
+  /// NFS keeps a dead node's lock for a lease of 90 s, which a job that is to go on from that node's work waits out.
+  [[nodiscard]] Seconds lock_patience() const {
+    return options_.resume || launch().attempt > 0 ? std::min(Seconds(150), 0.75 * world_.timeout()) : Seconds(0);
   }
 
   [[nodiscard]] const detail::LaunchInfo& launch() const { return detail::Dispatch::job(world_).launch(); }
 
   void resume(EngineBase& engine, const detail::SharedFolder& folder) {
-    const std::optional<std::string> newest = detail::newest_whole(world_, folder);
+    const std::optional<std::string> newest = detail::newest_whole(world_, folder, locked_.get());
     if (!newest) {
       return log::info("There is no checkpoint in ", quote(options_.folder.string()),
                        " to resume from, so starting from the beginning");
@@ -99,6 +124,8 @@ class Checkpointer::Keeper {
     const detail::CheckpointReader checkpoint(world_, folder.path / *newest, folder.is_shared);
     generators_ = detail::restore_run(engine, world_, checkpoint, options_.strict);
     log::info("Resuming from ", quote(checkpoint.path().string()), ", after iteration ", engine.state().iteration);
+    resumed_from_ = checkpoint.path().string();
+    note_saved(engine.state().iteration);
     // It may have been saved by a lone node, or its copy by one that has gone.
     if (second_copy_ && !second_copy_->has(engine.state().iteration)) wanted_ = true;
     const std::string& then = checkpoint.manifest().exact_terms;
@@ -112,17 +139,17 @@ class Checkpointer::Keeper {
   }
 
   /// Returns whether the run is to go on from the folder's checkpoints.
-  [[nodiscard]] bool take_over(const detail::CheckpointFolder& folder) const {
+  [[nodiscard]] bool take_over(detail::CheckpointFolder& folder) const {
     const std::string& job_id = launch().job_id;
-    const bool resumes = options_.resume || (launch().attempt > 0 && !job_id.empty() &&
-                                             detail::CheckpointFolder::owner_of(folder.path()) == job_id);
+    const bool is_owner = !job_id.empty() && detail::FolderLock::owner_of(folder.path()) == job_id;
+    const bool resumes = options_.resume || (launch().attempt > 0 && is_owner);
     if (!resumes && !detail::list_checkpoints(options_.folder).empty()) {
-      folder.set_owner("");  // torchrun gives many jobs one id, and a restart of this one must be refused too.
+      // torchrun gives many jobs one id, and a restart of this one must be refused too.
+      if (is_owner) folder.lock().set_owner("");
       fail(quote(options_.folder.string()),
            " holds checkpoints of an earlier run. Pass --resume to go on from the newest, or choose another folder, or "
            "remove that one to start afresh");
     }
-    folder.set_owner(job_id);
     return resumes;
   }
 
@@ -131,6 +158,10 @@ class Checkpointer::Keeper {
     catch_signals();  // Again, for a run that goes on after an interrupt.
     if (has_signal()) engine.request_save_and_exit();
     if (options_.every && world_.rank() == 0 && engine.now() - last_saved_ >= *options_.every) request(engine);
+    if (!options_.on_signal || !engine.hooks().is_between_steps()) return;
+    const int64_t iteration = engine.state().iteration;
+    longest_step_ = std::max(longest_step_, iteration - std::exchange(step_began_after_, iteration));
+    if (detail::expects_validation(engine, longest_step_)) engine.detail_request_reserve();
   }
 
   void catch_signals() {
@@ -140,7 +171,11 @@ class Checkpointer::Keeper {
   [[nodiscard]] bool has_signal() const { return has_earlier_signal_ || (signals_ && detail::StopSignals::received()); }
 
   void at_boundary(EngineBase& engine, const EngineHooks::Boundary& boundary) {
+    if (stop_within_handler_) std::rethrow_exception(stop_within_handler_);  // The handler has swallowed it.
     if (boundary.after == After::Start) {
+      // Only now, so that a job that is refused leaves the folder to its owner.
+      if (locked_) locked_->lock().set_owner(launch().job_id);
+      step_began_after_ = engine.state().iteration;
       // Only now, since the run that was saved had its Started handlers behind it.
       if (const auto saved = std::exchange(generators_, std::nullopt))
         detail::restore_generators(*saved, world_, engine.state().iteration);
@@ -151,21 +186,87 @@ class Checkpointer::Keeper {
     wanted_ = wanted_ || stopping_ || boundary.wants_save || (is_end && options_.at_end);
 
     if (!is_end && !engine.hooks().is_between_steps()) return;
+    if (boundary.after == After::Iteration) note_step(engine.state());
+    if (is_end || wanted_) reserve_.reset();
     const bool is_saved = wanted_ && save(engine);
-    if (is_end || stopping_) finish(engine, is_saved);
+    if (is_end || stopping_) return finish(engine, is_saved);
+    if (boundary.detail_wants_reserve && !is_saved && !reserve_) copy_for_reserve(engine);
   }
 
-  bool is_fit_to_save(EngineBase& engine) const {
+  /// A reserve from before an epoch's last step stays for the handlers of that epoch's end.
+  void note_step(const State& state) {
+    is_step_saved_ = false;
+    const bool ends_epoch = state.iteration_in_epoch == state.epoch_length;
+    if (reserve_ && !(ends_epoch && std::exchange(reserve_->may_outlast_step, false))) reserve_.reset();
+  }
+
+  void copy_for_reserve(EngineBase& engine) {
+    detail::Snapshot snapshot = detail::snapshot_run(engine, world_, differing_objects_);
+    if (!writer_.value().may_copy(snapshot) || !detail::can_be_written(snapshot, world_)) return;
+    writer_.value().wait();  // So that no two snapshots are in memory at once.
+    reserve_ = detail::Reserve::copy_of(manifest_of(engine), std::move(snapshot));
+  }
+
+  /// For where no copy was made: the end was not foreseen, or there is no memory to spare.
+  void before_ending(EngineBase& engine, const Event& event) {
+    if (reserve_ || is_step_saved_ || !engine.hooks().is_between_steps()) return;
+    const bool is_needed = engine.detail_handlers().expects_inner_run(event, engine.state(), engine.state().epoch);
+    if (!world_.labelled("the Checkpointer's reserve").all_reduce(is_needed, ReduceOp::Max)) return;
+    detail::Snapshot snapshot = detail::snapshot_run(engine, world_, differing_objects_);
+    if (detail::can_be_written(snapshot, world_))
+      reserve_ = detail::Reserve::loan_of(manifest_of(engine), std::move(snapshot));
+  }
+
+  /// Ends a validation at a signal, if the state from before it is at hand. Otherwise the next boundary saves.
+  void at_inner_boundary(EngineBase& engine, EngineBase& inner, const EngineHooks::Boundary& boundary) {
+    if (stop_within_handler_) std::rethrow_exception(stop_within_handler_);
+    if (has_signal()) inner.request_save_and_exit();
+    stopping_ = stopping_ || boundary.wants_exit;
+    if (!boundary.wants_exit || !(is_step_saved_ || save_reserve(engine))) return;
+    has_run_ = false;  // The event is half done, so only a resume can go on.
+    try {
+      finish(engine, /*is_saved=*/true);
+    } catch (const Stopped&) {
+      stop_within_handler_ = std::current_exception();
+      throw;
+    }
+  }
+
+  bool save_reserve(EngineBase& engine) {
+    std::optional<detail::Reserve> reserve = std::exchange(reserve_, std::nullopt);
+    if (!reserve || !world_.labelled("the Checkpointer's reserve").all_reduce(reserve->is_intact(), ReduceOp::Min))
+      return false;
+    if (!passes_checks(engine)) return false;  // Of the present weights, which would not have recovered from NaN.
+    engine.fire(detail::kSavingCheckpoint);
+    reserve->borrowed.clear();
+    write(engine, reserve->manifest, std::move(reserve->snapshot));
+    return true;
+  }
+
+  bool is_fit_to_save(EngineBase& engine) {
     if (!engine.hooks().is_between_steps()) {
       if (world_.rank() == 0)
         log::warning(
             "the run has ended within an optimizer's step, whose gradients no checkpoint holds, so it is not saved");
       return false;
     }
+    return passes_checks(engine);
+  }
+
+  /// Throws Diverged if the weights are spoilt, unless a handler such as StopOnNan has already seen that coming.
+  bool passes_checks(EngineBase& engine) {
     const auto& checks = engine.hooks().is_fit_to_save;
-    if (checks.empty()) return true;
     const bool is_fit = std::ranges::all_of(checks, [](const auto& check) { return check(); });
-    return world_.labelled("the Checkpointer's check for NaN").all_reduce(is_fit, ReduceOp::Min);
+    if (!checks.empty() && !world_.labelled("the Checkpointer's check for NaN").all_reduce(is_fit, ReduceOp::Min))
+      return false;
+    const std::optional<std::string> weight = weights_.value().find_spoilt(engine);
+    if (!weight) return true;
+    writer_.value().wait();
+    if (second_copy_) second_copy_->wait();
+    world_.labelled("the last good checkpoint").barrier();  // A job that has failed would not wait for its write.
+    throw Diverged("the run has diverged: after iteration ", engine.state().iteration, ", ", *weight,
+                   " holds NaN or infinity. It was not saved, and any earlier checkpoints are intact. Try a lower "
+                   "learning rate, or clip the gradients");
   }
 
   /// Returns false if it cannot. The checkpoints of a run that has diverged would only push out the good ones.
@@ -181,18 +282,19 @@ class Checkpointer::Keeper {
     return true;
   }
 
-  void take_snapshot(EngineBase& engine) {
-    if (!std::exchange(is_saving_, false)) return;  // Another Checkpointer of this engine fired it.
+  [[nodiscard]] detail::Manifest manifest_of(EngineBase& engine) const {
     detail::Manifest manifest{.written_by = std::string(version()),
                               .iteration = engine.state().iteration,
                               .epoch = engine.state().epoch,
                               .world_size = world_.size(),
                               .exact_terms = detail::Dispatch::job(world_).exact_terms()};
-    if (engine.hooks().fingerprint) {
-      manifest.fingerprint = engine.hooks().fingerprint();
-      log::info("At the checkpoint of iteration ", manifest.iteration, ", the weights' fingerprint is ",
-                manifest.fingerprint);
-    }
+    if (engine.hooks().fingerprint) manifest.fingerprint = engine.hooks().fingerprint();
+    return manifest;
+  }
+
+  void take_snapshot(EngineBase& engine) {
+    if (!std::exchange(is_saving_, false)) return;  // Another Checkpointer of this engine fired it.
+    detail::Manifest manifest = manifest_of(engine);
     if (std::exchange(wants_score_, false) && options_.keep_best) {
       if (const double score = options_.keep_best->score(); std::isfinite(score)) {
         manifest.score = score;
@@ -201,12 +303,26 @@ class Checkpointer::Keeper {
         log::warning("keep_best's score is ", std::isnan(score) ? "NaN" : "infinite", " after iteration ",
                      manifest.iteration, ", so this checkpoint cannot be among the best");
       }
+      for (const auto& hook : engine.hooks().detail_on_score) hook(options_.keep_best->detail_source);
     }
     writer_.value().wait();  // So that no two snapshots are in memory at once.
-    detail::Snapshot snapshot = detail::snapshot_run(engine, world_, differing_objects_);
+    write(engine, manifest, detail::snapshot_run(engine, world_, differing_objects_));
+  }
+
+  void write(const EngineBase& engine, const detail::Manifest& manifest, detail::Snapshot snapshot) {
+    if (!manifest.fingerprint.empty()) {
+      log::info("At the checkpoint of iteration ", manifest.iteration, ", the weights' fingerprint is ",
+                manifest.fingerprint);
+    }
     if (second_copy_) second_copy_->start(manifest, snapshot);
     writer_.value().start(manifest, std::move(snapshot));
     last_saved_ = engine.now();
+    note_saved(manifest.iteration);
+  }
+
+  void note_saved(int64_t iteration) {
+    saved_iteration_ = iteration;
+    is_step_saved_ = true;
   }
 
   void finish(EngineBase& engine, bool is_saved) {
@@ -224,14 +340,18 @@ class Checkpointer::Keeper {
     has_earlier_signal_ = false;
     if (stopping_) {
       const std::string obstacle = engine.hooks().is_between_steps() ? "has diverged" : "is within a step";
-      throw Stopped(concat("Stopped by a signal after iteration ", engine.state().iteration,
-                           is_saved ? ", and saved " + quote(path) : ", and did not save since the run " + obstacle,
+      throw Stopped(concat("Stopped by a signal after iteration ",
+                           is_saved ? saved_iteration_ : engine.state().iteration,
+                           is_saved ? ", and saved " + quote(path.empty() ? resumed_from_ : path)
+                                    : ", and did not save since the run " + obstacle,
                            launch().is_elastic ? "" : ". Pass --resume to go on"));
     }
   }
 
   CheckpointOptions options_;
   World world_ = World::alone();
+  std::shared_ptr<detail::CheckpointFolder> locked_;  ///< On rank 0.
+  std::optional<detail::WeightCheck> weights_;
   std::optional<detail::CheckpointWriter> writer_;
   std::optional<detail::SecondCopy> second_copy_;
   std::set<std::string> differing_objects_;
@@ -244,6 +364,14 @@ class Checkpointer::Keeper {
   bool is_saving_ = false;
   bool stopping_ = false;
   bool has_earlier_signal_ = false;  ///< From before an interrupt or an exception.
+
+  std::string resumed_from_;
+  int64_t saved_iteration_ = 0;
+  bool is_step_saved_ = false;  ///< Whether no optimizer step has passed a boundary since that checkpoint.
+  std::optional<detail::Reserve> reserve_;
+  std::exception_ptr stop_within_handler_;
+  int64_t step_began_after_ = 0;
+  int64_t longest_step_ = 1;  ///< In iterations.
 };
 
 Checkpointer::Checkpointer(CheckpointOptions options) : keeper_(std::make_shared<Keeper>(std::move(options))) {}

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 
+#include <lockstep/engine/diverged.h>
 #include <lockstep/engine/engine_base.h>
 #include <lockstep/handlers/control/objective.h>
 
@@ -20,10 +21,14 @@ struct KeepBest {
 
   Trigger when = Event::EpochCompleted;
   bool lower_is_better = false;
+  const State* detail_source = nullptr;  ///< As an Objective's.
 
   /// Such as `KeepBest::by(minimize(evaluator, "loss"))`.
   static KeepBest by(Objective objective, int64_t count = 1) {
-    return {.count = count, .score = std::move(objective.score), .lower_is_better = objective.lower_is_better};
+    return {.count = count,
+            .score = std::move(objective.score),
+            .lower_is_better = objective.lower_is_better,
+            .detail_source = objective.detail_source};
   }
 };
 
@@ -48,6 +53,8 @@ struct CheckpointOptions {
   bool on_signal = true;
 
   int64_t keep_last = 2;
+
+  /// Without it, any checkpoints that an earlier job gave a score all stay.
   std::optional<KeepBest> keep_best;
 
   /// Whether a checkpoint must hold exactly the objects that the engine tracks. Otherwise that is a warning.
@@ -66,7 +73,8 @@ struct CheckpointOptions {
 /// attached handlers and all that the engine tracks, as a supervised trainer does its model and optimizer.
 ///
 /// A checkpoint is taken after all of an event's handlers, and not before the optimizer's next step. If writing
-/// it fails, training goes on with an error in the log, but a run's last checkpoint throws.
+/// it fails, training goes on with an error in the log, but the third in a row throws, and so does a run's last.
+/// Weights that are not finite are never saved: `run` throws Diverged instead.
 class Checkpointer {
  public:
   explicit Checkpointer(CheckpointOptions options);

@@ -1,91 +1,74 @@
 #include <lockstep/handlers/checkpoint/folder.h>
 
-#include <fcntl.h>
-#include <unistd.h>
-
-#include <algorithm>
-#include <map>
+#include <cstdio>
 #include <random>
-#include <set>
 
-#include <lockstep/core/log.h>
+#include <c10/util/ScopeExit.h>
+
+#include <lockstep/handlers/checkpoint/draft.h>
 
 namespace lockstep::detail {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kLockName = ".lock";
-
-/// Hiding it first means that no kill leaves half a checkpoint in view.
-void remove_checkpoint(const fs::path& checkpoint) {
-  const fs::path hidden = checkpoint.parent_path() / concat(kPartialPrefix, checkpoint.filename().string());
-  std::error_code error;
-  fs::rename(checkpoint, hidden, error);
-  if (!error) fs::remove_all(hidden, error);
-  if (error) log::warning("could not remove the old checkpoint ", quote(checkpoint.string()), ": ", error.message());
-}
-
-std::optional<Manifest> manifest_if_sound(const fs::path& checkpoint) {
-  try {
-    return fs::exists(checkpoint / kDamageNote) ? std::nullopt : std::optional(read_manifest(checkpoint));
-  } catch (const std::exception&) {
-    return std::nullopt;
-  }
+fs::path prepared(fs::path folder) {
+  prepare_folder(folder);
+  return folder;
 }
 
 }  // namespace
 
-CheckpointFolder::CheckpointFolder(fs::path path) : path_(std::move(path)) {
-  prepare_folder(path_);
-  lock();
+CheckpointFolder::CheckpointFolder(fs::path path, KeepRule rule, Seconds patience)
+    : path_(prepared(std::move(path))), lock_(path_, patience), retention_(rule) {
   for (const fs::directory_entry& entry : fs::directory_iterator(path_)) {
     std::error_code ignored;
     if (entry.path().filename().string().starts_with(concat(kPartialPrefix, "checkpoint-")))
       fs::remove_all(entry.path(), ignored);
   }
+  try_out();
+  if (const std::vector<CheckpointEntry> entries = list_checkpoints(path_); !entries.empty())
+    latest_serial_ = entries.front().serial;
 }
 
-void CheckpointFolder::lock() {
-  lock_ = Descriptor(open((path_ / kLockName).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
-  if (!lock_) fail_with_errno("cannot write to the checkpoint folder ", quote(path_.string()));
-  const Lock outcome = lock_exclusively(lock_);
-  if (outcome == Lock::Busy)
-    fail("another job is using the checkpoint folder ", quote(path_.string()), ". End it, or choose another folder");
-  if (outcome == Lock::Unsupported)
-    log::warning("the file system of ", quote(path_.string()),
-                 " has no locks, so a second job there would go unnoticed");
-}
-
-std::string CheckpointFolder::owner_of(const fs::path& folder) {
-  return first_line_of(folder / kLockName);
-}
-
-void CheckpointFolder::set_owner(const std::string& job_id) const {
-  // One write in place, since the lock belongs to this very file. Only the first line counts.
-  const std::string line = job_id + '\n';
-  if (pwrite(lock_.get(), line.data(), line.size(), 0) < 0) {
-    log::warning("cannot write to ", quote((path_ / kLockName).string()), ": ", std::generic_category().message(errno));
+/// It does all that a save does, in small.
+void CheckpointFolder::try_out() const {
+  const fs::path draft = path_ / draft_name();
+  const fs::path renamed = path_ / draft_name();
+  const auto clean_up = c10::make_scope_exit([&] {
+    std::error_code ignored;
+    fs::remove_all(draft, ignored);
+    fs::remove_all(renamed, ignored);
+  });
+  try {
+    write_file(draft / kManifestName, "{}");
+    if (rename(draft.c_str(), renamed.c_str()) != 0) fail_with_errno("cannot rename a folder there");
+    sync_folder(path_);
+  } catch (const Error& error) {
+    fail("no checkpoint could be kept in ", quote(path_.string()), ": ", error.what(),
+         ". A save writes files and then renames them and their folder, which many mounts of buckets cannot do. Choose "
+         "a folder on a disk or a network file system, and copy checkpoints from there");
   }
 }
 
-fs::path CheckpointFolder::next_path(int64_t iteration) const {
-  const std::vector<CheckpointEntry> entries = list_checkpoints(path_);
-  return path_ / checkpoint_name(entries.empty() ? 1 : entries.front().serial + 1, iteration);
+CheckpointEntry CheckpointFolder::add(const fs::path& draft, const Manifest& manifest,
+                                      const std::vector<std::string>& receipts) {
+  lock_.check_still_held();
+  ++latest_serial_;
+  CheckpointEntry entry{path_ / checkpoint_name(latest_serial_, manifest.iteration), latest_serial_};
+  publish_checkpoint(draft, entry.path, manifest, receipts);
+  return entry;
 }
 
-void CheckpointFolder::prune(int64_t keep_last, int64_t keep_best) const {
-  std::set<int64_t> kept_iterations;
-  std::set<fs::path> unwanted;
-  for (const CheckpointEntry& entry : list_checkpoints(path_)) {
-    const std::optional<Manifest> manifest = manifest_if_sound(entry.path);
-    if (!manifest) continue;
-    if (std::ssize(kept_iterations) >= keep_last || !kept_iterations.insert(manifest->iteration).second)
-      unwanted.insert(entry.path);
+fs::path CheckpointFolder::add_and_prune(const fs::path& draft, const Manifest& manifest,
+                                         const std::vector<std::string>& receipts) {
+  const CheckpointEntry entry = add(draft, manifest, receipts);
+  if (lineage_) {
+    lineage_->iteration = manifest.iteration;
+    lineage_->write(path_);
   }
-  const std::vector<fs::path> ranked = rank_by_score(path_);
-  for (int64_t place = 0; place < std::min(keep_best, std::ssize(ranked)); ++place) unwanted.erase(ranked[place]);
-  for (const fs::path& checkpoint : unwanted) remove_checkpoint(checkpoint);
+  retention_.prune(entry, manifest);
+  return entry.path;
 }
 
 std::string draft_name() {
@@ -93,20 +76,8 @@ std::string draft_name() {
   return concat(kPartialPrefix, "checkpoint-", std::hex, random(), random());
 }
 
-std::vector<fs::path> rank_by_score(const fs::path& folder) {
-  std::optional<bool> lower_is_better;
-  std::map<std::tuple<bool, double, int64_t>, fs::path> by_merit;
-  for (const CheckpointEntry& entry : list_checkpoints(folder)) {
-    const std::optional<Manifest> manifest = manifest_if_sound(entry.path);
-    if (!manifest || !manifest->score) continue;
-    if (!lower_is_better) lower_is_better = manifest->lower_is_better;
-    const double cost = manifest->lower_is_better ? *manifest->score : -*manifest->score;
-    by_merit[{manifest->lower_is_better != lower_is_better, cost, entry.serial}] = entry.path;
-  }
-  std::vector<fs::path> ranked;
-  ranked.reserve(by_merit.size());
-  for (const auto& [merit, path] : by_merit) ranked.push_back(path);
-  return ranked;
+int64_t iteration_in_name(const fs::path& checkpoint) {
+  return parse_integer(split(checkpoint.filename().string(), '-').back()).value_or(0);
 }
 
 }  // namespace lockstep::detail

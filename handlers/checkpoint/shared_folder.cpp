@@ -5,8 +5,8 @@
 #include <fstream>
 
 #include <lockstep/core/log.h>
-#include <lockstep/handlers/checkpoint/folder.h>
 #include <lockstep/handlers/checkpoint/rank_zero.h>
+#include <lockstep/handlers/checkpoint/recovery.h>
 
 namespace lockstep::detail {
 namespace {
@@ -53,15 +53,19 @@ SharedFolder SharedFolder::probe(const World& world, const fs::path& path) {
   return {path, outsider == ranks.size(), outsider};
 }
 
-std::optional<std::string> newest_whole(const World& world, const SharedFolder& folder) {
-  const std::string names = on_rank_zero_for_all(world, [&] {
+std::optional<std::string> newest_whole(const World& world, const SharedFolder& folder, CheckpointFolder* locked) {
+  const std::string listing = on_rank_zero_for_all(world, [&] {
     std::vector<std::string> found;
     for (const CheckpointEntry& entry : list_checkpoints(folder.path)) found.push_back(entry.path.filename());
     return join(found, " ");
   });
-  if (names.empty()) return std::nullopt;
-  for (const std::string& name : split(names, ' ')) {
-    if (is_whole(world, folder.path / name, folder.is_shared ? world.size() : 1)) return name;
+  if (listing.empty()) return std::nullopt;
+  const std::vector<std::string> names = split(listing, ' ');
+  for (size_t place = 0; place < names.size(); ++place) {
+    if (is_whole(world, folder.path / names[place], folder.is_shared ? world.size() : 1)) return names[place];
+    const int64_t next = place + 1 < names.size() ? iteration_in_name(names[place + 1]) : -1;
+    if (fetch_replacements(world, folder.path, locked, next, iteration_in_name(names[place])))
+      return on_rank_zero_for_all(world, [&] { return list_checkpoints(folder.path).at(0).path.filename().string(); });
   }
   return on_rank_zero_for_all(world, [&]() -> std::string {
     fail("every checkpoint in ", quote(folder.path.string()),

@@ -5,6 +5,7 @@
 #include <string>
 
 #include <lockstep/distributed/world.h>
+#include <lockstep/handlers/checkpoint/folder.h>
 
 namespace lockstep::detail {
 
@@ -18,8 +19,9 @@ struct SharedFolder {
   static SharedFolder probe(const World& world, const std::filesystem::path& path);
 };
 
-/// The name of the newest whole checkpoint, or nothing if the folder has none. Damaged ones are named, marked and
-/// passed over, and it is an error if there are no others. A collective.
-std::optional<std::string> newest_whole(const World& world, const SharedFolder& folder);
+/// The name of the newest whole checkpoint, or nothing if the folder has none. Damaged ones are named and marked.
+/// Second copies take their place in rank 0's `locked` folder, or else they are passed over, and it is an error if
+/// there are no others. A collective.
+std::optional<std::string> newest_whole(const World& world, const SharedFolder& folder, CheckpointFolder* locked);
 
 }  // namespace lockstep::detail

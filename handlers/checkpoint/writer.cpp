@@ -30,9 +30,9 @@ std::vector<std::string> collect_receipts(const std::filesystem::path& draft, st
 
 }  // namespace
 
-CheckpointWriter::CheckpointWriter(World world, SharedFolder folder, std::shared_ptr<const CheckpointFolder> locked,
-                                   Options options)
-    : world_(std::move(world)), folder_(std::move(folder)), locked_(std::move(locked)), options_(options) {}
+CheckpointWriter::CheckpointWriter(World world, SharedFolder folder, std::shared_ptr<CheckpointFolder> locked,
+                                   std::optional<bool> in_background)
+    : world_(std::move(world)), folder_(std::move(folder)), locked_(std::move(locked)), in_background_(in_background) {}
 
 CheckpointWriter::~CheckpointWriter() {
   if (!thread_.joinable()) return;
@@ -62,8 +62,33 @@ void CheckpointWriter::wait() {
   if (thread_.joinable()) thread_.join();
 }
 
+bool CheckpointWriter::has_latest_failed() const {
+  try {
+    if (locked_ && result_.valid()) static_cast<void>(result_.get());
+    return false;
+  } catch (const Error&) {
+    return true;
+  }
+}
+
 void CheckpointWriter::start(const Manifest& manifest, Snapshot snapshot) {
+  constexpr int kToleratedFailures = 2;
   wait();
+  failures_in_a_row_ = world_.broadcast(has_latest_failed()) ? failures_in_a_row_ + 1 : 0;
+  begin(manifest, std::move(snapshot));
+  if (failures_in_a_row_ < kToleratedFailures) return;
+  wait();
+  on_rank_zero_for_all(world_, [&] {
+    try {
+      return result_.get();
+    } catch (const Error& error) {
+      fail(error.what(), ", nor could the ", failures_in_a_row_,
+           " before it, so training on would be in vain. Mend what the errors above name, and pass --resume");
+    }
+  });
+}
+
+void CheckpointWriter::begin(const Manifest& manifest, Snapshot snapshot) {
   auto draft = std::make_shared<Draft>(folder_.path / world_.broadcast(draft_name()));
 
   const auto is_of_each_rank = [](const auto& entry) { return entry.second.kind != PartKind::Replicated; };
@@ -74,7 +99,7 @@ void CheckpointWriter::start(const Manifest& manifest, Snapshot snapshot) {
     std::erase_if(snapshot.parts, is_of_each_rank);
   }
   const bool is_divided = std::ranges::any_of(snapshot.parts, is_of_each_rank);
-  if (options_.in_background.value_or(!snapshot.has_sharded_parameters)) {
+  if (may_copy(snapshot)) {
     for (auto& [name, part] : snapshot.parts) part.file = detached(std::move(part.file));
   } else {
     draft->write(std::exchange(snapshot, {}), world_.rank());
@@ -102,14 +127,11 @@ std::function<std::string(const std::string&)> CheckpointWriter::publisher(const
       return receipt;
     };
   }
-  return [manifest, folder = draft.folder(), locked = locked_, options = options_,
-          writers = awaits_receipts_ ? world_.size() : 1,
+  return [manifest, folder = draft.folder(), locked = locked_, writers = awaits_receipts_ ? world_.size() : 1,
           handed_over = receipts_.get_future().share()](const std::string& receipt) {
     try {
       const std::vector<std::string> receipts = collect_receipts(folder, receipt, writers, handed_over);
-      const std::filesystem::path path = locked->next_path(manifest.iteration);
-      publish_checkpoint(folder, path, manifest, receipts);
-      locked->prune(options.keep_last, options.keep_best);
+      const std::filesystem::path path = locked->add_and_prune(folder, manifest, receipts);
       log::debug("Saved ", quote(path.string()));
       return path.string();
     } catch (...) {
@@ -125,7 +147,7 @@ std::function<std::string(const std::string&)> CheckpointWriter::publisher(const
 
 std::string CheckpointWriter::finish() {
   wait();
-  return on_rank_zero_for_all(world_, [&] { return result_.valid() ? std::exchange(result_, {}).get() : ""; });
+  return on_rank_zero_for_all(world_, [&] { return result_.valid() ? result_.get() : ""; });
 }
 
 }  // namespace lockstep::detail

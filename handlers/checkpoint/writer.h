@@ -17,14 +17,9 @@ namespace lockstep::detail {
 /// All but the destructor are collectives.
 class CheckpointWriter {
  public:
-  struct Options {
-    int64_t keep_last;
-    int64_t keep_best;
-    std::optional<bool> in_background;  ///< As the Checkpointer's.
-  };
-
-  /// Only rank 0 has the `locked` folder.
-  CheckpointWriter(World world, SharedFolder folder, std::shared_ptr<const CheckpointFolder> locked, Options options);
+  /// Only rank 0 has the `locked` folder. `in_background` is the Checkpointer's option.
+  CheckpointWriter(World world, SharedFolder folder, std::shared_ptr<CheckpointFolder> locked,
+                   std::optional<bool> in_background);
   CheckpointWriter(const CheckpointWriter&) = delete;
   CheckpointWriter& operator=(const CheckpointWriter&) = delete;
 
@@ -34,7 +29,13 @@ class CheckpointWriter {
   /// Waits for the write under way. If that fails, rank 0 has logged why.
   void wait();
 
-  /// When it returns, the snapshot's tensors may change.
+  /// Whether there is memory for a copy of the snapshot.
+  [[nodiscard]] bool may_copy(const Snapshot& snapshot) const {
+    return in_background_.value_or(!snapshot.has_sharded_parameters);
+  }
+
+  /// When it returns, the snapshot's tensors may change. After two failures in a row it waits for the write, and throws
+  /// if that fails too.
   void start(const Manifest& manifest, Snapshot snapshot);
 
   /// Waits, and returns the path of the latest checkpoint or throws that it was not saved. Empty if there was none.
@@ -43,12 +44,15 @@ class CheckpointWriter {
  private:
   using Receipts = std::vector<std::string>;
 
+  void begin(const Manifest& manifest, Snapshot snapshot);
+  [[nodiscard]] bool has_latest_failed() const;
   [[nodiscard]] std::function<std::string(const std::string&)> publisher(const Manifest& manifest, const Draft& draft);
 
   World world_;
   SharedFolder folder_;
-  std::shared_ptr<const CheckpointFolder> locked_;
-  Options options_;
+  std::shared_ptr<CheckpointFolder> locked_;
+  std::optional<bool> in_background_;
+  int failures_in_a_row_ = 0;
 
   bool awaits_receipts_ = false;            ///< Whether every rank is writing.
   std::promise<Receipts> receipts_;         ///< For rank 0's thread, in case one never appears in the folder.

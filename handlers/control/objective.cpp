@@ -30,11 +30,11 @@ Objective maximize(std::function<double()> score) {
 }
 
 Objective minimize(const EngineBase& engine, const std::string& metric) {
-  return minimize(reader_of(engine, metric));
+  return {.score = reader_of(engine, metric), .lower_is_better = true, .detail_source = &engine.state()};
 }
 
 Objective maximize(const EngineBase& engine, const std::string& metric) {
-  return maximize(reader_of(engine, metric));
+  return {.score = reader_of(engine, metric), .lower_is_better = false, .detail_source = &engine.state()};
 }
 
 namespace detail {

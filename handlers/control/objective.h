@@ -12,6 +12,7 @@ namespace lockstep {
 struct Objective {
   std::function<double()> score;
   bool lower_is_better = false;
+  const State* detail_source = nullptr;  ///< That of the engine whose metric it is.
 };
 
 Objective minimize(std::function<double()> score);

@@ -1,5 +1,6 @@
 #include <lockstep/handlers/control/weight_average.h>
 
+#include <algorithm>
 #include <set>
 
 #include <ATen/ops/_foreach_lerp.h>
@@ -60,9 +61,18 @@ void WeightAverage::attach_to(EngineBase& trainer) & {
   });
   const Trigger when = options_.update ? *options_.update : detail::step_event(trainer, "WeightAverage", "update");
   trainer.on(when, "WeightAverage", [this] { update(); });
+
+  trainer_ = &trainer.state();
+  trainer.hooks().detail_at_inner_boundary.emplace_back(
+      [this](const EngineBase& /*trainer*/, const EngineBase& inner, const EngineHooks::Boundary& boundary) {
+        if (boundary.after == EngineHooks::Boundary::After::Iteration)
+          had_averages_[&inner.state()] = displaced_.has_value();
+      });
+  trainer.hooks().detail_on_score.emplace_back([this](const State* source) { score_source_ = source; });
 }
 
 void WeightAverage::use_in(EngineBase& evaluator) & {
+  had_averages_[&evaluator.state()] = true;
   const auto is_ours = std::make_shared<bool>(false);
   // A run that goes on after an interrupt fires no Started.
   evaluator.on(Event::Started | Event::GetBatchStarted, "WeightAverage", [this, is_ours] {
@@ -86,6 +96,14 @@ TensorMap WeightAverage::averaged_weights() const {
     }
   }
   return weights;
+}
+
+std::optional<bool> WeightAverage::was_scored() const {
+  if (score_source_ == trainer_ && trainer_ != nullptr) return false;
+  if (const auto found = had_averages_.find(score_source_); found != had_averages_.end()) return found->second;
+  if (!has_been_swapped_in_) return false;
+  const bool all_had_them = std::ranges::all_of(had_averages_, [](const auto& entry) { return entry.second; });
+  return all_had_them ? std::optional(true) : std::nullopt;
 }
 
 double WeightAverage::decay() const {
@@ -134,6 +152,7 @@ void WeightAverage::install() {
     copy_if_alike(weight, own_values(averages_.at(name)));
   }
   displaced_ = std::move(own);
+  has_been_swapped_in_ = true;
   if (options_.buffers) model_.sync_buffers();
 }
 
@@ -157,6 +176,8 @@ StateDict WeightAverage::state_dict() const {
   StateDict state;
   state.set("updates", updates_);
   state.set("average", StateDict({.tensors = averages_}));
+  if (const std::optional<bool> scored = was_scored(); scored.value_or(true))
+    state.set(detail::kScoredMark, scored ? detail::kSurelyScored : "perhaps");
   return state;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 
@@ -8,6 +9,13 @@
 #include <lockstep/handlers/schedulers/schedule.h>
 
 namespace lockstep {
+namespace detail {
+
+/// A text in a WeightAverage's state, unless the checkpoint's score is known not to be that of its weights.
+inline constexpr const char* kScoredMark = "lockstep.scored";
+inline constexpr const char* kSurelyScored = "yes";
+
+}  // namespace detail
 
 struct WeightAverageOptions {
   /// The share of the average that each update keeps, from 0 to 1: a number, or a schedule over the updates.
@@ -69,6 +77,9 @@ class WeightAverage {
   [[nodiscard]] double decay() const;
   [[nodiscard]] TensorMap averaged_weights() const;
 
+  /// Whether the latest score is that of the averaged weights. Nothing if it could be either.
+  [[nodiscard]] std::optional<bool> was_scored() const;
+
   DataParallelBase model_;
   WeightAverageOptions options_;
   int64_t updates_ = 0;
@@ -76,6 +87,12 @@ class WeightAverage {
   TensorMap averages_;
   TensorMap weights_;                   ///< Views of the model's, so that an update need not walk its modules.
   std::optional<TensorMap> displaced_;  ///< The model's own weights, while the averages are in it.
+
+  // Engines are known by their states, which stay in place.
+  std::map<const State*, bool> had_averages_;  ///< For each evaluator, whether its latest run had them.
+  const State* trainer_ = nullptr;
+  const State* score_source_ = nullptr;
+  bool has_been_swapped_in_ = false;
 };
 
 }  // namespace lockstep

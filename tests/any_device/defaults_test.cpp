@@ -87,5 +87,78 @@ TEST(RanksDefaults, OneCallGivesTheUsualSetAndOnesOwnReplacesItsKind) {
   }
 }
 
+struct MaskedNet : Net {
+  at::Tensor mask = register_buffer("mask", at::full({3, 3}, -INFINITY).triu(1));
+  at::Tensor running_var = register_buffer("running_var", at::ones({3}));
+};
+
+/// `spoil` runs after the step of iteration 4, of 8 in epochs of 3.
+void expect_divergence(bool has_defaults, Sharding sharding, const std::function<void(MaskedNet&)>& spoil,
+                       const std::string& fragment) {
+  const TemporaryFolder folder;
+  const DataParallel model(world(), MaskedNet(), {.bucket_bytes = 512, .sharding = sharding});
+  SGD optimizer(model);
+  auto trainer = supervised_trainer(model, optimizer, cross_entropy);
+  trainer.on(Event::IterationCompleted.once(4), [&] {
+    const at::NoGradGuard no_grad;
+    spoil(model.module());
+  });
+  if (has_defaults) {
+    attach_defaults(trainer, {.folder = folder.path()});
+  } else {
+    trainer.attach(Checkpointer({.folder = folder.path(), .every_iterations = 1}));
+  }
+  const DataLoader loader(world(), TensorDataset(seeded({18, Net::kInputs}, 1), at::zeros({18}, at::kLong)),
+                          {.global_batch_size = 6});
+  try {
+    trainer.run(loader, {.max_iterations = 8});
+    ADD_FAILURE() << "the run returned as usual";
+  } catch (const Diverged& error) {
+    EXPECT_TRUE(holds(error.what(), {"has diverged", fragment}));
+  }
+  EXPECT_EQ(checkpoints_in(folder.path()),
+            has_defaults ? std::vector<std::string>{"3"} : (std::vector<std::string>{"2", "3"}));
+  if (world().rank() == 0) {
+    EXPECT_TRUE(throws([&] { save_weights(model, folder / "weights"); }, {"was not written", "NaN or infinity"}));
+    EXPECT_FALSE(exists(folder / "weights"));
+  }
+  world().barrier();
+}
+
+TEST(RanksDefaults, ARunThatDivergesThrowsAndKeepsItsGoodCheckpoints) {
+  expect_divergence(true, Sharding::Optimizer, [](MaskedNet& net) { net.bias.fill_(NAN); }, "output of iteration 5");
+}
+
+TEST(RanksDefaults, NoSaveHoldsWeightsThatAreNotFinite) {
+  // No output shows these, and only one rank has a share of that element.
+  const auto spoil_unused_head = [](MaskedNet& net) { net.heads[2][-1][-1].fill_(-INFINITY); };
+  expect_divergence(false, Sharding::Optimizer, spoil_unused_head, "'head_c' of 'model'");
+  expect_divergence(false, Sharding::Parameters, spoil_unused_head, "'head_c' of 'model'");
+  expect_divergence(false, Sharding::Optimizer, [](MaskedNet& net) { net.running_var.fill_(INFINITY); }, "running_var");
+  expect_divergence(false, Sharding::Optimizer, [](MaskedNet& net) { net.mask.fill_(NAN); }, "'mask'");
+}
+
+TEST(RanksDefaults, MasksAndLargeWeightsAreSavedAndSpoiltOnesAreRefusedBeforeTraining) {
+  const TemporaryFolder folder;
+  const auto module = module_of({{"large", at::full({9}, 60000, at::kHalf)}});
+  module->register_parameter("frozen_mask", at::full({2}, -INFINITY), /*requires_grad=*/false);
+  module->register_buffer("mask", at::full({2}, -INFINITY));
+  save_weights(module, folder / "weights");
+  EXPECT_EQ(load_safetensors(folder / "weights").tensors.size(), 3U);
+
+  module->register_buffer("placeholder", at::full({2}, NAN));
+  DataParallel model(world(), module);
+  const auto run_in = [&](const std::string& name) {
+    Engine<int> engine(world(), [](int /*batch*/) {});
+    engine.track("critic", model);
+    engine.attach(Checkpointer({.folder = folder / name}));
+    engine.run(std::vector{1});
+  };
+  run_in("sound");
+  EXPECT_EQ(checkpoints_in(folder / "sound"), std::vector<std::string>{"1"});
+  model.parameters().front().detach().fill_(NAN);
+  EXPECT_TRUE(throws([&] { run_in("spoilt"); }, {"'large' of 'critic'", "before training"}));
+}
+
 }  // namespace
 }  // namespace lockstep::testing

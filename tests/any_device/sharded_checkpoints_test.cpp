@@ -104,6 +104,42 @@ TEST(RanksShardedCheckpoints, HaveNoWholeModelButLoadAsOne) {
   expect_same_tensors(weights_of(whole), weights, 0);
 }
 
+TEST(RanksShardedCheckpoints, TheBestWeightsAreThoseThatWereScored) {
+  enum class Score : uint8_t { OfAverage, OfOwn, FunctionOfAverage, FunctionOfEither };
+  for (const Score score : {Score::OfAverage, Score::OfOwn, Score::FunctionOfAverage, Score::FunctionOfEither}) {
+    const JobFolder folder(true);
+    const DataParallel model =
+        sharded_tower({.sharding = score == Score::OfAverage ? Sharding::Parameters : Sharding::Optimizer});
+    AdamW optimizer(model, {.lr = 0.05});
+    auto trainer = supervised_trainer(model, optimizer, cross_entropy);
+    auto own = supervised_evaluator(model);
+    auto averaged = supervised_evaluator(model);
+    const auto loss_in = [](SupervisedEngine& evaluator) -> double {
+      return evaluator.run(tower_batches()).metrics.at("loss");
+    };
+    own.attach("loss", Loss(cross_entropy));
+    averaged.attach("loss", Loss(cross_entropy));
+    trainer.attach(WeightAverage(model, {.decay = 0.8})).use_in(averaged);
+    double latest = 0;
+    trainer.on(Event::EpochCompleted, [&] {
+      latest = loss_in(averaged);
+      if (score != Score::FunctionOfAverage) loss_in(own);
+    });
+    const bool is_function = score == Score::FunctionOfAverage || score == Score::FunctionOfEither;
+    const Objective objective =
+        is_function ? minimize([&] { return latest; }) : minimize(score == Score::OfOwn ? own : averaged, "loss");
+    trainer.attach(Checkpointer({.folder = folder.path, .keep_best = KeepBest::by(objective)}));
+    trainer.run(tower_batches(), {.max_epochs = 2});
+
+    if (score == Score::FunctionOfEither) {
+      EXPECT_TRUE(throws([&] { load_best_weights(model, folder.path); }, {"third argument", "model, WeightAverage"}));
+    }
+    const double best =
+        load_best_weights(model, folder.path, score == Score::FunctionOfEither ? "WeightAverage" : "").score;
+    EXPECT_EQ(loss_in(own), best) << static_cast<int>(score);
+  }
+}
+
 TEST(RanksShardedCheckpoints, ARanksDamagedShareIsPassedOver) {
   if (world().size() == 1) GTEST_SKIP();
   const TowerRun run{{.sharding = Sharding::Parameters}};

@@ -179,6 +179,44 @@ TEST(RanksCheckpoints, KeepTheLastAndTheBestAcrossRestarts) {
   EXPECT_EQ(saved_iterations(folder.path()), (Counts{6, 15, 27, 30}));
 }
 
+TEST(RanksCheckpoints, AResumeWithoutThatScoreLeavesTheBest) {
+  const TemporaryFolder folder;
+  const auto run_to = [&](int64_t limit, std::optional<bool> lower_is_better) {
+    Engine<int> engine(world(), [](int /*batch*/) {});
+    CheckpointOptions options{.folder = folder.path(), .resume = true, .every_iterations = 1, .keep_last = 1};
+    const auto score = [&] { return static_cast<double>(engine.state().iteration); };
+    if (lower_is_better) options.keep_best = KeepBest{1, score, Event::IterationCompleted, *lower_is_better};
+    engine.attach(Checkpointer(options));
+    engine.run(std::views::iota(0, 9), {.max_iterations = limit});
+    return saved_iterations(folder.path());
+  };
+  EXPECT_EQ(run_to(3, true), (Counts{1, 3}));
+  EXPECT_EQ(run_to(5, std::nullopt), (Counts{1, 5}));
+  EXPECT_EQ(run_to(7, false), (Counts{1, 7, 7}));
+}
+
+/// The calls by which this process has read from files.
+int64_t count_reads() {
+  std::ifstream file("/proc/self/io");
+  std::string name;
+  int64_t count = 0;
+  while (file >> name >> count && name != "syscr:") {
+  }
+  return count;
+}
+
+TEST(Checkpoints, ASaveReadsNoMoreAsMoreAreKept) {
+  const TemporaryFolder folder;
+  Engine<int> engine([](int /*batch*/) {});
+  engine.attach(Checkpointer({.folder = folder.path(), .every_iterations = 1, .keep_last = 100}));
+  Counts reads;
+  engine.on(Event::IterationStarted.every(10), [&] { reads.push_back(count_reads()); });
+  engine.run(std::views::iota(0, 50));
+  if (reads.back() == reads.front()) GTEST_SKIP() << "this kernel does not count reads";
+  EXPECT_LT(reads[4] - reads[3], 1.5 * static_cast<double>(reads[1] - reads[0]));
+  EXPECT_EQ(detail::list_checkpoints(folder.path()).size(), 50U);
+}
+
 TEST(RanksCheckpoints, TheBestIsFoundAndLoadedInEitherDirection) {
   const std::vector<double> scores{0.3, 0.9, 0.1, 0.1, 0.5};
   for (const bool lower_is_better : {false, true}) {
@@ -309,6 +347,32 @@ TEST(RanksCheckpoints, AFailedWriteLeavesTheEarlierOnesAndTrainingGoesOn) {
   }
   EXPECT_EQ(std::distance(fs::directory_iterator(folder.path()), {}), world().rank() == 0 ? 2 : 0);  // With the lock.
   expect_resumes_exactly(folder.path(), 10);
+}
+
+TEST(RanksCheckpoints, ThreeFailedWritesInARowEndTheRun) {
+  rlimit original{};
+  getrlimit(RLIMIT_FSIZE, &original);
+  const auto restore = c10::make_scope_exit([&] { setrlimit(RLIMIT_FSIZE, &original); });
+  const rlimit small{.rlim_cur = 1U << 20U, .rlim_max = original.rlim_max};
+  const TemporaryFolder folder;
+  Diary diary;
+  Engine<int> engine(
+      world(), [&](int iteration) { diary.ballast = at::zeros({iteration == 1 || iteration == 4 ? 1 : 1 << 19}); });
+  engine.track("diary", diary);
+  engine.attach(Checkpointer({.folder = folder.path(), .every_iterations = 1}));
+  setrlimit(RLIMIT_FSIZE, &small);
+  EXPECT_TRUE(throws([&] { engine.run(std::views::iota(1, 20)); }, {"of iteration 7", "nor could the 2 before it"}));
+  EXPECT_EQ(saved_iterations(folder.path()), (Counts{1, 4}));
+}
+
+TEST(Checkpoints, AJobWhoseFolderIsTakenOverSavesNoMoreThere) {
+  const TemporaryFolder folder;
+  Engine<int> engine([&](int iteration) {
+    if (iteration == 1) write_file(folder / ".lock", "other\n7\tnode9\tboot\n");
+  });
+  engine.attach(Checkpointer({.folder = folder.path(), .every_iterations = 1}));
+  EXPECT_TRUE(throws([&] { engine.run(std::views::iota(1, 20)); }, {"of iteration 3"}));
+  EXPECT_TRUE(detail::list_checkpoints(folder.path()).empty());
 }
 
 TEST(RanksCheckpoints, AProgramOfSeveralStagesResumesInTheRightOne) {

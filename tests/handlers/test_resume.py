@@ -292,6 +292,6 @@ def test_a_full_disk_is_reported_and_loses_nothing(tmp_path):
         ["unshare", "--mount", "sh", "-c", script, tmp_path, *command(2, tmp_path, "--ballast", 1 << 20)]
     ).output
     assert re.search(r"iteration 8 was not saved, and earlier ones are intact: .*No space left on device", output)
-    assert "[rank 0] error: the run's last checkpoint, of iteration 30, could not be saved" in output
+    assert "[rank 0] error: the run's last checkpoint, of iteration 16, could not be saved" in output
     assert "status 1" in output
     assert ": ok, iteration 4," in output
