@@ -16,13 +16,15 @@ lockstep_layer(distributed
   sharding/parameter_shards.cpp sharding/shard_buckets.cpp sharding/shard_owners.cpp sharding/sharded_model.cpp
   sharding/parameter_server.cpp sharding/sharded_parameter.cpp
   startup/allocator.cpp startup/cores.cpp startup/job.cpp startup/launch_info.cpp startup/meeting.cpp startup/process_setup.cpp
-  startup/processes.cpp startup/rendezvous.cpp startup/slurm_hosts.cpp startup/sockets.cpp startup/threads.cpp
+  startup/processes.cpp startup/rendezvous.cpp startup/sealed_store.cpp startup/secret.cpp startup/slurm_hosts.cpp
+  startup/sockets.cpp startup/threads.cpp startup/torchrun.cpp
   step/buckets.cpp step/device_scalar.cpp step/gradient_collector.cpp step/gradient_reads.cpp step/gradient_store.cpp
   step/loss_graph.cpp step/parameter_bindings.cpp step/reducer.cpp step/spare_memory.cpp step/step_scale.cpp step/step_totals.cpp
   watchdog/channel.cpp watchdog/diagnosis.cpp watchdog/health.cpp watchdog/lifeline.cpp watchdog/uninterruptible.cpp
   watchdog/watchdog.cpp)
 target_link_libraries(lockstep_distributed
-  PUBLIC lockstep::core PRIVATE lockstep::kernels $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> OpenMP::OpenMP_CXX)
+  PUBLIC lockstep::core PRIVATE lockstep::kernels $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> OpenMP::OpenMP_CXX
+  OpenSSL::Crypto)
 
 if(LOCKSTEP_WITH_MPI)
   target_sources(lockstep_distributed PRIVATE mpi.cpp backends/mpi.cpp backends/mpi_link.cpp)
