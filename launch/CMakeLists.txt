@@ -5,14 +5,15 @@ target_link_libraries(lockstep_tools PRIVATE lockstep::distributed lockstep::mod
 
 # Loading LibTorch would take the launcher as long as it takes a rank, so it has its own copy of the little that it uses.
 add_executable(lockstep_cli
-  endpoint.cpp launch.cpp main.cpp node_meeting.cpp options.cpp output.cpp process.cpp rank_count.cpp relay.cpp
-  signal_queue.cpp supervisor.cpp elastic/coordinator.cpp elastic/member.cpp elastic/node_link.cpp
+  admission.cpp endpoint.cpp launch.cpp main.cpp node_meeting.cpp options.cpp output.cpp process.cpp rank_count.cpp
+  relay.cpp secret_file.cpp signal_queue.cpp supervisor.cpp
+  elastic/coordinator.cpp elastic/member.cpp elastic/node_link.cpp elastic/probation.cpp
   ../core/environment.cpp ../core/error.cpp ../core/file.cpp ../core/text.cpp ../core/version.cpp
-  ../distributed/startup/cores.cpp ../distributed/startup/processes.cpp ../distributed/startup/sockets.cpp
-  ../distributed/watchdog/channel.cpp)
+  ../distributed/startup/cores.cpp ../distributed/startup/processes.cpp ../distributed/startup/secret.cpp
+  ../distributed/startup/sockets.cpp ../distributed/watchdog/channel.cpp)
 add_executable(lockstep::cli ALIAS lockstep_cli)
 set_target_properties(lockstep_cli PROPERTIES OUTPUT_NAME lockstep)
 lockstep_configure(lockstep_cli)
 target_compile_definitions(lockstep_cli PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
-target_link_libraries(lockstep_cli PRIVATE c10 CLI11::CLI11 Threads::Threads)
+target_link_libraries(lockstep_cli PRIVATE c10 CLI11::CLI11 OpenSSL::Crypto Threads::Threads)
 add_dependencies(lockstep_cli lockstep_tools)

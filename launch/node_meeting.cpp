@@ -6,6 +6,7 @@
 #include <lockstep/core/error.h>
 #include <lockstep/distributed/startup/sockets.h>
 #include <lockstep/distributed/watchdog/channel.h>
+#include <lockstep/launch/admission.h>
 #include <lockstep/launch/endpoint.h>
 
 namespace lockstep::launch {
@@ -18,8 +19,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// A node sends "lockstep-node NODES NODE_RANK RANKS JOB", with a NODE_RANK of 0 to be given one. Node 0 answers
-// "lockstep-place FIRST_RANK WORLD_SIZE STORE_PORT NODE_RANK", or with the text of an error.
+// Once admitted, a node sends "lockstep-node NODES NODE_RANK RANKS", with a NODE_RANK of 0 to be given one. Node 0
+// answers "lockstep-place FIRST_RANK WORLD_SIZE STORE_PORT NODE_RANK@STORE_ADDRESS", or with the text of an error.
 constexpr std::string_view kGreeting = "lockstep-node";
 constexpr std::string_view kAnswer = "lockstep-place";
 
@@ -31,9 +32,12 @@ constexpr std::string_view kFinal = "lockstep-final ";
 // Before that, node 0 passes on a kSucceeded so.
 constexpr std::string_view kOneSucceeded = "lockstep-one-succeeded";
 
-std::optional<std::array<int, 4>> parse_line(const std::string& line, std::string_view opening) {
+constexpr const char* kHostHasGone = "node 0 went away before the job started";
+
+template <size_t Count>
+std::optional<std::array<int, Count>> parse_line(const std::string& line, std::string_view opening) {
   const std::vector<std::string> words = detail::split(line, ' ');
-  std::array<int, 4> numbers{};
+  std::array<int, Count> numbers{};
   if (words.size() != numbers.size() + 1 || words.front() != opening) return std::nullopt;
   for (size_t i = 0; i < numbers.size(); ++i) {
     const auto number = detail::parse_integer(words[i + 1]);
@@ -53,7 +57,25 @@ struct Guest {
   fail(reason);
 }
 
-std::map<int, Guest> receive_nodes(const Options& options, const detail::Descriptor& listener) {
+void receive_node(const Options& options, Channel channel, std::map<int, Guest>& guests) {
+  const auto greeting = parse_line<3>(channel.receive(Seconds(5)).value_or(""), kGreeting);
+  // A launcher that gave up may be started again.
+  for (auto& [node, guest] : guests) static_cast<void>(guest.channel.receive());
+  std::erase_if(guests, [](const auto& entry) { return !entry.second.channel.open(); });
+  if (!greeting || std::ssize(guests) == options.nodes - 1) return;
+
+  auto [nodes, node, ranks] = *greeting;
+  while (!options.node_rank && (node == 0 || guests.contains(node))) ++node;
+  if (nodes != options.nodes || node < 1 || node >= nodes || guests.contains(node)) {
+    guests[-1].channel = std::move(channel);
+    turn_away(guests, nodes != options.nodes
+                          ? concat("node ", node, " has --nnodes ", nodes, ", but node 0 has ", options.nodes)
+                          : concat("two launchers have --node-rank ", node));
+  }
+  guests[node] = {std::move(channel), ranks};
+}
+
+std::map<int, Guest> receive_nodes(const Options& options, Doorkeeper door) {
   std::map<int, Guest> guests;
   for (const auto start = Clock::now(); std::ssize(guests) < options.nodes - 1;) {
     if (Clock::now() - start > Seconds(options.join_timeout)) {
@@ -64,44 +86,23 @@ std::map<int, Guest> receive_nodes(const Options& options, const detail::Descrip
       turn_away(guests,
                 concat("node ", detail::join(missing, ", node "), " did not join within ", options.join_timeout, " s"));
     }
-    Channel channel(detail::accept_from(listener, Seconds(0.2)));
-    const auto greeting = parse_line(channel.receive(Seconds(5)).value_or(""), kGreeting);
-    // A launcher that gave up may be started again.
-    for (auto& [node, guest] : guests) static_cast<void>(guest.channel.receive());
-    std::erase_if(guests, [](const auto& entry) { return !entry.second.channel.open(); });
-    if (!greeting) continue;
-
-    auto [nodes, node, ranks, job] = *greeting;
-    if (job != job_number(options) || (node == 0) == options.node_rank.has_value()) {
-      channel.send("the job at that address and port has another --rdzv-id or --rdzv-backend");
-      continue;
-    }
-    while (!options.node_rank && (node == 0 || guests.contains(node))) ++node;
-    if (nodes != options.nodes || node < 1 || node >= nodes || guests.contains(node)) {
-      guests[-1].channel = std::move(channel);
-      turn_away(guests, nodes != options.nodes
-                            ? concat("node ", node, " has --nnodes ", nodes, ", but node 0 has ", options.nodes)
-                            : concat("two launchers have --node-rank ", node));
-    }
-    guests[node] = {std::move(channel), ranks};
+    detail::wait_readable(door.descriptors(), Seconds(0.2));
+    for (Channel& channel : door.admit()) receive_node(options, std::move(channel), guests);
   }
   return guests;
 }
 
-NodeMeeting host(const Options& options, const detail::Descriptor& listener) {
-  std::map<int, Guest> guests = receive_nodes(options, listener);
+NodeMeeting host(const Options& options, detail::Descriptor listener) {
+  std::map<int, Guest> guests = receive_nodes(options, Doorkeeper(options, std::move(listener)));
   NodeMeeting meeting;
   Placement& placement = meeting.placement;
-  placement.world_size = options.ranks;
-  placement.reservation = detail::reserve_port(options.nodes > 1 ? 0 : options.master_port,
-                                               detail::is_loopback(options.master_address), options.master_address);
-  placement.store_port = detail::local_port(placement.reservation);
+  placement = place_of_first_node(options, guests.empty() ? nullptr : &guests.begin()->second.channel.socket());
   for (const auto& [node, guest] : guests) placement.world_size += guest.ranks;
 
   int first_rank = options.ranks;
   for (auto& [node, guest] : guests) {
-    guest.channel.send(
-        concat(kAnswer, ' ', first_rank, ' ', placement.world_size, ' ', placement.store_port, ' ', node));
+    guest.channel.send(concat(kAnswer, ' ', first_rank, ' ', placement.world_size, ' ', placement.store_port, ' ', node,
+                              '@', placement.store_address));
     first_rank += guest.ranks;
     meeting.launchers[node] = std::move(guest.channel);
   }
@@ -110,16 +111,15 @@ NodeMeeting host(const Options& options, const detail::Descriptor& listener) {
 
 NodeMeeting visit(const Options& options, Channel channel) {
   const Seconds timeout(options.join_timeout);
-  channel.send(concat(kGreeting, ' ', options.nodes, ' ', options.node_rank.value_or(0), ' ', options.ranks, ' ',
-                      job_number(options)));
+  channel.send(concat(kGreeting, ' ', options.nodes, ' ', options.node_rank.value_or(0), ' ', options.ranks));
   const auto line = channel.receive(timeout);
   if (!line)
-    fail(channel.open() ? concat("the other nodes did not join within ", options.join_timeout, " s")
-                        : "node 0 went away before the job started");
-  const auto answer = parse_line(*line, kAnswer);
-  if (!answer) fail(printable(line->substr(0, 1000)));
+    fail(channel.open() ? concat("the other nodes did not join within ", options.join_timeout, " s") : kHostHasGone);
+  const size_t at = line->find('@');
+  const auto answer = parse_line<4>(line->substr(0, at), kAnswer);
+  if (!answer || at == std::string::npos) fail(printable(line->substr(0, 1000)));
   NodeMeeting meeting;
-  meeting.placement = {(*answer)[0], (*answer)[1], (*answer)[2], (*answer)[3]};
+  meeting.placement = {(*answer)[0], (*answer)[1], (*answer)[2], (*answer)[3], line->substr(at + 1)};
   meeting.launchers[0] = std::move(channel);
   return meeting;
 }
@@ -172,12 +172,15 @@ NodeMeeting meet_nodes(const Options& options, std::optional<int> earlier_node_r
   const std::optional<int> known = options.node_rank ? options.node_rank : earlier_node_rank;
   if (!known) {
     Endpoint endpoint = reach_endpoint(options, Seconds(options.join_timeout), /*may_host=*/true);
-    return endpoint.listener ? host(options, endpoint.listener)
-                             : visit(options, Channel(std::move(endpoint.connection)));
+    return endpoint.listener ? host(options, std::move(endpoint.listener))
+                             : visit(options, std::move(endpoint.channel));
   }
   if (*known == 0) return host(options, listen_for_nodes(options));
-  return visit(options,
-               Channel(detail::connect_to(options.master_address, options.master_port, Seconds(options.join_timeout))));
+  const Seconds timeout(options.join_timeout);
+  Channel channel(detail::connect_to(options.master_address, options.master_port, timeout));
+  if (!seek_admission(options, channel, timeout))
+    fail(channel.open() ? concat("node 0 did not answer within ", timeout.count(), " s") : kHostHasGone);
+  return visit(options, std::move(channel));
 }
 
 }  // namespace lockstep::launch

@@ -10,6 +10,7 @@
 #include <lockstep/distributed/startup/foreign_launchers.h>
 #include <lockstep/distributed/startup/sockets.h>
 #include <lockstep/launch/rank_count.h>
+#include <lockstep/launch/secret_file.h>
 
 namespace lockstep::launch {
 
@@ -36,6 +37,7 @@ struct Cluster {
   bool is_standalone = false;
   std::string endpoint;
   std::string backend = "static";
+  std::string settings;
 };
 
 /// Kubeflow and others configure torchrun through PET_ variables. Each stands for a flag that was not given, except
@@ -102,6 +104,30 @@ void take_endpoint(const Cluster& cluster, Options& options) {
   options.master_port = static_cast<int>(*port);
 }
 
+/// We have flags for the timeouts that torchrun's --rdzv-conf can also hold.
+bool parse_is_host(const std::string& settings) {
+  for (const char* yes : {"is_host=1", "is_host=true", "is_host=True"}) {
+    if (settings == yes) return true;
+  }
+  for (const char* no : {"is_host=0", "is_host=false", "is_host=False"}) {
+    if (settings == no) return false;
+  }
+  fail("--rdzv-conf must be is_host=1 or is_host=0, not ", quote(settings), ". --help lists the flags for timeouts");
+}
+
+/// An elastic job stays open to new nodes for as long as it runs, so beyond loopback it always has one.
+void take_secret(Options& options) {
+  options.secret = detail::Secret::given();
+  if (options.secret) options.secret_origin = detail::concat("whose own is from ", detail::kSecretVariable);
+  if (options.secret || !options.is_elastic() || detail::is_loopback(options.master_address)) return;
+  try {
+    options.secret = read_or_make_secret(secret_file());
+    options.secret_origin = "whose own is in " + quote(secret_file().string());
+  } catch (const Error& error) {
+    fail("an elastic job needs a secret, and ", error.what(), ". Or give all nodes the same ", detail::kSecretVariable);
+  }
+}
+
 void place_node(const Cluster& cluster, Options& options) {
   if (cluster.nodes.empty() && !cluster.is_standalone) check_launcher_is_alone();
   if (!cluster.nodes.empty()) take_node_range(cluster.nodes, options);
@@ -111,6 +137,8 @@ void place_node(const Cluster& cluster, Options& options) {
   if (!numbers_nodes && options.node_rank >= options.nodes) {
     fail("--node-rank is ", options.node_rank.value_or(0), ", but must be below --nnodes, which is ", options.nodes);
   }
+  if (!cluster.settings.empty()) options.is_host = parse_is_host(cluster.settings);
+  if (options.is_host && !numbers_nodes) fail("--rdzv-conf is for --rdzv-backend c10d. Here --node-rank 0 is the host");
   if (options.nodes == 1) {
     options.node_rank = 0;
     options.master_address = detail::kLoopback;
@@ -153,6 +181,8 @@ std::optional<Options> parse_flags(int argc, const char* const* argv, std::vecto
   app.add_option("--rdzv-backend,--rdzv_backend", cluster.backend, "c10d numbers the nodes, in place of --node-rank")
       ->check(CLI::IsMember({"static", "c10d"}));
   app.add_option("--rdzv-id,--rdzv_id", options.job_name, "A name that all nodes of the job share");
+  app.add_option("--rdzv-conf,--rdzv_conf", cluster.settings,
+                 "is_host=1 if the endpoint leads to this node but is not its address, as behind NAT");
   app.add_option("--max-restarts,--max_restarts", options.max_restarts, "How often to start a failed job again")
       ->check(CLI::Range(0, INT32_MAX));
   app.add_option("--log-dir,--log_dir", options.log_folder, "Also append each rank's output to rank-N.log there");
@@ -180,6 +210,7 @@ std::optional<Options> parse_flags(int argc, const char* const* argv, std::vecto
   options.node_rank = node_rank;
   place_node(cluster, options);
   options.ranks = count_ranks(ranks);
+  take_secret(options);
   return options;
 }
 

@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include <lockstep/distributed/startup/secret.h>
+
 namespace lockstep::launch {
 
 struct Options {
@@ -15,6 +17,9 @@ struct Options {
   std::string job_name;              ///< Nodes that differ in it do not meet.
   std::string master_address;
   int master_port = 0;
+  std::optional<bool> is_host;  ///< Whether this node is the endpoint. Empty if its addresses are to tell.
+  std::optional<detail::Secret> secret;
+  std::string secret_origin = "which has none";  ///< For messages.
   int max_restarts = 0;
   std::filesystem::path log_folder;
   bool bind = true;

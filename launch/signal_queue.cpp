@@ -4,13 +4,15 @@
 #include <unistd.h>
 
 #include <lockstep/core/error.h>
+#include <lockstep/distributed/startup/progress.h>
 
 namespace lockstep::launch {
 
 SignalQueue::SignalQueue() {
   sigset_t handled;
   sigemptyset(&handled);
-  for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP}) sigaddset(&handled, signal);
+  for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, detail::kProgressSignal})
+    sigaddset(&handled, signal);
   // Under nohup it is ignored, and a blocked signal would be queued all the same.
   if (struct sigaction hangup{}; sigaction(SIGHUP, nullptr, &hangup) == 0 && hangup.sa_handler != SIG_IGN)
     sigaddset(&handled, SIGHUP);
@@ -28,7 +30,7 @@ int SignalQueue::take() const {
 int SignalQueue::take_stop() const {
   while (const int signal = take()) {
     if (signal == SIGTSTP) static_cast<void>(raise(SIGSTOP));
-    if (signal != SIGTSTP && signal != SIGCHLD && signal != SIGUSR2) return signal;
+    if (signal != SIGTSTP && signal != SIGCHLD && signal != SIGUSR2 && signal != detail::kProgressSignal) return signal;
   }
   return 0;
 }

@@ -13,6 +13,7 @@
 #include <lockstep/core/exit_status.h>
 #include <lockstep/distributed/backends/buffer.h>
 #include <lockstep/distributed/startup/cores.h>
+#include <lockstep/distributed/startup/progress.h>
 #include <lockstep/distributed/startup/resize_signal.h>
 #include <lockstep/distributed/startup/sockets.h>
 #include <lockstep/launch/output.h>
@@ -101,7 +102,7 @@ class Supervisor {
     const int status = culprit_status_.value_or(has_bystanders_ ? kExitFailure : calm_status_);
     if (status == kExitSuccess) others_.announce_success();
     others_.announce(std::nullopt);
-    return {status, asked_to_stop_, is_final_ || status == kExitUsage};
+    return {status, asked_to_stop_, is_final_ || status == kExitUsage, fault_, has_progressed_};
   }
 
  private:
@@ -112,12 +113,15 @@ class Supervisor {
                                                  {"LOCAL_RANK", concat(local_rank)},
                                                  {"LOCAL_WORLD_SIZE", concat(options_.ranks)},
                                                  {"GROUP_RANK", concat(placement_.node_rank)},
-                                                 {"MASTER_ADDR", options_.master_address},
+                                                 {"MASTER_ADDR", placement_.master_address(options_)},
                                                  {"MASTER_PORT", concat(placement_.store_port)},
                                                  {"LOCKSTEP_BIND", is_bound ? "cores" : "none"},
                                                  {"LOCKSTEP_ELASTIC", options_.is_elastic() ? "1" : "0"},
                                                  {"LOCKSTEP_JOB_ID", attempt.job_id},
                                                  {"LOCKSTEP_RESTART_COUNT", concat(attempt.number)}};
+    if (options_.is_elastic()) variables[detail::kLauncherVariable] = concat(getpid());
+    // A program may record its environment, which must not give away what admits to all of a user's jobs.
+    if (options_.secret) variables[detail::kSecretVariable] = options_.secret->sign("ranks");
     // Open MPI may load UCX, which then spends a third of a second hooking the allocator for the sake of a network.
     if (options_.nodes == 1 && !detail::process_variable("UCX_MEM_EVENTS")) variables["UCX_MEM_EVENTS"] = "no";
     return variables;
@@ -166,7 +170,8 @@ class Supervisor {
   }
 
   void handle(int signal) {
-    if (signal == SIGCHLD) return;
+    has_progressed_ = has_progressed_ || signal == detail::kProgressSignal;
+    if (signal == SIGCHLD || signal == detail::kProgressSignal) return;
     if (signal == SIGTSTP) {
       send(SIGSTOP);
       static_cast<void>(raise(SIGSTOP));
@@ -212,6 +217,7 @@ class Supervisor {
       return;
     }
     wind_down();
+    if (status != kExitBystander) fault_ = std::max(fault_, status == kExitFailure ? Fault::Threw : Fault::Crashed);
     if (status == kExitBystander) {
       has_bystanders_ = true;
     } else if (!culprit_status_) {
@@ -251,6 +257,7 @@ class Supervisor {
     if (signal == 0 || running_ranks().empty()) return;
     if (!std::exchange(has_intervened_, true))
       say(concat("ending ", detail::name_ranks(running_ranks()), ", still running"));
+    fault_ = std::max(fault_, Fault::Froze);
     if (!culprit_status_) culprit_status_ = has_bystanders_ ? kExitFailure : status_if_killed_;
     (signal == SIGKILL ? kill_at_ : terminate_at_) = Clock::time_point::max();
     send(signal);
@@ -271,6 +278,8 @@ class Supervisor {
   std::optional<int> culprit_status_;
   int calm_status_ = kExitSuccess;
   int status_if_killed_ = kExitFailure;
+  Fault fault_ = Fault::None;
+  bool has_progressed_ = false;
   bool has_bystanders_ = false;
   bool is_final_ = false;
   bool has_intervened_ = false;

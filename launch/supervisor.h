@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 
 #include <lockstep/launch/options.h>
@@ -16,10 +17,15 @@ struct Attempt {
   int number = 0;
 };
 
+/// What a node's own ranks did, from the least telling to the most. A rank that ends because of another does nothing.
+enum class Fault : uint8_t { None, Froze, Threw, Crashed };
+
 struct Ending {
   int status = 0;
   bool was_asked_to_stop = false;
   bool is_final = false;  ///< Whether a mistake in the command, on any node, would end another attempt too.
+  Fault fault = Fault::None;
+  bool has_progressed = false;  ///< Whether rank 0 of an elastic job has said that the ranks trained and saved.
 };
 
 /// Starts this node's ranks, relays their output and the launcher's signals, and returns when nothing of them is left.

@@ -22,7 +22,8 @@ using c10d::ProcessGroupGloo;
 /// The watchdog keeps time and interrupts the wait. Gloo's own timeout would close connections and blur the cause.
 constexpr std::chrono::hours kNoGlooTimeout{24 * 365};
 
-/// In a larger job, two ranks connect only when they first have something to say, since most pairs never do.
+/// In a larger job, two ranks connect only when they first have something to say, since most pairs never do. A job
+/// with a secret cannot wait for that, since Gloo would give a pair's place to whoever came first.
 constexpr int kMostRanksInFullMesh = 16;
 
 /// Gloo's socket thread inherits two settings from the thread that starts it while this lives.
@@ -65,6 +66,23 @@ auto make_device(const GlooPlace& place, bool connects_lazily) {
 
 at::Tensor bytes_of(const Buffer& buffer) {
   return buffer.count > 0 ? at::from_blob(buffer.data, {buffer.bytes()}, at::kByte) : at::empty({0}, at::kByte);
+}
+
+/// Gloo takes a caller's word for its rank, so each end of a connection proves it before any data travels.
+void check_peers(ProcessGroupGloo& group, const Secret& secret, std::chrono::milliseconds timeout) {
+  const auto statement = [](int from, int to) { return concat(from, " to ", to); };
+  std::string own;
+  for (int peer = 0; peer < group.getSize(); ++peer) own += secret.sign(statement(group.getRank(), peer));
+  at::Tensor sent = at::from_blob(own.data(), {std::ssize(own)}, at::kByte).clone();
+  at::Tensor received = sent.clone();
+  std::vector<int64_t> even_parts;
+  group.alltoall_base(received, sent, even_parts, even_parts, {.timeout = timeout})->wait();
+  const std::string_view proofs(static_cast<const char*>(received.const_data_ptr()), own.size());
+  const size_t length = own.size() / group.getSize();
+  for (int peer = 0; peer < group.getSize(); ++peer) {
+    if (!secret.has_signed(statement(peer, group.getRank()), proofs.substr(peer * length, length)))
+      fail("a process without this job's secret has connected to Gloo in a rank's place. Keep it from the job's nodes");
+  }
 }
 
 /// Where the waiting thread meets those that end its wait: Gloo's, and the watchdog's.
@@ -155,7 +173,7 @@ class GlooLink final : public Link {
         guard_(health),
         store_(std::move(store)),
         timeout_(std::chrono::ceil<std::chrono::milliseconds>(timeout)),
-        is_full_mesh_(size <= kMostRanksInFullMesh),
+        is_full_mesh_(size <= kMostRanksInFullMesh || store_.secret.has_value()),
         device_(make_device(place, /*connects_lazily=*/false)),
         everyone_(connect("all", rank, size, is_full_mesh_ ? device_ : make_device(place, true))) {
     health->on_failure([wait = wait_] { wait->interrupt(); });
@@ -203,7 +221,10 @@ class GlooLink final : public Link {
     const auto options = ProcessGroupGloo::Options::create(timeout_);
     options->devices.push_back(std::move(device));
     options->threads = 1;
-    return c10::make_intrusive<ProcessGroupGloo>(with_prefix(store_, name)->keys, rank, size, options);
+    const std::shared_ptr<Store> store = with_prefix(store_, name);
+    auto group = c10::make_intrusive<ProcessGroupGloo>(store->keys, rank, size, options);
+    if (store->secret) check_peers(*group, *store->secret, timeout_);
+    return group;
   }
 
   std::shared_ptr<Health> health_;

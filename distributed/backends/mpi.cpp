@@ -138,8 +138,8 @@ void set_mpi_variables() {
   MPI_Initialized(&started);
   if (started != 0) return;
   // Within one node, Open MPI's TCP transport carries nothing, yet it listens on every interface and may warn.
-  if (process_variable("OMPI_COMM_WORLD_LOCAL_SIZE") == process_variable("OMPI_COMM_WORLD_SIZE") &&
-      !process_variable("SLURM_STEP_NUM_TASKS")) {
+  const std::optional<std::string> size = process_variable("OMPI_COMM_WORLD_SIZE");
+  if (size && process_variable("OMPI_COMM_WORLD_LOCAL_SIZE") == size && !process_variable("SLURM_STEP_NUM_TASKS")) {
     setenv("OMPI_MCA_btl", "^tcp", 0);
   }
   // A collective on the communication thread would otherwise spin on a core that backward needs.

@@ -15,6 +15,7 @@
 #include <lockstep/distributed/startup/cores.h>
 #include <lockstep/distributed/startup/process_setup.h>
 #include <lockstep/distributed/startup/threads.h>
+#include <lockstep/distributed/startup/torchrun.h>
 #include <lockstep/distributed/watchdog/lifeline.h>
 
 namespace lockstep::detail {
@@ -52,6 +53,7 @@ Job::Job(const LaunchInfo& launch, const WorldOptions& options) : launch_(launch
   allow_mpi_finalize(false);
   meeting_.emplace(launch, options_.timeout);
   launch_.attempt = meeting_->attempt();
+  if (launch.launcher == Launcher::Torchrun) recall_torchrun_job(launch_, *meeting_);
   fabric_->rank = launch.rank;
   fabric_->node_of_rank = meeting_->layout().node_of_rank;
   if (launch.size > 1) {

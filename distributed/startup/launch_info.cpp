@@ -4,6 +4,7 @@
 
 #include <lockstep/core/error.h>
 #include <lockstep/distributed/startup/foreign_launchers.h>
+#include <lockstep/distributed/startup/secret.h>
 #include <lockstep/distributed/startup/slurm_hosts.h>
 
 namespace lockstep::detail {
@@ -130,6 +131,7 @@ LaunchInfo detect_launch(const Environment& environment) {
   }
   if (info.size == 1) return info;
 
+  static_cast<void>(Secret::given(environment));
   info.master_address = environment.text("MASTER_ADDR").value_or("");
   info.master_port = environment.integer("MASTER_PORT", 1, kMaxPort).value_or(0);
   if (info.launcher == Launcher::Srun) default_master_from_slurm(environment, info);

@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <random>
 #include <thread>
 
 #include <nlohmann/json.hpp>
@@ -15,6 +14,7 @@
 #include <lockstep/core/version.h>
 #include <lockstep/distributed/backends/link.h>
 #include <lockstep/distributed/startup/cores.h>
+#include <lockstep/distributed/startup/sealed_store.h>
 #include <lockstep/distributed/startup/sockets.h>
 
 namespace lockstep::detail {
@@ -26,8 +26,9 @@ struct Meeting::Invitation {
   std::vector<std::string> addresses;
   int port = 0;
   std::string token;
+  std::string nearby_address;  ///< For the ranks of its own node.
 
-  NLOHMANN_DEFINE_TYPE_INTRUSIVE(Invitation, addresses, port, token)
+  NLOHMANN_DEFINE_TYPE_INTRUSIVE(Invitation, addresses, port, token, nearby_address)
 };
 
 namespace {
@@ -81,6 +82,12 @@ std::vector<std::string> answer_introductions(const std::vector<std::string>& te
     answers[machine] = json_text({{"nodes", node_of_rank}, {"cpus", its_cpus}, {"attempt", attempt}});
   for (std::string& machine : machines) machine = answers.at(machine);
   return machines;
+}
+
+/// Where rank 0 listens for the ranks of several nodes.
+std::string address_for_nodes(const LaunchInfo& launch) {
+  if (launch.master_address.empty()) return kEveryInterface;
+  return is_loopback(launch.master_address) ? kLoopback : listening_address(launch.master_address);
 }
 
 }  // namespace
@@ -167,10 +174,16 @@ void Meeting::open_rendezvous() {
   static const auto* const process_store = new auto([&] {
     Descriptor listener;
     if (launch_.rank == 0 && !launch_.launcher_serves_store) {
-      listener = listen_on(launch_.master_port, is_loopback(launch_.master_address), launch_.master_address);
+      listener = listen_on(launch_.master_port, listening_address(launch_.master_address));
     }
-    const auto store = open_store(launch_.master_address, launch_.master_port, std::move(listener), timeout_);
-    return launch_.launcher_serves_store ? with_fresh_prefix(*store, launch_.rank, launch_.size, timeout_) : store;
+    auto store = open_store(launch_.master_address, launch_.master_port, std::move(listener), timeout_);
+    const std::optional<Secret> secret = Secret::given();
+    compare_secrets(*store, secret, launch_.rank);
+    if (secret) store = sealed(*store, *secret);
+    // What an earlier attempt has sealed must not pass for this one's either.
+    if (secret || launch_.launcher_serves_store)
+      store = with_fresh_prefix(*store, launch_.rank, launch_.size, timeout_);
+    return store;
   }());
   static int jobs_started = 0;
   store_ = with_prefix(**process_store, concat("lockstep/", jobs_started++));
@@ -181,9 +194,10 @@ void Meeting::connect_ranks() {
   Descriptor listener;
   Invitation invitation;
   if (launch_.rank == 0) {
-    listener = listen_on(0, on_one_node() || is_loopback(launch_.master_address));
-    std::random_device random;
-    invitation = {.port = local_port(listener), .token = concat(std::hex, random(), random())};
+    const std::string address = on_one_node() ? kLoopback : address_for_nodes(launch_);
+    listener = listen_on(0, address);
+    rank_zero_address_ = address == kEveryInterface ? kLoopback : address;
+    invitation = {.port = local_port(listener), .token = random_token(), .nearby_address = rank_zero_address_};
     for (const Interface& interface : network_interfaces()) invitation.addresses.push_back(interface.address);
   }
   json::parse(broadcast(json_text(invitation))).get_to(invitation);
@@ -193,7 +207,7 @@ void Meeting::connect_ranks() {
   } else {
     call_rank_zero(invitation);
   }
-  // Rank 0's node reached it over loopback. It has to offer the address at which the other nodes arrived.
+  // Rank 0's node may have reached it over loopback. It has to offer the address at which the other nodes arrived.
   const std::string address_of_rank_zero = broadcast(own_address_);
   if (beside_rank_zero(launch_.rank)) own_address_ = address_of_rank_zero;
 }
@@ -218,7 +232,7 @@ void Meeting::accept_ranks(const Descriptor& listener, const Invitation& invitat
 }
 
 void Meeting::call_rank_zero(const Invitation& invitation) {
-  std::vector<std::string> candidates{kLoopback};
+  std::vector<std::string> candidates{invitation.nearby_address};
   if (!beside_rank_zero(launch_.rank) && !is_loopback(launch_.master_address)) {
     candidates = launch_.master_address.empty() ? rank_addresses(invitation.addresses, network_interfaces())
                                                 : std::vector{launch_.master_address};
@@ -243,9 +257,13 @@ void Meeting::call_rank_zero(const Invitation& invitation) {
 
 std::shared_ptr<Store> Meeting::store() {
   if (!store_) {
-    Descriptor listener = launch_.rank == 0 ? listen_on(0, is_loopback(own_address_)) : Descriptor();
+    Descriptor listener;
+    if (launch_.rank == 0) listener = listen_on(0, is_loopback(own_address_) ? kLoopback : address_for_nodes(launch_));
     const auto port = parse_integer(broadcast(listener ? concat(local_port(listener)) : ""));
     store_ = open_store(rank_zero_address_, static_cast<int>(port.value_or(0)), std::move(listener), timeout_);
+    // MPI has admitted the ranks, and may not have passed the variable on to all of them.
+    const std::string key = broadcast(launch_.rank == 0 && Secret::given() ? random_token() : "");
+    if (!key.empty()) store_ = sealed(*store_, Secret(key));
   }
   return store_;
 }

@@ -1,7 +1,6 @@
 #include <lockstep/distributed/startup/rendezvous.h>
 
 #include <algorithm>
-#include <functional>
 #include <numeric>
 #include <random>
 #include <thread>
@@ -12,6 +11,7 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include <lockstep/core/error.h>
+#include <lockstep/distributed/startup/polling.h>
 #include <lockstep/distributed/startup/sockets.h>
 #include <lockstep/distributed/startup/store.h>
 
@@ -20,17 +20,7 @@ namespace {
 
 std::string did_not_join(const std::vector<int>& missing, int size, Seconds timeout) {
   return concat(name_ranks(missing), " of ", size, " did not join within ", timeout.count(),
-                " s. Check that every node has started, with the same master address, port and rank count");
-}
-
-/// Returns false after `timeout`. It polls, because the store's own wait cannot say who is missing.
-bool poll_until(const std::function<bool()>& condition, Seconds timeout) {
-  const auto start = std::chrono::steady_clock::now();
-  for (Seconds pause(0.0005); !condition(); pause = std::min(pause * 1.2, Seconds(0.1))) {
-    if (std::chrono::steady_clock::now() - start > timeout) return false;
-    std::this_thread::sleep_for(pause);
-  }
-  return true;
+                " s. Check that every node has started, with the same master address, port, rank count and secret");
 }
 
 class StoreRendezvous final : public Rendezvous {
@@ -119,7 +109,8 @@ std::shared_ptr<Store> open_store(const std::string& host, int port, Descriptor 
 }
 
 std::shared_ptr<Store> with_prefix(const Store& store, const std::string& prefix) {
-  return std::make_shared<Store>(Store{c10::make_intrusive<c10d::PrefixStore>(prefix, store.keys)});
+  return std::make_shared<Store>(Store{c10::make_intrusive<c10d::PrefixStore>(prefix, store.keys),
+                                       store.secret ? std::optional(store.secret->derive(prefix)) : std::nullopt});
 }
 
 /// Each rank leaves a new token, and rank 0 answers under it. An answer to a stale token reaches nobody.
@@ -150,8 +141,9 @@ std::shared_ptr<Store> with_fresh_prefix(const Store& store, int rank, int size,
   };
   const std::string verdict = poll_until(answer, timeout) ? kAllJoined : did_not_join(missing, size, timeout);
   keys.set(token + "/verdict", verdict);
-  if (verdict != kAllJoined) fail(verdict);
-  return with_prefix(store, token);
+  if (verdict == kAllJoined) return with_prefix(store, token);
+  std::this_thread::sleep_for(Seconds(0.5));  // The others may have to read it from our store.
+  fail(verdict);
 }
 
 std::unique_ptr<Rendezvous> make_store_rendezvous(std::shared_ptr<Store> store, int rank, int size) {

@@ -12,6 +12,7 @@
 #include <array>
 #include <bit>
 #include <memory>
+#include <set>
 #include <thread>
 
 #include <lockstep/core/error.h>
@@ -62,6 +63,18 @@ uint32_t to_bits(const std::string& address) {
   return ntohl(parsed.s_addr);
 }
 
+/// Those of this machine that `host` resolves to.
+std::set<std::string> own_addresses(const std::string& host) {
+  std::string reason;
+  const AddressList addresses = resolve(host, 0, reason);
+  std::set<std::string> own;
+  for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
+    const Descriptor probe(socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    if (bind(probe.get(), address->ai_addr, address->ai_addrlen) == 0) own.insert(local_name(probe).first);
+  }
+  return own;
+}
+
 }  // namespace
 
 bool is_loopback(const std::string& host) {
@@ -69,27 +82,29 @@ bool is_loopback(const std::string& host) {
 }
 
 bool is_own_address(const std::string& host) {
-  std::string reason;
-  const AddressList addresses = resolve(host, 0, reason);
-  for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
-    const Descriptor probe(socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
-    if (bind(probe.get(), address->ai_addr, address->ai_addrlen) == 0) return true;
-  }
-  return false;
+  return !own_addresses(host).empty();
 }
 
-Descriptor reserve_port(int port, bool loopback_only, const std::string& loopback) {
-  const std::vector<std::string> hosts = loopback_only
-                                             ? std::vector<std::string>{loopback == "localhost" ? kLoopback : loopback}
-                                             : std::vector<std::string>{"::", "0.0.0.0"};
+std::string listening_address(const std::string& host) {
+  if (is_loopback(host)) return host == "localhost" ? kLoopback : host;
+  std::set<std::string> own = own_addresses(host);
+  const auto is_ipv6 = [](const std::string& address) { return address.find(':') != std::string::npos; };
+  if (!std::ranges::all_of(own, is_ipv6)) std::erase_if(own, is_ipv6);
+  // Debian gives a machine's own name this address, in place of the one by which others know it.
+  return own.size() == 1 && !own.contains("127.0.1.1") ? *own.begin() : kEveryInterface;
+}
+
+Descriptor reserve_port(int port, const std::string& address) {
+  std::vector<std::string> hosts{address};
+  if (address == kEveryInterface) hosts.emplace_back("0.0.0.0");  // For a machine without IPv6.
   std::string reason;
   for (const std::string& host : hosts) {
-    const AddressList address = resolve(host, port, reason);
-    if (!address) continue;
-    Descriptor listener(socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+    const AddressList found = resolve(host, port, reason);
+    if (!found) continue;
+    Descriptor listener(socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
     set_option(listener, SOL_SOCKET, SO_REUSEADDR, 1);
-    if (address->ai_family == AF_INET6) set_option(listener, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-    if (bind(listener.get(), address->ai_addr, address->ai_addrlen) == 0) return listener;
+    if (found->ai_family == AF_INET6) set_option(listener, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    if (bind(listener.get(), found->ai_addr, found->ai_addrlen) == 0) return listener;
     reason = std::generic_category().message(errno);
     if (errno == EADDRINUSE)
       fail("port ", port, " is in use. End the job that holds it, or choose another master port");
@@ -97,8 +112,8 @@ Descriptor reserve_port(int port, bool loopback_only, const std::string& loopbac
   fail("cannot listen on port ", port, ": ", reason);
 }
 
-Descriptor listen_on(int port, bool loopback_only, const std::string& loopback) {
-  Descriptor listener = reserve_port(port, loopback_only, loopback);
+Descriptor listen_on(int port, const std::string& address) {
+  Descriptor listener = reserve_port(port, address);
   if (listen(listener.get(), SOMAXCONN) != 0) fail_with_errno("cannot listen on port ", port);
   return listener;
 }

@@ -9,6 +9,7 @@
 namespace lockstep::detail {
 
 inline constexpr const char* kLoopback = "127.0.0.1";
+inline constexpr const char* kEveryInterface = "::";
 
 /// Whether `host` names loopback by its spelling. A host name that merely resolves to it does not count.
 bool is_loopback(const std::string& host);
@@ -16,12 +17,16 @@ bool is_loopback(const std::string& host);
 /// Whether `host` resolves to an address of this machine.
 bool is_own_address(const std::string& host);
 
-/// A TCP socket bound to a port of `loopback` or of every interface. Port 0 picks a free one. The kernel gives that
-/// port to no one else, but any process can still ask to listen on it.
-Descriptor reserve_port(int port, bool loopback_only, const std::string& loopback = kLoopback);
+/// Where to listen for those who call this machine `host`. It is every interface only if that does not stand for one
+/// address of this machine.
+std::string listening_address(const std::string& host);
+
+/// A TCP socket bound to a port of a numeric address. Port 0 picks a free one. The kernel gives that port to no one
+/// else, but any process can still ask to listen on it.
+Descriptor reserve_port(int port, const std::string& address);
 
 /// The same, listening.
-Descriptor listen_on(int port, bool loopback_only, const std::string& loopback = kLoopback);
+Descriptor listen_on(int port, const std::string& address);
 
 /// Tries each address of `host` once. On failure the descriptor is empty and `reason` says why.
 Descriptor try_connect(const std::string& host, int port, Seconds patience, std::string& reason);

@@ -8,6 +8,9 @@
 #include <csignal>
 #include <cstdlib>
 #include <ctime>
+#include <filesystem>
+#include <fstream>
+#include <functional>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -87,14 +90,32 @@ class Waker {
   time_t patience_ = 0;
 };
 
-void end_with(const char* name, const std::optional<std::string>& mark) {
+/// Those through which Open MPI's ranks talk within a node. They lie in /dev/shm until MPI ends or `mpirun` removes
+/// them. Each rank has mapped all, so the first to leave can remove those of ranks that then fail in other ways.
+void remove_open_mpi_segments() {
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    const std::filesystem::path file = line.substr(std::min(line.find('/'), line.size()));
+    const std::string name = file.filename();
+    if (name.starts_with("sm_segment.") || name.starts_with("vader_segment.")) unlink(file.c_str());
+  }
+}
+
+void after_launcher(const std::optional<std::string>& mark, const std::function<void()>& action) {
   const std::optional<ProcessStatus> launcher = mark ? launcher_of(getpid(), *mark) : std::nullopt;
   if (!launcher) return;
-  std::thread([watched = *launcher, name] {
+  std::thread([watched = *launcher, action] {
     while (!has_ended(watched)) std::this_thread::sleep_for(kLookPeriod);
+    action();
+  }).detach();
+}
+
+void end_with(const char* name, const std::optional<std::string>& mark) {
+  after_launcher(mark, [name] {
+    remove_open_mpi_segments();
     log::error("the ", name, " that started this rank has ended, so it ends too");
     std::_Exit(kExitFailure);
-  }).detach();
+  });
 }
 
 }  // namespace
@@ -106,6 +127,8 @@ void end_with_launcher(const LaunchInfo& launch) {
   std::call_once(once, [] {
     end_with("mpirun", mark_of_mpirun());
     end_with("torchrun", "TORCHELASTIC_RUN_ID");
+    // Intel's mpirun is a script that dies of any signal, while the mpiexec below it goes on. So there is time to save.
+    after_launcher("I_MPI_MPIRUN", [] { kill(getpid(), SIGTERM); });
   });
 }
 

@@ -11,7 +11,7 @@
 namespace lockstep::detail {
 
 /// From now on, this process ends if the `mpirun` or `torchrun` that started it does. Both leave their ranks running
-/// when they are killed. `lockstep launch` and Slurm do not.
+/// when they are killed. `lockstep launch` and Slurm do not. The end of Intel's `mpirun` counts as SIGTERM.
 void end_with_launcher(const LaunchInfo& launch);
 
 /// From now on the kernel wakes this process, which then says so, if it has been stopped for `patience`. Once a job is

@@ -5,17 +5,16 @@
 #include <lockstep/core/error.h>
 #include <lockstep/core/exit_status.h>
 #include <lockstep/distributed/startup/sockets.h>
+#include <lockstep/launch/admission.h>
 #include <lockstep/launch/elastic/elastic.h>
 #include <lockstep/launch/elastic/node_link.h>
+#include <lockstep/launch/elastic/probation.h>
 #include <lockstep/launch/endpoint.h>
 #include <lockstep/launch/output.h>
 #include <lockstep/launch/signal_queue.h>
 
 namespace lockstep::launch {
 namespace {
-
-/// An attempt that fails this soon after nodes have joined is taken to have failed because of them.
-constexpr Seconds kProbation{30};
 
 constexpr const char* kEndpointStops = "the endpoint's node was told to stop, and the job cannot go on without it";
 
@@ -26,7 +25,7 @@ bool is_failure(int status) {
 class Coordinator final : public OtherNodes {
  public:
   Coordinator(const Options& options, detail::Descriptor listener, Attempt attempt)
-      : options_(options), listener_(std::move(listener)), attempt_(std::move(attempt)) {}
+      : options_(options), door_(options, std::move(listener)), attempt_(std::move(attempt)) {}
 
   int run() try {
     say(detail::concat("waiting for nodes at port ", options_.master_port));
@@ -39,10 +38,10 @@ class Coordinator final : public OtherNodes {
       if (ending.was_asked_to_stop) return end_job(ending.status, kEndpointStops);
       const int status = ending.status != kExitSuccess ? ending.status : outcome_.status_elsewhere;
       if (status == kExitSuccess) return end_job(status);
-      const bool is_final = ending.is_final || outcome_.is_final;
-      if (is_failure(status) && (is_final || !outcome_.has_lost_node) && dismiss_newcomers()) continue;
-      if (is_final) return end_job(status);
+      if (ending.is_final || outcome_.is_final) return end_job(status);
+      if (ending.has_progressed || status == kExitStopped) note_progress();
       if (outcome_.has_lost_node || (status == kExitStopped && outcome_.has_asked_for_resize)) continue;
+      if (is_failure(status) && blame_new_nodes(ending.fault)) continue;
       if (status == kExitStopped || restarts == options_.max_restarts) return end_job(status);
       say(detail::concat("restarting the job (", ++restarts, " of ", options_.max_restarts, ')'));
     }
@@ -79,16 +78,17 @@ class Coordinator final : public OtherNodes {
   using Kind = NodeMessage::Kind;
   using Clock = std::chrono::steady_clock;
 
-  enum class Stage : uint8_t { Stranger, Arrived, Running, Ended, Dismissed };
+  enum class Stage : uint8_t { Admitted, Arrived, Running, Ended, Dismissed };
 
   struct Node {
     NodeLink link;
-    Stage stage = Stage::Stranger;
+    Stage stage = Stage::Admitted;
     int ranks = 0;
     int number = 0;
     bool has_failed = false;
     bool is_leaving = false;
-    bool is_new = false;  ///< Whether it has joined a job that ran without it, in this attempt.
+    Trust trust = Trust::Founder;
+    Fault fault = Fault::None;
   };
 
   /// Of the present attempt.
@@ -99,8 +99,7 @@ class Coordinator final : public OtherNodes {
     bool has_lost_node = false;  ///< Planned or not.
     bool has_asked_for_resize = false;
     bool has_told = false;
-    bool has_newcomers = false;
-    Clock::time_point start;
+    bool has_progressed = false;
   };
 
   [[nodiscard]] int count(Stage stage) const {
@@ -109,8 +108,8 @@ class Coordinator final : public OtherNodes {
 
   /// Takes in new connections, messages and losses.
   void attend() {
-    while (detail::Descriptor connection = detail::accept_from(listener_, Seconds(0)))
-      nodes_.push_back({NodeLink(std::move(connection), Seconds(options_.node_timeout))});
+    for (detail::Channel& channel : door_.admit())
+      nodes_.push_back({NodeLink(std::move(channel), Seconds(options_.node_timeout))});
     for (Node& node : nodes_) {
       while (const std::optional<NodeMessage> message = node.link.receive()) hear(node, *message);
     }
@@ -125,8 +124,8 @@ class Coordinator final : public OtherNodes {
 
   /// For while this node has no ranks.
   void wait_a_moment() {
-    std::vector<int> descriptors{listener_.get()};
-    for (const Node& node : nodes_) descriptors.push_back(node.link.descriptor());
+    std::vector<int> descriptors = door_.descriptors();
+    for (const Node& node : nodes_) descriptors.push_back(node.link.socket().get());
     write_queued();
     detail::wait_readable(descriptors, Seconds(0.1));
     is_told_to_stop_ = is_told_to_stop_ || signals_.take_stop() != 0;
@@ -137,48 +136,91 @@ class Coordinator final : public OtherNodes {
   }
 
   void hear(Node& node, const NodeMessage& message) {
-    if (node.stage == Stage::Stranger && message.kind == Kind::Hello) return admit(node, message);
+    if (node.stage == Stage::Admitted && message.kind == Kind::Hello) return enrol(node, message);
     if (node.stage != Stage::Running) return;
     if (message.kind == Kind::Failed) {
-      node.has_failed = true;
-      outcome_.is_final = outcome_.is_final || message.failure().is_final;
-      outcome_.news.push_back(message.failure());
+      note_failure(node, message.failure());
     } else if (message.kind == Kind::Leaving && !std::exchange(node.is_leaving, true)) {
       say(detail::concat("node ", node.number, " is leaving"));
       outcome_.has_lost_node = true;
     } else if (message.kind == Kind::Ended) {
       node.stage = node.is_leaving ? Stage::Dismissed : Stage::Ended;
+      node.fault = static_cast<Fault>(std::min(message.numbers[1], static_cast<int>(Fault::Crashed)));
       if (outcome_.status_elsewhere == kExitSuccess) outcome_.status_elsewhere = message.numbers[0];
       if (is_failure(message.numbers[0]) && !outcome_.has_told && outcome_.news.empty())
         outcome_.news.push_back({detail::concat("the ranks of node ", node.number, " have ended")});
     }
   }
 
-  void admit(Node& node, const NodeMessage& hello) {
-    const std::vector<int>& told = hello.numbers;
-    if (told[0] != options_.least_nodes || told[1] != options_.nodes || told[2] < 1 ||
-        told[3] != job_number(options_)) {
-      node.link.send({Kind::Over, {kExitUsage}, "the job at that address and port has another --nnodes or --rdzv-id"});
-      node.stage = Stage::Dismissed;
-      return;
-    }
+  void enrol(Node& node, const NodeMessage& hello) {
+    if (hello.numbers[0] < 1) return dismiss(node, kExitUsage, "a node needs a rank");
     node.stage = Stage::Arrived;
-    node.ranks = told[2];
+    node.ranks = hello.numbers[0];
     latest_arrival_ = Clock::now();
     // This launcher has been started again, and the member remembers the job.
-    if (!has_started_ && told[4] > attempt_.number) attempt_ = {hello.text, told[4]};
+    if (!has_started_ && hello.numbers[1] > attempt_.number) attempt_ = {hello.text, hello.numbers[1]};
+    if (placed_ == options_.nodes) keep_as_spare(node);
   }
 
-  /// Such a node may lack the program or the data, or have another kind of processor. Returns whether there were any.
-  bool dismiss_newcomers() {
-    if (!outcome_.has_newcomers || Clock::now() - outcome_.start > kProbation) return false;
-    say("the job failed as soon as it had new nodes, so it turns those away");
-    for (Node& node : nodes_) {
-      if (!node.is_new || std::exchange(node.stage, Stage::Dismissed) == Stage::Dismissed) continue;
-      node.link.send(
-          {Kind::Over, {kExitFailure}, "the job failed as soon as this node had joined, and goes on without it"});
+  void keep_as_spare(Node& node) const {
+    node.stage = Stage::Arrived;
+    node.link.send({Kind::Spare,
+                    {},
+                    node.trust == Trust::Doubted
+                        ? "the job goes on without this node for now, and will try it again"
+                        : detail::concat("the job has its ", options_.nodes, " nodes, so this one waits as a spare")});
+  }
+
+  static void dismiss(Node& node, int status, const std::string& reason) {
+    node.stage = Stage::Dismissed;
+    node.link.send({Kind::Over, {status}, reason});
+  }
+
+  /// A job that has never worked would only wait in vain for other nodes.
+  [[nodiscard]] bool can_spare_a_node() const {
+    return has_ever_progressed_ ||
+           count(Stage::Arrived) + count(Stage::Running) + count(Stage::Ended) >= options_.least_nodes;
+  }
+
+  void note_failure(Node& node, Failure failure) {
+    node.has_failed = true;
+    if (failure.is_final && node.trust != Trust::Proven && can_spare_a_node()) {
+      dismiss(node, kExitUsage, "this node's command has a mistake, so the job goes on without it");
+      failure.is_final = false;
+      outcome_.has_lost_node = true;
     }
-    return true;
+    outcome_.is_final = outcome_.is_final || failure.is_final;
+    outcome_.news.push_back(std::move(failure));
+  }
+
+  void note_progress() {
+    has_ever_progressed_ = outcome_.has_progressed = true;
+    for (Node& node : nodes_) {
+      if (node.stage == Stage::Ended) node.trust = Trust::Proven;
+    }
+  }
+
+  /// Returns whether the failure may be that of nodes on probation, so that the job goes on without a restart.
+  bool blame_new_nodes(Fault own_fault) {
+    if (!can_spare_a_node()) return false;
+    std::vector<Party> parties{{Trust::Proven, own_fault}};
+    for (const Node& node : nodes_) {
+      if (node.stage == Stage::Ended) parties.push_back({node.trust, node.fault});
+    }
+    const std::vector<Trust> left = judge_failure(parties);
+    auto trust = left.begin();
+    bool has_blamed = false;
+    for (Node& node : nodes_) {
+      if (node.stage != Stage::Ended) continue;
+      ++trust;
+      if (std::exchange(node.trust, *trust) == *trust) continue;
+      has_blamed = true;
+      const bool is_out = node.trust == Trust::Forfeited;
+      say(detail::concat("the job has not trained with node ", node.number,
+                         is_out ? ", so it turns that away" : " yet, so it will try that again by itself"));
+      if (is_out) dismiss(node, kExitFailure, "the job could not train with this node, and goes on without it");
+    }
+    return has_blamed;
   }
 
   /// Returns false if there are too few after the timeout, or if this launcher is told to stop.
@@ -198,27 +240,43 @@ class Coordinator final : public OtherNodes {
     return false;
   }
 
-  /// The oldest nodes go first, and any past the most wait as spares.
-  Placement place_nodes() {
-    Placement own{.world_size = options_.ranks};
-    own.reservation = detail::reserve_port(0, detail::is_loopback(options_.master_address), options_.master_address);
-    own.store_port = detail::local_port(own.reservation);
-    placed_ = 1;
-    outcome_ = {.start = Clock::now()};
+  /// The oldest nodes go first, and any past the most wait as spares. So do doubted ones that the job does not need,
+  /// but for one each time that it has made progress.
+  std::vector<Node*> choose_nodes() {
+    nodes_.sort([](const Node& left, const Node& right) {
+      return left.trust != Trust::Doubted && right.trust == Trust::Doubted;
+    });
+    std::vector<Node*> chosen;
+    bool may_try = outcome_.has_progressed;
     for (Node& node : nodes_) {
-      if ((node.stage != Stage::Ended && node.stage != Stage::Arrived) || placed_ == options_.nodes) continue;
-      node.is_new = std::exchange(node.stage, Stage::Running) == Stage::Arrived && has_started_;
-      outcome_.has_newcomers = outcome_.has_newcomers || node.is_new;
-      node.number = placed_++;
-      node.has_failed = false;
-      own.world_size += node.ranks;
+      if (node.stage != Stage::Ended && node.stage != Stage::Arrived) continue;
+      const auto ready = 1 + std::ssize(chosen);
+      if (ready < options_.nodes &&
+          (node.trust != Trust::Doubted || std::exchange(may_try, false) || ready < options_.least_nodes)) {
+        chosen.push_back(&node);
+      } else if (node.stage == Stage::Ended || !has_started_) {
+        keep_as_spare(node);
+      }
     }
+    return chosen;
+  }
+
+  Placement place_nodes() {
+    const std::vector<Node*> chosen = choose_nodes();
+    Placement own = place_of_first_node(options_, chosen.empty() ? nullptr : &chosen.front()->link.socket());
+    for (const Node* node : chosen) own.world_size += node->ranks;
+    placed_ = 1;
+    outcome_ = {};
     int first_rank = options_.ranks;
-    for (Node& node : nodes_) {
-      if (node.stage != Stage::Running) continue;
-      node.link.send(
-          {Kind::Place, {first_rank, own.world_size, own.store_port, node.number, attempt_.number}, attempt_.job_id});
-      first_rank += node.ranks;
+    for (Node* node : chosen) {
+      if (std::exchange(node->stage, Stage::Running) == Stage::Arrived && has_started_ && node->trust == Trust::Founder)
+        node->trust = Trust::Newcomer;
+      node->number = placed_++;
+      node->has_failed = false;
+      node->link.send({Kind::Place,
+                       {first_rank, own.world_size, own.store_port, node->number, attempt_.number},
+                       own.store_address + ' ' + attempt_.job_id});
+      first_rank += node->ranks;
     }
     say(detail::concat(std::exchange(has_started_, true) ? "going on with " : "starting with ", placed_,
                        placed_ == 1 ? " node" : " nodes"));
@@ -230,8 +288,9 @@ class Coordinator final : public OtherNodes {
     if (!reason.empty()) say(reason);
     for (const Clock::time_point start = Clock::now(); !nodes_.empty() && Clock::now() - start < Seconds(2);) {
       for (Node& node : nodes_) {
-        if (std::exchange(node.stage, Stage::Dismissed) != Stage::Dismissed)
-          node.link.send({Kind::Over, {status}, reason});
+        if (status == kExitSuccess && (node.stage == Stage::Admitted || node.stage == Stage::Arrived))
+          dismiss(node, kExitFailure, "the job has finished while this node waited, so nothing was trained here");
+        if (node.stage != Stage::Dismissed) dismiss(node, status, reason);
       }
       wait_a_moment();
     }
@@ -240,12 +299,13 @@ class Coordinator final : public OtherNodes {
 
   const Options& options_;
   SignalQueue signals_;
-  detail::Descriptor listener_;
+  Doorkeeper door_;
   Attempt attempt_;
   std::list<Node> nodes_;
   int placed_ = 1;  ///< With this one.
   Outcome outcome_;
   bool has_started_ = false;
+  bool has_ever_progressed_ = false;
   bool is_told_to_stop_ = false;  ///< While it had no ranks.
   Clock::time_point latest_arrival_ = Clock::now();
 };

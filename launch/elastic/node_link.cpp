@@ -16,7 +16,7 @@ struct MessageForm {
 
 /// By kind.
 constexpr auto kForms = std::to_array<MessageForm>(
-    {{"lockstep-elastic", 5}, {"place", 5}, {"failed", 2}, {"leaving", 0}, {"ended", 1}, {"over", 1}, {"beat", 0}});
+    {{"hello", 2}, {"place", 5}, {"spare", 0}, {"failed", 2}, {"leaving", 0}, {"ended", 2}, {"over", 1}, {"beat", 0}});
 
 std::optional<NodeMessage> parse_message(const std::string& line) {
   constexpr size_t kLongestText = 2000;
@@ -54,7 +54,6 @@ std::optional<NodeMessage> NodeLink::receive() {
     std::optional<NodeMessage> message = parse_message(*line);
     if (!message) continue;
     silence_ = {};
-    has_heard_ = true;
     if (message->kind != NodeMessage::Kind::Beat) return message;
   }
   return std::nullopt;

@@ -14,11 +14,12 @@ namespace lockstep::launch {
 /// A line between the coordinator and a member: its kind, its numbers, and after a colon a text.
 struct NodeMessage {
   enum class Kind : uint8_t {
-    Hello,    ///< From a member: MIN MAX RANKS JOB_NUMBER NEXT_ATTEMPT, and the job's id as it knows it.
-    Place,    ///< To a member: FIRST_RANK WORLD_SIZE STORE_PORT NODE_RANK ATTEMPT, and the job's id.
+    Hello,    ///< From a member: RANKS NEXT_ATTEMPT, and the job's id as it knows it.
+    Place,    ///< To a member: FIRST_RANK WORLD_SIZE STORE_PORT NODE_RANK ATTEMPT, and "STORE_ADDRESS JOB_ID".
+    Spare,    ///< To a member, which is to wait: why.
     Failed,   ///< IS_FINAL IS_LOSS, and the report.
     Leaving,  ///< From a member.
-    Ended,    ///< From a member, whose ranks have: STATUS.
+    Ended,    ///< From a member, whose ranks have: STATUS FAULT.
     Over,     ///< To a member, which is to exit: STATUS, and perhaps why.
     Beat,
   };
@@ -36,7 +37,7 @@ struct NodeMessage {
 /// A connection between two launchers, each of which shows the other that it is alive. Nothing blocks.
 class NodeLink {
  public:
-  NodeLink(detail::Descriptor socket, Seconds timeout) : channel_(std::move(socket)), timeout_(timeout) {}
+  NodeLink(detail::Channel channel, Seconds timeout) : channel_(std::move(channel)), timeout_(timeout) {}
 
   void send(const NodeMessage& message);
 
@@ -46,8 +47,7 @@ class NodeLink {
   /// Such as "has gone", once the other side has, or has been silent for the timeout.
   [[nodiscard]] std::optional<std::string> loss() const;
 
-  [[nodiscard]] bool has_heard() const { return has_heard_; }
-  [[nodiscard]] int descriptor() const { return channel_.socket().get(); }
+  [[nodiscard]] const detail::Descriptor& socket() const { return channel_.socket(); }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -55,7 +55,6 @@ class NodeLink {
   detail::Channel channel_;
   Seconds timeout_;
   Seconds silence_{0};
-  bool has_heard_ = false;
   Clock::time_point polled_ = Clock::now();
   Clock::time_point beaten_;
 };

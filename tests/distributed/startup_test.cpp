@@ -1,10 +1,13 @@
+#include <cstdlib>
 #include <map>
 #include <numeric>
 
 #include <lockstep/core/file.h>
 #include <lockstep/core/flags.h>
+#include <lockstep/distributed/backends/link.h>
 #include <lockstep/distributed/startup/cores.h>
 #include <lockstep/distributed/startup/launch_info.h>
+#include <lockstep/distributed/startup/secret.h>
 #include <lockstep/distributed/startup/slurm_hosts.h>
 #include <lockstep/distributed/startup/sockets.h>
 #include <lockstep/distributed/watchdog/diagnosis.h>
@@ -186,6 +189,46 @@ TEST(Flags, ANameThatIsTakenOrMalformedIsAnError) {
   flags.add("--seed", number, "");
   EXPECT_TRUE(throws([&] { flags.add("--seed", is_on, ""); }, {"--seed was added twice"}));
   EXPECT_TRUE(throws([&] { flags.add("--a b", number, ""); }, {"cannot add the flag '--a b'"}));
+}
+
+TEST(Secrets, ASignatureIsHmacSha256) {
+  const detail::Secret secret("Jefe");  // Test case 2 of RFC 4231.
+  const std::string signature = "5bdcc146bf60754e6a042426089575c75a003f089d2739839dec58b964ec3843";
+  EXPECT_EQ(secret.sign("what do ya want for nothing?"), signature);
+  EXPECT_TRUE(secret.has_signed("what do ya want for nothing?", signature));
+  EXPECT_FALSE(secret.has_signed("what do ya want for nothing?", ""));
+  EXPECT_FALSE(secret.has_signed("something else", signature));
+}
+
+TEST(Secrets, OnlyWhatWasSealedWithOneIsUnsealedByIt) {
+  const detail::Secret secret("ours");
+  for (const std::vector<uint8_t>& plain : {std::vector<uint8_t>(), std::vector<uint8_t>{1, 2, 3}}) {
+    const std::vector<uint8_t> sealed = secret.seal(plain);
+    EXPECT_EQ(secret.unseal(sealed), plain);
+    EXPECT_NE(secret.seal(plain), sealed);
+    EXPECT_FALSE(secret.derive("another purpose").unseal(sealed));
+    EXPECT_FALSE(secret.unseal(plain));
+    for (size_t place = 0; place < sealed.size(); ++place) {
+      std::vector<uint8_t> changed = sealed;
+      ++changed[place];
+      EXPECT_FALSE(secret.unseal(changed));
+    }
+  }
+}
+
+TEST(MpiVariables, TcpIsTurnedOffOnlyWhereAllRanksAreKnownToShareANode) {
+  if (!detail::mpi_version()) GTEST_SKIP() << "built without MPI";
+  const auto has_tcp_with = [](const Variables& variables) {
+    for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);
+    detail::set_mpi_variables();
+    const bool has_tcp = !detail::process_variable("OMPI_MCA_btl");
+    for (const auto& [name, value] : variables) unsetenv(name.c_str());
+    unsetenv("OMPI_MCA_btl");
+    return has_tcp;
+  };
+  EXPECT_TRUE(has_tcp_with({}));
+  EXPECT_TRUE(has_tcp_with({{"OMPI_COMM_WORLD_SIZE", "4"}, {"OMPI_COMM_WORLD_LOCAL_SIZE", "2"}}));
+  EXPECT_FALSE(has_tcp_with({{"OMPI_COMM_WORLD_SIZE", "4"}, {"OMPI_COMM_WORLD_LOCAL_SIZE", "4"}}));
 }
 
 }  // namespace

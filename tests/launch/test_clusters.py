@@ -113,6 +113,8 @@ def test_a_node_of_another_job_is_turned_away_alone():
         (["--nnodes", "2:"], {}, "--nnodes must be a number"),
         (["--nnodes", 2, "--standalone"], {}, "--standalone is for one node"),
         (["--rdzv-backend", "etcd"], {}, "--rdzv-backend"),
+        (["--rdzv-conf", "timeout=5"], {}, "must be is_host=1 or is_host=0"),
+        (["--rdzv-conf", "is_host=1"], {}, "is for --rdzv-backend c10d"),
         (["--rdzv-endpoint", "::1"], {}, "in brackets"),
         (["--rdzv-endpoint", "localhost:http"], {}, "HOST:PORT"),
         ([], {"PET_NODE_RANK": "first"}, "count as flags: PET_NODE_RANK"),

@@ -10,10 +10,11 @@ import pytest
 import torch
 from safetensors.torch import load
 
-from elastic import ElasticJob, kill, send_to_node, undisturbed
+from elastic import PROGRAM, ElasticJob, kill, send_to_node, undisturbed
 from jobs import Job, free_port, launch, run, succeed, wait_until
 
 EXACT = ["--exact", 2]
+NAMED = ["--rdzv-id", "job"]  # Its nodes may differ in their arguments.
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +42,9 @@ def test_planned_changes_lose_no_step_and_trackers_see_one_run(tmp_path, expecte
         assert second.finish().status == 75
         spare.wait_for("from iteration")
         last_spare = job.start("d")
-        assert job.finish(spare, last_spare) == expected
+        last_spare.wait_for("waits as a spare")
+        assert job.finish(spare) == expected
+        assert last_spare.finish().status == 1
     assert "from iteration" not in last_spare.output
     stops = [int(number) for number in re.findall(r"Stopped by a signal after iteration (\d+)", first.output)]
     assert job.starts == [0, *stops]
@@ -87,7 +90,7 @@ def test_a_frozen_rank_under_a_live_launcher_costs_a_restart(tmp_path, expected,
 
 
 def test_a_node_that_cannot_take_part_is_turned_away_and_the_rest_go_on(tmp_path, expected):
-    with elastic(tmp_path, "1:3", program=[*EXACT, "--checkpoint-every", 1000]) as job:
+    with elastic(tmp_path, "1:3", *NAMED, program=[*EXACT, "--checkpoint-every", 1000]) as job:
         job.start_first("a")
         job.await_training(1)
         misfit = job.start("b", "--exact", 3)
@@ -97,6 +100,100 @@ def test_a_node_that_cannot_take_part_is_turned_away_and_the_rest_go_on(tmp_path
         await_copy(tmp_path / "c")  # Of what the lone node had saved.
         assert job.starts[-1] < 1000
         assert job.finish(third) == expected
+
+
+def test_a_misfit_that_was_there_from_the_start_is_told_from_a_good_node(tmp_path):
+    with elastic(tmp_path, "1:3", *NAMED, "--last-call", 60) as job:
+        job.start_first("a")
+        misfit, good = job.start("b", "--exact", 3), job.start("c")
+        assert misfit.finish().status == 1
+        good.wait_for("from iteration")
+        assert (job.first.process.poll(), good.process.poll()) == (None, None)
+    assert "from iteration" not in misfit.output
+
+
+def test_probation_ends_with_a_checkpoint_and_covers_no_old_nodes_crash(tmp_path):
+    def kill_rank(node):
+        os.kill(int(re.findall(r"is process (\d+)", node.output)[-1]), signal.SIGKILL)
+
+    def saved():
+        return [int(path.name.rsplit("-", 1)[1]) for path in tmp_path.glob("a/out/checkpoints/checkpoint-*")]
+
+    with elastic(tmp_path, "1:2", "--max-restarts", 2, program=["--checkpoint-every", 30]) as job:
+        first = job.start_first("a")
+        job.await_training(1)
+        second = job.start("b")
+        job.await_training(2)
+        kill_rank(first)
+        first.wait_for(r"restarting the job \(1 of 2\)")
+        job.await_training(2)
+        wait_until(lambda: max(saved()) > job.starts[-1], "a checkpoint with the newcomer")
+        kill_rank(second)
+        first.wait_for(r"restarting the job \(2 of 2\)")
+        assert second.process.poll() is None
+
+
+# It trains until it is asked to make room, unless $FAULT is a command that ends it.
+STAND_IN = """
+    trap 'exit 75' URG
+    echo "rank $RANK of $WORLD_SIZE"
+    eval "$FAULT"
+    until [ -e "$0" ]; do sleep 0.05; done
+"""
+BYSTANDER = '[ "$WORLD_SIZE" = 1 ] || exit 76'
+
+
+@pytest.mark.parametrize(
+    ("old_node", "new_node", "status"),
+    [
+        (BYSTANDER, "exit 1", 1),
+        (BYSTANDER, "kill -KILL $$", 1),
+        (BYSTANDER, "exit 2", 2),
+        ('[ "$WORLD_SIZE" = 1 ] || exit 1', "exit 76", 1),
+        ('[ "$LOCKSTEP_RESTART_COUNT" != 1 ] || exit 1', '[ "$LOCKSTEP_RESTART_COUNT" != 1 ] || exit 76', 0),
+    ],
+    ids=["throws", "crashes", "wrong-flag", "is-complained-of", "is-innocent"],
+)
+def test_a_newcomer_costs_no_restart_and_is_turned_away_only_if_it_is_the_cause(tmp_path, old_node, new_node, status):
+    flags = ["--nnodes", "1:2", "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--last-call", 0]
+    command = [*launch(1, *flags), "sh", "-c", STAND_IN, tmp_path / "done"]
+    with Job(command, {"FAULT": old_node}) as first:
+        first.wait_for("rank 0 of 1")
+        with Job(command, {"FAULT": new_node}) as second:
+            if status == 0:
+                second.wait_for("(?s)rank 1 of 2.*rank 1 of 2")
+            else:
+                second.finish()
+            (tmp_path / "done").touch()
+            assert (first.finish().status, second.finish().status) == (0, status), first.output
+
+
+def test_a_node_can_join_an_elastic_torchrun_job(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # Or torchrun itself hangs at the join.
+    flags = ["--nnodes", "1:2", "--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}"]
+    flags += ["--rdzv-conf", "last_call_timeout=1", "--local-addr", "127.0.0.1", "--log-dir", tmp_path / "logs"]
+    command = ["torchrun", "--no-python", *flags, *PROGRAM, "--pause", 0.1]
+    with Job(command, cwd=tmp_path) as first:
+        first.wait_for("from iteration 0")
+        with Job(command, cwd=tmp_path) as second:
+            wait_until(lambda: re.search("from iteration|error: ", second.output), lambda: first.output + second.output)
+            stop = first.wait_for(r"Stopped by a signal after iteration (\d+)")[1]
+            assert f"from iteration {stop}\n" in second.output
+
+
+def test_with_a_secret_the_ranks_store_shows_nothing():
+    store = torch.distributed.TCPStore("127.0.0.1", free_port(), is_master=True, wait_for_workers=False)
+    agent = {"TORCHELASTIC_RUN_ID": "job", "TORCHELASTIC_USE_AGENT_STORE": True, "WORLD_SIZE": 2}
+    agent |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "LOCKSTEP_SECRET": "x" * 16}
+    command = ["scenario", "--case", "threads", "--no-shared-memory"]
+    with Job(command, agent | {"RANK": 0}) as first:
+        succeed(command, agent | {"RANK": 1})
+        assert first.finish().status == 0
+    keys = set(store.list_keys()) - {"lockstep/secret", "init/"}
+    assert len(keys) > 10
+    for key in keys:
+        assert re.fullmatch("[0-9a-f]{64}", key)
+        assert not re.search(rb"token|lockstep|127\.0\.0\.1", store.get(key))
 
 
 def test_the_endpoint_tells_the_others_when_it_is_stopped_while_it_waits(tmp_path):

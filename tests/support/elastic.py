@@ -42,7 +42,8 @@ class ElasticJob(contextlib.ExitStack):
     def start(self, name, *flags, ranks=1, host=()):
         (self.folder / name).mkdir(exist_ok=True)
         launcher = launch(ranks, "--rdzv-endpoint", self.endpoint, *self.launcher_flags)
-        return self.enter_context(Job([*host, *launcher, *self.program, *flags], cwd=self.folder / name))
+        home = {"XDG_CONFIG_HOME": self.folder / "settings"}  # For the file with the secret.
+        return self.enter_context(Job([*host, *launcher, *self.program, *flags], home, cwd=self.folder / name))
 
     def start_first(self, name, *flags, **options):
         """On one machine any launcher could take the endpoint, so the others must come later."""
