@@ -6,6 +6,7 @@
 #include <lockstep/core/log.h>
 #include <lockstep/core/version.h>
 #include <lockstep/distributed/collectives/dispatch.h>
+#include <lockstep/distributed/startup/progress.h>
 #include <lockstep/handlers/checkpoint/rank_zero.h>
 #include <lockstep/handlers/checkpoint/recovery.h>
 #include <lockstep/handlers/checkpoint/reserve.h>
@@ -189,6 +190,7 @@ class Checkpointer::Keeper {
     if (boundary.after == After::Iteration) note_step(engine.state());
     if (is_end || wanted_) reserve_.reset();
     const bool is_saved = wanted_ && save(engine);
+    if (is_saved && boundary.after != After::Start) detail::report_progress(launch());
     if (is_end || stopping_) return finish(engine, is_saved);
     if (boundary.detail_wants_reserve && !is_saved && !reserve_) copy_for_reserve(engine);
   }
