@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <exception>
 #include <map>
@@ -30,9 +31,15 @@ class MetricValue {
   operator double() const;  // NOLINT(google-explicit-constructor)
   [[nodiscard]] at::Tensor tensor() const;
 
+  /// Only copies share it, so it tells a new result from an old one that is equal.
+  [[nodiscard]] uint64_t detail_serial() const { return serial_; }
+
  private:
+  static inline std::atomic<uint64_t> latest_serial = 0;
+
   double number_ = 0;
   at::Tensor tensor_;
+  uint64_t serial_ = ++latest_serial;
 };
 
 /// The numbers in a step's output, for the progress bar and loggers.
