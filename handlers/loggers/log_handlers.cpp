@@ -1,6 +1,8 @@
 #include <lockstep/handlers/loggers/log_handlers.h>
 
 #include <algorithm>
+#include <map>
+#include <memory>
 #include <set>
 
 #include <c10/core/GradMode.h>
@@ -43,11 +45,6 @@ class OutputWriter {
     }
   }
 
- private:
-  [[nodiscard]] bool wants(const std::string& metric) const {
-    return !options_.metrics || std::ranges::count(*options_.metrics, metric) > 0;
-  }
-
   void write_metric(const std::string& name, const MetricValue& value, int64_t step) {
     if (value.is_number()) {
       logger_.log_scalar(prefix_ + name, value, step);
@@ -60,6 +57,11 @@ class OutputWriter {
     }
   }
 
+ private:
+  [[nodiscard]] bool wants(const std::string& metric) const {
+    return !options_.metrics || std::ranges::count(*options_.metrics, metric) > 0;
+  }
+
   void warn_once(const std::string& metric, const std::string& reason) {
     if (warned_.insert(metric).second) log::warning("cannot log the metric ", quote(metric), ": ", reason);
   }
@@ -68,6 +70,62 @@ class OutputWriter {
   OutputLogOptions options_;
   std::string prefix_;
   std::set<std::string> warned_;
+};
+
+/// Logs each result of a trainer's metrics once, at the iteration that gave it, whatever the order of the handlers.
+class TrainingWriter {
+ public:
+  TrainingWriter(const Logger& logger, int64_t every) : writer_(logger, {.tag = "training"}), every_(every) {}
+
+  void write_outputs(const EngineBase& trainer) {
+    take_in(trainer.state(), /*is_of_iteration=*/true);
+    for (const auto& [name, value] : trainer.output_values()) {
+      outputs_.insert(name);
+      if (!of_iterations_.contains(name)) writer_.write_metric(name, value, trainer.state().iteration);
+    }
+  }
+
+  void pass(const EngineBase& trainer, const EngineHooks::Boundary& boundary) {
+    using After = EngineHooks::Boundary::After;
+    const State& state = trainer.state();
+    if (boundary.after == After::Run) return;  // A Completed handler may have finished the logger.
+    take_in(state, boundary.after == After::Iteration);
+    if (boundary.after == After::Start && state.resumed) unwritten_.clear();
+    if (boundary.after != After::Iteration || state.iteration % every_ == 0) write_metrics();
+  }
+
+  void complete(const EngineBase& trainer) {
+    take_in(trainer.state(), /*is_of_iteration=*/false);
+    for (const auto& [name, step] : std::exchange(written_at_, {})) {
+      if (step == trainer.state().iteration) unwritten_.erase(name);  // A run that is cut short publishes all again.
+    }
+    write_metrics();
+  }
+
+ private:
+  void take_in(const State& state, bool is_of_iteration) {
+    for (const auto& [name, value] : state.metrics) {
+      if (std::exchange(serials_[name], value.detail_serial()) == value.detail_serial()) continue;
+      if (is_of_iteration) of_iterations_.insert(name);
+      unwritten_[name] = {value, state.iteration};
+    }
+  }
+
+  void write_metrics() {
+    for (const auto& [name, result] : std::exchange(unwritten_, {})) {
+      const bool is_taken = outputs_.contains(name) && !of_iterations_.contains(name);
+      writer_.write_metric(is_taken ? name + "_epoch" : name, result.first, result.second);
+      written_at_[name] = result.second;
+    }
+  }
+
+  OutputWriter writer_;
+  int64_t every_;
+  std::map<std::string, uint64_t> serials_;
+  std::map<std::string, std::pair<MetricValue, int64_t>> unwritten_;
+  std::map<std::string, int64_t> written_at_;
+  std::set<std::string> outputs_;
+  std::set<std::string> of_iterations_;  ///< The metrics that take the place of an output of their name.
 };
 
 at::Tensor norm_of(const at::Tensor& tensor) {
@@ -174,7 +232,13 @@ void log_training(const Logger& logger, EngineBase& trainer, const TrainingLogOp
   if (optimizers.empty() && trainer.optimizer() != nullptr) optimizers.emplace_back("", *trainer.optimizer());
   for (const auto& [tag, optimizer] : optimizers)
     trainer.on(started, "log_optimizer", log_optimizer(logger, optimizer, {.tag = tag}));
-  trainer.on(Event::IterationCompleted.every(options.every), "log_output", log_output(logger, {.tag = "training"}));
+  const auto writer = std::make_shared<TrainingWriter>(logger, options.every);
+  trainer.on(Event::IterationCompleted.every(options.every), "log_output",
+             [writer](const EngineBase& engine) { writer->write_outputs(engine); });
+  trainer.on(Event::Completed, "log_output", [writer](const EngineBase& engine) { writer->complete(engine); });
+  // First, so that a checkpoint at the same boundary finds these points queued.
+  auto& hooks = trainer.hooks().at_boundary;
+  hooks.emplace(hooks.begin(), std::bind_front(&TrainingWriter::pass, writer));
   for (const auto& [tag, evaluator] : options.evaluators) {
     evaluator.get().on(Event::Completed, "log_output",
                        log_output(logger, {.tag = tag, .output = false, .step = iteration_of(trainer)}));

@@ -108,8 +108,8 @@ struct TrainingLogOptions {
   std::vector<std::pair<std::string, std::reference_wrapper<EngineBase>>> evaluators;
 };
 
-/// Attaches `logger` to `trainer`, and logs the usual things at the trainer's iteration: its outputs and metrics as
-/// "training", the learning rates, and each evaluator's metrics when it completes.
+/// Attaches `logger` to `trainer`, and logs the usual things at the trainer's iteration: its outputs and each new
+/// result of its metrics as "training", the learning rates, and each evaluator's metrics when it completes.
 void log_training(const Logger& logger, EngineBase& trainer, const TrainingLogOptions& options = {});
 
 /// The same with one evaluator, tagged "validation".

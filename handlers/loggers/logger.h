@@ -27,7 +27,7 @@ struct LoggerOptions {
   /// Each tracker's files go in a folder of its name within this one. Only rank 0 uses it, and one Logger at a time.
   std::filesystem::path folder;
 
-  /// Any of tensorboard, mlflow, wandb, clearml, visdom, polyaxon, neptune, jsonl and csv, joined by commas; or "none".
+  /// Any of tensorboard, mlflow, wandb, clearml, visdom, polyaxon, jsonl and csv, joined by commas; or "none".
   std::string trackers;
 
   /// By default, what the tracker's environment variables say, or else "lockstep" and the run's id.

@@ -88,6 +88,9 @@ class Tracker {
   /// again.
   [[nodiscard]] virtual bool keeps_later_points() const { return false; }
 
+  /// The server that it sends to, and the place there, on one line without credentials. Empty if it only writes files.
+  [[nodiscard]] virtual std::string destination() const { return ""; }
+
   /// How long points are collected before they are written.
   [[nodiscard]] virtual Seconds batch_period() const { return Seconds(1); }
 

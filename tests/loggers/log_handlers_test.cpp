@@ -5,6 +5,7 @@
 #include <lockstep/core/log.h>
 #include <lockstep/distributed/optim/sgd.h>
 #include <lockstep/engine/supervised.h>
+#include <lockstep/handlers/metrics/average.h>
 
 #include "loggers/recorder.h"
 #include "support/models.h"
@@ -86,11 +87,44 @@ TEST(LogHandlers, OneCallSetsUpATrainerAndItsEvaluators) {
   trainer.run(kBatches, {.max_epochs = 2});
   tester.run(kBatches);
   EXPECT_EQ(log.series(), (Logged{{"training/output", {{3, 0.5}}},
-                                  {"training/score", {{3, 9}}},
+                                  {"training/score", {{0, 9}}},
                                   {"gen/lr/group_0", {{3, 0.25}}},
                                   {"gen/lr/group_1", {{3, 1.25}}},
                                   {"validation/score", {{2, 9}, {4, 9}}},
                                   {"test/score", {{4, 9}}}}));
+}
+
+TEST(LogHandlers, EachResultOfATrainersMetricIsLoggedOnceAtItsOwnIteration) {
+  const Recorded log;
+  auto trainer = echo();
+  trainer.attach("before", Average());
+  log_training(log.logger, trainer);
+  trainer.attach("output", Average());
+  trainer.attach("latest", Average(), MetricUsage::per_batch());
+  trainer.run(kBatches, {.max_iterations = 5});
+  const Series of_batches{{1, 0.5}, {2, 1.5}, {3, 0.5}, {4, 1.5}, {5, 0.5}};
+  const Series of_epochs{{2, 1}, {4, 1}, {5, 0.5}};
+  EXPECT_EQ(log.series(), (Logged{{"training/output", of_batches},
+                                  {"training/latest", of_batches},
+                                  {"training/before", of_epochs},
+                                  {"training/output_epoch", of_epochs}}));
+}
+
+TEST(LogHandlers, TheLastEpochsMetricsAreLoggedAndARunThatGoesOnRepeatsNone) {
+  const Recorded log;
+  auto trainer = echo();
+  log_training(log.logger, trainer, {.every = 100});
+  trainer.attach("mean", Average());
+  trainer.run(kBatches, {.max_epochs = 2});
+  EXPECT_EQ(log.series(), (Logged{{"training/mean", {{2, 1}, {4, 1}}}}));
+
+  const Recorded later_log;
+  auto later = echo();
+  log_training(later_log.logger, later, {.every = 100});
+  later.attach("mean", Average());
+  later.load_state_dict(trainer.state_dict());
+  later.run(kBatches, {.max_epochs = 3});
+  EXPECT_EQ(later_log.series(), (Logged{{"training/mean", {{6, 1}}}}));
 }
 
 TEST(LogHandlers, TheStatusTellsHowTheRunEnded) {

@@ -9,7 +9,7 @@ import pytest
 
 from jobs import launch, run, wait_until
 
-VENDOR_PREFIXES = ("MLFLOW_", "WANDB_", "CLEARML_", "TRAINS_", "VISDOM_", "POLYAXON_", "NEPTUNE_")
+VENDOR_PREFIXES = ("MLFLOW_", "WANDB_", "CLEARML_", "TRAINS_", "VISDOM_", "POLYAXON_")
 
 
 def isolate(patch, home):

@@ -40,7 +40,7 @@ PROJECT = "a (b)+c&d é"
 
 TRACKERS = {
     "online": ["mlflow", "visdom", "wandb", "clearml", "polyaxon"],
-    "offline": ["tensorboard", "wandb", "clearml", "polyaxon", "neptune", "jsonl", "csv"],
+    "offline": ["tensorboard", "wandb", "clearml", "polyaxon", "jsonl", "csv"],
 }
 WAYS = [(mode, tracker) for mode, trackers in TRACKERS.items() for tracker in trackers]
 ENDINGS = ["resumed", "stopped", "failed"]
@@ -50,7 +50,6 @@ NAMES = {
     "mlflow": ("train output", "gen lr group_0", None),
     "clearml": ("train, output", "gen/lr, 0", "weights, fc"),
     "polyaxon": ("train__output", "gen__lr__group_0", "weights__fc"),
-    "neptune": ("train/output", "gen/lr/group_0", None),
     "csv": ("train/output", "gen/lr/group_0", None),
 }
 USUAL_NAMES = ("train/output", "gen/lr/group_0", "weights/fc")
@@ -169,7 +168,7 @@ class Lab:
             self.ask("clearml", "use", [only(one.iterdir()) for one in folders])
         if tracker in ("wandb", "clearml"):
             return [getattr(self, tracker).read(name) for name in names]
-        pattern = {"tensorboard": "*", "neptune": ".neptune", "polyaxon": "runs/*"}.get(tracker)
+        pattern = {"tensorboard": "*", "polyaxon": "runs/*"}.get(tracker)
         return self.ask(tracker, "read", names if mode == "online" else [only(one.glob(pattern)) for one in folders])
 
     def read(self, mode, tracker, ending="resumed"):
@@ -217,7 +216,6 @@ def test_nan_and_infinity_follow_the_trackers_rule(lab, mode, tracker):
         "visdom": [None] * 3,
         "polyaxon": [None] * 3,
         "clearml": [],
-        "neptune": [],
     }.get(tracker, [math.nan, math.inf, -math.inf])
     found = lab.read(mode, tracker)["series"]["special, special" if tracker == "clearml" else "special"]
     assert repr([value and float(value) for _, value in found]) == repr([1.0, *middle, 5.0])
@@ -231,7 +229,6 @@ def test_awkward_names_are_mapped_and_stay_apart(lab, mode, tracker):
         "polyaxon": dict(enumerate(["acc1", "acc1_2", "-__up", "SUMA1", "bx", "gre-", "bad"])),
         "clearml": {index: f"{name}, {name}" for index, name in enumerate(names)} | {2: ".., up"},
         "wandb": {7: "user/_step"},
-        "neptune": {8: "train_2"},
         "csv": {3: "'=SUM(A1)"},
     }.get(tracker, {})
     found = lab.read(mode, tracker)
@@ -244,7 +241,7 @@ def test_parameters_keep_their_text(lab, mode, tracker):
     parameters = lab.read(mode, tracker)["parameters"]
     assert parameters["note"] == ("'" if tracker == "csv" else "") + '=1+1 <script>"é"\n'
     assert str(parameters["seed"]) == str(2**60)
-    assert parameters["long"] == "x" * {"mlflow": 6000, "neptune": 16384}.get(tracker, 70_000)
+    assert parameters["long"] == "x" * {"mlflow": 6000}.get(tracker, 70_000)
     changed = lab.read(mode, tracker)["tags"] if tracker == "mlflow" else parameters
     assert float(changed["iterations"]) == 40
     if tracker == "mlflow":

@@ -80,10 +80,12 @@ class MlflowOfRuns(stand_ins.StandIn):
 
     def __init__(self):
         super().__init__()
-        self.points, self.statuses = defaultdict(list), {}
+        self.points, self.statuses, self.is_open = defaultdict(list), {}, True
         self.variables = {"MLFLOW_TRACKING_URI": self.address, "MLFLOW_EXPERIMENT_ID": 0}
 
     def respond(self, _path, _headers, body):
+        if not self.is_open:
+            return 403, {}
         request = json.loads(body)
         name = request.get("run_name") or request["run_id"]
         metrics = request.get("metrics", [])
@@ -94,22 +96,48 @@ class MlflowOfRuns(stand_ins.StandIn):
         return 200, {"run": {"info": info}, "run_info": info}
 
 
+def new_run(folder, name, trackers, variables, *flags):
+    shutil.rmtree(folder / "checkpoints", ignore_errors=True)
+    return run([*logged_run(folder, trackers, *flags), "--name", name], variables)
+
+
+@needs_curl
+def test_what_a_run_kept_goes_to_no_other_server_or_experiment(tmp_path):
+    with MlflowOfRuns() as meant, MlflowOfRuns() as other:
+        meant.is_open = False
+        assert kept_by(new_run(tmp_path, "private", "mlflow", meant.variables, "--iterations", 5)) == outputs(5)
+        meant.is_open = True
+        elsewhere = new_run(tmp_path, "second", "mlflow", other.variables)
+        new_run(tmp_path, "third", "mlflow", meant.variables | {"MLFLOW_EXPERIMENT_ID": 7})
+        assert (other.points, meant.points) == ({"second": outputs(40)}, {"third": outputs(40)})
+
+        destination, note = re.search("write '(.*)' to '(.*)'", elsewhere.output).groups()
+        Path(note).write_text(destination)
+        new_run(tmp_path, "fourth", "mlflow", other.variables)
+        assert other.points["private"] == outputs(5)
+
+
+def test_neptune_is_refused_by_name(tmp_path):
+    job = run(logged_run(tmp_path, "jsonl,neptune"))
+    assert job.status == 1
+    assert "no tracker 'neptune', since its service has closed. Choose from clearml" in job.errors[0]
+
+
 @needs_curl
 def test_a_new_run_sends_what_earlier_ones_kept_to_their_own_runs(tmp_path):
-    def new_run(name, trackers, variables, *flags):
-        shutil.rmtree(tmp_path / "checkpoints", ignore_errors=True)
-        return run([*logged_run(tmp_path, trackers, *flags), "--name", name], variables)
-
-    nowhere = {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{free_port()}"}
-    assert "The next job that logs to this tracker" in new_run("first", "mlflow", nowhere, "--iterations", 5).output
-    assert new_run("second", "mlflow", nowhere, "--throw-at", 7).status == 1
-    for trackers in ("none", "jsonl"):
-        assert new_run("between", trackers, {}).status == 0
     with MlflowOfRuns() as server:
-        assert new_run("given", "mlflow", server.variables | {"MLFLOW_RUN_ID": "given"}).status == 0
+        variables = server.variables
+        server.is_open = False
+        first = new_run(tmp_path, "first", "mlflow", variables, "--iterations", 5)
+        assert "The next job that logs to this tracker" in first.output
+        assert new_run(tmp_path, "second", "mlflow", variables, "--throw-at", 7).status == 1
+        for trackers in ("none", "jsonl"):
+            assert new_run(tmp_path, "between", trackers, {}).status == 0
+        server.is_open = True
+        assert new_run(tmp_path, "given", "mlflow", variables | {"MLFLOW_RUN_ID": "given"}).status == 0
         assert server.points == {"given": outputs(40)}
         for name in ("third", "fourth"):
-            assert "warning" not in new_run(name, "mlflow", server.variables, "--iterations", 9).output
+            assert "warning" not in new_run(tmp_path, name, "mlflow", variables, "--iterations", 9).output
     lengths = {"first": 5, "second": 7, "given": 40, "third": 9, "fourth": 9}
     assert server.points == {name: outputs(length) for name, length in lengths.items()}
     assert server.statuses == dict.fromkeys(lengths, "FINISHED") | {"second": "FAILED"}

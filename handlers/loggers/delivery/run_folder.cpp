@@ -115,6 +115,16 @@ void RunFolder::describe(const std::string& project, const std::string& name, Ru
   }
 }
 
+void RunFolder::note_destination(const Tracker& tracker) const {
+  const fs::path path = current_.destination_file(tracker.name());
+  if (first_line_of(path) == tracker.destination()) return;
+  try {
+    write_file(path, tracker.destination() + '\n');
+  } catch (...) {
+    log::debug(message_of());
+  }
+}
+
 void RunFolder::forget_run(const fs::path& folder) {
   std::error_code ignored;
   fs::remove(folder / kSubfolder / kRunFile, ignored);

@@ -29,6 +29,11 @@ struct SavedRun {
 
   [[nodiscard]] std::filesystem::path undelivered(const std::string& tracker) const;
   [[nodiscard]] bool has_undelivered(const std::string& tracker) const;
+
+  /// It holds the `destination` that the tracker had when this run last logged to it.
+  [[nodiscard]] std::filesystem::path destination_file(const std::string& tracker) const {
+    return file(tracker + ".destination");
+  }
 };
 
 /// What a Logger keeps in `FOLDER/.logger` to continue its run in another process. That is not in checkpoints, so they
@@ -52,6 +57,9 @@ class RunFolder {
 
   /// Saves these of the current run. A failure is ignored, so that a full disk does not keep the run from ending.
   void describe(const std::string& project, const std::string& name, RunStatus status);
+
+  /// A failure is ignored here too. The run's undelivered records then wait for it to be resumed.
+  void note_destination(const Tracker& tracker) const;
 
   static Notes read_notes(const std::filesystem::path& path);
   static void write_notes(const std::filesystem::path& path, const Notes& notes);

@@ -22,7 +22,8 @@ constexpr Seconds kTimeAfterStop{10};
 constexpr Seconds kTimeAfterFailure{2.5};
 
 constexpr const char* kSentByResuming = "Resuming the run sends them, until a new run starts in its folder";
-constexpr const char* kSentByNextJob = "The next job that logs to this tracker in the same folder sends them";
+constexpr const char* kSentByNextJob =
+    "The next job that logs to this tracker, on the same server and in the same folder, sends them";
 
 Sender::Clock::time_point from_now(Seconds wait) {
   return Sender::Clock::now() + std::chrono::duration_cast<Sender::Clock::duration>(std::min(wait, Seconds(1e8)));
@@ -124,6 +125,7 @@ void LogSession::start_senders(bool resume) {
   run_->describe(options_.project, options_.run_name, RunStatus::Failed);
   while (senders_.size() < trackers_.size()) {
     Destination& destination = trackers_[senders_.size()];
+    run_->note_destination(*destination.tracker);
     senders_.push_back(Sender::start(destination.tracker, run_->current()));
     for (const Record& record : std::exchange(destination.waiting, {})) senders_.back()->push(record);
   }
@@ -141,9 +143,18 @@ void LogSession::send_earlier_runs(const std::vector<SavedRun>& runs) {
   for (const SavedRun& run : runs) {
     for (const Destination& destination : trackers_) {
       if (!destination.serves_earlier_runs || !run.has_undelivered(destination.name)) continue;
-      log::info("Sending to ", destination.name, " what the earlier run ", run.id, " left undelivered");
       try {
-        const auto sender = Sender::start(make_built_in_trackers(destination.name, options_.variables).at(0), run);
+        const std::shared_ptr<Tracker> tracker = make_built_in_trackers(destination.name, options_.variables).at(0);
+        const std::filesystem::path note = run.destination_file(destination.name);
+        if (const std::string meant = first_line_of(note); meant != tracker->destination()) {
+          log::info("What the earlier run ", run.id, " left undelivered stays in ",
+                    quote(run.undelivered(destination.name).string()), ", since it is for ",
+                    meant.empty() ? "no server that is known" : quote(meant), ". To have the next job send it, write ",
+                    quote(tracker->destination()), " to ", quote(note.string()));
+          continue;
+        }
+        log::info("Sending to ", destination.name, " what the earlier run ", run.id, " left undelivered");
+        const auto sender = Sender::start(tracker, run);
         sender->end(run.status, from_now(options_.finish_timeout));
         earlier_senders_.emplace_back(sender, run.status);
       } catch (...) {

@@ -9,10 +9,10 @@ namespace {
 using Maker = std::shared_ptr<Tracker> (*)(const Variables&);
 
 const std::map<std::string, Maker>& makers() {
-  static const std::map<std::string, Maker> table{
-      {"clearml", make_clearml},         {"csv", make_csv},         {"jsonl", make_jsonl},
-      {"mlflow", make_mlflow},           {"neptune", make_neptune}, {"polyaxon", make_polyaxon},
-      {"tensorboard", make_tensorboard}, {"visdom", make_visdom},   {"wandb", make_wandb}};
+  static const std::map<std::string, Maker> table{{"clearml", make_clearml},   {"csv", make_csv},
+                                                  {"jsonl", make_jsonl},       {"mlflow", make_mlflow},
+                                                  {"polyaxon", make_polyaxon}, {"tensorboard", make_tensorboard},
+                                                  {"visdom", make_visdom},     {"wandb", make_wandb}};
   return table;
 }
 
@@ -28,8 +28,9 @@ std::vector<std::string> tracker_names_in(std::string_view list) {
 }
 
 void check_built_in(const std::string& name) {
-  if (!makers().contains(name))
-    fail("there is no tracker ", quote(name), ". Choose from ", join(std::views::keys(makers())), ", or none");
+  if (makers().contains(name)) return;
+  fail("there is no tracker ", quote(name), name == "neptune" ? ", since its service has closed" : "", ". Choose from ",
+       join(std::views::keys(makers())), ", or none");
 }
 
 std::vector<std::shared_ptr<Tracker>> make_built_in_trackers(std::string_view list,
@@ -50,6 +51,13 @@ bool is_given_a_run(const std::string& tracker, const Variables& variables) {
                                                              {"wandb", "WANDB_RUN_ID"}};
   const auto [first, last] = table.equal_range(tracker);
   return std::any_of(first, last, [&](const auto& entry) { return !variables.get(entry.second).empty(); });
+}
+
+std::string destination_of(std::string address, const Variables& variables, std::initializer_list<const char*> places) {
+  for (const char* name : places) {
+    if (!variables.get(name).empty()) address += concat(' ', name, '=', printable(variables.get(name)));
+  }
+  return address;
 }
 
 bool skips_non_finite(const ScalarPoint& point, TrackerRun& run) {

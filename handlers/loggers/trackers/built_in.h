@@ -18,7 +18,6 @@ std::shared_ptr<Tracker> make_clearml(const Variables& variables);
 std::shared_ptr<Tracker> make_csv(const Variables& variables);
 std::shared_ptr<Tracker> make_jsonl(const Variables& variables);
 std::shared_ptr<Tracker> make_mlflow(const Variables& variables);
-std::shared_ptr<Tracker> make_neptune(const Variables& variables);
 std::shared_ptr<Tracker> make_polyaxon(const Variables& variables);
 std::shared_ptr<Tracker> make_tensorboard(const Variables& variables);
 std::shared_ptr<Tracker> make_visdom(const Variables& variables);
@@ -29,6 +28,9 @@ Variables with_wandb_settings(Variables variables);
 
 /// Whether a variable, such as MLFLOW_RUN_ID, tells this built-in tracker which of the server's runs to write.
 bool is_given_a_run(const std::string& tracker, const Variables& variables);
+
+/// For `Tracker::destination`: the address, and those of the variables `places` that are set.
+std::string destination_of(std::string address, const Variables& variables, std::initializer_list<const char*> places);
 
 /// The different names in a list with commas.
 std::vector<std::string> tracker_names_in(std::string_view list);

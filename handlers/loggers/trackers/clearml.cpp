@@ -184,6 +184,8 @@ class OnlineClearMl final : public ClearMl {
   explicit OnlineClearMl(const Variables& variables)
       : variables_(variables), server_(clearml_server_in(variables), variables) {}
 
+  [[nodiscard]] std::string destination() const override { return server_.address(); }
+
   std::string open(TrackerRun& opened) override {
     run = &opened;
     server_.serve(opened);

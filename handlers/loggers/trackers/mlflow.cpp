@@ -74,6 +74,11 @@ class Mlflow final : public Tracker {
   [[nodiscard]] std::string name() const override { return "mlflow"; }
   [[nodiscard]] bool keeps_later_points() const override { return true; }
 
+  [[nodiscard]] std::string destination() const override {
+    return destination_of(server_.address(), variables_,
+                          {"MLFLOW_WORKSPACE", "MLFLOW_EXPERIMENT_ID", "MLFLOW_EXPERIMENT_NAME"});
+  }
+
   std::string open(TrackerRun& run) override {
     run_ = &run;
     server_.serve(run);

@@ -78,6 +78,8 @@ class Polyaxon final : public Tracker {
   [[nodiscard]] bool keeps_later_points() const override { return true; }
   [[nodiscard]] bool has_histograms() const override { return true; }
 
+  [[nodiscard]] std::string destination() const override { return server_ ? server_->address() : ""; }
+
   std::string open(TrackerRun& run) override {
     run_ = &run;
     choose_project();

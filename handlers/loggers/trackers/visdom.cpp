@@ -36,6 +36,8 @@ class Visdom final : public Tracker {
   /// The server copies a whole window to append to it.
   [[nodiscard]] Seconds batch_period() const override { return Seconds(3); }
 
+  [[nodiscard]] std::string destination() const override { return server_.address(); }
+
   std::string open(TrackerRun& run) override {
     server_.serve(run);
     // The name becomes a file's on the server, and its menu groups names by what precedes the first '_'.

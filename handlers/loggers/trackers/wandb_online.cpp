@@ -47,6 +47,10 @@ class OnlineWandb final : public Wandb {
   /// The service limits each project's rate of requests.
   [[nodiscard]] Seconds batch_period() const override { return Seconds(10); }
 
+  [[nodiscard]] std::string destination() const override {
+    return destination_of(server_.address(), variables, {"WANDB_ENTITY", "WANDB_PROJECT"});
+  }
+
   std::string open(TrackerRun& opened) override {
     const bool may_exist = opened.notes.contains("run") || !variables.get("WANDB_RUN_ID").empty();
     choose_names(opened);
