@@ -41,7 +41,7 @@ struct RunSettings {
     flags.add("--shard-within-node", shard_within_node, "Divide among each node's ranks, with replicas across nodes");
     flags.add("--compare-replicas", compare_replicas_every, "Steps between checks that no rank's weights have drifted",
               1);
-    flags.add("--log", log, "Any of tensorboard,mlflow,wandb,clearml,visdom,polyaxon,neptune,jsonl,csv");
+    flags.add("--log", log, "Any of tensorboard,mlflow,wandb,clearml,visdom,polyaxon,jsonl,csv");
     flags.add("--profile", profile, "Say where the time goes, and write trace.json and profile.csv");
   }
 
