@@ -1,15 +1,17 @@
 #!/usr/bin/env bash
-# gpu_pack.sh BIN FOLDER: fills FOLDER and FOLDER.tar.gz with the GPU check's programs and scripts, and every library that
-# they need apart from PyTorch's and the C library. On a machine with the same PyTorch, run FOLDER/scripts/gpu_check.py.
+# gpu_pack.sh BIN FOLDER: fills FOLDER and FOLDER.tar.gz with the GPU check's programs and scripts, the exporter, and every
+# library that they need apart from PyTorch's and the C library. On a machine with the same PyTorch, run
+# FOLDER/scripts/gpu_check.py.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 bin=$1 folder=$2
 left_to_the_machine='^lib(c|m|mvec|dl|pthread|rt|resolv|util|gomp|cuda)\.so'
 
 rm -rf "$folder"
-mkdir -p "$folder"/{bin,lib,scripts,benchmarks,fixtures}
+mkdir -p "$folder"/{bin,lib,benchmarks,fixtures}
 cp -r "$root/tests/fixtures/exported" "$folder/fixtures"
-cp "$root/scripts/gpu_check.py" "$folder/scripts"
+tar --create --exclude __pycache__ --directory "$root" python scripts/gpu_check.py scripts/gpu_checks |
+  tar --extract --directory "$folder"
 cp "$root"/benchmarks/{contest,findings,gpu,peer,workloads}.py "$folder/benchmarks"
 for program in gpu_tests gpu_scenario simulated_train_images train_images bench_training lockstep{,-tools}; do
   strip -o "$folder/bin/$program" "$bin/$program"

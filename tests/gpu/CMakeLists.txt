@@ -15,7 +15,7 @@ target_link_libraries(exported_job PRIVATE simulated_gpu)
 
 add_executable(gpu_tests collectives_test.cpp gpu_testing.cpp host_copy_test.cpp memory_test.cpp simulation_test.cpp
   step_test.cpp streams_test.cpp)
-add_executable(gpu_scenario ../scenarios/gpu_scenario.cpp)
+add_executable(gpu_scenario ../scenarios/gpu_models.cpp ../scenarios/gpu_scenario.cpp)
 lockstep_test_code(gpu_tests gpu_scenario)
 target_link_libraries(gpu_tests PRIVATE test_support any_device_tests simulated_gpu)
 target_link_libraries(gpu_scenario PRIVATE simulated_gpu)

@@ -30,10 +30,16 @@ expect 77 'skipped: there is no GPU' gpu_tests
 echo 'extern "C" int cuDriverGetVersion(int* version) { *version = 12040; return 0; }' |
   "${CXX:-c++}" -shared -fPIC -x c++ - -o "$scratch/libcuda.so.1"
 expect 1 'driver is for CUDA 12\.4' env LD_LIBRARY_PATH="$scratch" train_images --device cuda
-expect 0 'training on the CPU, since .* CUDA 12\.4' env LD_LIBRARY_PATH="$scratch" \
-  train_images --model mlp --max-iters 1 --out "$scratch/old-driver"
+expect 1 'CUDA 12\.4.*pass --device cpu' env LD_LIBRARY_PATH="$scratch" train_images
+expect 0 'Test accuracy' env LD_LIBRARY_PATH="$scratch" \
+  train_images --device cpu --model mlp --max-iters 1 --out "$scratch/old-driver"
 
 # From a pack, as on a machine that has only PyTorch.
 "$root/scripts/gpu_pack.sh" "$(dirname "$(command -v train_images)")" "$scratch/pack"
-expect 0 '^13 skipped$' python "$scratch/pack/scripts/gpu_check.py"
-expect 0 '^8 passed, 5 skipped$' python "$scratch/pack/scripts/gpu_check.py" --simulate 2
+expect 0 'pack\.tar\.gz' find "$scratch/pack.tar.gz" -size -50000000c
+check=(python "$scratch/pack/scripts/gpu_check.py" --logs "$scratch/logs")
+expect 0 '^28 skipped$' "${check[@]}"
+expect 0 '^9 passed$' "${check[@]}" --simulate 1 --stage 1
+expect 0 '^6 passed, 1 skipped$' "${check[@]}" --simulate 1 --stage 2
+expect 0 '^11 passed, 1 skipped$' "${check[@]}" --simulate 1 --stage 3
+expect 1 'did not end within 1 s' "${check[@]}" --simulate 1 --limit 1 suite_over_nccl

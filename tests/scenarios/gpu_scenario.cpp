@@ -14,6 +14,7 @@
 
 #include <lockstep/lockstep.h>
 
+#include "scenarios/gpu_models.h"
 #include "simulated_gpu/simulated_gpu.h"
 
 namespace {
@@ -119,7 +120,11 @@ int main(int argc, char** argv) {
   std::string name;
   lockstep::Flags flags;
   flags.add("--case", name, "What to do");
+  ModelJob job;
+  job.add_to(flags);
   return lockstep::run(argc, argv, flags, [&](const World& world) {
+    if (name == "train-exported") return train_exported(world, job);
+    if (name == "time-exported") return time_exported(world, job);
     if (name == "scaler") return scale_gradients(world);
     if (name.starts_with("slow-")) return profile(world, name.substr(5));
     if (name == "bad-label") return train_on_a_bad_label(world);
