@@ -1,13 +1,15 @@
 """Jobs that must end, and say why."""
 
+import re
+
 from .machine import Machine, require
 
 
-def _expect_failure(machine: Machine, ranks: int, case: str, *messages: str) -> None:
+def _expect_failure(machine: Machine, ranks: int, case: str, *patterns: str) -> None:
     timeout = 2 if machine.simulated else 10
     output = machine.run(*machine.launcher(ranks), "gpu_scenario", "--case", case, "--timeout", timeout, fails=True)
-    for message in ("looping", *messages):
-        require(message in output, f"{case} on {ranks} ranks did not say {message!r}")
+    for pattern in ("looping", *patterns):
+        require(re.search(pattern, output), f"{case} on {ranks} ranks did not say {pattern!r}")
     require("terminate called" not in output, f"{case} on {ranks} ranks ended in std::terminate")
     machine.say(f"{case} ended a job of {ranks}")
 
@@ -29,7 +31,8 @@ def failures_end_the_job(machine: Machine) -> str:
 def gpu_faults_end_the_job(machine: Machine) -> str:
     assertion = "out of bounds" if machine.simulated else "device-side assert"
     _expect_failure(machine, 1, "bad-label", assertion)
-    _expect_failure(machine, 2, "bad-label", "failed on rank 1", assertion)
+    # The program's own next call may meet the fault first, or a collective.
+    _expect_failure(machine, 2, "bad-label", r"\[rank 1\] error|failed on rank 1", assertion)
     _expect_failure(machine, 1, "stuck-gpu", "its GPU did not reach")
     _expect_failure(machine, 2, "stuck-gpu", "failed on rank 1", "its GPU did not reach")
     return "an assertion and a stall"
