@@ -23,6 +23,9 @@ inline constexpr std::string_view kManifestName = "manifest.json";
 inline constexpr const char* kEnginePart = "engine";
 inline constexpr const char* kGeneratorsPart = "generators";
 
+/// Each rank's entries of shared objects that differ from rank 0's, if there are any.
+inline constexpr const char* kDifferencesPart = "engine.differences";
+
 /// A supervised trainer's.
 inline constexpr const char* kModelPart = "model";
 

@@ -11,6 +11,7 @@
 
 #include <lockstep/core/checkpoint_format.h>
 #include <lockstep/distributed/collectives/dispatch.h>
+#include <lockstep/distributed/job_identity.h>
 
 namespace lockstep {
 
@@ -49,6 +50,10 @@ std::vector<std::vector<double>> load_history(const at::Tensor& saved) {
 
 }  // namespace
 
+bool detail::is_library_type(const std::type_info& type) {
+  return c10::demangle(type.name()).starts_with("lockstep::");
+}
+
 HandlerHandle EngineBase::add_handler(const Triggers& triggers, const HandlerOptions& options,
                                       std::function<void(EngineBase&)> function, std::source_location where) {
   if (world_ && !world_->in_scope(options.scope)) return {};
@@ -77,7 +82,7 @@ void EngineBase::add_tracked(const std::string& name, TrackedState tracked) {
     fail("cannot track ", quote(name),
          ": the name becomes a file's, so it takes 1 to 100 letters, digits, '_', '-' and '.', and no leading '.'");
   }
-  if (name == detail::kEnginePart || name == detail::kGeneratorsPart ||
+  if (name == detail::kEnginePart || name == detail::kGeneratorsPart || name == detail::kDifferencesPart ||
       !tracked_.emplace(name, std::move(tracked)).second) {
     fail("cannot track ", quote(name), ": the engine's checkpoints already hold something of that name");
   }
@@ -90,6 +95,18 @@ std::string EngineBase::unused_name(const std::string& wanted, const std::type_i
   std::string name = stem;
   for (int number = 2; tracked_.contains(name); ++number) name = concat(stem, '.', number);
   return name;
+}
+
+void EngineBase::check_ranks_agree(const RunOptions& options) const {
+  if (!world_ || world_->size() == 1) return;
+  Identity all = identity_;
+  all.add(detail::job_identity(*world_));
+  // They are not in the identity that checkpoints hold, since a longer run is the same job.
+  for (const auto& [name, limit] :
+       {std::pair("max_epochs", state_->max_epochs), std::pair("max_iterations", state_->max_iterations),
+        std::pair("epoch_length", options.epoch_length)})
+    all.set(name, limit ? concat(*limit) : "none");
+  detail::check_same_identity(world_->labelled("the engine's check of the job"), all);
 }
 
 StateDict EngineBase::state_dict() const {

@@ -10,6 +10,7 @@
 #include <typeinfo>
 #include <vector>
 
+#include <lockstep/core/identity.h>
 #include <lockstep/core/state_dict.h>
 #include <lockstep/core/timer.h>
 #include <lockstep/distributed/optim/optimizer.h>
@@ -152,7 +153,17 @@ class EngineBase {
   [[nodiscard]] StateDict state_dict() const;
   void load_state_dict(const StateDict& saved);
 
+  /// The parts of the job's identity that this engine adds, such as a trainer's options. Set your own before `run`.
+  Identity& identity() { return identity_; }
+
   EngineHooks& hooks() { return hooks_; }
+
+  /// The parts of the latest run's data. They are known only from the first function's call on, which is during a run.
+  void detail_keep_data_identity() { feed_.keep_parts(); }
+  [[nodiscard]] const Identity& detail_data_identity() const { return feed_.parts(); }
+
+  /// Whether the state lies beyond this run's limits, as a checkpoint's does in the earlier stages of its program.
+  [[nodiscard]] bool detail_is_past_limits() const { return is_past_limits(); }
 
   [[nodiscard]] const auto& detail_tracking() const { return tracking_details_; }
   detail::HandlerTable& detail_handlers() { return handlers_; }
@@ -215,6 +226,7 @@ class EngineBase {
   [[nodiscard]] std::string unused_name(const std::string& wanted, const std::type_info& type) const;
 
   void prepare_run(std::unique_ptr<detail::Source> source, const void* data, const RunOptions& options);
+  void check_ranks_agree(const RunOptions& options) const;
   void set_limits(const RunOptions& options);
   void agree_on_epoch_length(const RunOptions& options);
   [[nodiscard]] bool has_met_limits() const;
@@ -237,6 +249,7 @@ class EngineBase {
   std::vector<std::pair<const std::type_info*, std::shared_ptr<void>>> attachments_;
   detail::HandlerTable handlers_;
   EngineHooks hooks_;
+  Identity identity_;
   std::map<std::string, TrackedState> tracked_;
   std::map<std::string, detail::TrackingDetails> tracking_details_;
   std::set<const void*> tracked_objects_;

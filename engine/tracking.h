@@ -1,16 +1,21 @@
 #pragma once
 
+#include <concepts>
 #include <functional>
-#include <string_view>
+#include <type_traits>
 #include <typeinfo>
 
 #include <lockstep/core/state_dict.h>
+#include <lockstep/distributed/optim/optimizer.h>
 
 namespace lockstep {
 
+class DataParallelBase;
+
 /// What a checkpoint keeps of a tracked object.
 enum class Tracking : uint8_t {
-  /// Rank 0's state, which every rank gets back.
+  /// Rank 0's state, which every rank gets back. If an object of yours turns out to differ, each rank gets its own
+  /// entries back. New ranks then get rank 0's, and fewer ranks merge as below.
   Shared,
 
   /// Each rank's, which that rank gets back. On more ranks, the new ones keep the state that they start with. On
@@ -23,26 +28,47 @@ inline constexpr Tracking per_rank = Tracking::PerRank;  // NOLINT(readability-i
 
 namespace detail {
 
+/// Whether Lockstep declares the type, and not a program.
+bool is_library_type(const std::type_info& type);
+
+/// A call of it compiles only if one class declares all three.
+template <class Owner>
+void declared_together(StateDict (Owner::*)() const, StateDict (Owner::*)() const, void (Owner::*)(const StateDict&));
+
+/// An optimizer's functions are virtual, and its shares pass through them. Another class's subclass may hide them.
+template <class Object>
+concept SavesShares = std::derived_from<Object, Optimizer> || requires {
+  declared_together(&Object::detail_state_in_shares, &Object::state_dict, &Object::load_state_dict);
+};
+
 /// What the Checkpointer knows of an object beyond its two functions.
 struct TrackingDetails {
   Tracking tracking = Tracking::Shared;
-  bool is_users = false;
+
+  /// Whether it is shared, and has a program's code in it. Lockstep's own objects see to their ranks themselves.
+  bool may_differ = false;
   std::function<void(const StateDict&)> merge;
 
-  /// Only Lockstep's own objects have it. Its state is the same on all ranks, except that some tensors are divided
-  /// among them. They load tensors that are still in their files, and keep none of those.
+  /// Of Lockstep's models, optimizers and averages, and their subclasses: a state in which some tensors are divided
+  /// among the ranks. They load those while they are still in their files, and do not keep them.
   std::function<StateDict()> save_shares;
+
+  // The object, if it is one of these. They are part of the job's identity.
+  const DataParallelBase* model = nullptr;
+  const Optimizer* optimizer = nullptr;
 
   template <Stateful Object>
   static TrackingDetails of(Object& object, Tracking tracking) {
-    // By its dynamic type, since a user's subclass may save more.
-    TrackingDetails details{tracking, !std::string_view(typeid(object).name()).starts_with("N8lockstep")};
+    TrackingDetails details{tracking};
+    if constexpr (std::is_convertible_v<Object*, const DataParallelBase*>) details.model = &object;
+    if constexpr (std::derived_from<Object, Optimizer>) details.optimizer = &object;
     if constexpr (requires(const StateDict& state) { object.merge_state_dict(state); })
       details.merge = [&object](const StateDict& state) { object.merge_state_dict(state); };
-    if constexpr (requires { object.detail_state_in_shares(); }) {
-      if (!details.is_users && object.detail_loads_shares())
-        details.save_shares = [&object] { return object.detail_state_in_shares(); };
+    if constexpr (SavesShares<Object>) {
+      if (object.detail_loads_shares()) details.save_shares = [&object] { return object.detail_state_in_shares(); };
     }
+    const bool is_unchanged_subclass = details.save_shares && details.optimizer == nullptr;
+    details.may_differ = tracking == Tracking::Shared && !is_unchanged_subclass && !is_library_type(typeid(object));
     return details;
   }
 };

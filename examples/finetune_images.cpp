@@ -235,6 +235,7 @@ int main(int argc, char** argv) {
             "per-rank is faster, and depends on the rank count. --exact normalises each piece, unless frozen",
             {"synchronized", "per-rank", "frozen"});
   flags.add("--workers", settings.workers, "Threads of each rank that decode", 0);
+  flags.may_differ("--workers");
   flags.add("--skip-damaged", settings.skip_damaged, "Leave out pictures that cannot be read");
   settings.run.add_to(flags);
   return lockstep::run(argc, argv, flags, [&](const lockstep::World& world) { train(world, settings); });

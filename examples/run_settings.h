@@ -43,6 +43,8 @@ struct RunSettings {
               1);
     flags.add("--log", log, "Any of tensorboard,mlflow,wandb,clearml,visdom,polyaxon,jsonl,csv");
     flags.add("--profile", profile, "Say where the time goes, and write trace.json and profile.csv");
+    // A longer run is the same job, and the trainer compares the ranks' limits itself.
+    for (const char* name : {"--epochs", "--max-iters"}) flags.may_differ(name);
   }
 
   [[nodiscard]] lockstep::Precision precision() const { return lockstep::parse_precision(precision_name); }

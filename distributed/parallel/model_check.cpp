@@ -9,6 +9,8 @@
 
 #include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/tensor_text.h>
+#include <lockstep/distributed/job_identity.h>
+#include <lockstep/distributed/parallel/model_identity.h>
 
 namespace lockstep::detail {
 namespace {
@@ -84,6 +86,9 @@ void check_same_model(const World& world, const ModuleAccess& module, const Data
            differs ? concat("rank ", world.rank(), " has ", *ours, " where rank 0 has ", *theirs) : "")) {
     if (!difference.empty()) fail("the ranks hold different models: ", difference);
   }
+  Identity identity = job_identity(world);
+  identity.add(model_identity(module, "the model"));
+  check_same_identity(checking, identity);
 
   for (const NamedTensor& buffer : module.buffers()) check_supported(buffer);
   for (const NamedTensor& parameter : module.parameters()) {

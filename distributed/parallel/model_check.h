@@ -10,7 +10,7 @@ namespace lockstep::detail {
 std::vector<NamedTensor> without_repeats(std::vector<NamedTensor> tensors);
 
 /// Throws on every rank, naming the first difference, unless all hold the same names, shapes, types, layouts, ties,
-/// frozen parameters and options. Also refuses what cannot be trained. A collective.
+/// frozen parameters, options, graph and program's flags. Also refuses what cannot be trained. A collective.
 void check_same_model(const World& world, const ModuleAccess& module, const DataParallelOptions& options);
 
 /// Separate parameters over one memory would be untied by the move into buckets, and train apart from then on.

@@ -10,7 +10,7 @@
 namespace lockstep::detail {
 
 LoaderBase::LoaderBase(const World& world, int64_t samples, const DataLoaderOptions& options, Load load,
-                       Delivery::Route route)
+                       Delivery::Route route, const Traits& traits)
     : limits_(checked_limits(world, options)),
       sampler_(Sampler::of(samples, options, world.seed())),
       rank_(world.rank()),
@@ -25,6 +25,18 @@ LoaderBase::LoaderBase(const World& world, int64_t samples, const DataLoaderOpti
          ". Every rank needs the whole dataset and the same options");
   }
   if (size() < 1) fail("DataLoader has no batch to give from ", identity());
+
+  DataIdentity::Content content = traits.identity;
+  if (!content) {
+    const DigestSamples add_samples = [read = load_, add = traits.add_batch](const ShareRequest& request,
+                                                                             Digest& digest) {
+      add(digest, read(request).get());
+    };
+    content = [=, limits = limits_, device = world.device()] {
+      return sample_content(samples, add_samples, limits, device);
+    };
+  }
+  data_identity_ = DataIdentity(world, options.compare_data ? content : nullptr, traits.classes);
 }
 
 void LoaderBase::stop_uploading() {

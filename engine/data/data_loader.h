@@ -7,6 +7,7 @@
 #include <string>
 
 #include <lockstep/distributed/world.h>
+#include <lockstep/engine/data/data_identity.h>
 #include <lockstep/engine/data/dataset.h>
 #include <lockstep/engine/data/loader_options.h>
 #include <lockstep/engine/data/pieces.h>
@@ -23,6 +24,7 @@ class LoaderBase {
   [[nodiscard]] std::string identity() const { return sampler_.describe(); }
 
   [[nodiscard]] int64_t detail_samples() const { return sampler_.samples; }
+  [[nodiscard]] const Identity& detail_parts() const { return data_identity_.get(); }
 
   /// Each number of rows that some rank's share, or some piece, of some batch has.
   [[nodiscard]] std::vector<int64_t> detail_share_sizes() const;
@@ -36,7 +38,15 @@ class LoaderBase {
  protected:
   using Load = std::function<std::shared_ptr<void>(const ShareRequest&)>;
 
-  LoaderBase(const World& world, int64_t samples, const DataLoaderOptions& options, Load load, Delivery::Route route);
+  /// How to tell the dataset from another.
+  struct Traits {
+    DataIdentity::Content identity;  ///< Its own, if it has one.
+    void (*add_batch)(Digest& digest, void* batch);
+    std::vector<std::string> classes;
+  };
+
+  LoaderBase(const World& world, int64_t samples, const DataLoaderOptions& options, Load load, Delivery::Route route,
+             const Traits& traits);
   void stop_uploading();
   void take_all_in_order() { sampler_ = sampler_.in_order(); }
   int64_t take_epoch() { return (make_pieces_ ? *next_epoch_in_pieces_ : next_epoch_)++; }
@@ -52,6 +62,7 @@ class LoaderBase {
   int world_size_;
   Load load_;
   Delivery::Route route_;
+  DataIdentity data_identity_;
 
   MakePieces make_pieces_ = nullptr;
   std::optional<ExactMode> exact_;
@@ -66,7 +77,8 @@ class LoaderBase {
 }  // namespace detail
 
 /// This rank's share of each global batch of a dataset, which every rank holds whole. See dataset.h for what a dataset
-/// needs. Making a loader is a collective, which checks that the ranks agree on the dataset's size and the options.
+/// needs. Making a loader is a collective, which checks that the ranks agree on the dataset's size, a sample of its
+/// content, its classes and the options.
 ///
 /// A share with no samples is a Batch of no rows, or a default-constructed batch of any other type.
 template <class BatchType>
@@ -159,7 +171,17 @@ class DataLoader : public detail::LoaderBase {
             },
             // Without workers a dataset may draw from the global generator, and a resume must repeat the order
             // of the draws.
-            detail::route_for<BatchType>(world, options, options.workers > 0 || std::same_as<Dataset, TensorDataset>)) {
+            detail::route_for<BatchType>(world, options, options.workers > 0 || std::same_as<Dataset, TensorDataset>),
+            traits_of(std::shared_ptr<Dataset>(held, &held->first))) {}
+
+  template <class Dataset>
+  static Traits traits_of(const std::shared_ptr<Dataset>& dataset) {
+    Traits traits{
+        .add_batch = [](Digest& digest, void* batch) { detail::add_batch_to(digest, *static_cast<BatchType*>(batch)); },
+        .classes = detail::classes_of(*dataset)};
+    if constexpr (detail::HasIdentity<Dataset>)
+      traits.identity = [dataset] { return std::string(dataset->identity()); };
+    return traits;
   }
 
   template <class Dataset, class Collate>

@@ -5,6 +5,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include <lockstep/core/digest.h>
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/engine/data/dataset_views.h>
 
@@ -38,6 +39,13 @@ Batch TensorDataset::fetch(const BatchRequest& request) const {
     if (tensor.defined()) tensor = tensor.index_select(0, upload(indices, tensor.device()));
   });
   return batch;
+}
+
+std::string TensorDataset::identity() const {
+  Digest digest;
+  Batch all = all_;
+  detail::add_batch_to(digest, all);
+  return digest.text();
 }
 
 void detail::ImageStack::push_back(const ImageSample& sample) {

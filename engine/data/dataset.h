@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <cstddef>
+#include <string>
 #include <tuple>
 #include <type_traits>
 #include <utility>
@@ -18,6 +19,11 @@
 //   Sample get(int64_t index, SampleRandom& random)  for random augmentation
 //   Batch fetch(const BatchRequest& request)         for a whole batch at once
 //   auto get_batch(c10::ArrayRef<size_t> indices)    as the result of `torch::data`'s `map` has
+//
+// It may also have these, by which ranks and resumes tell it from another:
+//
+//   std::string identity()                           of its content, wherever that lies. Otherwise a few samples are
+//   read std::vector<std::string> classes()               their names, in the order of their labels
 
 namespace lockstep {
 
@@ -41,6 +47,9 @@ class TensorDataset {
 
   [[nodiscard]] int64_t size() const { return all_.sample_count(); }
   [[nodiscard]] Batch fetch(const BatchRequest& request) const;
+
+  /// A Digest of the tensors.
+  [[nodiscard]] std::string identity() const;
 
  private:
   void check();

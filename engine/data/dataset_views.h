@@ -3,10 +3,12 @@
 // Datasets that are made of others.
 
 #include <array>
+#include <string>
 #include <tuple>
 #include <utility>
 #include <vector>
 
+#include <lockstep/engine/data/data_identity.h>
 #include <lockstep/engine/data/dataset.h>
 #include <lockstep/engine/data/for_each_tensor.h>
 
@@ -49,6 +51,16 @@ class Subset {
     return dataset_.fetch(request);
   }
 
+  [[nodiscard]] std::string identity() const
+    requires detail::HasIdentity<const Dataset>
+  {
+    Digest digest;
+    for (const int64_t index : indices_) digest.add(index);
+    return digest.add(std::string(dataset_.identity())).text();
+  }
+
+  [[nodiscard]] std::vector<std::string> classes() const { return detail::classes_of(dataset_); }
+
  private:
   Dataset dataset_;
   std::vector<int64_t> indices_;
@@ -71,6 +83,24 @@ class ConcatDataset {
       if (index >= sizes_[First]) return get<First + 1>(index - sizes_[First], random);
     }
     return detail::sample_of(std::get<First>(datasets_), index, random);
+  }
+
+  [[nodiscard]] std::string identity() const
+    requires(detail::HasIdentity<const Datasets> && ...)
+  {
+    Digest digest;
+    std::apply([&](const auto&... each) { (digest.add(std::string(each.identity())), ...); }, datasets_);
+    return digest.text();
+  }
+
+  /// Those of each dataset in turn, but for one that repeats all that came before.
+  [[nodiscard]] std::vector<std::string> classes() const {
+    std::vector<std::string> all;
+    const auto append = [&](const std::vector<std::string>& names) {
+      if (names != all) all.insert(all.end(), names.begin(), names.end());
+    };
+    std::apply([&](const auto&... each) { (append(detail::classes_of(each)), ...); }, datasets_);
+    return all;
   }
 
  private:

@@ -25,20 +25,32 @@ void Feed::connect(std::unique_ptr<Source> source, const std::optional<World>& w
   is_open_ = false;
 
   length_.reset();
-  if (shortest != kUnknown) length_ = policy == UnevenData::StopAtShortest ? shortest : longest;
+  if (shortest != kUnknown) length_ = policy == UnevenData::EmptyBatches ? longest : shortest;
   if (length_ == 0 && longest > 0) {
     fail("rank ", std::ranges::min_element(lengths) - lengths.begin(),
          " has no data, so a run that stops at the shortest "
          "would do nothing. Give it some, or call set_uneven_data(UnevenData::EmptyBatches)");
   }
   if (length_ == 0) fail("the data is empty");
-  if (length_ && *length_ < longest) warn_of_dropped_batches();
+  if (length_ && *length_ < longest && !policy) {
+    fail("rank ", std::ranges::min_element(lengths) - lengths.begin(), " has ", shortest, " batches and rank ",
+         std::ranges::max_element(lengths) - lengths.begin(), " has ", longest,
+         ". Call the engine's set_uneven_data: with UnevenData::EmptyBatches to use them all, or with "
+         "UnevenData::StopAtShortest to leave the rest out");
+  }
 
   identity_ = source_->identity();
   if (identity_.empty() && source_->suits_any_rank_count()) identity_ = "a stream";
   if (identity_.empty())
     identity_ = concat(length_ ? concat(*length_, " batches") : "data of unknown length", " on each of ",
                        lengths.size(), " ranks");
+  if (keeps_parts_) keep_parts();
+}
+
+void Feed::keep_parts() {
+  keeps_parts_ = true;
+  parts_ = source_->parts();
+  if (const std::string order = source_->identity(); !order.empty()) parts_.set("the order of the data", order);
 }
 
 void Feed::disconnect() {
@@ -62,10 +74,11 @@ std::vector<StateDict> Feed::gather_positions() const {
   return all;
 }
 
-void Feed::warn_of_dropped_batches() {
-  if (std::exchange(warned_, true) || !world_ || world_->rank() != 0) return;
+void Feed::warn_of_uneven_end() {
+  if (policy || std::exchange(warned_, true) || !world_ || world_->rank() != 0) return;
   log::warning(
-      "the ranks hold different numbers of batches, so each pass stops at the shortest and leaves the rest unused");
+      "one rank's data has ended before the others', which ends the pass for all. To go on until the last has ended, "
+      "call the engine's set_uneven_data(UnevenData::EmptyBatches)");
 }
 
 bool Feed::check_same_data() {
@@ -96,7 +109,7 @@ void Feed::open() {
 
 bool Feed::fetch_of_unknown_length(State& state) {
   own_data_ended_ = own_data_ended_ || !source_->fetch(state);
-  const bool stops_early = policy == UnevenData::StopAtShortest && !source_->must_be_drained();
+  const bool stops_early = policy != UnevenData::EmptyBatches && !source_->must_be_drained();
   const int own_count = own_data_ended_ ? 0 : 1;
   const int with_batch = world_ ? world_->all_reduce(own_count) : own_count;
   pass_ended_ = with_batch < (world_ && stops_early ? world_->size() : 1);
@@ -108,7 +121,7 @@ bool Feed::fetch_of_unknown_length(State& state) {
   if (index_ == 0)
     fail(with_batch > 0 ? "some ranks' data is empty" : "the data is empty",
          pass_ > 0 ? " when it is started again" : "");
-  if (with_batch > 0) warn_of_dropped_batches();
+  if (with_batch > 0) warn_of_uneven_end();
   return false;
 }
 

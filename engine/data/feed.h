@@ -13,7 +13,7 @@ namespace lockstep {
 
 /// What happens when some ranks' data ends before the others'. A DataLoader's never does.
 enum class UnevenData : uint8_t {
-  StopAtShortest,  ///< The pass ends for all, with a warning.
+  StopAtShortest,  ///< The pass ends for all.
   EmptyBatches,    ///< Those ranks step on default-constructed batches, which must count for nothing.
 };
 
@@ -22,7 +22,8 @@ namespace detail {
 /// Feeds an engine from its Source, so that all ranks agree on where each pass ends, and keeps the position.
 class Feed {
  public:
-  UnevenData policy = UnevenData::StopAtShortest;
+  /// Without one, lengths that are known must be equal, and data of unknown length stops at the shortest.
+  std::optional<UnevenData> policy;
 
   /// Takes the data of a run, and goes on from the present position in it. A collective.
   /// `is_same_object` says that it is the very data of the last run, which may still stand where that left it.
@@ -39,6 +40,10 @@ class Feed {
   /// The batches in a pass, if all ranks know theirs.
   [[nodiscard]] std::optional<int64_t> length() const { return length_; }
   [[nodiscard]] std::vector<int64_t> share_sizes() const { return source_->share_sizes(); }
+
+  /// The data's parts of the job's identity, which outlast the connection. They are empty until `keep_parts`.
+  [[nodiscard]] const Identity& parts() const { return parts_; }
+  void keep_parts();
 
   /// Puts the next batch in the state, or returns false on all ranks. A collective unless `length` is known.
   bool fetch(State& state) {
@@ -75,12 +80,14 @@ class Feed {
  private:
   bool fetch_of_unknown_length(State& state);
   [[nodiscard]] std::vector<StateDict> gather_positions() const;
-  void warn_of_dropped_batches();
+  void warn_of_uneven_end();
   [[noreturn]] void fail_on_short_data() const;
 
   std::optional<World> world_;  ///< Only if there are other ranks.
   std::unique_ptr<Source> source_;
   std::string identity_;
+  Identity parts_;
+  bool keeps_parts_ = false;
   std::optional<int64_t> length_;
   int64_t own_length_ = 0;
   bool is_open_ = false;

@@ -46,6 +46,10 @@ struct DataLoaderOptions {
 
   /// With `lengths`, and in place of `global_batch_size`: the most that a batch's rows times its longest may be.
   std::optional<int64_t> max_tokens = {};
+
+  /// Whether a sample of the data is read, for the ranks and a resume to compare. Turn it off if the ranks' data
+  /// differs on purpose.
+  bool compare_data = true;
 };
 
 namespace detail {

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include <lockstep/engine/data/data_identity.h>
 #include <lockstep/engine/data/dataset.h>
 
 namespace lockstep {
@@ -51,6 +52,15 @@ class MixedImages {
       }
     }
   }
+
+  [[nodiscard]] std::string identity() const
+    requires detail::HasIdentity<const Dataset>
+  {
+    return detail::concat(dataset_.identity(), " with mixup_alpha ", options_.mixup_alpha, ", cutmix_alpha ",
+                          options_.cutmix_alpha, " and probability ", options_.probability);
+  }
+
+  [[nodiscard]] std::vector<std::string> classes() const { return detail::classes_of(dataset_); }
 
  private:
   Batch load(std::vector<int64_t> indices, const BatchRequest& request) {

@@ -13,6 +13,7 @@ class PieceSource final : public Source {
 
   [[nodiscard]] std::optional<int64_t> length() const override { return loader_.size(); }
   [[nodiscard]] std::string identity() const override { return loader_.identity(); }
+  [[nodiscard]] Identity parts() const override { return loader_.detail_parts(); }
   [[nodiscard]] std::vector<int64_t> share_sizes() const override { return loader_.detail_share_sizes(); }
 
   void open(int64_t pass, int64_t skip) override {

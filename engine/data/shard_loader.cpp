@@ -11,6 +11,7 @@
 #include <lockstep/data/shards/lane.h>
 #include <lockstep/distributed/backends/buffer.h>
 #include <lockstep/distributed/collectives/agreement.h>
+#include <lockstep/engine/data/data_identity.h>
 
 namespace lockstep::detail {
 namespace {
@@ -126,6 +127,8 @@ struct ShardLoaderBase::Reading {
   int64_t rows;
   int64_t readers;
 
+  DataIdentity data_identity;
+
   // After the batches that have been handed out.
   std::optional<int64_t> pass;
   std::vector<Lane> lanes;
@@ -185,6 +188,8 @@ ShardLoaderBase::ShardLoaderBase(const World& world, TarShards shards, const Dat
                              std::move(route), limits, options.shuffle, seed, std::move(identity), world.rank(),
                              Partition::even(options.global_batch_size, world.size()).length(world.rank()),
                              std::min<int64_t>(options.global_batch_size, world.size())});
+  const DataIdentity::Content content = [held = reading_->shards] { return sample_content(*held); };
+  reading_->data_identity = DataIdentity(world, options.compare_data ? content : nullptr, {});
 }
 
 ShardLoaderBase::ShardLoaderBase(ShardLoaderBase&&) noexcept = default;
@@ -198,6 +203,10 @@ void ShardLoaderBase::start_pass(int64_t pass) {
 
 std::string ShardLoaderBase::identity() const {
   return reading_->identity;
+}
+
+const Identity& ShardLoaderBase::detail_parts() const {
+  return reading_->data_identity.get();
 }
 
 int64_t ShardLoaderBase::skipped() const {

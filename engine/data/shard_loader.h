@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include <lockstep/core/identity.h>
 #include <lockstep/core/state_dict.h>
 #include <lockstep/data/tar_shards.h>
 #include <lockstep/engine/data/dataset.h>
@@ -30,6 +31,8 @@ class ShardLoaderBase {
 
   /// How many samples of the batches that this rank has been given were left out by SkipSample.
   [[nodiscard]] int64_t skipped() const;
+
+  [[nodiscard]] const Identity& detail_parts() const;
 
  protected:
   using Keep = std::function<void(const TarSample&, SampleRandom&)>;

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include <lockstep/core/error.h>
+#include <lockstep/core/identity.h>
 #include <lockstep/core/state_dict.h>
 #include <lockstep/engine/data/batch_conversion.h>
 #include <lockstep/engine/state.h>
@@ -30,6 +31,9 @@ class Source {
   /// What decides the order of a loader's samples, whatever the rank count. Empty for data that each rank has its own
   /// of.
   [[nodiscard]] virtual std::string identity() const { return ""; }
+
+  /// What a loader's samples are, as parts of the job's identity. It may read some.
+  [[nodiscard]] virtual Identity parts() const { return {}; }
 
   /// Each number of rows that some rank's share of some batch has, as far as that is known.
   [[nodiscard]] virtual std::vector<int64_t> share_sizes() const { return {}; }
@@ -96,6 +100,14 @@ class SourceOf : public Source {
       return static_cast<int64_t>(std::size(data_));
     } else {
       return std::nullopt;
+    }
+  }
+
+  [[nodiscard]] Identity parts() const override {
+    if constexpr (requires { data_.detail_parts(); }) {
+      return data_.detail_parts();
+    } else {
+      return {};
     }
   }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
 
 #include <lockstep/engine/data/dataset.h>
 
@@ -18,6 +19,7 @@ class Windows {
   Windows(const at::Tensor& tokens, int64_t context) : rows_(tokens.unfold(0, context + 1, context)) {}
 
   [[nodiscard]] int64_t size() const { return rows_.size(); }
+  [[nodiscard]] std::string identity() const { return rows_.identity(); }
 
   [[nodiscard]] lockstep::Batch fetch(const lockstep::BatchRequest& request) const {
     const at::Tensor rows = rows_.fetch(request).inputs.to(at::kLong);

@@ -62,6 +62,10 @@ Model::Model(const Shape& shape, double dropout, bool recomputes)
   final_norm_ = add(transformer, "ln_f", at::ones({width}));
 }
 
+void Model::pretty_print(std::ostream& stream) const {
+  stream << "GPT-2(heads=" << shape_.heads << ", norm_epsilon=" << shape_.norm_epsilon << ')';
+}
+
 at::Tensor Model::normalise(const at::Tensor& states, const Weights& norm) const {
   return at::layer_norm(states, {shape_.width}, norm.weight, norm.bias, shape_.norm_epsilon);
 }

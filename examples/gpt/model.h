@@ -30,6 +30,9 @@ class Model : public torch::nn::Module {
 
   [[nodiscard]] const Shape& shape() const { return shape_; }
 
+  /// What the parameters' shapes do not show. Ranks and resumes compare it as the model's graph.
+  void pretty_print(std::ostream& stream) const override;
+
  private:
   struct Weights {
     at::Tensor weight, bias;

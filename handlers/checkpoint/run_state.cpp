@@ -9,6 +9,7 @@
 #include <lockstep/core/random.h>
 #include <lockstep/distributed/collectives/agreement.h>
 #include <lockstep/handlers/checkpoint/difference.h>
+#include <lockstep/handlers/checkpoint/run_identity.h>
 
 namespace lockstep::detail {
 namespace {
@@ -46,30 +47,50 @@ std::map<std::string, RunPart> tracked_parts(const EngineBase& engine) {
   return parts;
 }
 
-std::map<std::string, RunPart> parts_of(EngineBase& engine) {
+std::map<std::string, RunPart> parts_to_save(EngineBase& engine) {
   std::map<std::string, RunPart> parts = tracked_parts(engine);
-  parts[kEnginePart].save = [&] { return engine.state_dict(); };
-  parts[kEnginePart].load = [&](const StateDict& saved) { engine.load_state_dict(saved); };
+  parts[kEnginePart].save = [&] {
+    StateDict state = engine.state_dict();
+    save_identity(engine, state);
+    return state;
+  };
   return parts;
 }
 
 /// What keeps a saved part from being loaded as it is tracked.
-std::optional<std::string> mismatch_of(const std::string& name, const RunPart& part, const Manifest::Part& saved,
-                                       int ranks) {
-  if (part.is_per_rank() != (saved.kind == PartKind::PerRank)) {
+std::optional<std::string> mismatch_of(const std::string& name, const RunPart& part, const Manifest& manifest,
+                                       const SavedDifferences& differences, int ranks) {
+  const bool has_each_ranks = manifest.parts.at(name).kind == PartKind::PerRank;
+  if (part.is_per_rank() != has_each_ranks && !differences.has(name)) {
     return concat(quote(name),
                   part.is_per_rank() ? " is tracked per rank and was saved as shared"
                                      : " is tracked as shared and was saved per rank",
                   ", so that without 'strict' every rank gets rank 0's");
   }
-  if (!part.is_per_rank() || part.merge || std::cmp_less_equal(saved.files.size(), ranks)) return std::nullopt;
-  return concat(quote(name), " was saved by each of ", saved.files.size(), " ranks, and has no merge_state_dict for ",
+  if (!(has_each_ranks || differences.has(name)) || part.merge || manifest.world_size <= ranks) return std::nullopt;
+  return concat(quote(name), " was saved by each of ", manifest.world_size, " ranks, and has no merge_state_dict for ",
                 ranks, ", so that without 'strict' the rest is dropped");
 }
 
-void load_part(const CheckpointReader& checkpoint, const std::string& name, const RunPart& part, int ranks) {
-  if (!part.is_per_rank() || checkpoint.manifest().parts.at(name).kind != PartKind::PerRank)
-    return part.load(part.save_shares ? checkpoint.open(name) : checkpoint.read(name));
+/// Rank 0's state. Only what the object reads a share of, and does not keep, stays in its file.
+StateDict read_shared(const CheckpointReader& checkpoint, const std::string& name, const RunPart& part) {
+  if (!part.save_shares) return checkpoint.read(name);
+  Safetensors state = checkpoint.open(name).contents();
+  for (auto& [entry, tensor] : state.tensors) {
+    if (part.optimizer != nullptr && !entry.starts_with("state.")) tensor = with_memory(tensor);  // A subclass's.
+  }
+  return StateDict(std::move(state));
+}
+
+void load_shared(const CheckpointReader& checkpoint, const std::string& name, const RunPart& part,
+                 const SavedDifferences& differences) {
+  const StateDict of_rank_zero = read_shared(checkpoint, name, part);
+  const auto inherited = part.merge ? differences.inherited_states(name, of_rank_zero) : std::vector<StateDict>();
+  part.load(differences.own_state(name, of_rank_zero));
+  for (const StateDict& state : inherited) part.merge(state);
+}
+
+void load_per_rank(const CheckpointReader& checkpoint, const std::string& name, const RunPart& part, int ranks) {
   std::exception_ptr failure;  // It waits, since the other ranks may still have theirs to get.
   checkpoint.read_own(name, [&](int saved_by, const StateDict& state) {
     try {
@@ -107,21 +128,31 @@ void check_run_can_be_saved(EngineBase& engine, const World& world) {
              ", which is sharded. Track its owner by itself, as shared");
     }
   }
+  complete_identity(engine, world);
 }
 
 Snapshot snapshot_run(EngineBase& engine, const World& world, std::set<std::string>& warned_of) {
   Snapshot snapshot;
-  for (const auto& [name, part] : parts_of(engine)) {
+  StateDict differences;
+  for (const auto& [name, part] : parts_to_save(engine)) {
     Snapshot::Part state = part.state();
-    if (part.is_users && !part.is_per_rank() && !warned_of.contains(name) &&
-        warn_if_ranks_differ(world, name, state.file))
-      warned_of.insert(name);
+    if (const auto difference = part.may_differ ? find_difference(world, state.file) : std::nullopt) {
+      note_difference(differences, name, *difference);
+      if (warned_of.insert(name).second && world.rank() == 0) {
+        log::warning(quote(name), " is tracked as shared, but its ", quote(difference->entry),
+                     " differs between rank 0 and rank ", difference->rank,
+                     ". Checkpoints keep each rank's, so a resume on fewer ranks needs its merge_state_dict. If it is "
+                     "meant to differ, pass lockstep::per_rank to track()");
+      }
+    }
     for (const auto& [key, tensor] : state.file.tensors)
       snapshot.has_sharded_parameters |=
           state.kind == PartKind::Sharded && share_of(tensor).value_or(Share()).is_parameter;
     if (state.kind == PartKind::Sharded) state.file = file_of_shares(state.file, world.rank());
     if (state.kind != PartKind::Replicated || world.rank() == 0) snapshot.parts[name] = std::move(state);
   }
+  if (!differences.contents().metadata.empty())
+    snapshot.parts[kDifferencesPart] = {PartKind::PerRank, differences.contents()};
   const StateDict generators = save_generators(world);
   if (world.rank() == 0) snapshot.parts[kGeneratorsPart] = {PartKind::Replicated, generators.contents()};
   return snapshot;
@@ -146,8 +177,11 @@ std::function<void()> remember_run(EngineBase& engine, const World& world) {
 
 StateDict restore_run(EngineBase& engine, const World& world, const CheckpointReader& checkpoint, bool strict) {
   const Manifest& manifest = checkpoint.manifest();
+  const SavedDifferences differences(checkpoint, world);
+  StateDict engine_state;
   StateDict generators;
-  std::map<std::string, RunPart> parts = parts_of(engine);
+  std::map<std::string, RunPart> parts = tracked_parts(engine);
+  parts[kEnginePart].load = [&](const StateDict& saved) { engine.load_state_dict(engine_state = saved); };
   parts[kGeneratorsPart].load = [&](const StateDict& saved) { generators = saved; };
 
   std::vector<std::string> problems;
@@ -156,7 +190,7 @@ StateDict restore_run(EngineBase& engine, const World& world, const CheckpointRe
     if (!strict && world.rank() == 0) log::warning("resuming, although ", problem);
   };
   for (const auto& [name, part] : manifest.parts) {
-    if (!parts.contains(name))
+    if (!parts.contains(name) && name != kDifferencesPart)
       note_unmatched(concat("the checkpoint holds ", quote(name), ", which this run does not track"));
   }
   for (const auto& [name, part] : parts) {
@@ -164,9 +198,11 @@ StateDict restore_run(EngineBase& engine, const World& world, const CheckpointRe
       note_unmatched(concat("the checkpoint has no ", quote(name)));
       continue;
     }
-    if (const auto mismatch = mismatch_of(name, part, manifest.parts.at(name), world.size())) note_unmatched(*mismatch);
+    if (const auto mismatch = mismatch_of(name, part, manifest, differences, world.size())) note_unmatched(*mismatch);
     try {
-      load_part(checkpoint, name, part, world.size());
+      part.is_per_rank() && manifest.parts.at(name).kind == PartKind::PerRank
+          ? load_per_rank(checkpoint, name, part, world.size())
+          : load_shared(checkpoint, name, part, differences);
     } catch (const JobError&) {
       throw;
     } catch (...) {
@@ -175,6 +211,7 @@ StateDict restore_run(EngineBase& engine, const World& world, const CheckpointRe
   }
   if (!problems.empty())
     fail("the checkpoint ", quote(checkpoint.path().string()), " does not fit this run:\n  ", join(problems, "\n  "));
+  check_resumed_identity(engine, world, engine_state, checkpoint.path(), strict);
   return generators;
 }
 

@@ -19,6 +19,34 @@ struct MergingReplay : Replay {
   void merge_state_dict(const lockstep::StateDict& state) { seen += '+' + state.get<std::string>("seen"); }
 };
 
+struct PlainOptimizer : lockstep::ShardedOptimizer<RmsProp> {
+  using ShardedOptimizer::ShardedOptimizer;
+};
+
+/// Its own state is too large to be read at once from a checkpoint, and differs between ranks.
+struct CountingOptimizer : PlainOptimizer {
+  using PlainOptimizer::PlainOptimizer;
+
+  at::Tensor steps = at::zeros({1 << 16});
+
+  void step() override {
+    PlainOptimizer::step();
+    steps.add_(1 + lockstep::testing::world().rank());
+  }
+
+  [[nodiscard]] lockstep::StateDict state_dict() const override {
+    lockstep::StateDict state = PlainOptimizer::state_dict();
+    state.set("steps", steps);
+    return state;
+  }
+
+  void load_state_dict(const lockstep::StateDict& state) override {
+    lockstep::Safetensors rest = state.contents();
+    steps = rest.tensors.extract("steps").mapped();
+    PlainOptimizer::load_state_dict(lockstep::StateDict(rest));
+  }
+};
+
 }  // namespace user
 
 namespace lockstep::testing {
@@ -211,6 +239,55 @@ TEST(RanksShardedCheckpoints, ASharedObjectThatDiffersGetsOneWarning) {
     replay_after<user::Replay>(world(), 3, {.folder = folder.path, .every_iterations = 1}, Tracking::Shared);
   };
   EXPECT_TRUE(warns_once(save, {"'replay'", "'seen'", "rank 1", "per_rank"}));
+}
+
+TEST(RanksShardedCheckpoints, EachRankGetsItsOwnOfASharedObjectThatDiffers) {
+  if (world().size() == 1) GTEST_SKIP();
+  const std::string own = std::to_string(world().rank());
+  const std::optional<World> first = world().subgroup({0});
+  for (const bool is_shared : {true, false}) {
+    const JobFolder folder(is_shared);
+    replay_after<user::Replay>(world(), 1, {folder.path}, Tracking::Shared);
+    EXPECT_EQ(replay_after<user::Replay>(world(), 2, {folder.path}, Tracking::Shared), own + own);
+    std::string merged = "00";
+    for (int rank = 1; rank < world().size(); ++rank) merged += detail::concat('+', rank, rank);
+    if (first) {
+      EXPECT_TRUE(throws([&] { replay_after<user::Replay>(*first, 3, {folder.path}, Tracking::Shared); },
+                         {"'replay'", "merge_state_dict"}));
+      EXPECT_EQ(replay_after<user::MergingReplay>(*first, 3, {folder.path}, Tracking::Shared), merged + '0');
+    }
+    world().barrier();
+    EXPECT_EQ(replay_after<user::Replay>(world(), 4, {folder.path}, Tracking::Shared), merged + '0' + own);
+    EXPECT_EQ(replay_after<user::Replay>(world(), 5, {folder.path}, per_rank), merged + '0' + own + own);
+  }
+}
+
+template <class Subclass>
+TensorMap train_with_subclass(int64_t iteration, const std::filesystem::path& folder) {
+  DataParallel model = sharded_tower({});
+  Subclass optimizer(model, RmsProp{.lr = 0.001});
+  auto trainer = supervised_trainer(
+      model, optimizer, [&](const Batch& batch) { return cross_entropy(model(batch.inputs), batch.targets); });
+  trainer.attach(Checkpointer({.folder = folder, .resume = true}));
+  trainer.run(tower_batches(), {.max_iterations = iteration});
+  if constexpr (requires { optimizer.steps; }) {
+    EXPECT_TRUE(close(optimizer.steps, at::zeros({1 << 16}).add(iteration * (1 + world().rank()))));
+  }
+  if (world().rank() == 0) {
+    EXPECT_EQ(detail::read_manifest(detail::list_checkpoints(folder).front().path).parts.at("optimizer").kind,
+              world().size() == 1 ? detail::PartKind::Replicated : detail::PartKind::Sharded);
+  }
+  return copies_of(weights_of(model));
+}
+
+TEST(RanksShardedCheckpoints, ASubclassOfAnOptimizerSavesSharesAndWhatItAdds) {
+  const JobFolder whole(true);
+  const TensorMap expected = train_with_subclass<user::PlainOptimizer>(4, whole.path);
+  for (const bool is_shared : {true, false}) {
+    const JobFolder folder(is_shared);
+    train_with_subclass<user::CountingOptimizer>(2, folder.path);
+    expect_same_tensors(train_with_subclass<user::CountingOptimizer>(4, folder.path), expected, 0);
+  }
 }
 
 }  // namespace

@@ -348,13 +348,19 @@ TEST(RanksEngine, ACollectiveInANarrowScopeThrowsAndNamesTheHandler) {
   EXPECT_EQ(world().all_reduce(checks), 1);
 }
 
-TEST(RanksEngine, UnevenDataStopsAtTheShortestOrIsFilled) {
+TEST(RanksEngine, UnevenDataIsRefusedOrStopsAtTheShortestOrIsFilled) {
   const int own = is_last_rank() ? 3 : 5;
   const auto check = [&](auto data) {
     Recorder shortest(world());
+    shortest.engine.set_uneven_data(UnevenData::StopAtShortest);
     shortest.engine.run(iota(1, own + 1), {.max_epochs = 2});
     EXPECT_EQ(shortest.batches, (Counts{1, 2, 3, 1, 2, 3}));
-    EXPECT_EQ(Recorder(world()).engine.run(data).iteration, 3);
+    if (std::ranges::sized_range<decltype(data)> && world().size() > 1) {
+      EXPECT_TRUE(
+          throws([&] { Recorder(world()).engine.run(data); }, {"has 3 batches and rank 0 has 5", "set_uneven_data"}));
+    } else {
+      EXPECT_EQ(Recorder(world()).engine.run(data).iteration, 3);
+    }
 
     Recorder filled(world());
     filled.engine.set_uneven_data(UnevenData::EmptyBatches);
