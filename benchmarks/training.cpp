@@ -59,7 +59,9 @@ Workload<torch::nn::Sequential> images(const lockstep::World& world, const Setti
   const auto data = [&](const std::string& part) {
     if (!settings.samples) return fashion_mnist(settings.data, part);
     const int64_t count = part == "train" ? *settings.samples : 1;
-    return lockstep::TensorDataset(at::rand({count, 1, 28, 28}), at::randint(10, {count}, at::kLong));
+    const at::Generator same_on_all_ranks = lockstep::SampleRandom(0).generator();
+    return lockstep::TensorDataset(at::rand({count, 1, 28, 28}, same_on_all_ranks),
+                                   at::randint(10, {count}, same_on_all_ranks, at::kLong));
   };
   return {image_model(settings.model, settings.width), lockstep::cross_entropy,
           Loader(world, data("train"), training_batches(settings.batch_size.value_or(128))),

@@ -5,8 +5,8 @@ target_link_libraries(lockstep_log PRIVATE spdlog::spdlog)
 
 lockstep_layer(core
   arrivals.cpp autocast.cpp checkpoint_format.cpp checkpoint_parts.cpp console.cpp csv.cpp deferred_dispatch.cpp
-  deferred_tensor.cpp environment.cpp error.cpp exact_sum.cpp file.cpp flags.cpp generators.cpp json.cpp
-  large_tensor.cpp precision.cpp
+  deferred_tensor.cpp digest.cpp environment.cpp error.cpp exact_sum.cpp file.cpp flag_values.cpp flags.cpp generators.cpp json.cpp
+  identity.cpp large_tensor.cpp precision.cpp
   random.cpp recompute.cpp safetensors.cpp sample_random.cpp saved_tensor_hooks.cpp sharding.cpp state_dict.cpp stream.cpp
   surroundings.cpp table.cpp tensor_text.cpp tensor_tree.cpp text.cpp timer.cpp trace.cpp version.cpp weight_files.cpp
   weights.cpp

@@ -7,6 +7,7 @@
 #include <CLI/CLI.hpp>
 
 #include <lockstep/core/error.h>
+#include <lockstep/core/flag_values.h>
 
 namespace lockstep {
 
@@ -57,6 +58,7 @@ bool is_misspelling(const std::string& typed, const std::string& name) {
 
 struct Flags::Parser {
   CLI::App app;
+  detail::FlagValues values;
 
   CLI::Option* add(const std::string& name, const std::string& kind, const std::string& help,
                    const std::function<void(const std::string&)>& assign) {
@@ -98,26 +100,31 @@ Flags::Flags(const std::string& description) : parser_(std::make_unique<Parser>(
 Flags::~Flags() = default;
 
 void Flags::add(const std::string& name, int64_t& value, const std::string& help, int64_t least) {
+  parser_->values.add(name, value);
   parser_->add(name, "N", help, [=, &value](const std::string& text) { value = to_integer(name, text, least); })
       ->default_str(concat(value));
 }
 
 void Flags::add(const std::string& name, std::optional<int64_t>& value, const std::string& help, int64_t least) {
+  parser_->values.add(name, value);
   parser_->add(name, "N", help, [=, &value](const std::string& text) { value = to_integer(name, text, least); });
 }
 
 void Flags::add(const std::string& name, double& value, const std::string& help, std::optional<double> least) {
+  parser_->values.add(name, value);
   parser_->add(name, "X", help, [=, &value](const std::string& text) { value = to_number(name, text, least); })
       ->default_str(concat(value));
 }
 
 void Flags::add(const std::string& name, std::optional<double>& value, const std::string& help,
                 std::optional<double> least) {
+  parser_->values.add(name, value);
   parser_->add(name, "X", help, [=, &value](const std::string& text) { value = to_number(name, text, least); });
 }
 
 void Flags::add(const std::string& name, std::string& value, const std::string& help,
                 const std::vector<std::string>& choices) {
+  parser_->values.add(name, value);
   const auto assign = [=, &value](const std::string& text) {
     if (!choices.empty() && std::ranges::find(choices, text) == choices.end()) {
       fail(name, " must be one of ", detail::join(choices), ", not ", quote(text));
@@ -137,7 +144,17 @@ void Flags::add(const std::string& name, std::filesystem::path& value, const std
 }
 
 void Flags::add(const std::string& name, bool& value, const std::string& help) {
+  parser_->values.add(name, value);
   Parser::adding(name, [&] { return parser_->app.add_flag(name, value, help); });
+}
+
+void Flags::may_differ(const std::string& name) {
+  if (!detail_has(name)) fail("may_differ needs a flag that has been added, and there is no ", quote(name));
+  parser_->values.remove(name);
+}
+
+std::function<Identity()> Flags::detail_identity() const {
+  return parser_->values;
 }
 
 bool Flags::detail_has(const std::string& name) const {

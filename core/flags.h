@@ -2,12 +2,15 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 namespace lockstep {
+
+class Identity;
 
 /// A program's command-line flags, for `lockstep::run` to parse beside its own. Each variable's present value is its
 /// default, and the variable must outlive parsing. CLI11 does the work, out of sight so that programs compile quickly.
@@ -35,6 +38,14 @@ class Flags {
 
   /// A switch, which takes no value.
   void add(const std::string& name, bool& value, const std::string& help);
+
+  /// Ranks must agree on their flags, and a resume names those that have changed. This exempts one that has been added,
+  /// such as a number of threads. `--resume`, paths, and texts whose flags end in "key", "token", "secret" or
+  /// "password" are exempt as it is.
+  void may_differ(const std::string& name);
+
+  /// What gives the values of the flags that have been added so far, once they are parsed.
+  [[nodiscard]] std::function<Identity()> detail_identity() const;
 
   [[nodiscard]] bool detail_has(const std::string& name) const;
 

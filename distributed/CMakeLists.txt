@@ -1,5 +1,5 @@
 lockstep_layer(distributed
-  data_parallel.cpp differentiable.cpp options.cpp run.cpp scope.cpp world.cpp world_tensors.cpp
+  data_parallel.cpp differentiable.cpp job_identity.cpp options.cpp run.cpp scope.cpp world.cpp world_tensors.cpp
   backends/butterfly.cpp backends/collectives.cpp backends/gloo.cpp backends/native.cpp backends/network.cpp backends/reduce_kernel.cpp
   backends/shared_memory.cpp backends/shared_regions.cpp backends/through_host.cpp backends/two_level.cpp backends/yield.cpp
   collectives/agreement.cpp collectives/call.cpp collectives/core_sharing.cpp collectives/dispatch.cpp collectives/executor.cpp collectives/gate.cpp collectives/group.cpp
@@ -9,7 +9,7 @@ lockstep_layer(distributed
   optim/adam.cpp optim/muon.cpp optim/optimizer.cpp optim/sgd.cpp optim/shard_plan.cpp optim/sharded_optimizer.cpp
   optim/sharded_state.cpp optim/torch_optimizer.cpp optim/torch_state.cpp optim/update_rule.cpp
   parallel/batch_norm.cpp parallel/buffers.cpp parallel/fingerprint.cpp parallel/gradient_sum.cpp parallel/model_check.cpp
-  parallel/dropout_seeds.cpp parallel/replica_check.cpp
+  parallel/dropout_seeds.cpp parallel/model_identity.cpp parallel/replica_check.cpp
   route/aten_math.cpp route/batched_writer.cpp route/bucket_traffic.cpp route/direct_writer.cpp route/host_loops.cpp
   route/host_math.cpp route/parameter_traffic.cpp route/route.cpp route/shard_exchange.cpp route/sharded_gradient_exchange.cpp
   route/shared_memory_exchange.cpp

@@ -10,6 +10,7 @@
 #include <lockstep/core/log.h>
 #include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/distributed/gpu/fault_handler.h>
+#include <lockstep/distributed/job_identity.h>
 #include <lockstep/distributed/startup/overrides.h>
 #include <lockstep/distributed/watchdog/lifeline.h>
 
@@ -182,6 +183,7 @@ int run(int argc, const char* const* argv, Flags& flags, const ProcessSetup& pro
   bool rank_ordered = false;
   std::optional<int64_t> piece_size;
   int64_t exact_threads = 1;
+  const auto programs_own = flags.detail_identity();  // Before ours are added: start-up compares those that count.
   try {
     flags.add("--seed", seed, "Seed of the initial weights, the data order and dropout", 0);
     flags.add("--device", device, "What the ranks compute on. auto is cuda if a GPU is visible",
@@ -213,6 +215,7 @@ int run(int argc, const char* const* argv, Flags& flags, const ProcessSetup& pro
   } catch (const Error& error) {
     return detail::run_job({.process = process}, program, error.what());
   }
+  detail::set_program_flags(programs_own());
   if (log_all_ranks) log::set_all_ranks(true);
   std::optional<ExactMode> exact;
   if (piece_size) exact = {*piece_size, static_cast<int>(std::min<int64_t>(exact_threads, INT32_MAX))};

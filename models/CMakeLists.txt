@@ -1,7 +1,7 @@
 lockstep_layer(models
   exported_model.cpp summary.cpp exported/loss_rule.cpp exported/loss_totals.cpp exported/row_sizes.cpp
   exported/aliases.cpp exported/archive.cpp exported/arithmetic.cpp exported/expression.cpp exported/functions.cpp
-  exported/graph.cpp exported/graph_reader.cpp exported/higher_order.cpp exported/input_check.cpp
+  exported/graph.cpp exported/graph_digest.cpp exported/graph_reader.cpp exported/higher_order.cpp exported/input_check.cpp
   exported/interpreter.cpp exported/model_file.cpp exported/modes.cpp exported/operators.cpp
   exported/portability.cpp exported/program.cpp exported/recomputation.cpp
   exported/schema.cpp exported/stored_tensors.cpp exported/structure.cpp

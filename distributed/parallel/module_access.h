@@ -8,6 +8,10 @@
 #include <lockstep/core/batch_norm_hook.h>
 #include <lockstep/core/module.h>
 
+namespace torch::nn {
+class Module;
+}
+
 namespace lockstep::detail {
 
 /// A base of the modules that call collectives.
@@ -26,6 +30,9 @@ class ModuleAccess {
   virtual void train(bool on) = 0;
   virtual void move_to(at::Device device) = 0;
   [[nodiscard]] virtual bool holds_collectives() = 0;
+
+  /// Null for TorchScript.
+  [[nodiscard]] virtual const torch::nn::Module* torch_module() const = 0;
 
   /// Those of the module and its submodules that want their batch norms synchronised.
   [[nodiscard]] virtual std::vector<BatchNormHook*> batch_norm_hooks() = 0;
@@ -49,6 +56,17 @@ class HeldModule final : public ModuleAccess {
   [[nodiscard]] bool is_training() const override { return dereference(holder_).is_training(); }
   void train(bool on) override { get().train(on); }
   void move_to(at::Device device) override { get().to(device); }
+
+  [[nodiscard]] const torch::nn::Module* torch_module() const override {
+    [[maybe_unused]] const auto& module = dereference(holder_);
+    if constexpr (std::is_convertible_v<decltype(&module), const torch::nn::Module*>) {
+      return &module;
+    } else if constexpr (requires { module.torch_module().get(); }) {
+      return module.torch_module().get();
+    } else {
+      return nullptr;
+    }
+  }
 
   [[nodiscard]] bool holds_collectives() override {
     bool found = false;

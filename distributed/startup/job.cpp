@@ -84,6 +84,7 @@ void Job::connect(const WorldOptions& options) {
   options_.shared_memory = options.shared_memory;
   fabric_->rank_ordered = options_.rank_ordered = options.rank_ordered;
   options_.exact = options.exact;
+  options_.cuda_tf32 = options.cuda_tf32;
   set_up_kernels(options.process);
   if (options.exact) exact_terms_ = exact_terms_of(options, device_);
   set_seed(options.seed);
