@@ -116,10 +116,12 @@ class ShardedOptimizerBase : public Optimizer {
   [[nodiscard]] ShardUpdate plan_update();
   void report_memory() const;
   [[nodiscard]] StateDict options_state() const;
+  [[nodiscard]] StateDict own_shares() const;
 
   std::shared_ptr<Reducer> reducer_;
   std::vector<RuleGroup> groups_;
   std::vector<Shard> shards_;
+  mutable bool gives_shares_ = false;  ///< Whether `state_dict` leaves the tensors divided.
 };
 
 }  // namespace detail

@@ -1,6 +1,7 @@
 // Saving and loading a sharded optimizer, by parameter name, so that any rank count can go on.
 
 #include <ATen/ops/empty.h>
+#include <c10/util/ScopeExit.h>
 
 #include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/large_tensor.h>
@@ -34,7 +35,14 @@ StateDict ShardedOptimizerBase::options_state() const {
   return state;
 }
 
+/// Through the virtual function, since a subclass may save more.
 StateDict ShardedOptimizerBase::detail_state_in_shares() const {
+  gives_shares_ = true;
+  const auto reset = c10::make_scope_exit([this] { gives_shares_ = false; });
+  return state_dict();
+}
+
+StateDict ShardedOptimizerBase::own_shares() const {
   const Buckets& memory = reducer_->memory();
   const int rank = memory.owners.rank();
   StateDict state = options_state();
@@ -58,9 +66,10 @@ StateDict ShardedOptimizerBase::detail_state_in_shares() const {
 
 /// The whole tensors are new, and on the host, since a GPU may have no room for them all.
 StateDict ShardedOptimizerBase::state_dict() const {
+  if (gives_shares_) return own_shares();
   const Buckets& memory = reducer_->memory();
   const bool is_first = reducer_->world().rank() == 0;
-  Safetensors state = ShardedOptimizerBase::detail_state_in_shares().contents();
+  Safetensors state = own_shares().contents();
   const auto gather_all = [&](TensorCollectives& owners) {
     for (const Shard& shard : shards_) {
       const Slot& slot = memory.slots[shard.slot];
