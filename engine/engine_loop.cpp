@@ -108,6 +108,7 @@ void EngineBase::prepare_run(std::unique_ptr<detail::Source> source, const void*
   if (in_place) {
     for (const auto& hook : hooks_.on_continue) hook();
   } else {
+    check_ranks_agree(options);
     for (const auto& hook : hooks_.before_run) hook(*this);
     for (const auto& hook : hooks_.after_restoring) hook(*this);
   }
