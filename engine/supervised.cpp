@@ -85,6 +85,18 @@ MicroBatch<StepResult> counted_part(const ExportedModel& model, Batch batch, at:
   return part;
 }
 
+Identity identity_of(const TrainerOptions& options) {
+  Identity identity;
+  identity.set("accumulation_steps", concat(options.accumulation_steps));
+  identity.set("max_grad_norm", options.max_grad_norm ? rounded_text(*options.max_grad_norm) : "none");
+  identity.set("precision", to_string(options.precision));
+  if (const GradScalerOptions& scaler = options.scaler; options.precision == Precision::Float16) {
+    identity.set("scaler", concat("from ", scaler.initial_scale, ", times ", scaler.growth_factor, " every ",
+                                  scaler.growth_interval, " steps, or times ", scaler.backoff_factor));
+  }
+  return identity;
+}
+
 class TrainingStep final : public SupervisedStep {
  public:
   TrainingStep(DataParallelBase model, Optimizer& optimizer, std::shared_ptr<void> owner, TrainerOptions options)
@@ -109,6 +121,7 @@ class TrainingStep final : public SupervisedStep {
   void attach_to(EngineBase& trainer) override {
     trainer.set_uneven_data(UnevenData::EmptyBatches);
     trainer.set_optimizer(optimizer_);
+    trainer.identity().add(identity_of(options_));
     trainer.track("model", model_);
     trainer.track("optimizer", optimizer_);
     if (scaler_) trainer.track("scaler", *scaler_);
@@ -254,6 +267,7 @@ class EvaluationStep final : public SupervisedStep {
     evaluator.repeat_runs();
     evaluator.hooks().before_run.emplace_back(
         [this](EngineBase& engine) { forward_.expect(engine.detail_share_sizes()); });
+    evaluator.identity().set("precision", to_string(precision_));
     // A run that goes on after an interrupt fires no Started, so the first fetch is what switches the mode.
     evaluator.on(Event::GetBatchStarted, "supervised_evaluator", [this] {
       if (!modes_.empty()) return;

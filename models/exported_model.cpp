@@ -102,6 +102,10 @@ class ExportedModel::Root final : public torch::nn::Module, public detail::Batch
     });
   }
 
+  void pretty_print(std::ostream& stream) const override {
+    stream << "lockstep::ExportedModel(" << file_.digest << ')';
+  }
+
   void train(bool on) override {
     check_mode(on);
     Module::train(on);

@@ -8,6 +8,7 @@
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/models/exported/aliases.h>
 #include <lockstep/models/exported/archive.h>
+#include <lockstep/models/exported/graph_digest.h>
 #include <lockstep/models/exported/interpreter.h>
 #include <lockstep/models/exported/loss_rule.h>
 #include <lockstep/models/exported/modes.h>
@@ -163,6 +164,7 @@ ModelFile read_archive(const Archive& archive, const ExportedModelOptions& optio
   }
   if (!file.problems.empty()) return file;
 
+  if (with_values) file.digest = graph_digest(file.training);
   file.cautions = cautions_for(file.training);
   if (!file.has_evaluation_graph) {
     file.part_in_evaluation = find_part_in_evaluation(file.training, options.batch_norm == BatchNormMode::Frozen);

@@ -29,6 +29,9 @@ struct ModelFile {
 
   bool has_synchronized_batch_norm = false;
 
+  /// See `graph_digest`. It is the training graph's, and empty without the tensors' values.
+  std::string digest;
+
   /// What this build cannot run.
   std::vector<std::string> problems;
 
