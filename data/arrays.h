@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <utility>
 
+#include <lockstep/core/digest.h>
 #include <lockstep/core/safetensors.h>
 
 namespace lockstep {
@@ -28,6 +29,7 @@ class TokenWindows {
 
   [[nodiscard]] int64_t size() const { return (tokens_.size(0) - length_ - 1) / stride_ + 1; }
   [[nodiscard]] std::pair<at::Tensor, at::Tensor> get(int64_t index) const;
+  [[nodiscard]] std::string identity() const { return Digest().add(tokens_).add(length_).add(stride_).text(); }
 
  private:
   at::Tensor tokens_;

@@ -3,6 +3,7 @@
 #include <mutex>
 #include <set>
 
+#include <lockstep/core/digest.h>
 #include <lockstep/core/log.h>
 #include <lockstep/data/image_listing.h>
 
@@ -71,6 +72,14 @@ const std::vector<int64_t>& ImageFolder::labels() const {
 
 std::filesystem::path ImageFolder::file(int64_t index) const {
   return shared_->root / shared_->listing.file(index);
+}
+
+std::string ImageFolder::identity() const {
+  constexpr int64_t kMostFiles = 32;
+  Digest digest;
+  for (const int64_t label : labels()) digest.add(label);
+  for (int64_t index = 0; index < size(); index += size() / kMostFiles + 1) digest.add_file(file(index));
+  return digest.text();
 }
 
 std::vector<int64_t> ImageFolder::skipped() const {

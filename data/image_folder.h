@@ -52,6 +52,9 @@ class ImageFolder {
   [[nodiscard]] const std::vector<int64_t>& labels() const;
   [[nodiscard]] std::filesystem::path file(int64_t index) const;
 
+  /// A Digest of all labels and of some files, wherever they lie.
+  [[nodiscard]] std::string identity() const;
+
   /// The indices of the files that this process has left out so far, each once.
   [[nodiscard]] std::vector<int64_t> skipped() const;
 
