@@ -99,6 +99,7 @@ class Draw:
             "--exact": self.piece_size,
             "--batch-norm": self.batch_norm,
             "--device": "cuda" if self.on_gpu else None,
+            "--cuda-tf32": "off" if self.on_gpu else None,
         }
         switches = ["--channels-last"] if self.channels_last else []
         return [f"{flag}={value}" for flag, value in values.items() if value is not None] + switches
