@@ -95,7 +95,6 @@ inline nlohmann::ordered_json train_and_evaluate(const RunSettings& settings, co
   };
   trainer.on(lockstep::Event::EpochCompleted, "evaluate", evaluate);
   trainer.run(train_set, settings.limits());
-  if (defaults.stop_on_nan.diverged_at()) throw lockstep::Error("there is no model to save, since the run diverged");
   evaluate();
 
   return {{"world_size", world.size()},

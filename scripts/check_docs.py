@@ -1,4 +1,4 @@
-"""Fails if a page links to a file or heading that does not exist, or gives a message or name that no source has."""
+"""Fails if a page links to a file or heading that does not exist, or gives a message, name or version that no source has."""
 
 import re
 import sys
@@ -19,6 +19,7 @@ SOURCE_FOLDERS = [
     "kernels",
     "launch",
     "models",
+    "python",
     "scripts",
 ]
 
@@ -61,12 +62,20 @@ def unknown_messages(page: Path, sources: str) -> Iterator[str]:
             yield f"{page.relative_to(ROOT)}: nothing prints `{message}`"
 
 
+def stale_versions() -> Iterator[str]:
+    newest = re.findall(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"), re.MULTILINE)[0]
+    for file, words in {"CMakeLists.txt": f"VERSION {newest} ", "python/pyproject.toml": f'version = "{newest}"'}.items():
+        if words not in (ROOT / file).read_text(encoding="utf-8"):
+            yield f"{file}: its version is not {newest}, the newest in CHANGELOG.md"
+
+
 def main() -> None:
     pages = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
     problems = [problem for page in pages for problem in broken_links(page)]
     sources = read_sources()
     problems += unknown_messages(ROOT / "docs/troubleshooting.md", sources)
     problems += unknown_names(ROOT / "docs/reference.md", sources)
+    problems += stale_versions()
     if problems:
         sys.exit("\n".join(problems))
 
