@@ -25,6 +25,7 @@ SAMPLES, BATCH, RATE = 23, 7, 0.02
 TRAIN = ["--batch-size", BATCH, "--lr", RATE]
 
 # GPT-2's gradients on all the samples reach 60, where float32 keeps within 1e-5 only by repeating Python's operators.
+ON_GPUS = ["--device", "cuda", "--cuda-tf32", "off"]
 AS_WRITTEN = "--as-written"
 
 
@@ -113,7 +114,7 @@ def test_recomputed_blocks_change_no_bit_and_go_with_sharding_and_a_simulated_gp
     torch.testing.assert_close(*rough, rtol=0, atol=0)
     options = {"ranks": 3, "variables": {"SIMULATED_GPUS": 3}}
     choices = ([], ["--recompute", "--shard", "parameters"])
-    on_gpus = [weights_after(path, fields, *flags, "--device", "cuda", *more, **options) for more in choices]
+    on_gpus = [weights_after(path, fields, *flags, *ON_GPUS, *more, **options) for more in choices]
     torch.testing.assert_close(*on_gpus, rtol=0, atol=1e-6)
 
 
@@ -146,7 +147,7 @@ def test_it_goes_with_autocast_channels_last_and_a_simulated_gpu(exported, name)
     (model, path), fields = exported(name), samples(name)
     flags = ["--batch-size", BATCH, "--lr", RATE / 20, "--channels-last", "--batch-norm", "synchronized"]
     expected = trained(model, fields, rate=RATE / 20).state_dict()
-    on_gpus = weights_after(path, fields, *flags, "--device", "cuda", ranks=3, variables={"SIMULATED_GPUS": 3})
+    on_gpus = weights_after(path, fields, *flags, *ON_GPUS, ranks=3, variables={"SIMULATED_GPUS": 3})
     torch.testing.assert_close(on_gpus, expected, rtol=0, atol=1e-5)
     rough = weights_after(path, fields, *flags, "--precision", "bf16", ranks=3)
     torch.testing.assert_close(rough, expected, rtol=0.05, atol=0.05)
