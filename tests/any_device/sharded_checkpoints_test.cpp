@@ -135,6 +135,7 @@ TEST(RanksShardedCheckpoints, HaveNoWholeModelButLoadAsOne) {
 TEST(RanksShardedCheckpoints, TheBestWeightsAreThoseThatWereScored) {
   enum class Score : uint8_t { OfAverage, OfOwn, FunctionOfAverage, FunctionOfEither };
   for (const Score score : {Score::OfAverage, Score::OfOwn, Score::FunctionOfAverage, Score::FunctionOfEither}) {
+    if (world().size() > 1 && score != Score::OfAverage) continue;  // The rest differ only in what rank 0 decides.
     const JobFolder folder(true);
     const DataParallel model =
         sharded_tower({.sharding = score == Score::OfAverage ? Sharding::Parameters : Sharding::Optimizer});
@@ -157,7 +158,7 @@ TEST(RanksShardedCheckpoints, TheBestWeightsAreThoseThatWereScored) {
     const Objective objective =
         is_function ? minimize([&] { return latest; }) : minimize(score == Score::OfOwn ? own : averaged, "loss");
     trainer.attach(Checkpointer({.folder = folder.path, .keep_best = KeepBest::by(objective)}));
-    trainer.run(tower_batches(), {.max_epochs = 2});
+    trainer.run(tower_batches());
 
     if (score == Score::FunctionOfEither) {
       EXPECT_TRUE(throws([&] { load_best_weights(model, folder.path); }, {"third argument", "model, WeightAverage"}));

@@ -1,6 +1,7 @@
 // A signal that comes while one of the trainer's handlers is running an evaluator.
 
 #include <csignal>
+#include <ranges>
 
 #include "handlers/training.h"
 #include "support/sharded.h"
@@ -26,11 +27,11 @@ struct ValidationPlan {
   bool edits_ledger_first = false;
 };
 
-/// 3 epochs of 4 batches. The validation's handler changes the run before it evaluates, and those after it read both
+/// 2 epochs of 4 batches. The validation's handler changes the run before it evaluates, and those after it read both
 /// the score and the step's output.
 struct ValidatedRun {
   ValidatedRun(const ValidationPlan& plan, const std::filesystem::path& folder)
-      : model((world().set_seed(0), sharded_tower({.sharding = plan.sharding}))),
+      : model((world().set_seed(0), world()), Net(), {.sharding = plan.sharding}),
         optimizer(model),
         trainer(supervised_trainer(
             model, optimizer, cross_entropy,
@@ -56,9 +57,9 @@ struct ValidatedRun {
     trainer.attach(History());
   }
 
-  void run() { trainer.run(tower_batches(), {.max_epochs = 3}); }
+  void run() { trainer.run(tower_batches(), {.max_epochs = 2}); }
 
-  DataParallel<Tower> model;
+  DataParallel<Net> model;
   AdamW optimizer;
   Ledger ledger;
   SupervisedEngine trainer;
@@ -94,22 +95,46 @@ void expect_stop(const ValidationPlan& plan, int64_t signal_at, int64_t saved_at
     expect_same_state(resumed.trainer.tracked_states().at(part).save(), whole.trainer.tracked_states().at(part).save());
 }
 
-TEST(RanksValidationStop, AtAnEpochsEnd) {
+TEST(RanksValidationStop, AtAnEpochsEndWithOrWithoutMemoryForACopy) {
   expect_stop({}, 4, 3, 2);
+  expect_stop({.sharding = Sharding::Parameters, .in_background = false}, 4, 4, 2);
+}
+
+TEST(ValidationStop, WhereverAHandlerRunsIt) {
+  if (!world().device().is_cpu()) GTEST_SKIP() << "none of this depends on the device";
   expect_stop({.accumulation = 3, .edits_ledger_first = true}, 8, 7, 2);
   expect_stop({.every_iterations = 4}, 8, 8, 2);
-}
-
-TEST(RanksValidationStop, WithinAnEpochAndAtTheRunsEnd) {
   expect_stop({.when = Event::IterationCompleted.every(7), .accumulation = 2}, 7, 6, 2);
   expect_stop({.when = Event::IterationCompleted, .period = 3}, 6, 5, 2);
-  expect_stop({.when = Event::Completed}, 12, 12, 2);
-}
-
-TEST(RanksValidationStop, WithoutMemoryForACopy) {
-  expect_stop({.sharding = Sharding::Parameters, .in_background = false}, 4, 4, 2);
+  expect_stop({.when = Event::Completed}, 8, 8, 2);
   // The state from before is gone, so the validation runs to its end.
   expect_stop({.in_background = false, .edits_ledger_first = true}, 4, 4, 4);
+}
+
+TEST(ValidationStop, AfterDataOfUnknownLengthInAHandlerThatCatchesErrors) {
+  const TemporaryFolder folder;
+  std::string seen;
+  const auto run = [&](bool gets_signal) {
+    Engine<int> trainer([&](int batch) { seen += std::to_string(batch); });
+    Engine<int> evaluator([&](int /*batch*/) {
+      seen += 'v';
+      if (!std::exchange(gets_signal, false)) return;
+      EXPECT_EQ(raise(SIGTERM), 0);
+    });
+    trainer.attach(Checkpointer({.folder = folder.path(), .resume = true}));
+    trainer.on(Event::EpochCompleted, [&] {
+      try {
+        evaluator.run(std::vector<int>(3));
+      } catch (const Error&) {
+        seen += '!';
+      }
+    });
+    auto odd = std::views::iota(0, 4) | std::views::filter([](int number) { return number % 2 == 1; });
+    trainer.run(odd, {.max_epochs = 2});
+  };
+  EXPECT_THROW(run(true), Stopped);
+  run(false);
+  EXPECT_EQ(seen, "13vv!vvv13vvv");
 }
 
 }  // namespace
