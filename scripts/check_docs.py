@@ -1,4 +1,4 @@
-"""Fails if a page links to a file or heading that does not exist, or gives a message, name or version that no source has."""
+"""Fails if a page has a link that leads nowhere, or gives a message, name or version that no source has."""
 
 import re
 import sys
@@ -64,7 +64,8 @@ def unknown_messages(page: Path, sources: str) -> Iterator[str]:
 
 def stale_versions() -> Iterator[str]:
     newest = re.findall(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"), re.MULTILINE)[0]
-    for file, words in {"CMakeLists.txt": f"VERSION {newest} ", "python/pyproject.toml": f'version = "{newest}"'}.items():
+    wanted = {"CMakeLists.txt": f"VERSION {newest} ", "python/pyproject.toml": f'version = "{newest}"'}
+    for file, words in wanted.items():
         if words not in (ROOT / file).read_text(encoding="utf-8"):
             yield f"{file}: its version is not {newest}, the newest in CHANGELOG.md"
 

@@ -258,8 +258,9 @@ TEST(RanksShardedCheckpoints, EachRankGetsItsOwnOfASharedObjectThatDiffers) {
       EXPECT_EQ(replay_after<user::MergingReplay>(*first, 3, {folder.path}, Tracking::Shared), merged + '0');
     }
     world().barrier();
-    EXPECT_EQ(replay_after<user::Replay>(world(), 4, {folder.path}, Tracking::Shared), merged + '0' + own);
-    EXPECT_EQ(replay_after<user::Replay>(world(), 5, {folder.path}, per_rank), merged + '0' + own + own);
+    EXPECT_EQ(replay_after<user::Replay>(world(), 4, {folder.path}, Tracking::Shared),
+              detail::concat(merged, '0', own));
+    EXPECT_EQ(replay_after<user::Replay>(world(), 5, {folder.path}, per_rank), detail::concat(merged, '0', own, own));
   }
 }
 

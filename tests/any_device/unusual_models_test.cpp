@@ -245,9 +245,9 @@ TEST(RanksUnusedParameters, OneThatNoRankUsedHasOnlyItsOwnGradientLater) {
 
 TEST(RanksModels, ShardedLinearLayersOfManyBucketsTrainOnFewRows) {
   const auto layers = [] {
-    std::vector<NamedTensor> weights;
-    for (uint64_t layer = 0; layer < 8; ++layer)
-      weights.push_back({detail::concat('w', layer), seeded({24, 24}, layer) / 3});
+    std::vector<NamedTensor> weights(8);
+    for (size_t layer = 0; layer < weights.size(); ++layer)
+      weights[layer] = {detail::concat('w', layer), seeded({24, 24}, layer) / 3};
     return module_of(weights);
   };
   const auto loss_of = [](const std::vector<at::Tensor>& weights, at::Tensor rows) {

@@ -58,8 +58,10 @@ void register_autocast() {
   constexpr c10::DispatchKey kKey = c10::DispatchKey::AutocastPrivateUse1;
   lasting_library("_", kKey).fallback(torch::CppFunction::makeFallthrough());
   torch::Library& library = lasting_library("aten", kKey);
+  // NOLINTBEGIN(bugprone-suspicious-missing-comma): the macro joins an operator's name and its overload's
   register_each<cast_and_call<Policy::Lower>>(library, {AT_FORALL_LOWER_PRECISION_FP(OPERATOR_NAME)});
   register_each<cast_and_call<Policy::Float32>>(library, {AT_FORALL_FP32(OPERATOR_NAME)});
+  // NOLINTEND(bugprone-suspicious-missing-comma)
   register_each<cast_and_call<Policy::Float32>>(library, {"norm.Scalar", "norm.ScalarOpt_dim"});
   register_each<cast_and_call<Policy::Float32Result>>(library, {AT_FORALL_FP32_SET_OPT_DTYPE(OPERATOR_NAME)});
   register_each<cast_and_call<Policy::Widest>>(library, {AT_FORALL_PROMOTE(OPERATOR_NAME)});
