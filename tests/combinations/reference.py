@@ -5,6 +5,7 @@ import copy
 import torch
 from torch import nn
 
+from architectures import two_terms
 from real_models import loss_of
 
 AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -23,6 +24,14 @@ def step_loss(model, fields, batches, has_batch_norm):
         return loss_of(model, {name: each[rows] for name, each in fields.items()})
     logits = torch.cat([model(fields["input"][batch]) for batch in batches])
     return nn.functional.cross_entropy(logits, fields["labels"][rows])
+
+
+def evaluate(model, fields, draw):
+    """The loss of all samples. One of two terms has no single count, so there the batches count by their rows."""
+    if draw.architecture is not two_terms:
+        return loss_of(model, fields)
+    batches = [{name: each[rows] for name, each in fields.items()} for step in draw.steps for rows in step]
+    return sum(loss_of(model, batch) * len(batch["labels"]) for batch in batches) / len(fields["labels"])
 
 
 def train(draw, precision):
@@ -49,7 +58,7 @@ def train(draw, precision):
         scaler.step(optimizer)
         scaler.update()
     with torch.no_grad():
-        return model.state_dict() | {"the loss": loss_of(model.eval(), fields)}
+        return model.state_dict() | {"the loss": evaluate(model.eval(), fields, draw)}
 
 
 def assert_follows_eager(draw, found):

@@ -61,7 +61,9 @@ def test_paths_ranks_and_length_may_differ_but_the_heads_may_not(texts):
 
 
 def test_a_newcomer_with_another_text_is_turned_away_and_changes_nothing(texts):
-    launcher = launch(1, "--nnodes", "1:2", "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--last-call", 0)
+    # With one name, the launchers admit other arguments, so it is the ranks that find the difference.
+    endpoint = ["--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--rdzv-id", "shared"]
+    launcher = launch(1, "--nnodes", "1:2", *endpoint, "--last-call", 0)
     command = [*GPT, "--max-iters", 1_000_000, "--warm-up", 0, "--checkpoint-every", 50]
     with Job([*launcher, *command, "--text", "first", "--out", "a"], cwd=texts) as first:
         first.wait_for("At the checkpoint of iteration")

@@ -204,6 +204,8 @@ void register_operators() {
   own.impl("convolution_overrideable", torch::CppFunction::makeFromBoxedFunction<&convolve>());
   own.impl("convolution_backward_overrideable", torch::CppFunction::makeFromBoxedFunction<&convolve_backward>());
   own.impl("native_dropout", drop_out);
+  // LibTorch's stand-in for devices without this kernel cannot take channels-last images, as CUDA's can.
+  own.impl("native_group_norm", torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
   lasting_library("_", c10::DispatchKey::PrivateUse1)
       .fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
 }
