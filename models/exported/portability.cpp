@@ -5,6 +5,7 @@
 #include <limits>
 
 #include <ATen/Context.h>
+#include <ATen/autocast_mode.h>
 
 #include <lockstep/models/exported/aliases.h>
 
@@ -88,6 +89,18 @@ void keep_type_when_moving(Node& node, const Graph& graph) {
   if (type.constant == c10::IValue(graph.values[node.inputs[0].value].meta.type)) type = {};
 }
 
+/// LibTorch gives a float32 LSTM to oneDNN, and autocast then narrows it to a type that the processor may lack. For an
+/// input that is narrow already, it first asks whether oneDNN has that type.
+void narrow_lstm_early(Node& node) {
+  if (node.target != "aten.lstm.input") return;
+  node.run = [](const Node& self, Stack& stack, const Call&) {
+    const at::Tensor input = stack[0].toTensor();
+    if (input.is_cpu() && input.scalar_type() == at::kFloat && at::autocast::is_autocast_enabled(at::kCPU))
+      stack[0] = input.to(at::autocast::get_autocast_dtype(at::kCPU));
+    self.op->callBoxed(stack);
+  };
+}
+
 /// A functional graph has `copy` for an assignment to a slice, and that has no derivative.
 void make_copy_differentiable(Node& node) {
   if (node.target != "aten.copy.default") return;
@@ -109,6 +122,7 @@ void make_portable(Graph& graph) {
     resolve_free_size(node, graph);
     restore_strides(node, graph, may_copy);
     keep_type_when_moving(node, graph);
+    narrow_lstm_early(node);
     make_copy_differentiable(node);
     follow_type_with_limits(node);
     // A PyTorch without cuDNN notes that here. LibTorch has its own switch.

@@ -20,7 +20,7 @@ HIGHER_ORDER = {
 ARITHMETIC = {
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and_", "or_", "eq", "ne", "lt"),
     *("le", "gt", "ge", "pos", "neg", "floor", "ceil", "trunc", "sym_int", "sym_float", "sym_not", "sym_sqrt"),
-    *("_sym_sqrt", "sym_max", "sym_min", "sym_ite"),
+    *("_sym_sqrt", "sym_max", "sym_min", "sym_ite", "abs", "log2", "round"),
 }
 VMAP = {
     *("lazy_load_decompositions", "_vmap_increment_nesting", "_vmap_decrement_nesting"),

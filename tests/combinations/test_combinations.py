@@ -21,6 +21,13 @@ def test_a_draw_follows_eager_pytorch_or_is_refused_by_name(folder, number):
     try_draw(Draw.numbered(0, number), folder)
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_an_lstm_trains_in_a_type_that_onednn_lacks(folder, monkeypatch, precision):
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+    draw = dataclasses.replace(Draw.numbered(0, 28), variant="LSTM", precision=precision, on_gpu=False)
+    assert try_draw(draw, folder) is None
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_judge_notices_batches_that_are_cut_elsewhere(precision):
     draw = dataclasses.replace(Draw.numbered(0, 2), precision=precision, batch_size=20, accumulation=1)

@@ -88,13 +88,14 @@ class Classifier(nn.Module):
 
 
 SIZES = {"vocab_size": 7, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 
 
 @pytest.mark.parametrize(("name", "kind"), [("bert", "plain"), ("llama", "causal")])
 def test_a_loaders_batches_have_a_mask_only_where_they_are_padded(tmp_path, name, kind):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(name, use_cache=False, **SIZES)
-    model = Classifier(transformers.AutoModel.from_config(config)).eval()
+    config = transformers.AutoConfig.for_model(name, use_cache=False, **SIZES, **NO_DROPOUT)
+    model = Classifier(transformers.AutoModel.from_config(config)).train()
     path = save_stock(model, tmp_path / "model.pt2", tokens(3, 8), dynamic_shapes=(SHAPE, SHAPE))
     ids, mask = tokens(6, 5)
     assert set(watched(path, (ids, mask), "--recompute", "--shard", "parameters")[0]) == {kind}
