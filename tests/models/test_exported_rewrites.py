@@ -66,7 +66,7 @@ def curves_of_what_an_alias_overwrites(_, x, __):
     results = []
     for same in (
         lambda it: functional.dropout(it, 0),
-        lambda it: functional.dropout1d(it, 0.5, training=False),
+        lambda it: functional.dropout1d(it, 0, training=False),
         lambda it: it.type_as(x),
         lambda it: torch.einsum("abc->acb", it),
         lambda it: torch.broadcast_tensors(x, it)[1],
