@@ -1,5 +1,7 @@
 #include <lockstep/distributed/step/reducer.h>
 
+#include <cmath>
+
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/variable.h>
@@ -23,6 +25,12 @@ std::vector<NamedTensor> trainable_parameters(const ModuleAccess& module) {
     }
   }
   return parameters;
+}
+
+/// The largest that is at most `number`, which is above 0.
+DeviceScalar power_of_two_within(const DeviceScalar& number, at::Device device) {
+  if (number.is_known()) return std::ldexp(1.0, std::ilogb(number.value()));
+  return number / DeviceScalar::pending(std::get<0>(number.tensor(device).frexp()).mul(2));
 }
 
 }  // namespace
@@ -109,13 +117,13 @@ Reach Reducer::reach_needed() const {
 }
 
 /// Sums over a step's samples would overflow float16. They are then counted in the weight of the ranks' first
-/// micro-batches, or of exact mode's first piece, which is the same on any rank count.
+/// micro-batches, or of exact mode's first piece, which is the same on any rank count. A power of two rounds nothing.
 DeviceScalar Reducer::unit_of_sums(const DeviceScalar& first_weight) const {
   const bool sums_in_float16 =
       options_.compression == Precision::Float16 || std::ranges::count(memory().buckets, at::kHalf, &Bucket::type) > 0;
   if (!sums_in_float16 || options_.nominal_weight != 1) return options_.nominal_weight;
   const DeviceScalar total = sum_over_ranks(world_, world_.exact() && world_.rank() > 0 ? 0 : first_weight);
-  return total.where(total.is_above(0), 1);
+  return power_of_two_within(total.where(total.is_above(0), 1), world_.device());
 }
 
 void Reducer::begin_micro_batch(const MicroBatch& micro_batch, std::vector<at::Tensor>& trained) {
