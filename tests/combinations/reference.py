@@ -76,7 +76,8 @@ def assert_follows_eager(draw, found):
     assert typical > 1e-4, "training has moved too little to tell"
     for name in truth:
         bound = NOISE_FACTOR * distance(eager, name) + SLACK[draw.precision] * max(moved[name], typical)
-        assert distance(found, name) <= (bound if moved[name] > 0 else 0), (
+        is_frozen = moved[name] == distance(eager, name) == 0
+        assert distance(found, name) <= (0 if is_frozen else bound), (
             f"{name} is {distance(found, name):.3g} from float64's, where eager is {distance(eager, name):.3g} "
             f"and training has moved it by {moved[name]:.3g}"
         )
