@@ -18,6 +18,7 @@ dependencies:
   - libwebp-base=1.6.0
   - libarchive=3.8.9
   - zstd=1.5.7
+  - openssl=3.6.5
   # Build tools
   - cxx-compiler=2.0.0
   - cmake=4.4.4
