@@ -30,6 +30,8 @@ include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 
 add_subdirectory(core)
+add_subdirectory(torch_internals)
+add_subdirectory(formats)
 add_subdirectory(kernels)
 add_subdirectory(models)
 add_subdirectory(data)

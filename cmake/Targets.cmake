@@ -1,7 +1,7 @@
 # Headers sit beside their sources. Links under this folder let them be included as <lockstep/LAYER/...>.
 set(LOCKSTEP_INCLUDE_DIR "${PROJECT_BINARY_DIR}/include")
 file(MAKE_DIRECTORY "${LOCKSTEP_INCLUDE_DIR}/lockstep")
-foreach(folder core kernels models data distributed engine handlers launch)
+foreach(folder core torch_internals formats kernels models data distributed engine handlers launch)
   file(CREATE_LINK "${PROJECT_SOURCE_DIR}/${folder}" "${LOCKSTEP_INCLUDE_DIR}/lockstep/${folder}" SYMBOLIC)
 endforeach()
 file(CREATE_LINK "${PROJECT_SOURCE_DIR}/handlers/lockstep.h" "${LOCKSTEP_INCLUDE_DIR}/lockstep/lockstep.h" SYMBOLIC)

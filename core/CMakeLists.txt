@@ -4,12 +4,9 @@ lockstep_configure(lockstep_log)
 target_link_libraries(lockstep_log PRIVATE spdlog::spdlog)
 
 lockstep_layer(core
-  arrivals.cpp autocast.cpp checkpoint_format.cpp checkpoint_parts.cpp console.cpp csv.cpp deferred_dispatch.cpp
-  deferred_tensor.cpp digest.cpp environment.cpp error.cpp exact_sum.cpp file.cpp flag_values.cpp flags.cpp generators.cpp json.cpp
-  identity.cpp large_tensor.cpp precision.cpp
-  random.cpp recompute.cpp safetensors.cpp sample_random.cpp saved_tensor_hooks.cpp sharding.cpp state_dict.cpp stream.cpp
-  surroundings.cpp table.cpp tensor_text.cpp tensor_tree.cpp text.cpp timer.cpp trace.cpp version.cpp weight_files.cpp
-  weights.cpp
+  autocast.cpp console.cpp digest.cpp environment.cpp error.cpp exact_sum.cpp file.cpp flag_values.cpp flags.cpp
+  generators.cpp identity.cpp large_tensor.cpp precision.cpp random.cpp sample_random.cpp sharding.cpp stream.cpp
+  table.cpp tensor_text.cpp tensor_tree.cpp text.cpp timer.cpp trace.cpp version.cpp
   $<TARGET_OBJECTS:lockstep_log>)
 target_link_libraries(lockstep_core
   PUBLIC torch Threads::Threads

@@ -12,8 +12,8 @@
 
 #include <lockstep/core/error.h>
 #include <lockstep/core/file.h>
-#include <lockstep/core/json.h>
 #include <lockstep/core/tensor_text.h>
+#include <lockstep/formats/json.h>
 
 namespace lockstep {
 

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include <lockstep/core/digest.h>
-#include <lockstep/core/safetensors.h>
+#include <lockstep/formats/safetensors.h>
 
 namespace lockstep {
 

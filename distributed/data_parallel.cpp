@@ -6,13 +6,8 @@
 #include <ATen/ops/_assert_async.h>
 #include <ATen/ops/scalar_tensor.h>
 
-#include <lockstep/core/arrivals.h>
-#include <lockstep/core/backward_on_this_thread.h>
-#include <lockstep/core/checkpoint_parts.h>
-#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/core/trace.h>
-#include <lockstep/core/weights.h>
 #include <lockstep/distributed/exact/piece_buffers.h>
 #include <lockstep/distributed/parallel/batch_norm.h>
 #include <lockstep/distributed/parallel/buffers.h>
@@ -22,6 +17,11 @@
 #include <lockstep/distributed/parallel/model_check.h>
 #include <lockstep/distributed/sharding/sharded_model.h>
 #include <lockstep/distributed/step/reducer.h>
+#include <lockstep/formats/checkpoint_parts.h>
+#include <lockstep/formats/weights.h>
+#include <lockstep/torch_internals/arrivals.h>
+#include <lockstep/torch_internals/backward_on_this_thread.h>
+#include <lockstep/torch_internals/deferred_tensor.h>
 
 namespace lockstep {
 

@@ -10,10 +10,10 @@
 #include <lockstep/core/module.h>
 #include <lockstep/core/precision.h>
 #include <lockstep/core/sharding.h>
-#include <lockstep/core/state_dict.h>
 #include <lockstep/core/tensor_tree.h>
 #include <lockstep/distributed/parallel/module_access.h>
 #include <lockstep/distributed/world.h>
+#include <lockstep/formats/state_dict.h>
 
 namespace lockstep {
 

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include <lockstep/core/backward_on_this_thread.h>
+#include <lockstep/torch_internals/backward_on_this_thread.h>
 
 namespace lockstep {
 

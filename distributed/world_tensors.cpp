@@ -4,12 +4,12 @@
 #include <ATen/MemoryOverlap.h>
 #include <c10/core/InferenceMode.h>
 
-#include <lockstep/core/arrivals.h>
-#include <lockstep/core/deferred_tensor.h>
-#include <lockstep/core/storages.h>
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/distributed/parallel/gradient_sum.h>
+#include <lockstep/torch_internals/arrivals.h>
+#include <lockstep/torch_internals/deferred_tensor.h>
+#include <lockstep/torch_internals/storages.h>
 
 namespace lockstep {
 namespace detail {

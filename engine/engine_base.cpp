@@ -9,9 +9,9 @@
 #include <ATen/ops/full.h>
 #include <c10/util/Type.h>
 
-#include <lockstep/core/checkpoint_format.h>
 #include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/distributed/job_identity.h>
+#include <lockstep/formats/checkpoint_format.h>
 
 namespace lockstep {
 

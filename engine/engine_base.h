@@ -11,7 +11,6 @@
 #include <vector>
 
 #include <lockstep/core/identity.h>
-#include <lockstep/core/state_dict.h>
 #include <lockstep/core/timer.h>
 #include <lockstep/distributed/optim/optimizer.h>
 #include <lockstep/distributed/world.h>
@@ -20,6 +19,7 @@
 #include <lockstep/engine/hooks.h>
 #include <lockstep/engine/state.h>
 #include <lockstep/engine/tracking.h>
+#include <lockstep/formats/state_dict.h>
 
 namespace lockstep {
 namespace detail {

@@ -6,11 +6,11 @@
 
 #include <lockstep/core/autocast.h>
 #include <lockstep/core/trace.h>
-#include <lockstep/core/weights.h>
 #include <lockstep/distributed/parallel/bit_sum.h>
 #include <lockstep/distributed/parallel/model_check.h>
 #include <lockstep/distributed/parallel/spot_check.h>
 #include <lockstep/distributed/step/reducer.h>
+#include <lockstep/formats/weights.h>
 
 namespace lockstep::detail {
 namespace {

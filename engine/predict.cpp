@@ -3,8 +3,8 @@
 #include <ATen/ops/cat.h>
 #include <c10/core/GradMode.h>
 
-#include <lockstep/core/safetensors.h>
 #include <lockstep/core/tensor_text.h>
+#include <lockstep/formats/safetensors.h>
 
 namespace lockstep::detail {
 

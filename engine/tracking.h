@@ -5,8 +5,8 @@
 #include <type_traits>
 #include <typeinfo>
 
-#include <lockstep/core/state_dict.h>
 #include <lockstep/distributed/optim/optimizer.h>
+#include <lockstep/formats/state_dict.h>
 
 namespace lockstep {
 

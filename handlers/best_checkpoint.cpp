@@ -1,8 +1,8 @@
 #include <lockstep/handlers/best_checkpoint.h>
 
 #include <lockstep/core/log.h>
-#include <lockstep/core/weights.h>
 #include <lockstep/distributed/parallel/buffers.h>
+#include <lockstep/formats/weights.h>
 #include <lockstep/handlers/checkpoint/rank_zero.h>
 #include <lockstep/handlers/checkpoint/reader.h>
 #include <lockstep/handlers/checkpoint/retention.h>

@@ -3,12 +3,9 @@
 // All of Lockstep's public interface, included as <lockstep/lockstep.h>. It leaves out LibTorch's slow headers.
 
 #include <lockstep/core/blocks.h>
-#include <lockstep/core/csv.h>
 #include <lockstep/core/file.h>
 #include <lockstep/core/log.h>
-#include <lockstep/core/recompute.h>
 #include <lockstep/core/version.h>
-#include <lockstep/core/weights.h>
 #include <lockstep/data/arrays.h>
 #include <lockstep/data/image_folder.h>
 #include <lockstep/data/normalize.h>
@@ -31,6 +28,8 @@
 #include <lockstep/engine/dataflow/benchmark.h>
 #include <lockstep/engine/predict.h>
 #include <lockstep/engine/supervised.h>
+#include <lockstep/formats/csv.h>
+#include <lockstep/formats/weights.h>
 #include <lockstep/handlers/best_checkpoint.h>
 #include <lockstep/handlers/checkpointer.h>
 #include <lockstep/handlers/control/control.h>
@@ -42,3 +41,4 @@
 #include <lockstep/handlers/progress_bar.h>
 #include <lockstep/handlers/schedulers/schedulers.h>
 #include <lockstep/models/exported_model.h>
+#include <lockstep/models/recompute.h>

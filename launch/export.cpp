@@ -1,4 +1,4 @@
-#include <lockstep/core/checkpoint_parts.h>
+#include <lockstep/formats/checkpoint_parts.h>
 #include <lockstep/launch/commands.h>
 #include <lockstep/launch/tool_arguments.h>
 

@@ -1,9 +1,9 @@
 #include <iostream>
 
-#include <lockstep/core/checkpoint_parts.h>
 #include <lockstep/core/exit_status.h>
 #include <lockstep/core/tensor_text.h>
-#include <lockstep/core/weight_files.h>
+#include <lockstep/formats/checkpoint_parts.h>
+#include <lockstep/formats/weight_files.h>
 #include <lockstep/launch/commands.h>
 #include <lockstep/launch/tool_arguments.h>
 #include <lockstep/models/summary.h>

@@ -7,8 +7,8 @@
 
 #include <CLI/CLI.hpp>
 
-#include <lockstep/core/checkpoint_format.h>
 #include <lockstep/core/exit_status.h>
+#include <lockstep/formats/checkpoint_format.h>
 
 namespace lockstep::launch {
 

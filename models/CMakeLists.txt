@@ -1,5 +1,5 @@
 lockstep_layer(models
-  exported_model.cpp summary.cpp exported/loss_rule.cpp exported/loss_totals.cpp exported/row_sizes.cpp
+  exported_model.cpp recompute.cpp summary.cpp exported/loss_rule.cpp exported/loss_totals.cpp exported/row_sizes.cpp
   exported/aliases.cpp exported/archive.cpp exported/arithmetic.cpp exported/expression.cpp exported/functions.cpp
   exported/graph.cpp exported/graph_digest.cpp exported/graph_reader.cpp exported/higher_order.cpp exported/input_check.cpp
   exported/interpreter.cpp exported/model_file.cpp exported/modes.cpp exported/operators.cpp

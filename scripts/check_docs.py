@@ -15,12 +15,14 @@ SOURCE_FOLDERS = [
     "data",
     "distributed",
     "engine",
+    "formats",
     "handlers",
     "kernels",
     "launch",
     "models",
     "python",
     "scripts",
+    "torch_internals",
 ]
 
 

@@ -9,15 +9,18 @@ from pathlib import Path
 from tidy import ROOT, project_files
 
 # What each layer may include, beside itself.
+BASE = ["core", "torch_internals", "formats"]
 BELOW = {
     "core": [],
-    "kernels": ["core"],
-    "models": ["core", "kernels"],
-    "data": ["core"],
-    "distributed": ["core", "kernels"],
-    "engine": ["core", "kernels", "models", "data", "distributed"],
-    "handlers": ["core", "models", "data", "distributed", "engine"],
-    "launch": ["core", "models", "distributed"],
+    "torch_internals": ["core"],
+    "formats": ["core", "torch_internals"],
+    "kernels": [*BASE],
+    "models": [*BASE, "kernels"],
+    "data": [*BASE],
+    "distributed": [*BASE, "kernels"],
+    "engine": [*BASE, "kernels", "models", "data", "distributed"],
+    "handlers": [*BASE, "models", "data", "distributed", "engine"],
+    "launch": [*BASE, "models", "distributed"],
 }
 # It is installed too, but no other header includes it.
 MPI_HEADER = ROOT / "distributed/mpi.h"

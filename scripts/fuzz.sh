@@ -14,7 +14,8 @@ fuzz() {
   shift 3
   mkdir -p "$work/$name-corpus"
   echo "==> Building the fuzz target $name" >&2
-  printf '#include "%s"\n' "$@" core/{console,environment,error,file,json,tensor_text,text}.cpp >"$work/$name.cpp"
+  printf '#include "%s"\n' "$@" core/{console,environment,error,file,large_tensor,stream,tensor_text,text}.cpp formats/json.cpp \
+    torch_internals/*.cpp >"$work/$name.cpp"
   "$LOCKSTEP_LINTERS/clang" --driver-mode=g++ --no-default-config -std=c++20 -O1 -gline-tables-only \
     -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS \
     --gcc-install-dir="${toolchain[0]}" --sysroot="${sysroot[0]}" -fuse-ld=mold \
@@ -26,11 +27,10 @@ fuzz() {
 }
 
 # A file that lies about its sizes must be refused before anything is allocated, hence the low limit.
-fuzz readers tests/fixtures 64 core/{arrivals,checkpoint_format,deferred_dispatch,deferred_tensor,large_tensor,safetensors,stream}.cpp
+fuzz readers tests/fixtures 64 formats/{checkpoint_format,safetensors}.cpp
 
 # LibTorch's zip reader reserves what a record claims, and touches only what is there. So resident memory is the limit.
 # It also leaks its index when it refuses a file.
 ASAN_OPTIONS=allocator_may_return_null=1:max_allocation_size_mb=256:detect_leaks=0 \
   fuzz exported_model tests/fixtures/exported 1000000000 \
-  core/{arrivals,autocast,deferred_dispatch,deferred_tensor,large_tensor,recompute}.cpp \
-  core/{saved_tensor_hooks,stream,surroundings,tensor_tree}.cpp kernels/no_kernels.cpp models/{exported,rewrites}/*.cpp
+  core/{autocast,tensor_tree}.cpp kernels/no_kernels.cpp models/recompute.cpp models/{exported,rewrites}/*.cpp

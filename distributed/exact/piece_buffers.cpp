@@ -2,9 +2,9 @@
 
 #include <mutex>
 
-#include <lockstep/core/weights.h>
 #include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/distributed/step/reducer.h>
+#include <lockstep/formats/weights.h>
 
 namespace lockstep::detail {
 namespace {

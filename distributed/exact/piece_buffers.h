@@ -3,8 +3,8 @@
 #include <memory>
 #include <vector>
 
-#include <lockstep/core/safetensors.h>
 #include <lockstep/distributed/world.h>
+#include <lockstep/formats/safetensors.h>
 
 namespace lockstep::detail {
 

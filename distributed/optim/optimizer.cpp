@@ -1,7 +1,7 @@
 #include <lockstep/distributed/optim/optimizer.h>
 
 #include <lockstep/core/error.h>
-#include <lockstep/core/weights.h>
+#include <lockstep/formats/weights.h>
 
 namespace lockstep::detail {
 

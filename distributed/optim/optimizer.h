@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include <lockstep/core/state_dict.h>
+#include <lockstep/formats/state_dict.h>
 
 namespace lockstep {
 

@@ -3,12 +3,12 @@
 #include <ATen/ops/empty.h>
 #include <c10/util/ScopeExit.h>
 
-#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/large_tensor.h>
 #include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/distributed/optim/shard_plan.h>
 #include <lockstep/distributed/route/host_loops.h>
 #include <lockstep/distributed/step/reducer.h>
+#include <lockstep/torch_internals/deferred_tensor.h>
 
 namespace lockstep::detail {
 namespace {

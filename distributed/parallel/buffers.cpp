@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <set>
 
-#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/log.h>
 #include <lockstep/core/tensor_text.h>
-#include <lockstep/core/weights.h>
+#include <lockstep/formats/weights.h>
+#include <lockstep/torch_internals/deferred_tensor.h>
 
 namespace lockstep::detail {
 namespace {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <lockstep/core/safetensors.h>
 #include <lockstep/distributed/parallel/module_access.h>
 #include <lockstep/distributed/world.h>
+#include <lockstep/formats/safetensors.h>
 
 // A buffer may be a cache, such as a table of positions, that grows with the inputs that its rank has seen.
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <iomanip>
 
-#include <lockstep/core/checkpoint_format.h>
-#include <lockstep/core/deferred_tensor.h>
+#include <lockstep/formats/checkpoint_format.h>
+#include <lockstep/torch_internals/deferred_tensor.h>
 
 namespace lockstep::detail {
 namespace {

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include <lockstep/core/module.h>
-#include <lockstep/core/safetensors.h>
 #include <lockstep/distributed/world.h>
+#include <lockstep/formats/safetensors.h>
 
 namespace lockstep::detail {
 

@@ -7,10 +7,10 @@
 
 #include <c10/core/GradMode.h>
 
-#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/distributed/job_identity.h>
 #include <lockstep/distributed/parallel/model_identity.h>
+#include <lockstep/torch_internals/deferred_tensor.h>
 
 namespace lockstep::detail {
 namespace {

@@ -1,8 +1,8 @@
 #include <ATen/ops/mul.h>
 
-#include <lockstep/core/storages.h>
 #include <lockstep/distributed/route/gradient_writer.h>
 #include <lockstep/kernels/gradient_loan.h>
+#include <lockstep/torch_internals/storages.h>
 
 namespace lockstep::detail {
 namespace {

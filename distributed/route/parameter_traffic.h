@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include <lockstep/core/arrivals.h>
 #include <lockstep/distributed/step/buckets.h>
+#include <lockstep/torch_internals/arrivals.h>
 
 namespace lockstep::detail {
 

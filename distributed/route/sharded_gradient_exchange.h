@@ -3,9 +3,9 @@
 #include <memory>
 #include <vector>
 
-#include <lockstep/core/arrivals.h>
 #include <lockstep/distributed/route/gradients_in_flight.h>
 #include <lockstep/distributed/route/shard_exchange.h>
+#include <lockstep/torch_internals/arrivals.h>
 
 namespace lockstep::detail {
 

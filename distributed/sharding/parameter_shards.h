@@ -7,9 +7,9 @@
 #include <optional>
 #include <vector>
 
-#include <lockstep/core/arrivals.h>
-#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/distributed/sharding/parameter_server.h>
+#include <lockstep/torch_internals/arrivals.h>
+#include <lockstep/torch_internals/deferred_tensor.h>
 
 namespace lockstep::detail {
 

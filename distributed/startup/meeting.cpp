@@ -9,13 +9,13 @@
 #include <nlohmann/json.hpp>
 
 #include <lockstep/core/error.h>
-#include <lockstep/core/json.h>
 #include <lockstep/core/log.h>
 #include <lockstep/core/version.h>
 #include <lockstep/distributed/backends/link.h>
 #include <lockstep/distributed/startup/cores.h>
 #include <lockstep/distributed/startup/sealed_store.h>
 #include <lockstep/distributed/startup/sockets.h>
+#include <lockstep/formats/json.h>
 
 namespace lockstep::detail {
 

@@ -1,9 +1,9 @@
 #include <lockstep/distributed/step/parameter_bindings.h>
 
-#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/error.h>
 #include <lockstep/distributed/parallel/spot_check.h>
 #include <lockstep/distributed/step/gradient_reads.h>
+#include <lockstep/torch_internals/deferred_tensor.h>
 
 namespace lockstep::detail {
 namespace {

@@ -5,8 +5,8 @@
 #include <nlohmann/json.hpp>
 
 #include <lockstep/core/error.h>
-#include <lockstep/core/json.h>
 #include <lockstep/distributed/startup/sockets.h>
+#include <lockstep/formats/json.h>
 
 namespace lockstep::detail {
 

@@ -5,8 +5,8 @@
 #include <utility>
 #include <vector>
 
-#include <lockstep/core/state_dict.h>
 #include <lockstep/engine/data/source.h>
+#include <lockstep/formats/state_dict.h>
 
 namespace lockstep {
 

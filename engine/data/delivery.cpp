@@ -1,6 +1,6 @@
 #include <lockstep/engine/data/delivery.h>
 
-#include <lockstep/core/host_copy.h>
+#include <lockstep/torch_internals/host_copy.h>
 
 namespace lockstep::detail {
 namespace {

@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include <lockstep/core/state_dict.h>
 #include <lockstep/distributed/world.h>
 #include <lockstep/engine/data/source.h>
+#include <lockstep/formats/state_dict.h>
 
 namespace lockstep {
 

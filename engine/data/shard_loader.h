@@ -8,10 +8,10 @@
 #include <vector>
 
 #include <lockstep/core/identity.h>
-#include <lockstep/core/state_dict.h>
 #include <lockstep/data/tar_shards.h>
 #include <lockstep/engine/data/dataset.h>
 #include <lockstep/engine/data/loader_options.h>
+#include <lockstep/formats/state_dict.h>
 
 namespace lockstep {
 namespace detail {

@@ -12,9 +12,9 @@
 
 #include <lockstep/core/error.h>
 #include <lockstep/core/identity.h>
-#include <lockstep/core/state_dict.h>
 #include <lockstep/engine/data/batch_conversion.h>
 #include <lockstep/engine/state.h>
+#include <lockstep/formats/state_dict.h>
 
 namespace lockstep::detail {
 

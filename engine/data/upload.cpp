@@ -2,7 +2,7 @@
 
 #include <ATen/ops/empty_like.h>
 
-#include <lockstep/core/host_copy.h>
+#include <lockstep/torch_internals/host_copy.h>
 
 namespace lockstep {
 

@@ -6,7 +6,7 @@
 #include <lockstep/core/error.h>
 #include <lockstep/core/file.h>
 #include <lockstep/core/log.h>
-#include <lockstep/core/safetensors.h>
+#include <lockstep/formats/safetensors.h>
 
 #include "gpt/corpus.h"
 

@@ -5,7 +5,7 @@
 
 #include <lockstep/core/error.h>
 #include <lockstep/core/file.h>
-#include <lockstep/core/weights.h>
+#include <lockstep/formats/weights.h>
 
 #include "gpt/hugging_face.h"
 

@@ -2,7 +2,7 @@
 
 #include <lockstep/core/blocks.h>
 #include <lockstep/core/error.h>
-#include <lockstep/core/recompute.h>
+#include <lockstep/models/recompute.h>
 
 #include "gpt/model.h"
 

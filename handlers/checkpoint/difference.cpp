@@ -1,8 +1,8 @@
 #include <lockstep/handlers/checkpoint/difference.h>
 
-#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/handlers/checkpoint/snapshot.h>
+#include <lockstep/torch_internals/deferred_tensor.h>
 
 namespace lockstep::detail {
 namespace {

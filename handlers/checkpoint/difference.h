@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include <lockstep/core/state_dict.h>
 #include <lockstep/distributed/world.h>
+#include <lockstep/formats/state_dict.h>
 #include <lockstep/handlers/checkpoint/reader.h>
 
 // An object that is tracked as shared may differ between the ranks all the same. Its part of a checkpoint then has rank

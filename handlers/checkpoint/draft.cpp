@@ -3,8 +3,8 @@
 #include <cstdio>
 #include <fstream>
 
-#include <lockstep/core/json.h>
 #include <lockstep/distributed/job_error.h>
+#include <lockstep/formats/json.h>
 
 namespace lockstep::detail {
 namespace {

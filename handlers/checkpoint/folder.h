@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include <lockstep/core/checkpoint_format.h>
+#include <lockstep/formats/checkpoint_format.h>
 #include <lockstep/handlers/checkpoint/folder_lock.h>
 #include <lockstep/handlers/checkpoint/lineage.h>
 #include <lockstep/handlers/checkpoint/retention.h>

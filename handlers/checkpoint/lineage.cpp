@@ -2,8 +2,8 @@
 
 #include <random>
 
-#include <lockstep/core/checkpoint_format.h>
 #include <lockstep/core/file.h>
+#include <lockstep/formats/checkpoint_format.h>
 
 namespace lockstep::detail {
 namespace {

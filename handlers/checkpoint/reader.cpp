@@ -2,10 +2,10 @@
 
 #include <ATen/ops/empty.h>
 
-#include <lockstep/core/checkpoint_parts.h>
-#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/file.h>
+#include <lockstep/formats/checkpoint_parts.h>
 #include <lockstep/handlers/checkpoint/rank_zero.h>
+#include <lockstep/torch_internals/deferred_tensor.h>
 
 namespace lockstep::detail {
 namespace {

@@ -3,9 +3,9 @@
 #include <filesystem>
 #include <functional>
 
-#include <lockstep/core/checkpoint_format.h>
-#include <lockstep/core/state_dict.h>
 #include <lockstep/distributed/world.h>
+#include <lockstep/formats/checkpoint_format.h>
+#include <lockstep/formats/state_dict.h>
 
 namespace lockstep::detail {
 

@@ -6,7 +6,7 @@
 #include <set>
 #include <vector>
 
-#include <lockstep/core/checkpoint_format.h>
+#include <lockstep/formats/checkpoint_format.h>
 
 namespace lockstep::detail {
 

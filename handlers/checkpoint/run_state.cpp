@@ -2,14 +2,14 @@
 
 #include <algorithm>
 
-#include <lockstep/core/checkpoint_parts.h>
-#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/generators.h>
 #include <lockstep/core/log.h>
 #include <lockstep/core/random.h>
 #include <lockstep/distributed/collectives/agreement.h>
+#include <lockstep/formats/checkpoint_parts.h>
 #include <lockstep/handlers/checkpoint/difference.h>
 #include <lockstep/handlers/checkpoint/run_identity.h>
+#include <lockstep/torch_internals/deferred_tensor.h>
 
 namespace lockstep::detail {
 namespace {

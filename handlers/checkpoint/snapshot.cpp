@@ -1,7 +1,7 @@
 #include <lockstep/handlers/checkpoint/snapshot.h>
 
-#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/large_tensor.h>
+#include <lockstep/torch_internals/deferred_tensor.h>
 
 namespace lockstep::detail {
 namespace {

@@ -3,8 +3,8 @@
 #include <map>
 #include <string>
 
-#include <lockstep/core/checkpoint_format.h>
-#include <lockstep/core/safetensors.h>
+#include <lockstep/formats/checkpoint_format.h>
+#include <lockstep/formats/safetensors.h>
 
 namespace lockstep::detail {
 

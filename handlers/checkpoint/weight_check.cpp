@@ -1,7 +1,7 @@
 #include <lockstep/handlers/checkpoint/weight_check.h>
 
-#include <lockstep/core/deferred_tensor.h>
-#include <lockstep/core/weights.h>
+#include <lockstep/formats/weights.h>
+#include <lockstep/torch_internals/deferred_tensor.h>
 
 namespace lockstep::detail {
 namespace {

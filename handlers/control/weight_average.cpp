@@ -5,9 +5,9 @@
 
 #include <ATen/ops/_foreach_lerp.h>
 
-#include <lockstep/core/deferred_tensor.h>
-#include <lockstep/core/weights.h>
+#include <lockstep/formats/weights.h>
 #include <lockstep/handlers/schedulers/step_event.h>
+#include <lockstep/torch_internals/deferred_tensor.h>
 
 namespace lockstep {
 

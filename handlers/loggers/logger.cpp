@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <numeric>
 
-#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/engine/engine_base.h>
 #include <lockstep/handlers/checkpoint/saving_event.h>
 #include <lockstep/handlers/loggers/delivery/session.h>
+#include <lockstep/torch_internals/deferred_tensor.h>
 
 namespace lockstep {
 

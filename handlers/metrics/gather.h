@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include <lockstep/core/safetensors.h>
 #include <lockstep/distributed/world.h>
+#include <lockstep/formats/safetensors.h>
 
 namespace lockstep::detail {
 

@@ -6,9 +6,9 @@
 #include <string>
 #include <utility>
 
-#include <lockstep/core/state_dict.h>
 #include <lockstep/distributed/world.h>
 #include <lockstep/engine/engine.h>
+#include <lockstep/formats/state_dict.h>
 #include <lockstep/handlers/metrics/select.h>
 
 namespace lockstep {

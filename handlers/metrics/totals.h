@@ -5,7 +5,7 @@
 #include <vector>
 
 #include <lockstep/core/error.h>
-#include <lockstep/core/safetensors.h>
+#include <lockstep/formats/safetensors.h>
 
 namespace lockstep::detail {
 

@@ -4,9 +4,9 @@
 
 #include <iomanip>
 
-#include <lockstep/core/csv.h>
 #include <lockstep/core/error.h>
 #include <lockstep/core/log.h>
+#include <lockstep/formats/csv.h>
 
 namespace lockstep::detail {
 namespace {

@@ -7,8 +7,8 @@
 #include <ATen/ops/from_blob.h>
 
 #include <lockstep/core/file.h>
-#include <lockstep/core/json.h>
 #include <lockstep/core/log.h>
+#include <lockstep/formats/json.h>
 
 namespace lockstep::detail {
 namespace {

@@ -7,7 +7,7 @@
 #include <zlib.h>
 
 #include <lockstep/core/error.h>
-#include <lockstep/core/json.h>
+#include <lockstep/formats/json.h>
 
 namespace lockstep::detail::exported {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <set>
 
-#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/digest.h>
 #include <lockstep/models/exported/aliases.h>
+#include <lockstep/torch_internals/deferred_tensor.h>
 
 namespace lockstep::detail::exported {
 namespace {

@@ -8,8 +8,8 @@
 #include <ATen/ops/zeros.h>
 
 #include <lockstep/core/error.h>
-#include <lockstep/core/host_copy.h>
 #include <lockstep/core/tensor_text.h>
+#include <lockstep/torch_internals/host_copy.h>
 
 namespace lockstep::detail::exported {
 namespace {

@@ -5,8 +5,8 @@
 #include <unordered_map>
 
 #include <lockstep/core/error.h>
-#include <lockstep/core/recompute.h>
 #include <lockstep/models/exported/operators.h>
+#include <lockstep/models/recompute.h>
 
 namespace lockstep::detail::exported {
 namespace {

@@ -6,7 +6,7 @@
 #include <set>
 
 #include <lockstep/core/error.h>
-#include <lockstep/core/json.h>
+#include <lockstep/formats/json.h>
 #include <lockstep/models/exported/archive.h>
 
 namespace lockstep::detail::exported {

@@ -4,9 +4,9 @@
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 
-#include <lockstep/core/host_copy.h>
 #include <lockstep/models/exported/interpreter.h>
 #include <lockstep/models/exported/operators.h>
+#include <lockstep/torch_internals/host_copy.h>
 
 namespace lockstep::detail::exported {
 namespace {

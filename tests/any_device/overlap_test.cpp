@@ -3,9 +3,9 @@
 #include <ranges>
 #include <thread>
 
-#include <lockstep/core/arrivals.h>
 #include <lockstep/distributed/collectives/executor.h>
 #include <lockstep/lockstep.h>
+#include <lockstep/torch_internals/arrivals.h>
 
 #include "rms_prop.h"
 #include "support/models.h"

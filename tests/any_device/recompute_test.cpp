@@ -1,6 +1,6 @@
 // Activation checkpointing.
 
-#include <lockstep/core/recompute.h>
+#include <lockstep/models/recompute.h>
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/batch_norm.h>

@@ -1,7 +1,7 @@
 // Checkpoints whose parts are sharded, or each rank's own.
 
-#include <lockstep/core/checkpoint_parts.h>
 #include <lockstep/distributed/collectives/layout.h>
+#include <lockstep/formats/checkpoint_parts.h>
 
 #include "support/sharded.h"
 

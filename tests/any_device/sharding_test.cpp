@@ -3,8 +3,8 @@
 #include <ATen/autocast_mode.h>
 #include <torch/optim/sgd.h>
 
-#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/distributed/sync_batch_norm.h>
+#include <lockstep/torch_internals/deferred_tensor.h>
 
 #include "support/sharded.h"
 

@@ -6,12 +6,12 @@
 #include <torch/optim/rmsprop.h>
 #include <torch/optim/sgd.h>
 
-#include <lockstep/core/safetensors.h>
 #include <lockstep/distributed/optim/adam.h>
 #include <lockstep/distributed/optim/lion.h>
 #include <lockstep/distributed/optim/muon.h>
 #include <lockstep/distributed/optim/sgd.h>
 #include <lockstep/engine/grad_scaler.h>
+#include <lockstep/formats/safetensors.h>
 
 #include "rms_prop.h"
 #include "support/models.h"

@@ -9,12 +9,9 @@
 #include <lockstep/core/log.h>
 #include <lockstep/core/module.h>
 #include <lockstep/core/precision.h>
-#include <lockstep/core/safetensors.h>
-#include <lockstep/core/state_dict.h>
 #include <lockstep/core/text.h>
 #include <lockstep/core/timer.h>
 #include <lockstep/core/version.h>
-#include <lockstep/core/weights.h>
 #include <lockstep/distributed/data_parallel.h>
 #include <lockstep/distributed/job_error.h>
 #include <lockstep/distributed/optim/adamw.h>
@@ -49,6 +46,9 @@
 #include <lockstep/engine/observer.h>
 #include <lockstep/engine/state.h>
 #include <lockstep/engine/supervised.h>
+#include <lockstep/formats/safetensors.h>
+#include <lockstep/formats/state_dict.h>
+#include <lockstep/formats/weights.h>
 #include <lockstep/handlers/checkpointer.h>
 #include <lockstep/handlers/control/control.h>
 #include <lockstep/handlers/control/early_stopping.h>

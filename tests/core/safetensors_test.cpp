@@ -1,4 +1,4 @@
-#include <lockstep/core/safetensors.h>
+#include <lockstep/formats/safetensors.h>
 
 #include <array>
 #include <bit>
@@ -6,10 +6,10 @@
 
 #include <ATen/ops/zeros.h>
 
-#include <lockstep/core/checkpoint_format.h>
 #include <lockstep/core/file.h>
-#include <lockstep/core/state_dict.h>
-#include <lockstep/core/weights.h>
+#include <lockstep/formats/checkpoint_format.h>
+#include <lockstep/formats/state_dict.h>
+#include <lockstep/formats/weights.h>
 
 #include "support/testing.h"
 

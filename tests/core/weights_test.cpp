@@ -1,4 +1,4 @@
-#include <lockstep/core/weights.h>
+#include <lockstep/formats/weights.h>
 
 #include <lockstep/core/file.h>
 

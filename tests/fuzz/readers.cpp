@@ -5,9 +5,9 @@
 
 #include <zlib.h>
 
-#include <lockstep/core/checkpoint_format.h>
-#include <lockstep/core/json.h>
-#include <lockstep/core/safetensors.h>
+#include <lockstep/formats/checkpoint_format.h>
+#include <lockstep/formats/json.h>
+#include <lockstep/formats/safetensors.h>
 
 namespace {
 

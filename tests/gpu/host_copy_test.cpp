@@ -1,4 +1,4 @@
-#include <lockstep/core/host_copy.h>
+#include <lockstep/torch_internals/host_copy.h>
 
 #include <lockstep/engine/data/upload.h>
 

@@ -11,11 +11,11 @@
 #include <ATen/ops/zeros.h>
 #include <c10/util/ScopeExit.h>
 
-#include <lockstep/core/checkpoint_format.h>
 #include <lockstep/core/file.h>
 #include <lockstep/distributed/optim/adamw.h>
 #include <lockstep/engine/data/data_loader.h>
 #include <lockstep/engine/supervised.h>
+#include <lockstep/formats/checkpoint_format.h>
 #include <lockstep/handlers/best_checkpoint.h>
 #include <lockstep/handlers/metrics/accuracy.h>
 

@@ -3,9 +3,9 @@
 #include <ranges>
 #include <thread>
 
-#include <lockstep/core/checkpoint_format.h>
 #include <lockstep/core/file.h>
 #include <lockstep/engine/engine.h>
+#include <lockstep/formats/checkpoint_format.h>
 #include <lockstep/handlers/checkpointer.h>
 
 #include "support/testing.h"

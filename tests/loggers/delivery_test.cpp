@@ -3,8 +3,8 @@
 #include <future>
 #include <thread>
 
-#include <lockstep/core/csv.h>
 #include <lockstep/core/error.h>
+#include <lockstep/formats/csv.h>
 #include <lockstep/handlers/loggers/delivery/backlog.h>
 #include <lockstep/handlers/loggers/formats/append_file.h>
 #include <lockstep/handlers/loggers/formats/escape.h>

@@ -7,8 +7,8 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <nlohmann/json.hpp>
 
-#include <lockstep/core/json.h>
 #include <lockstep/core/tensor_text.h>
+#include <lockstep/formats/json.h>
 #include <lockstep/lockstep.h>
 
 namespace {

@@ -7,8 +7,8 @@
 
 #include <torch/nn/module.h>
 
-#include <lockstep/core/weights.h>
 #include <lockstep/distributed/data_parallel.h>
+#include <lockstep/formats/weights.h>
 
 #include "support/testing.h"
 

@@ -3,8 +3,8 @@
 #include <array>
 
 #include <lockstep/core/blocks.h>
-#include <lockstep/core/recompute.h>
 #include <lockstep/lockstep.h>
+#include <lockstep/models/recompute.h>
 
 #include "rms_prop.h"
 #include "support/models.h"

@@ -4,7 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include <lockstep/core/json.h>
+#include <lockstep/formats/json.h>
 #include <lockstep/handlers/loggers/tracker.h>
 
 namespace lockstep::detail {

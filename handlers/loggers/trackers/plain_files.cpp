@@ -1,6 +1,6 @@
 // JSON Lines and CSV files.
 
-#include <lockstep/core/csv.h>
+#include <lockstep/formats/csv.h>
 #include <lockstep/handlers/loggers/formats/append_file.h>
 #include <lockstep/handlers/loggers/formats/record.h>
 #include <lockstep/handlers/loggers/formats/times.h>

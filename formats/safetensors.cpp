@@ -1,4 +1,4 @@
-#include <lockstep/core/safetensors.h>
+#include <lockstep/formats/safetensors.h>
 
 #include <algorithm>
 #include <array>
@@ -6,13 +6,13 @@
 #include <cstring>
 #include <functional>
 
-#include <lockstep/core/arrivals.h>
-#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/error.h>
 #include <lockstep/core/file.h>
-#include <lockstep/core/json.h>
 #include <lockstep/core/large_tensor.h>
 #include <lockstep/core/tensor_text.h>
+#include <lockstep/formats/json.h>
+#include <lockstep/torch_internals/arrivals.h>
+#include <lockstep/torch_internals/deferred_tensor.h>
 
 namespace lockstep {
 namespace detail {

@@ -1,13 +1,13 @@
-#include <lockstep/core/deferred_dispatch.h>
+#include <lockstep/torch_internals/deferred_dispatch.h>
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
-#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/error.h>
-#include <lockstep/core/operator_arguments.h>
+#include <lockstep/torch_internals/deferred_tensor.h>
+#include <lockstep/torch_internals/operator_arguments.h>
 
 namespace lockstep::detail {
 namespace {

@@ -1,4 +1,4 @@
-#include <lockstep/core/deferred_tensor.h>
+#include <lockstep/torch_internals/deferred_tensor.h>
 
 #include <mutex>
 
@@ -6,8 +6,8 @@
 #include <c10/core/GradMode.h>
 #include <c10/util/strides.h>
 
-#include <lockstep/core/deferred_dispatch.h>
 #include <lockstep/core/error.h>
+#include <lockstep/torch_internals/deferred_dispatch.h>
 
 namespace lockstep::detail {
 namespace {

@@ -1,4 +1,4 @@
-#include <lockstep/core/surroundings.h>
+#include <lockstep/torch_internals/surroundings.h>
 
 #include <algorithm>
 #include <mutex>
@@ -8,11 +8,11 @@
 #include <ATen/record_function.h>
 #include <c10/core/GradMode.h>
 
-#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/error.h>
 #include <lockstep/core/log.h>
-#include <lockstep/core/operator_arguments.h>
 #include <lockstep/core/tensor_text.h>
+#include <lockstep/torch_internals/deferred_tensor.h>
+#include <lockstep/torch_internals/operator_arguments.h>
 
 namespace lockstep::detail {
 namespace {

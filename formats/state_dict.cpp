@@ -1,4 +1,4 @@
-#include <lockstep/core/state_dict.h>
+#include <lockstep/formats/state_dict.h>
 
 #include <ATen/ops/scalar_tensor.h>
 

@@ -1,4 +1,4 @@
-#include <lockstep/core/csv.h>
+#include <lockstep/formats/csv.h>
 
 namespace lockstep {
 

@@ -5,7 +5,7 @@
 
 #include <torch/csrc/autograd/saved_variable_hooks.h>
 
-#include <lockstep/core/backward_on_this_thread.h>
+#include <lockstep/torch_internals/backward_on_this_thread.h>
 
 namespace lockstep::detail {
 

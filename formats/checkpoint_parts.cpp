@@ -1,10 +1,10 @@
-#include <lockstep/core/checkpoint_parts.h>
+#include <lockstep/formats/checkpoint_parts.h>
 
 #include <algorithm>
 
-#include <lockstep/core/deferred_tensor.h>
-#include <lockstep/core/json.h>
 #include <lockstep/core/large_tensor.h>
+#include <lockstep/formats/json.h>
+#include <lockstep/torch_internals/deferred_tensor.h>
 
 namespace lockstep::detail {
 namespace {

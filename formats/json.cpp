@@ -1,4 +1,4 @@
-#include <lockstep/core/json.h>
+#include <lockstep/formats/json.h>
 
 #include <string>
 #include <unordered_set>

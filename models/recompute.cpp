@@ -1,4 +1,4 @@
-#include <lockstep/core/recompute.h>
+#include <lockstep/models/recompute.h>
 
 #include <list>
 #include <mutex>
@@ -8,9 +8,9 @@
 
 #include <lockstep/core/autocast.h>
 #include <lockstep/core/error.h>
-#include <lockstep/core/saved_tensor_hooks.h>
-#include <lockstep/core/surroundings.h>
 #include <lockstep/core/tensor_text.h>
+#include <lockstep/torch_internals/saved_tensor_hooks.h>
+#include <lockstep/torch_internals/surroundings.h>
 
 namespace lockstep::detail {
 namespace {

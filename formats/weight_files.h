@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include <lockstep/core/safetensors.h>
+#include <lockstep/formats/safetensors.h>
 
 namespace lockstep::detail {
 

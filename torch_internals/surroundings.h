@@ -10,7 +10,7 @@
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 
-#include <lockstep/core/backward_on_this_thread.h>
+#include <lockstep/torch_internals/backward_on_this_thread.h>
 
 namespace at {
 struct RecordFunction;

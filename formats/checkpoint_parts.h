@@ -1,7 +1,7 @@
 #pragma once
 
-#include <lockstep/core/checkpoint_format.h>
-#include <lockstep/core/safetensors.h>
+#include <lockstep/formats/checkpoint_format.h>
+#include <lockstep/formats/safetensors.h>
 
 // What the files of a checkpoint's part hold.
 

@@ -1,4 +1,4 @@
-#include <lockstep/core/checkpoint_format.h>
+#include <lockstep/formats/checkpoint_format.h>
 
 #include <algorithm>
 #include <array>
@@ -8,7 +8,7 @@
 #include <zlib.h>
 
 #include <lockstep/core/file.h>
-#include <lockstep/core/json.h>
+#include <lockstep/formats/json.h>
 
 namespace lockstep::detail {
 namespace {

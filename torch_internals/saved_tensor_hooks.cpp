@@ -1,4 +1,4 @@
-#include <lockstep/core/saved_tensor_hooks.h>
+#include <lockstep/torch_internals/saved_tensor_hooks.h>
 
 #include <mutex>
 #include <typeinfo>

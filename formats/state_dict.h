@@ -5,7 +5,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include <lockstep/core/safetensors.h>
+#include <lockstep/formats/safetensors.h>
 
 namespace lockstep {
 

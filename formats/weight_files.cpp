@@ -1,11 +1,11 @@
-#include <lockstep/core/weight_files.h>
+#include <lockstep/formats/weight_files.h>
 
 #include <set>
 
-#include <lockstep/core/checkpoint_parts.h>
 #include <lockstep/core/error.h>
 #include <lockstep/core/file.h>
-#include <lockstep/core/json.h>
+#include <lockstep/formats/checkpoint_parts.h>
+#include <lockstep/formats/json.h>
 
 namespace lockstep::detail {
 namespace {

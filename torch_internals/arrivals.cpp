@@ -1,4 +1,4 @@
-#include <lockstep/core/arrivals.h>
+#include <lockstep/torch_internals/arrivals.h>
 
 #include <atomic>
 #include <mutex>
@@ -6,7 +6,7 @@
 
 #include <ATen/record_function.h>
 
-#include <lockstep/core/operator_arguments.h>
+#include <lockstep/torch_internals/operator_arguments.h>
 
 namespace lockstep::detail {
 namespace {

@@ -1,11 +1,11 @@
-#include <lockstep/core/weights.h>
+#include <lockstep/formats/weights.h>
 
 #include <unordered_map>
 #include <unordered_set>
 
-#include <lockstep/core/deferred_tensor.h>
 #include <lockstep/core/error.h>
 #include <lockstep/core/tensor_text.h>
+#include <lockstep/torch_internals/deferred_tensor.h>
 
 namespace lockstep::detail {
 

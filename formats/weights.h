@@ -7,8 +7,8 @@
 #include <vector>
 
 #include <lockstep/core/module.h>
-#include <lockstep/core/safetensors.h>
-#include <lockstep/core/weight_files.h>
+#include <lockstep/formats/safetensors.h>
+#include <lockstep/formats/weight_files.h>
 
 namespace lockstep {
 
