@@ -38,11 +38,12 @@ add_subdirectory(data)
 add_subdirectory(distributed)
 add_subdirectory(engine)
 add_subdirectory(handlers)
+add_subdirectory(trackers)
 add_subdirectory(launch)
 
 add_library(lockstep INTERFACE)
 add_library(lockstep::lockstep ALIAS lockstep)
-target_link_libraries(lockstep INTERFACE lockstep::handlers)
+target_link_libraries(lockstep INTERFACE lockstep::trackers)
 
 if(LOCKSTEP_BUILD_EXAMPLES)
   add_subdirectory(examples)

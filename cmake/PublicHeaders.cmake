@@ -1,6 +1,6 @@
 # Sets `result` to the headers that users include, and those that these need, relative to the project's root.
 function(lockstep_public_headers result)
-  set(waiting handlers/lockstep.h distributed/sync_batch_norm.h)
+  set(waiting lockstep.h distributed/sync_batch_norm.h)
   set(found "")
   while(waiting)
     list(POP_FRONT waiting header)

@@ -1,10 +1,10 @@
 # Headers sit beside their sources. Links under this folder let them be included as <lockstep/LAYER/...>.
 set(LOCKSTEP_INCLUDE_DIR "${PROJECT_BINARY_DIR}/include")
 file(MAKE_DIRECTORY "${LOCKSTEP_INCLUDE_DIR}/lockstep")
-foreach(folder core torch_internals formats kernels models data distributed engine handlers launch)
+foreach(folder core torch_internals formats kernels models data distributed engine handlers trackers launch)
   file(CREATE_LINK "${PROJECT_SOURCE_DIR}/${folder}" "${LOCKSTEP_INCLUDE_DIR}/lockstep/${folder}" SYMBOLIC)
 endforeach()
-file(CREATE_LINK "${PROJECT_SOURCE_DIR}/handlers/lockstep.h" "${LOCKSTEP_INCLUDE_DIR}/lockstep/lockstep.h" SYMBOLIC)
+file(CREATE_LINK "${PROJECT_SOURCE_DIR}/lockstep.h" "${LOCKSTEP_INCLUDE_DIR}/lockstep/lockstep.h" SYMBOLIC)
 
 # The settings of every target that this project compiles.
 function(lockstep_configure target)

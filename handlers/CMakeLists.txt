@@ -6,6 +6,6 @@ lockstep_layer(handlers
   checkpoint/snapshot.cpp checkpoint/stop_signals.cpp checkpoint/streaming.cpp checkpoint/writer.cpp)
 target_link_libraries(lockstep_handlers PUBLIC lockstep::engine PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
-foreach(folder control loggers metrics monitor profiling schedulers)
+foreach(folder control metrics monitor profiling schedulers)
   add_subdirectory(${folder})
 endforeach()

@@ -20,6 +20,7 @@ BELOW = {
     "distributed": [*BASE, "kernels"],
     "engine": [*BASE, "kernels", "models", "data", "distributed"],
     "handlers": [*BASE, "models", "data", "distributed", "engine"],
+    "trackers": [*BASE, "models", "data", "distributed", "engine", "handlers"],
     "launch": [*BASE, "models", "distributed"],
 }
 # It is installed too, but no other header includes it.
@@ -57,7 +58,7 @@ def problems_in(file: Path, is_public: bool) -> list[str]:
 
 
 def main() -> None:
-    public = project_files(ROOT / "handlers/lockstep.h") | project_files(ROOT / "distributed/sync_batch_norm.h")
+    public = project_files(ROOT / "lockstep.h") | project_files(ROOT / "distributed/sync_batch_norm.h")
     files = [file for layer in BELOW for pattern in ("*.h", "*.cpp") for file in sorted((ROOT / layer).rglob(pattern))]
     problems = [problem for file in files for problem in problems_in(file, file in public)]
     for file in sorted((ROOT / "examples").rglob("*")):

@@ -1,1 +1,1 @@
-target_sources(lockstep_handlers PRIVATE events.cpp forward_statistics.cpp wait_counter.cpp)
+target_sources(lockstep_handlers PRIVATE events.cpp wait_counter.cpp)

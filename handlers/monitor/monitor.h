@@ -1,5 +1,4 @@
 #pragma once
 
 #include <lockstep/handlers/monitor/events.h>
-#include <lockstep/handlers/monitor/forward_statistics.h>
 #include <lockstep/handlers/monitor/wait_counter.h>

@@ -60,10 +60,10 @@
 #include <lockstep/handlers/control/time_limit.h>
 #include <lockstep/handlers/control/weight_average.h>
 #include <lockstep/handlers/defaults.h>
-#include <lockstep/handlers/loggers/log_handlers.h>
-#include <lockstep/handlers/loggers/logger.h>
-#include <lockstep/handlers/loggers/loggers.h>
-#include <lockstep/handlers/loggers/tracker.h>
+#include <lockstep/trackers/log_handlers.h>
+#include <lockstep/trackers/logger.h>
+#include <lockstep/trackers/trackers.h>
+#include <lockstep/trackers/tracker.h>
 #include <lockstep/handlers/metrics/accuracy.h>
 #include <lockstep/handlers/metrics/average.h>
 #include <lockstep/handlers/metrics/class_scores.h>
@@ -78,7 +78,7 @@
 #include <lockstep/handlers/metrics/ranking.h>
 #include <lockstep/handlers/metrics/regression.h>
 #include <lockstep/handlers/monitor/events.h>
-#include <lockstep/handlers/monitor/forward_statistics.h>
+#include <lockstep/trackers/forward_statistics.h>
 #include <lockstep/handlers/monitor/monitor.h>
 #include <lockstep/handlers/monitor/wait_counter.h>
 #include <lockstep/handlers/profiling/profiling.h>

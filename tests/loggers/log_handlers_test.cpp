@@ -1,4 +1,4 @@
-#include <lockstep/handlers/loggers/log_handlers.h>
+#include <lockstep/trackers/log_handlers.h>
 
 #include <numeric>
 

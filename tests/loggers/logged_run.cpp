@@ -10,7 +10,7 @@
 #include <lockstep/core/log.h>
 #include <lockstep/distributed/run.h>
 #include <lockstep/handlers/checkpointer.h>
-#include <lockstep/handlers/loggers/loggers.h>
+#include <lockstep/trackers/trackers.h>
 #include <lockstep/handlers/monitor/monitor.h>
 
 namespace {

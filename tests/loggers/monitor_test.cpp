@@ -3,6 +3,7 @@
 #include <thread>
 
 #include <lockstep/engine/engine.h>
+#include <lockstep/trackers/forward_statistics.h>
 
 #include "loggers/recorder.h"
 

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include <lockstep/handlers/loggers/logger.h>
+#include <lockstep/trackers/logger.h>
 
 #include "support/testing.h"
 

@@ -1,0 +1,141 @@
+#include <curl/curl.h>
+
+#include <openssl/evp.h>
+
+#include <array>
+#include <filesystem>
+#include <iomanip>
+
+#include <lockstep/core/error.h>
+#include <lockstep/core/version.h>
+#include <lockstep/trackers/http/connection.h>
+
+namespace lockstep::detail {
+namespace {
+
+constexpr long kSecondsToConnect = 10;
+constexpr long kSecondsOfSilence = 60;
+constexpr int kMillisecondsBetweenChecks = 50;
+constexpr size_t kLongestReply = size_t{16} << 20U;
+
+template <auto Free>
+struct Freeing {
+  template <class Handle>
+  void operator()(Handle* handle) const {
+    Free(handle);
+  }
+};
+
+size_t collect(char* bytes, size_t /*one*/, size_t count, void* destination) {
+  auto& body = *static_cast<std::string*>(destination);
+  if (body.size() + count > kLongestReply) return 0;
+  body.append(bytes, count);
+  return count;
+}
+
+bool is_hopeless(CURLcode code) {
+  return code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE || code == CURLE_SSL_CERTPROBLEM ||
+         code == CURLE_URL_MALFORMAT || code == CURLE_UNSUPPORTED_PROTOCOL || code == CURLE_WRITE_ERROR;
+}
+
+class CurlConnection final : public HttpConnection {
+ public:
+  explicit CurlConnection(const TlsOptions& tls) {
+    static const CURLcode initialised = curl_global_init(CURL_GLOBAL_DEFAULT);
+    multi_.reset(curl_multi_init());
+    easy_.reset(curl_easy_init());
+    if (initialised != CURLE_OK || !multi_ || !easy_) fail("libcurl did not start");
+    set(CURLOPT_NOSIGNAL, 1L);
+    set(CURLOPT_CONNECTTIMEOUT, kSecondsToConnect);
+    set(CURLOPT_LOW_SPEED_LIMIT, 1L);
+    set(CURLOPT_LOW_SPEED_TIME, kSecondsOfSilence);
+    set(CURLOPT_USERAGENT, concat("lockstep/", version()).c_str());
+    set(CURLOPT_COOKIEFILE, "");
+    set(CURLOPT_ERRORBUFFER, error_.data());
+    set(CURLOPT_WRITEFUNCTION, &collect);
+    set(CURLOPT_SSL_VERIFYPEER, tls.verify ? 1L : 0L);
+    set(CURLOPT_SSL_VERIFYHOST, tls.verify ? 2L : 0L);
+    if (!tls.authorities.empty())
+      set(std::filesystem::is_directory(tls.authorities) ? CURLOPT_CAPATH : CURLOPT_CAINFO, tls.authorities.c_str());
+    if (!tls.client_certificate.empty()) set(CURLOPT_SSLCERT, tls.client_certificate.c_str());
+  }
+
+  HttpReply exchange(const HttpRequest& request, const std::function<bool()>& should_give_up) override {
+    HttpReply reply;
+    // An empty Expect saves a round trip before each large body.
+    const std::unique_ptr<curl_slist, Freeing<curl_slist_free_all>> headers(curl_slist_append(nullptr, "Expect:"));
+    for (const std::string& header : request.headers) curl_slist_append(headers.get(), header.c_str());
+    set(CURLOPT_URL, request.url.c_str());
+    set(CURLOPT_HTTPHEADER, headers.get());
+    set(CURLOPT_WRITEDATA, &reply.body);
+    set(CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(request.body.size()));
+    set(CURLOPT_POSTFIELDS, request.body.data());
+    if (request.method == "GET") set(CURLOPT_HTTPGET, 1L);
+    set(CURLOPT_CUSTOMREQUEST, request.method.c_str());
+
+    error_.front() = '\0';
+    if (const CURLcode code = transfer(should_give_up); code != CURLE_OK) {
+      const char* reason = error_.front() != '\0' ? error_.data() : curl_easy_strerror(code);
+      return {.body = code == CURLE_ABORTED_BY_CALLBACK ? "no answer came in time" : reason,
+              .is_hopeless = is_hopeless(code)};
+    }
+    long status = 0;
+    curl_off_t retry_after = 0;
+    curl_easy_getinfo(easy_.get(), CURLINFO_RESPONSE_CODE, &status);
+    curl_easy_getinfo(easy_.get(), CURLINFO_RETRY_AFTER, &retry_after);
+    reply.status = static_cast<int>(status);
+    reply.retry_after = Seconds(retry_after);
+    return reply;
+  }
+
+ private:
+  template <class Value>
+  void set(CURLoption option, Value value) {
+    if (const CURLcode code = curl_easy_setopt(easy_.get(), option, value); code != CURLE_OK)
+      fail("libcurl refused its option ", static_cast<int>(option), ": ", curl_easy_strerror(code));
+  }
+
+  /// Unlike `curl_easy_perform`, this can give up promptly.
+  CURLcode transfer(const std::function<bool()>& should_give_up) {
+    CURLcode result = CURLE_ABORTED_BY_CALLBACK;
+    curl_multi_add_handle(multi_.get(), easy_.get());
+    for (int running = 0; !should_give_up() && curl_multi_perform(multi_.get(), &running) == CURLM_OK;) {
+      int queued = 0;
+      if (const CURLMsg* done = curl_multi_info_read(multi_.get(), &queued)) {
+        result = done->data.result;
+        break;
+      }
+      curl_multi_poll(multi_.get(), nullptr, 0, kMillisecondsBetweenChecks, nullptr);
+    }
+    curl_multi_remove_handle(multi_.get(), easy_.get());
+    return result;
+  }
+
+  std::array<char, CURL_ERROR_SIZE> error_{};
+  std::unique_ptr<CURLM, Freeing<curl_multi_cleanup>> multi_;
+  std::unique_ptr<CURL, Freeing<curl_easy_cleanup>> easy_;
+};
+
+}  // namespace
+
+std::unique_ptr<HttpConnection> make_http_connection(const std::string& /*tracker*/, const TlsOptions& tls) {
+  return std::make_unique<CurlConnection>(tls);
+}
+
+std::string base64(std::string_view bytes) {
+  std::string text(bytes.size() / 3 * 4 + 5, '\0');
+  text.resize(EVP_EncodeBlock(reinterpret_cast<unsigned char*>(text.data()),
+                              reinterpret_cast<const unsigned char*>(bytes.data()), static_cast<int>(bytes.size())));
+  return text;
+}
+
+std::string sha256_hex(std::string_view bytes) {
+  std::array<unsigned char, 32> digest{};
+  if (EVP_Digest(bytes.data(), bytes.size(), digest.data(), nullptr, EVP_sha256(), nullptr) != 1)
+    fail("OpenSSL has no SHA-256");
+  std::string text;
+  for (const unsigned byte : digest) text += concat(std::hex, std::setw(2), std::setfill('0'), byte);
+  return text;
+}
+
+}  // namespace lockstep::detail
