@@ -2,6 +2,7 @@
 
 // All of Lockstep's public interface, included as <lockstep/lockstep.h>. It leaves out LibTorch's slow headers.
 
+#include <lockstep/core/autocast.h>
 #include <lockstep/core/blocks.h>
 #include <lockstep/core/file.h>
 #include <lockstep/core/log.h>
@@ -18,7 +19,6 @@
 #include <lockstep/distributed/optim/muon.h>
 #include <lockstep/distributed/optim/sgd.h>
 #include <lockstep/distributed/run.h>
-#include <lockstep/engine/autocast.h>
 #include <lockstep/engine/data/data_loader.h>
 #include <lockstep/engine/data/dataset_views.h>
 #include <lockstep/engine/data/idx.h>

@@ -3,11 +3,12 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <map>
 
 #include <CLI/CLI.hpp>
 
 #include <lockstep/core/error.h>
-#include <lockstep/core/flag_values.h>
+#include <lockstep/core/identity.h>
 
 namespace lockstep {
 
@@ -54,11 +55,24 @@ bool is_misspelling(const std::string& typed, const std::string& name) {
   return std::max(one.size(), other.size()) <= 1 || (one.size() == 2 && other == std::string{one[1], one[0]});
 }
 
+/// A flag's value in the job's identity, or nothing for one that is left out.
+using ComparedText = std::optional<std::string>;
+
+ComparedText compared_text(const std::string& name, const std::string& text) {
+  // Checkpoints and logs get shared.
+  for (const char* ending : {"key", "token", "secret", "password"}) {
+    if (name.ends_with(ending)) return std::nullopt;
+  }
+  std::error_code unknown;
+  const bool is_path = text.find('/') != std::string::npos || std::filesystem::exists(text, unknown);
+  return is_path ? std::nullopt : ComparedText(quote(text));
+}
+
 }  // namespace
 
 struct Flags::Parser {
   CLI::App app;
-  detail::FlagValues values;
+  std::map<std::string, std::function<ComparedText()>> compared;  ///< Each reads its flag's variable.
 
   CLI::Option* add(const std::string& name, const std::string& kind, const std::string& help,
                    const std::function<void(const std::string&)>& assign) {
@@ -86,7 +100,8 @@ struct Flags::Parser {
     try {
       return add();
     } catch (const CLI::OptionAlreadyAdded&) {
-      fail("the flag ", name, " was added twice. If it is one of lockstep::run's, read its value from the World");
+      fail("the flag ", name,
+           " was added twice. If it is one of lockstep::run's, read its value from the World, or rename yours");
     } catch (const CLI::ConstructionError& error) {
       fail("cannot add the flag ", quote(name), ": ", error.what());
     }
@@ -100,31 +115,31 @@ Flags::Flags(const std::string& description) : parser_(std::make_unique<Parser>(
 Flags::~Flags() = default;
 
 void Flags::add(const std::string& name, int64_t& value, const std::string& help, int64_t least) {
-  parser_->values.add(name, value);
+  parser_->compared[name] = [&value] { return concat(value); };
   parser_->add(name, "N", help, [=, &value](const std::string& text) { value = to_integer(name, text, least); })
       ->default_str(concat(value));
 }
 
 void Flags::add(const std::string& name, std::optional<int64_t>& value, const std::string& help, int64_t least) {
-  parser_->values.add(name, value);
+  parser_->compared[name] = [&value] { return value ? concat(*value) : "not given"; };
   parser_->add(name, "N", help, [=, &value](const std::string& text) { value = to_integer(name, text, least); });
 }
 
 void Flags::add(const std::string& name, double& value, const std::string& help, std::optional<double> least) {
-  parser_->values.add(name, value);
+  parser_->compared[name] = [&value] { return detail::rounded_text(value); };
   parser_->add(name, "X", help, [=, &value](const std::string& text) { value = to_number(name, text, least); })
       ->default_str(concat(value));
 }
 
 void Flags::add(const std::string& name, std::optional<double>& value, const std::string& help,
                 std::optional<double> least) {
-  parser_->values.add(name, value);
+  parser_->compared[name] = [&value] { return value ? detail::rounded_text(*value) : "not given"; };
   parser_->add(name, "X", help, [=, &value](const std::string& text) { value = to_number(name, text, least); });
 }
 
 void Flags::add(const std::string& name, std::string& value, const std::string& help,
                 const std::vector<std::string>& choices) {
-  parser_->values.add(name, value);
+  parser_->compared[name] = [name, &value] { return compared_text(name, value); };
   const auto assign = [=, &value](const std::string& text) {
     if (!choices.empty() && std::ranges::find(choices, text) == choices.end()) {
       fail(name, " must be one of ", detail::join(choices), ", not ", quote(text));
@@ -144,21 +159,25 @@ void Flags::add(const std::string& name, std::filesystem::path& value, const std
 }
 
 void Flags::add(const std::string& name, bool& value, const std::string& help) {
-  parser_->values.add(name, value);
+  parser_->compared[name] = [&value] { return value ? "on" : "off"; };
   Parser::adding(name, [&] { return parser_->app.add_flag(name, value, help); });
 }
 
 void Flags::may_differ(const std::string& name) {
-  if (!detail_has(name)) fail("may_differ needs a flag that has been added, and there is no ", quote(name));
-  parser_->values.remove(name);
+  if (parser_->app.get_option_no_throw(name) == nullptr)
+    fail("may_differ needs a flag that has been added, and there is no ", quote(name));
+  parser_->compared.erase(name);
 }
 
 std::function<Identity()> Flags::detail_identity() const {
-  return parser_->values;
-}
-
-bool Flags::detail_has(const std::string& name) const {
-  return parser_->app.get_option_no_throw(name) != nullptr;
+  return [compared = parser_->compared] {
+    Identity identity;
+    for (const auto& [name, read] : compared) {
+      // An elastic job's nodes may differ in --resume, and a resumed run does from the saved one.
+      if (const ComparedText text = read(); text && name != "--resume") identity.set(name, *text, IfChanged::Note);
+    }
+    return identity;
+  };
 }
 
 void Flags::detail_ignore_unknown() {

@@ -47,8 +47,6 @@ class Flags {
   /// What gives the values of the flags that have been added so far, once they are parsed.
   [[nodiscard]] std::function<Identity()> detail_identity() const;
 
-  [[nodiscard]] bool detail_has(const std::string& name) const;
-
   /// Makes `parse` pass over arguments that were not added, unless one is a misspelling of one that was.
   void detail_ignore_unknown();
 

@@ -193,21 +193,12 @@ int run(int argc, const char* const* argv, Flags& flags, const ProcessSetup& pro
     flags.add("--no-shared-memory", no_shared_memory, "Use the back end within a node too");
     flags.add("--timeout", timeout, "Seconds that a rank waits for the others before the job fails", 0.1);
     flags.add("--log-all-ranks", log_all_ranks, "Print info lines from every rank");
-    // A program may have these names already.
-    if (!flags.detail_has("--cuda-tf32")) {
-      flags.add("--cuda-tf32", tf32, "TF32 for float32 on GPUs. auto is for convolutions only", {"auto", "on", "off"});
-    }
-    if (!flags.detail_has("--cuda-autotune")) {
-      flags.add("--cuda-autotune", autotune, "Let cuDNN time its algorithms, and take the fastest");
-    }
-    if (!flags.detail_has("--rank-ordered")) {
-      flags.add("--rank-ordered", rank_ordered, "Sum in rank order, for the same bits on every back end");
-    }
-    if (!flags.detail_has("--exact") && !flags.detail_has("--exact-threads")) {
-      flags.add("--exact", piece_size, "Compute in pieces of so many samples, for the same bits on any number of ranks",
-                1);
-      flags.add("--exact-threads", exact_threads, "Threads of each rank under --exact", 1);
-    }
+    flags.add("--cuda-tf32", tf32, "TF32 for float32 on GPUs. auto is for convolutions only", {"auto", "on", "off"});
+    flags.add("--cuda-autotune", autotune, "Let cuDNN time its algorithms, and take the fastest");
+    flags.add("--rank-ordered", rank_ordered, "Sum in rank order, for the same bits on every back end");
+    flags.add("--exact", piece_size, "Compute in pieces of so many samples, for the same bits on any number of ranks",
+              1);
+    flags.add("--exact-threads", exact_threads, "Threads of each rank under --exact", 1);
     if (const auto help = flags.parse(argc, argv)) {
       if (detail::detect_launch().rank == 0) std::cout << *help << std::flush;
       return kExitSuccess;

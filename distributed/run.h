@@ -21,8 +21,7 @@ int run(const WorldOptions& options, const Program& program);
 /// refuses a misspelling of one of those. Other arguments are left to the program.
 int run(int argc, const char* const* argv, const Program& program);
 
-/// The same, also parsing the program's own `flags`, which cannot have the first six of those names. It refuses
-/// unknown flags.
+/// The same, also parsing the program's own `flags`, which need other names than those. It refuses unknown flags.
 int run(int argc, const char* const* argv, Flags& flags, const Program& program);
 
 /// The same, for a program that declines some of what joining a job does to its process.

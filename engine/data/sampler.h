@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include <lockstep/engine/data/sample_random.h>
+#include <lockstep/core/sample_random.h>
 
 namespace lockstep {
 

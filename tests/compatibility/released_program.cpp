@@ -6,7 +6,7 @@
 #include <torch/nn/module.h>
 #include <torch/optim/adam.h>
 
-#include "released_headers.h"
+#include "released_manual.h"
 
 namespace {
 
@@ -73,6 +73,11 @@ void train_with(lockstep::DataParallel<std::shared_ptr<Model>>& model, lockstep:
 }  // namespace
 
 int main(int argc, char** argv) {
+  const std::string_view page = argc > 1 ? argv[1] : "";
+  if (page == "readme") return readme::main(argc, argv);
+  if (page == "tutorial_loop") return tutorial_loop::main(argc, argv);
+  if (page == "tutorial_engine") return tutorial_engine::main(argc, argv);
+
   std::filesystem::path out;
   std::string kind;
   int64_t iterations = 24;
