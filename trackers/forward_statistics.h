@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include <lockstep/trackers/logger.h>
 #include <lockstep/handlers/monitor/events.h>
+#include <lockstep/trackers/logger.h>
 
 namespace lockstep::monitor {
 

@@ -6,8 +6,8 @@
 #include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/engine/engine_base.h>
 #include <lockstep/handlers/checkpoint/saving_event.h>
-#include <lockstep/trackers/delivery/session.h>
 #include <lockstep/torch_internals/deferred_tensor.h>
+#include <lockstep/trackers/delivery/session.h>
 
 namespace lockstep {
 

@@ -5,13 +5,13 @@
 
 #include <lockstep/core/error.h>
 #include <lockstep/formats/csv.h>
+#include <lockstep/trackers/backends/built_in.h>
 #include <lockstep/trackers/delivery/backlog.h>
 #include <lockstep/trackers/formats/append_file.h>
 #include <lockstep/trackers/formats/escape.h>
 #include <lockstep/trackers/formats/histogram.h>
 #include <lockstep/trackers/formats/names.h>
 #include <lockstep/trackers/formats/wandb_file.h>
-#include <lockstep/trackers/backends/built_in.h>
 
 #include "loggers/recorder.h"
 

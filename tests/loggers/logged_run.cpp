@@ -10,8 +10,8 @@
 #include <lockstep/core/log.h>
 #include <lockstep/distributed/run.h>
 #include <lockstep/handlers/checkpointer.h>
-#include <lockstep/trackers/trackers.h>
 #include <lockstep/handlers/monitor/monitor.h>
+#include <lockstep/trackers/trackers.h>
 
 namespace {
 

@@ -1,5 +1,6 @@
 """How jobs cope with servers that are wrong, slow or gone. It needs none of the vendors' code."""
 
+import email
 import json
 import re
 import resource
@@ -151,8 +152,9 @@ class Polyaxon(stand_ins.StandIn):
     def __init__(self, failures):
         super().__init__()
         self.failures, self.failed, self.created, self.statuses = failures, 0, 0, []
+        self.uploads = {}
 
-    def respond(self, path, _headers, body):
+    def respond(self, path, headers, body):
         if self.failed < self.failures:
             self.failed += 1
             return 405, b""
@@ -160,6 +162,10 @@ class Polyaxon(stand_ins.StandIn):
         self.created += path.endswith("/runs")
         if path.endswith("/statuses"):
             self.statuses.append(json.loads(body)["condition"]["type"])
+        if path.endswith("/artifact"):
+            form = email.message_from_bytes(f"Content-Type: {headers['Content-Type']}\r\n\r\n".encode() + body)
+            place, file = form.get_payload()
+            self.uploads[f"{json.loads(place.get_payload())['path']}/{file.get_filename()}"] = file.get_payload()
         return 200, {"uuid": "1"}
 
 
@@ -169,6 +175,8 @@ def test_a_locked_polyaxon_is_asked_again_but_not_for_ever(tmp_path):
         job = succeed(logged_run(tmp_path / "passing", "polyaxon"), {"POLYAXON_HOST": server.address})
     assert "warning" not in job.output
     assert (server.created, server.statuses) == (1, ["running", "succeeded"])
+    (folder,) = tmp_path.glob("passing/**/runs/*")
+    assert server.uploads == {str(file.relative_to(folder)): file.read_text() for file in folder.rglob("*.plx")} != {}
     with Polyaxon(failures=1000) as server:
         job = succeed(logged_run(tmp_path / "lasting", "polyaxon"), {"POLYAXON_HOST": server.address})
     assert "HTTP 405" in job.output
@@ -232,19 +240,21 @@ def test_a_busy_server_is_given_the_time_that_it_asks_for(tmp_path):
 
 
 @needs_curl
-@pytest.mark.parametrize("way", ["token", "password", "address"])
+@pytest.mark.parametrize("way", ["token", "password", "address", "unescaped address"])
 def test_credentials_are_sent_but_never_shown_even_if_the_server_repeats_them(tmp_path, way):
     with Mlflow(lambda _, headers: (401, {"got": headers["Authorization"], "means": SECRET})) as server:
         variables = {
             "token": {"MLFLOW_TRACKING_TOKEN": SECRET},
             "password": {"MLFLOW_TRACKING_USERNAME": "me", "MLFLOW_TRACKING_PASSWORD": SECRET},
             "address": {"MLFLOW_TRACKING_URI": server.address.replace("//", f"//%6De:{SECRET}@")},
+            "unescaped address": {"MLFLOW_TRACKING_URI": server.address.replace("//", f"//me@lab#1:{SECRET}@")},
         }[way]
         job = succeed(logged_run(tmp_path, "mlflow"), server.variables | variables)
-    assert server.logins == {f"Bearer {SECRET}" if way == "token" else stand_ins.basic("me")}
+    login = stand_ins.basic("me@lab#1" if way == "unescaped address" else "me")
+    assert server.logins == {f"Bearer {SECRET}" if way == "token" else login}
     assert "HTTP 401" in job.output
     assert SECRET not in job.output
-    assert stand_ins.basic("me").split()[1] not in job.output
+    assert login.split()[1] not in job.output
     assert kept_by(job) == outputs(40)
 
 

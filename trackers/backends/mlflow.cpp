@@ -2,12 +2,11 @@
 
 #include <array>
 
-#include <lockstep/trackers/formats/escape.h>
+#include <lockstep/trackers/backends/built_in.h>
 #include <lockstep/trackers/formats/names.h>
 #include <lockstep/trackers/formats/record.h>
 #include <lockstep/trackers/formats/times.h>
 #include <lockstep/trackers/http/service.h>
-#include <lockstep/trackers/backends/built_in.h>
 
 namespace lockstep::detail {
 namespace {

@@ -1,10 +1,10 @@
 // JSON Lines and CSV files.
 
 #include <lockstep/formats/csv.h>
+#include <lockstep/trackers/backends/built_in.h>
 #include <lockstep/trackers/formats/append_file.h>
 #include <lockstep/trackers/formats/record.h>
 #include <lockstep/trackers/formats/times.h>
-#include <lockstep/trackers/backends/built_in.h>
 
 namespace lockstep::detail {
 namespace {

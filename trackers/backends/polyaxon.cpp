@@ -3,13 +3,13 @@
 #include <cmath>
 #include <set>
 
+#include <lockstep/trackers/backends/built_in.h>
 #include <lockstep/trackers/formats/append_file.h>
 #include <lockstep/trackers/formats/escape.h>
 #include <lockstep/trackers/formats/names.h>
 #include <lockstep/trackers/formats/record.h>
 #include <lockstep/trackers/formats/times.h>
 #include <lockstep/trackers/http/service.h>
-#include <lockstep/trackers/backends/built_in.h>
 
 namespace lockstep::detail {
 namespace {
@@ -216,15 +216,10 @@ class Polyaxon final : public Tracker {
   /// The server takes only whole files.
   void upload() {
     if (not_uploaded_.empty()) return;
-    const std::string boundary = random_hex(32);
-    const std::string part = concat("--", boundary, "\r\nContent-Disposition: form-data; name=");
     for (const std::filesystem::path path : not_uploaded_) {
       const Json place{{"path", path.parent_path().string()}, {"untar", false}, {"overwrite", true}};
-      const std::string body =
-          concat(part, "\"json\"\r\n\r\n", json_text(place), "\r\n", part, R"("upload_file"; filename=")",
-                 path.filename().string(), "\"\r\n\r\n", contents_of(folder_ / path), "\r\n--", boundary, "--\r\n");
-      server_->require(server_->send("POST", concat("/streams/v1/", namespace_, runs_path(), '/', uuid_, "/artifact"),
-                                     body, "multipart/form-data; boundary=" + boundary));
+      server_->post_form(concat("/streams/v1/", namespace_, runs_path(), '/', uuid_, "/artifact"),
+                         {{"json", json_text(place)}, {"upload_file", contents_of(folder_ / path), path.filename()}});
     }
     server_->call("POST", run_path() + "/lineage/artifacts", {{"artifacts", lineage()}});
     server_->call("PATCH", run_path(),

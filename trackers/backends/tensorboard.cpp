@@ -3,12 +3,12 @@
 #include <iomanip>
 #include <numeric>
 
+#include <lockstep/trackers/backends/built_in.h>
 #include <lockstep/trackers/formats/append_file.h>
 #include <lockstep/trackers/formats/escape.h>
 #include <lockstep/trackers/formats/names.h>
 #include <lockstep/trackers/formats/protobuf.h>
 #include <lockstep/trackers/formats/times.h>
-#include <lockstep/trackers/backends/built_in.h>
 
 namespace lockstep::detail {
 namespace {

@@ -1,11 +1,11 @@
 // Visdom's server. A run is an environment there, and each series a window.
 
+#include <lockstep/trackers/backends/built_in.h>
 #include <lockstep/trackers/formats/escape.h>
 #include <lockstep/trackers/formats/names.h>
 #include <lockstep/trackers/formats/record.h>
 #include <lockstep/trackers/http/address.h>
 #include <lockstep/trackers/http/service.h>
-#include <lockstep/trackers/backends/built_in.h>
 
 namespace lockstep::detail {
 namespace {

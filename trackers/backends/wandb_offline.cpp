@@ -1,12 +1,12 @@
 // The run file that `wandb sync` uploads. The field numbers are those of wandb_internal.proto.
 
+#include <lockstep/trackers/backends/wandb.h>
 #include <lockstep/trackers/formats/escape.h>
 #include <lockstep/trackers/formats/names.h>
 #include <lockstep/trackers/formats/protobuf.h>
 #include <lockstep/trackers/formats/record.h>
 #include <lockstep/trackers/formats/times.h>
 #include <lockstep/trackers/formats/wandb_file.h>
-#include <lockstep/trackers/backends/wandb.h>
 
 namespace lockstep::detail {
 namespace {

@@ -2,12 +2,11 @@
 
 #include <array>
 
-#include <lockstep/trackers/formats/escape.h>
+#include <lockstep/trackers/backends/wandb.h>
 #include <lockstep/trackers/formats/names.h>
 #include <lockstep/trackers/formats/record.h>
 #include <lockstep/trackers/http/address.h>
 #include <lockstep/trackers/http/service.h>
-#include <lockstep/trackers/backends/wandb.h>
 
 namespace lockstep::detail {
 namespace {

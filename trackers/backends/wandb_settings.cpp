@@ -1,9 +1,9 @@
 // What `wandb login`, `wandb offline` and `wandb init` have written.
 
 #include <lockstep/core/log.h>
+#include <lockstep/trackers/backends/wandb.h>
 #include <lockstep/trackers/formats/append_file.h>
 #include <lockstep/trackers/http/address.h>
-#include <lockstep/trackers/backends/wandb.h>
 
 namespace lockstep::detail {
 namespace {

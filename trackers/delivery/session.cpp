@@ -5,11 +5,11 @@
 
 #include <lockstep/core/error.h>
 #include <lockstep/core/log.h>
+#include <lockstep/trackers/backends/built_in.h>
 #include <lockstep/trackers/delivery/sender.h>
 #include <lockstep/trackers/formats/histogram.h>
 #include <lockstep/trackers/formats/names.h>
 #include <lockstep/trackers/formats/times.h>
-#include <lockstep/trackers/backends/built_in.h>
 
 namespace lockstep::detail {
 namespace {

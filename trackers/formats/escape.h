@@ -6,8 +6,6 @@
 namespace lockstep::detail {
 
 std::string html_escaped(std::string_view text);
-std::string url_encoded(std::string_view text);
-std::string url_decoded(std::string_view text);
 
 /// `text` as one word of a shell command that the user is shown.
 std::string shell_word(std::string_view text);

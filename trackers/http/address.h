@@ -5,7 +5,8 @@
 
 namespace lockstep::detail {
 
-/// "SCHEME://LOGIN@HOST:PORT/PATH". Any part may be empty, and none is checked.
+/// "SCHEME://LOGIN@HOST:PORT/PATH". Any part may be empty, and none is checked. libcurl's parser would refuse a login
+/// with a plain '@', '#' or '?', and a build without libcurl needs the host to find W&B's key.
 struct AddressParts {
   std::string scheme;
   std::string login;

@@ -12,11 +12,18 @@
 
 namespace lockstep::detail {
 
+struct FormField {
+  std::string name;
+  std::string contents;
+  std::string file_name;  ///< Empty unless it is a file.
+};
+
 struct HttpRequest {
   std::string method;
   std::string url;
   std::vector<std::string> headers;
   std::string body;
+  std::vector<FormField> form;  ///< In place of a body, as multipart/form-data.
 };
 
 struct HttpReply {
@@ -44,6 +51,8 @@ class HttpConnection {
 /// `tracker` is for the error of a build without libcurl.
 std::unique_ptr<HttpConnection> make_http_connection(const std::string& tracker, const TlsOptions& tls);
 
+std::string url_encoded(const std::string& text);
+std::string url_decoded(const std::string& text);
 std::string base64(std::string_view bytes);
 std::string sha256_hex(std::string_view bytes);
 

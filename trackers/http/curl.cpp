@@ -26,6 +26,8 @@ struct Freeing {
   }
 };
 
+using CurlText = std::unique_ptr<char, Freeing<curl_free>>;
+
 size_t collect(char* bytes, size_t /*one*/, size_t count, void* destination) {
   auto& body = *static_cast<std::string*>(destination);
   if (body.size() + count > kLongestReply) return 0;
@@ -70,6 +72,14 @@ class CurlConnection final : public HttpConnection {
     set(CURLOPT_WRITEDATA, &reply.body);
     set(CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(request.body.size()));
     set(CURLOPT_POSTFIELDS, request.body.data());
+    const std::unique_ptr<curl_mime, Freeing<curl_mime_free>> form(curl_mime_init(easy_.get()));
+    for (const FormField& field : request.form) {
+      curl_mimepart* const part = curl_mime_addpart(form.get());
+      curl_mime_name(part, field.name.c_str());
+      curl_mime_data(part, field.contents.data(), field.contents.size());
+      if (!field.file_name.empty()) curl_mime_filename(part, field.file_name.c_str());
+    }
+    if (!request.form.empty()) set(CURLOPT_MIMEPOST, form.get());
     if (request.method == "GET") set(CURLOPT_HTTPGET, 1L);
     set(CURLOPT_CUSTOMREQUEST, request.method.c_str());
 
@@ -120,6 +130,16 @@ class CurlConnection final : public HttpConnection {
 
 std::unique_ptr<HttpConnection> make_http_connection(const std::string& /*tracker*/, const TlsOptions& tls) {
   return std::make_unique<CurlConnection>(tls);
+}
+
+std::string url_encoded(const std::string& text) {
+  const CurlText encoded(curl_easy_escape(nullptr, text.c_str(), static_cast<int>(text.size())));
+  if (!encoded) fail("libcurl cannot put ", text.size(), " bytes into an address");
+  return encoded.get();
+}
+
+std::string url_decoded(const std::string& text) {
+  return CurlText(curl_easy_unescape(nullptr, text.c_str(), 0, nullptr)).get();
 }
 
 std::string base64(std::string_view bytes) {

@@ -16,6 +16,14 @@ std::unique_ptr<HttpConnection> make_http_connection(const std::string& tracker,
   refuse("logging to a server of " + tracker);
 }
 
+std::string url_encoded(const std::string& /*text*/) {
+  refuse("logging to a server");
+}
+
+std::string url_decoded(const std::string& /*text*/) {
+  refuse("logging to a server");
+}
+
 std::string base64(std::string_view /*bytes*/) {
   refuse("logging in to a tracker");
 }

@@ -4,7 +4,6 @@
 #include <thread>
 
 #include <lockstep/core/error.h>
-#include <lockstep/trackers/formats/escape.h>
 #include <lockstep/trackers/formats/names.h>
 #include <lockstep/trackers/http/address.h>
 
@@ -90,9 +89,17 @@ void Service::keep_to_rate() {
 HttpReply Service::send(const std::string& method, const std::string& path, const std::string& body,
                         const std::string& content_type) {
   HttpRequest request{method, options_.address + path, headers_, body};
-  if (!authorization_.empty()) request.headers.push_back(authorization_);
   if (method != "GET") request.headers.push_back("Content-Type: " + content_type);
-  latest_request_ = concat(method, ' ', printable(address() + path));
+  return persist(std::move(request), path);
+}
+
+void Service::post_form(const std::string& path, std::vector<FormField> form) {
+  require(persist({"POST", options_.address + path, headers_, "", std::move(form)}, path));
+}
+
+HttpReply Service::persist(HttpRequest request, const std::string& path) {
+  if (!authorization_.empty()) request.headers.push_back(authorization_);
+  latest_request_ = concat(request.method, ' ', printable(address() + path));
   for (int stumbles = 0;;) {
     keep_to_rate();
     HttpReply reply = connection_->exchange(request, [&] { return run_->is_out_of_time(); });

@@ -54,6 +54,7 @@ class Service {
 
   /// Sends `body`, and throws unless that succeeds.
   HttpReply call(const std::string& method, const std::string& path, const Json& body);
+  void post_form(const std::string& path, std::vector<FormField> form);
 
   /// Throws if the latest reply tells of a failure.
   void require(const HttpReply& reply) const;
@@ -71,6 +72,7 @@ class Service {
   void lift_rate_limit() { options_.request_interval = booked_until_ = Seconds(0); }
 
  private:
+  HttpReply persist(HttpRequest request, const std::string& path);
   void keep_to_rate();
   void check_header_value(const std::string& value) const;
   [[nodiscard]] std::string describe(const HttpReply& reply) const;
