@@ -5,9 +5,10 @@ target_link_libraries(lockstep_tools PRIVATE lockstep::distributed lockstep::mod
 
 # Loading LibTorch would take the launcher as long as it takes a rank, so it has its own copy of the little that it uses.
 add_executable(lockstep_cli
-  admission.cpp endpoint.cpp launch.cpp main.cpp node_meeting.cpp options.cpp output.cpp process.cpp rank_count.cpp
-  relay.cpp secret_file.cpp signal_queue.cpp supervisor.cpp
-  elastic/coordinator.cpp elastic/member.cpp elastic/node_link.cpp elastic/probation.cpp
+  launch.cpp local_ranks.cpp main.cpp options.cpp output.cpp process.cpp rank_count.cpp relay.cpp secret_file.cpp
+  signal_queue.cpp supervisor.cpp
+  nodes/admission.cpp nodes/coordinator.cpp nodes/endpoint.cpp nodes/member.cpp nodes/node_link.cpp nodes/probation.cpp
+  nodes/roster.cpp
   ../core/environment.cpp ../core/error.cpp ../core/file.cpp ../core/text.cpp ../core/version.cpp
   ../distributed/startup/cores.cpp ../distributed/startup/processes.cpp ../distributed/startup/secret.cpp
   ../distributed/startup/sockets.cpp ../distributed/watchdog/channel.cpp)

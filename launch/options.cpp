@@ -68,6 +68,7 @@ void take_node_range(const std::string& text, Options& options) {
   }
   options.least_nodes = static_cast<int>(*least);
   options.nodes = static_cast<int>(*most);
+  options.rules = options.is_elastic() ? kElasticJob : kFixedJob;
 }
 
 /// Each of several launchers would otherwise start a job of its own, in silence and into the same folder.

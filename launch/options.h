@@ -6,6 +6,7 @@
 #include <vector>
 
 #include <lockstep/distributed/startup/secret.h>
+#include <lockstep/launch/job_rules.h>
 
 namespace lockstep::launch {
 
@@ -13,6 +14,7 @@ struct Options {
   int ranks = 1;  ///< On this node.
   int nodes = 1;  ///< The most, in an elastic job.
   int least_nodes = 1;
+  JobRules rules = kFixedJob;
   std::optional<int> node_rank = 0;  ///< Empty if the nodes are numbered when they meet.
   std::string job_name;              ///< Nodes that differ in it do not meet.
   std::string master_address;

@@ -6,6 +6,9 @@
 
 namespace lockstep::launch {
 
+/// As in a shell, an end by signal N has this status plus N.
+inline constexpr int kSignalStatusBase = 128;
+
 /// While it lives, the signals that the launcher acts on arrive through a descriptor.
 class SignalQueue {
  public:

@@ -98,7 +98,7 @@ def test_a_node_of_another_job_is_turned_away_alone():
     with Job(ours) as first:
         wait_until(lambda: listening_addresses(first.processes()), "the launcher to listen")
         stranger = run([*c10d(2, port, "--rdzv-id", "theirs"), *PRINT_PLACE])
-        assert stranger.status == 1
+        assert stranger.status == 2
         assert "another --rdzv-id" in stranger.output
         assert succeed(ours).output == "place 1 1 2\n"
         assert first.finish().status == 0

@@ -143,6 +143,11 @@ STAND_IN = """
 BYSTANDER = '[ "$WORLD_SIZE" = 1 ] || exit 76'
 
 
+def stand_in(folder, nodes, *flags):
+    endpoint = ["--rdzv-endpoint", f"127.0.0.1:{free_port()}"]
+    return [*launch(1, "--nnodes", nodes, *endpoint, "--last-call", 0, *flags), "sh", "-c", STAND_IN, folder / "done"]
+
+
 @pytest.mark.parametrize(
     ("old_node", "new_node", "status"),
     [
@@ -155,8 +160,7 @@ BYSTANDER = '[ "$WORLD_SIZE" = 1 ] || exit 76'
     ids=["throws", "crashes", "wrong-flag", "is-complained-of", "is-innocent"],
 )
 def test_a_newcomer_costs_no_restart_and_is_turned_away_only_if_it_is_the_cause(tmp_path, old_node, new_node, status):
-    flags = ["--nnodes", "1:2", "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--last-call", 0]
-    command = [*launch(1, *flags), "sh", "-c", STAND_IN, tmp_path / "done"]
+    command = stand_in(tmp_path, "1:2")
     with Job(command, {"FAULT": old_node}) as first:
         first.wait_for("rank 0 of 1")
         with Job(command, {"FAULT": new_node}) as second:
@@ -166,6 +170,33 @@ def test_a_newcomer_costs_no_restart_and_is_turned_away_only_if_it_is_the_cause(
                 second.finish()
             (tmp_path / "done").touch()
             assert (first.finish().status, second.finish().status) == (0, status), first.output
+
+
+def test_a_frozen_endpoint_is_left_and_found_again_when_it_thaws(tmp_path):
+    command = stand_in(tmp_path, "2:3", "--node-timeout", 1)
+    with Job(command) as first:
+        first.wait_for("waiting for nodes")
+        with Job(command) as second:
+            second.wait_for("rank 1 of 2")
+            send_to_node(first, signal.SIGSTOP)
+            second.wait_for("(?s)node 0 has been silent for 1 s.*to join the job again")
+            send_to_node(first, signal.SIGCONT)
+            second.wait_for("(?s)rank 1 of 2.*rank 1 of 2")
+            (tmp_path / "done").touch()
+            assert (first.finish().status, second.finish().status) == (0, 0)
+
+
+def test_a_node_that_arrives_while_the_job_stops_does_not_start_it_again(tmp_path):
+    command = stand_in(tmp_path, "2:3")
+    with Job(command, {"FAULT": "exit 75"}) as first:
+        first.wait_for("waiting for nodes")
+        with Job(command, {"FAULT": "trap 'exit 75' USR1"}) as second:
+            second.wait_for("rank 1 of 2")
+            wait_until(lambda: "rank 0" in first.output and len(first.processes()) == 1, "rank 0 to end")
+            with Job(command) as late:
+                late.wait_for("joining")
+                second.process.send_signal(signal.SIGUSR1)
+                assert [job.finish(10).status for job in (first, second, late)] == [75, 75, 75]
 
 
 def test_a_node_can_join_an_elastic_torchrun_job(tmp_path, monkeypatch):
@@ -284,5 +315,5 @@ def test_a_failing_program_uses_up_the_restarts_and_strangers_are_turned_away():
         assert stranger.status == 2
         assert "another --nnodes or --rdzv-id" in stranger.output
         second = run([*launch(1, *flags), *program])
-        assert first.finish().status == second.status != 0
+        assert (first.finish().status, second.status) == (1, 7)
     assert re.findall(r"attempt (\d)", second.output) == ["0", "1"]

@@ -4,6 +4,7 @@ import re
 import signal
 import socket
 import sys
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -262,6 +263,98 @@ def test_a_replaced_node_joins_the_restarted_job():
             first.wait_for("looping")
         with Job(second):
             first.wait_for("(?s)looping.*restarting.*looping")
+
+
+def two_nodes(*flags):
+    """The launchers of a fixed job, by node, for a shell script."""
+    common = ["--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free_port(), *flags]
+    return [[*launch(1, *common, "--node-rank", node), "sh", "-c"] for node in range(2)]
+
+
+UNTIL_FILE = 'echo ready; until [ -e "$0" ]; do sleep 0.05; done'
+
+
+def test_numbered_nodes_keep_their_places_in_whatever_order_they_come():
+    flags = ["--nnodes", 3, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    show = ["sh", "-c", "echo $GROUP_RANK $RANK"]
+    with Job([*launch(1, *flags), *show]) as first, Job([*launch(1, *flags, "--node-rank", 2), *show]) as last:
+        time.sleep(0.5)
+        middle = succeed([*launch(2, *flags, "--node-rank", 1), *show])
+        assert (first.finish().output, last.finish().output) == ("0 0\n", "2 3\n")
+    assert sorted(middle.output.splitlines()) == ["1 1", "1 2"]
+
+
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_a_frozen_rank_that_is_alone_on_its_node_is_ended(frozen):
+    script = f'[ "$RANK" = {frozen} ] && kill -STOP $$; exit 76'
+    with Job([*(launchers := two_nodes())[0], script]) as first, Job([*launchers[1], script]) as second:
+        assert [job.finish(15).status for job in (first, second)] == [1, 1]
+
+
+@pytest.mark.parametrize("silent", [0, 1])
+def test_a_fixed_job_bears_with_a_silent_launcher_until_its_ranks_fail(tmp_path, silent):
+    program = [UNTIL_FILE + "; exit 9", tmp_path / "fail"]
+    with ExitStack() as stack:
+        jobs = [stack.enter_context(Job([*launcher, *program])) for launcher in two_nodes("--node-timeout", 1)]
+        for job in jobs:
+            job.wait_for("ready")
+        jobs.pop(silent).process.send_signal(signal.SIGSTOP)
+        time.sleep(2)
+        assert jobs[0].output == "ready\n"
+        (tmp_path / "fail").touch()
+        assert jobs[0].finish(10).status == 9
+
+
+@pytest.mark.parametrize("early", [0, 1])
+def test_a_node_that_has_finished_can_go_on_to_the_next_job_at_that_port(tmp_path, early):
+    launchers = two_nodes()
+    with Job([*launchers[1 - early], UNTIL_FILE, tmp_path / "done"]) as late:
+        succeed([*launchers[early], "true"], timeout=10)
+        with Job([*launchers[early], "echo next"]) as waiting:
+            time.sleep(1.5)  # Longer than ranks outlive a lost launcher.
+            (tmp_path / "done").touch()
+            assert (late.finish().status, late.output) == (0, "ready\n")
+            assert succeed([*launchers[1 - early], "echo next"], timeout=10).output == "next\n"
+            assert (waiting.finish().status, waiting.output) == (0, "next\n")
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_without_restarts_a_fixed_job_does_not_wait_for_a_lost_node(lost):
+    with ExitStack() as stack:
+        jobs = [stack.enter_context(Job([*launcher, "echo ready; exec sleep 600"])) for launcher in two_nodes()]
+        for job in jobs:
+            job.wait_for("ready")
+        jobs.pop(lost).process.kill()
+        assert jobs[0].finish(10).status == 1
+    assert f"node {lost} has gone" in jobs[0].output
+
+
+def test_a_launcher_that_replaces_node_zero_goes_on_with_the_same_job():
+    script = 'echo "job $LOCKSTEP_JOB_ID"; [ "$LOCKSTEP_RESTART_COUNT" = 1 ] || exec sleep 600'
+    launchers = two_nodes("--max-restarts", 1)
+    with Job([*launchers[1], script]) as second:
+        with Job([*launchers[0], script]) as first:
+            name = first.wait_for(r"job \w+\n")[0]
+            second.wait_for(name)
+        assert succeed([*launchers[0], script], timeout=20).output == name
+        assert second.finish().status == 0
+
+
+def test_a_wrong_flag_that_shows_after_another_failure_still_prevents_a_restart():
+    launchers = two_nodes("--max-restarts", 1)
+    with Job([*launchers[0], "exit 9"]) as first:
+        assert run([*launchers[1], "sleep 1; exit 2"]).status == 2
+        assert first.finish(10).status == 9
+    assert "restarting" not in first.output
+
+
+def test_node_zero_tells_the_others_when_it_is_stopped_while_it_waits():
+    flags = ["--nnodes", 3, "--master-addr", "127.0.0.1", "--master-port", free_port(), "--node-timeout", 1]
+    with Job([*launch(1, *flags), "true"]) as first, Job([*launch(1, *flags, "--node-rank", 1), "true"]) as second:
+        time.sleep(2)  # Heartbeats keep them together past the timeout.
+        first.process.terminate()
+        assert (first.finish(10).status, second.finish(10).status) == (143, 1)
+    assert second.output == "lockstep: the endpoint's node was told to stop, and the job cannot go on without it\n"
 
 
 def test_signals_get_through_while_nobody_reads_the_output(tmp_path):

@@ -1,10 +1,10 @@
-#include <lockstep/launch/endpoint.h>
+#include <lockstep/launch/nodes/endpoint.h>
 
 #include <thread>
 
 #include <lockstep/core/error.h>
 #include <lockstep/distributed/startup/sockets.h>
-#include <lockstep/launch/admission.h>
+#include <lockstep/launch/nodes/admission.h>
 #include <lockstep/launch/output.h>
 
 namespace lockstep::launch {
@@ -37,7 +37,8 @@ detail::Descriptor listen_for_nodes(const Options& options) {
 }
 
 /// Both are tried until one works, since on Kubernetes even node 0's own name may take a while to resolve.
-Endpoint reach_endpoint(const Options& options, Seconds patience, bool may_host) {
+Endpoint reach_endpoint(const Options& options, bool may_host) {
+  const Seconds patience(options.join_timeout);
   std::string reason = "it does not answer";
   const Seconds each_time = std::min(patience, Seconds(5));
   const auto start = std::chrono::steady_clock::now();
@@ -54,17 +55,8 @@ Endpoint reach_endpoint(const Options& options, Seconds patience, bool may_host)
                options.join_timeout, " s: ", reason,
                may_host ? ". --rdzv-endpoint must be an address of one of the job's nodes, or that node must have "
                           "--rdzv-conf is_host=1"
-                        : ". To go on, start the job again with --resume, and another node as its --rdzv-endpoint");
-}
-
-/// An endpoint that is not this node's own may forward just one port, so the ranks meet where that led.
-Placement place_of_first_node(const Options& options, const detail::Descriptor* guest) {
-  Placement placement{.world_size = options.ranks};
-  if (options.is_host == true) placement.store_address = guest != nullptr ? local_address(*guest) : detail::kLoopback;
-  placement.reservation = detail::reserve_port(options.nodes > 1 ? 0 : options.master_port,
-                                               detail::listening_address(placement.master_address(options)));
-  placement.store_port = detail::local_port(placement.reservation);
-  return placement;
+                        : ". Check the address and port. If node 0 is lost, start the job again with --resume, and "
+                          "another node in its place");
 }
 
 }  // namespace lockstep::launch

@@ -1,4 +1,6 @@
-#include <lockstep/launch/elastic/node_link.h>
+#include <lockstep/launch/nodes/node_link.h>
+
+#include <sys/socket.h>
 
 #include <algorithm>
 #include <array>
@@ -15,8 +17,15 @@ struct MessageForm {
 };
 
 /// By kind.
-constexpr auto kForms = std::to_array<MessageForm>(
-    {{"hello", 2}, {"place", 5}, {"spare", 0}, {"failed", 2}, {"leaving", 0}, {"ended", 2}, {"over", 1}, {"beat", 0}});
+constexpr auto kForms = std::to_array<MessageForm>({{"hello", 4},
+                                                    {"leaving", 0},
+                                                    {"ended", 3},
+                                                    {"place", 5},
+                                                    {"notice", 0},
+                                                    {"over", 1},
+                                                    {"dismiss", 1},
+                                                    {"failed", 1},
+                                                    {"beat", 0}});
 
 std::optional<NodeMessage> parse_message(const std::string& line) {
   constexpr size_t kLongestText = 2000;
@@ -59,10 +68,14 @@ std::optional<NodeMessage> NodeLink::receive() {
   return std::nullopt;
 }
 
-std::optional<std::string> NodeLink::loss() const {
+std::optional<std::string> NodeLink::loss(bool has_ranks) const {
   if (!channel_.open()) return "has gone";
-  if (silence_ > timeout_) return detail::concat("has been silent for ", timeout_.count(), " s");
-  return std::nullopt;
+  if (silence_ <= Seconds(options_.node_timeout) || (has_ranks && !options_.rules.drops_silent_nodes)) return {};
+  return detail::concat("has been silent for ", options_.node_timeout, " s");
+}
+
+void NodeLink::hang_up() const {
+  shutdown(socket().get(), SHUT_RDWR);
 }
 
 }  // namespace lockstep::launch

@@ -1,4 +1,4 @@
-#include <lockstep/launch/admission.h>
+#include <lockstep/launch/nodes/admission.h>
 
 #include <unistd.h>
 
