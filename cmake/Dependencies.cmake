@@ -7,6 +7,18 @@ if(LOCKSTEP_TORCH_VERSION VERSION_LESS oldest_torch)
     "${LOCKSTEP_TORCH_VERSION}. Put a newer one first in CMAKE_PREFIX_PATH.")
 endif()
 
+# torch_internals/ uses interfaces that any release may change, and not every change stops the compiler.
+set(tested_torch 2.11 2.14)
+list(JOIN tested_torch " and " tested_text)
+string(REGEX MATCH "^[0-9]+\\.[0-9]+" torch_release "${LOCKSTEP_TORCH_VERSION}")
+if(torch_release IN_LIST tested_torch)
+  message(STATUS "LibTorch ${LOCKSTEP_TORCH_VERSION}: Lockstep is tested with ${tested_text}")
+else()
+  message(WARNING "Lockstep is tested with LibTorch ${tested_text}, but ${LOCKSTEP_TORCH_FOLDER} is "
+    "${LOCKSTEP_TORCH_VERSION}. It uses private interfaces, and a change in one could give wrong results. Before you "
+    "train, build the tests and run: lockstep_tests --gtest_filter='TorchInternals*'")
+endif()
+
 find_package(OpenMP REQUIRED COMPONENTS CXX)  # LibTorch's parallel_for is a template over it.
 find_package(spdlog REQUIRED)
 find_package(CLI11 REQUIRED)

@@ -3,6 +3,7 @@
 #include <utility>
 #include <vector>
 
+#include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 
 namespace lockstep::detail {
@@ -12,10 +13,14 @@ std::vector<at::Device> random_devices(at::Device device);
 
 at::Tensor generator_state(at::Device device);
 void set_generator_state(at::Device device, const at::Tensor& state);
+uint64_t generator_seed(at::Device device);
 void seed_generator(at::Device device, uint64_t seed);
 
 /// Those of all the `random_devices`.
 void seed_generators_of(at::Device device, uint64_t seed);
+
+/// One for the CPU that shares nothing with the default one.
+at::Generator new_generator(uint64_t seed);
 
 /// Puts the generators of a rank on `device` back as they are now, when it is destroyed.
 class KeepGenerators {

@@ -1,8 +1,7 @@
 #include <lockstep/core/sample_random.h>
 
-#include <ATen/CPUGeneratorImpl.h>
-
 #include <lockstep/core/error.h>
+#include <lockstep/core/generators.h>
 
 namespace lockstep {
 
@@ -15,7 +14,7 @@ int64_t SampleRandom::below(int64_t limit) {
 }
 
 at::Generator SampleRandom::generator() {
-  return at::detail::createCPUGenerator((*this)());
+  return detail::new_generator((*this)());
 }
 
 }  // namespace lockstep

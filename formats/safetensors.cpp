@@ -11,7 +11,6 @@
 #include <lockstep/core/large_tensor.h>
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/formats/json.h>
-#include <lockstep/torch_internals/arrivals.h>
 #include <lockstep/torch_internals/deferred_tensor.h>
 
 namespace lockstep {

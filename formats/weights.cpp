@@ -6,6 +6,7 @@
 #include <lockstep/core/error.h>
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/torch_internals/deferred_tensor.h>
+#include <lockstep/torch_internals/tensors.h>
 
 namespace lockstep::detail {
 
@@ -20,13 +21,13 @@ at::Tensor distinct_elements(const at::Tensor& tensor, const at::Tensor& layout)
 namespace {
 
 std::vector<std::string> missing_names(const TensorMap& wanted, const TensorMap& found) {
-  std::unordered_set<const c10::TensorImpl*> supplied;
+  std::unordered_set<TensorId> supplied;
   for (const auto& [name, tensor] : wanted) {
-    if (found.contains(name)) supplied.insert(tensor.unsafeGetTensorImpl());
+    if (found.contains(name)) supplied.insert(id_of(tensor));
   }
   std::vector<std::string> missing;
   for (const auto& [name, tensor] : wanted) {
-    if (!supplied.contains(tensor.unsafeGetTensorImpl())) missing.push_back(name);
+    if (!supplied.contains(id_of(tensor))) missing.push_back(name);
   }
   return missing;
 }
@@ -64,7 +65,7 @@ void copy_whole_or_share(const at::Tensor& target, const at::Tensor& source) {
     DeferredStorage& storage = *deferred_storage_of(target);
     storage.await_readers();
     storage.edit_share([&] { fill_share(*share, storage.layout(), source); });
-    target.unsafeGetTensorImpl()->bump_version();
+    mark_written(target);
   } else {
     distinct_elements(target, target).copy_(distinct_elements(source, target));
   }
@@ -98,7 +99,7 @@ LoadReport load_by_name(const TensorMap& targets, const TensorMap& sources, cons
                         const LoadOptions& options) {
   TensorMap found = renamed(sources, options, source_name);
   LoadReport report{.missing = missing_names(targets, found)};
-  std::unordered_map<const c10::TensorImpl*, std::string> loaded_from;
+  std::unordered_map<TensorId, std::string> loaded_from;
   for (auto& [name, tensor] : found) {
     const auto target = targets.find(name);
     if (target == targets.end()) {
@@ -111,7 +112,7 @@ LoadReport load_by_name(const TensorMap& targets, const TensorMap& sources, cons
       tensor = converted(tensor, type, name, source_name);
       report.converted.push_back(name);
     }
-    const auto [first, is_first] = loaded_from.try_emplace(target->second.unsafeGetTensorImpl(), name);
+    const auto [first, is_first] = loaded_from.try_emplace(id_of(target->second), name);
     if (const at::Tensor& other = found.at(first->second);
         !is_first && describe(other) == describe(tensor) && !other.isclose(tensor, 0, 0, true).all().item<bool>()) {
       fail(quote(first->second), " and ", quote(name), " are one tied tensor in the model, but differ in ",

@@ -11,6 +11,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <lockstep/kernels/replacements.h>
+#include <lockstep/torch_internals/tensors.h>
 
 namespace lockstep::detail {
 namespace {
@@ -24,8 +25,8 @@ at::Tensor plain_cross_entropy(const at::Tensor& logits, const at::Tensor& targe
 bool suits_cross_entropy(const at::Tensor& logits, const at::Tensor& targets, int64_t ignored) {
   constexpr int64_t kFewestClasses = 128;
   if (!fuses_cross_entropy || !has_host_floats(logits) || logits.dim() != 2 || logits.size(1) < kFewestClasses ||
-      !logits.is_contiguous() || logits.is_neg() || logits._fw_grad(0).defined() || !targets.defined() ||
-      !targets.is_cpu() || targets.scalar_type() != at::kLong || !targets.sizes().equals({logits.size(0)})) {
+      !logits.is_contiguous() || logits.is_neg() || has_tangent(logits) || !targets.defined() || !targets.is_cpu() ||
+      targets.scalar_type() != at::kLong || !targets.sizes().equals({logits.size(0)})) {
     return false;
   }
   const auto classes = targets.accessor<const int64_t, 1>();

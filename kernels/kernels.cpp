@@ -10,6 +10,7 @@
 #include <lockstep/kernels/choice.h>
 #include <lockstep/kernels/registration.h>
 #include <lockstep/kernels/replacements.h>
+#include <lockstep/torch_internals/onednn_linear.h>
 
 namespace lockstep::detail {
 namespace {
@@ -17,7 +18,7 @@ namespace {
 /// MKL leaves AVX-512 unused on AMD's processors, and without it spends a fifth of a small product on copying.
 Products fastest_products() {
   if (!at::hasMKL() || !__builtin_cpu_is("amd") || simd::avx2_loops() == nullptr) return Products::LibTorch;
-  return simd::avx512_loops() != nullptr && has_onednn_products() ? Products::OneDnn : Products::Own;
+  return simd::avx512_loops() != nullptr && has_onednn_linear() ? Products::OneDnn : Products::Own;
 }
 
 std::string in_use = "libtorch";
@@ -52,7 +53,7 @@ std::string kernels_in_use() {
 void replace_kernels() {
   const KernelChoice choice = chosen_kernels();
   if (choice == KernelChoice::LibTorch) return;
-  if (choice == KernelChoice::OneDnn && !has_onednn_products()) {
+  if (choice == KernelChoice::OneDnn && !has_onednn_linear()) {
     fail("LOCKSTEP_OPERATORS is onednn, but this LibTorch was built without oneDNN");
   }
   const simd::Loops* loops = choice == KernelChoice::Avx2 ? nullptr : simd::avx512_loops();

@@ -3,24 +3,18 @@
 
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/addmm_cpu_dispatch.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm_cpu_dispatch.h>
 
-#include <lockstep/kernels/gradient_loan.h>
 #include <lockstep/kernels/replacements.h>
+#include <lockstep/torch_internals/gradient_loan.h>
+#include <lockstep/torch_internals/onednn_linear.h>
 
 namespace lockstep::detail {
 namespace {
 
 Products chosen_products = Products::LibTorch;
-
-/// LibTorch's way into its own oneDNN. Linking a second copy is no option: their symbols clash, and slow both down.
-const std::optional<c10::OperatorHandle>& onednn_linear() {
-  static const auto handle = c10::Dispatcher::singleton().findSchema({"mkldnn::_linear_pointwise", ""});
-  return handle;
-}
 
 bool can_multiply(const at::Tensor& left, const at::Tensor& right) {
   return has_host_floats(left) && has_host_floats(right) && left.dim() == 2 && right.dim() == 2 &&
@@ -52,11 +46,8 @@ Products products_for(const at::Tensor& left, const at::Tensor& right) {
 
 at::Tensor multiply_with_onednn(const at::Tensor& left, const at::Tensor& right,
                                 const std::optional<at::Tensor>& bias) {
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  torch::jit::Stack arguments{left, right.t(), bias, "none", c10::List<std::optional<at::Scalar>>(), ""};
-  onednn_linear()->callBoxed(arguments);
   ++replaced_calls;
-  return std::move(arguments.front()).toTensor();
+  return onednn_linear(left, right, bias);
 }
 
 /// Gives each thread a part of the result that is as nearly square as can be, so that it reads the least.
@@ -117,10 +108,6 @@ at::Tensor addmm_kernel(const at::Tensor& addend, const at::Tensor& left, const 
 }
 
 }  // namespace
-
-bool has_onednn_products() {
-  return onednn_linear().has_value();
-}
 
 void replace_products(torch::Library& library, Products products) {
   chosen_products = products;

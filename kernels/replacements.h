@@ -11,8 +11,6 @@ namespace lockstep::detail {
 /// Who computes matrix products.
 enum class Products : uint8_t { LibTorch, OneDnn, Own };
 
-[[nodiscard]] bool has_onednn_products();
-
 // Each registers its kernels.
 
 void replace_products(torch::Library& library, Products products);

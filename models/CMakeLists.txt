@@ -9,4 +9,4 @@ lockstep_layer(models
   rewrites/host_slice.cpp rewrites/mask_forecast.cpp rewrites/positions.cpp)
 target_link_libraries(lockstep_models
   PUBLIC lockstep::core
-  PRIVATE lockstep::kernels $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> ZLIB::ZLIB)
+  PRIVATE lockstep::kernels $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

@@ -11,6 +11,7 @@
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/models/exported/model_file.h>
 #include <lockstep/models/exported/modes.h>
+#include <lockstep/torch_internals/tensors.h>
 
 namespace lockstep {
 
@@ -226,10 +227,10 @@ std::vector<NamedTensor> ExportedModel::named_parameters() const {
 }
 
 std::vector<at::Tensor> ExportedModel::parameters() const {
-  std::unordered_set<const c10::TensorImpl*> seen;
+  std::unordered_set<detail::TensorId> seen;
   std::vector<at::Tensor> distinct;
   for (const at::Tensor& parameter : root_->parameters()) {
-    if (seen.insert(parameter.unsafeGetTensorImpl()).second) distinct.push_back(parameter);
+    if (seen.insert(detail::id_of(parameter)).second) distinct.push_back(parameter);
   }
   return distinct;
 }

@@ -4,18 +4,17 @@
 #include <mutex>
 
 #include <ATen/autocast_mode.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include <lockstep/core/autocast.h>
 #include <lockstep/core/error.h>
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/torch_internals/saved_tensor_hooks.h>
 #include <lockstep/torch_internals/surroundings.h>
+#include <lockstep/torch_internals/tensors.h>
+#include <lockstep/torch_internals/thread_state.h>
 
 namespace lockstep::detail {
 namespace {
-
-using torch::autograd::SavedVariableHooks;
 
 /// Ends a second run. It is no std::exception, so that the block's own handlers pass over it.
 struct HasAllTensors {};
@@ -57,7 +56,7 @@ class RecomputedBlock {
     if (!saved_[index].tensor.defined()) run_again();
     const Saved& saved = saved_[index];
     if (!saved.tensor.defined()) fail_on_second_run("saved fewer tensors for backward");
-    if (saved.tensor._version() != saved.version) {
+    if (version_of(saved.tensor) != saved.version) {
       fail("a recomputed block changes a tensor of ", describe(saved.tensor),
            " in place, although backward needs its earlier values");
     }
@@ -74,25 +73,8 @@ class RecomputedBlock {
 
     void keep(const at::Tensor& values) {
       tensor = values.tensor_data();  // Without its history, which would own this.
-      version = tensor._version();
+      version = version_of(tensor);
     }
-  };
-
-  /// For the graph of the second run, which is thrown away.
-  class PassingHooks final : public SavedVariableHooks {
-   public:
-    explicit PassingHooks(const std::function<void(const at::Tensor&)>& take) : take_(take) {}
-
-    void call_pack_hook(const at::Tensor& tensor) override {
-      tensor_ = tensor.tensor_data();
-      take_(tensor);
-    }
-
-    at::Tensor call_unpack_hook() override { return tensor_; }
-
-   private:
-    const std::function<void(const at::Tensor&)>& take_;
-    at::Tensor tensor_;
   };
 
   template <class... Parts>
@@ -118,12 +100,12 @@ class RecomputedBlock {
     size_t needed = saved_.size();
     while (!saved_[needed - 1].is_needed) --needed;
     size_t count = 0;
-    const int task = torch::autograd::get_current_graph_task_id();
-    const std::function<void(const at::Tensor&)> take = [&](const at::Tensor& tensor) {
+    const int pass = backward_pass_id();
+    const auto take = [&](const at::Tensor& tensor) -> SavedTensorHooks::Unpack {
       if (count < needed) take_again(count++, tensor);
       // Autograd would not clean up after a backward pass of the block's own that ended so.
-      if (torch::autograd::get_current_graph_task_id() != task) return;
-      if (count == needed) throw HasAllTensors();  // NOLINT(hicpp-exception-baseclass)
+      if (count == needed && backward_pass_id() == pass) throw HasAllTensors();  // NOLINT(hicpp-exception-baseclass)
+      return [kept = tensor.tensor_data()] { return kept; };
     };
 
     const Surroundings::Rewind rewind(surroundings_);
@@ -132,7 +114,7 @@ class RecomputedBlock {
       std::list<Autocast> autocasts;
       for (const auto& [device, precision] : autocasts_) autocasts.emplace_back(device, precision);
       const c10::AutoGradMode with_gradients(true);
-      const SavedTensorHooks hooks([&] { return std::make_unique<PassingHooks>(take); });
+      const SavedTensorHooks hooks(take);
       const Surroundings::Watch watch(second);
       again_();
     } catch (const HasAllTensors&) {  // NOLINT(bugprone-empty-catch): it is the usual end
@@ -141,7 +123,7 @@ class RecomputedBlock {
       fail_on_second_run("read another tensor, of ", *input, ',');
     for (Saved& saved : saved_) {
       // The rewind is about to end.
-      if (saved.tensor.defined() && surroundings_.is_written(saved.tensor) && saved.tensor._version() == saved.version)
+      if (saved.tensor.defined() && surroundings_.is_written(saved.tensor) && version_of(saved.tensor) == saved.version)
         saved.keep(saved.tensor.clone());
     }
   }
@@ -153,22 +135,20 @@ class RecomputedBlock {
   std::vector<Saved> saved_;
 };
 
-class RecomputingHooks final : public SavedVariableHooks {
+/// What the graph keeps in a tensor's place.
+class Ticket {
  public:
-  explicit RecomputingHooks(std::shared_ptr<RecomputedBlock> block) : block_(std::move(block)) {}
-  RecomputingHooks(const RecomputingHooks&) = delete;
-  RecomputingHooks& operator=(const RecomputingHooks&) = delete;
+  Ticket(std::shared_ptr<RecomputedBlock> block, const at::Tensor& tensor)
+      : block_(std::move(block)), index_(block_->add(tensor)) {}
+  Ticket(const Ticket&) = delete;
+  Ticket& operator=(const Ticket&) = delete;
+  ~Ticket() { block_->forget(index_); }
 
-  ~RecomputingHooks() override {
-    if (index_) block_->forget(*index_);
-  }
-
-  void call_pack_hook(const at::Tensor& tensor) override { index_ = block_->add(tensor); }
-  at::Tensor call_unpack_hook() override { return block_->tensor(index_.value()); }
+  [[nodiscard]] at::Tensor redeem() const { return block_->tensor(index_); }
 
  private:
   std::shared_ptr<RecomputedBlock> block_;
-  std::optional<size_t> index_;
+  size_t index_;
 };
 
 }  // namespace
@@ -176,7 +156,9 @@ class RecomputingHooks final : public SavedVariableHooks {
 void run_recomputed(const std::function<void()>& first, std::function<void()> again) {
   const auto block = std::make_shared<RecomputedBlock>(std::move(again));
   {
-    const SavedTensorHooks hooks([&] { return std::make_unique<RecomputingHooks>(block); });
+    const SavedTensorHooks hooks([&](const at::Tensor& tensor) {
+      return std::bind_front(&Ticket::redeem, std::make_shared<Ticket>(block, tensor));
+    });
     const Surroundings::Watch watch(block->surroundings());
     first();
   }

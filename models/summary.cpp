@@ -7,6 +7,7 @@
 #include <lockstep/core/table.h>
 #include <lockstep/core/text.h>
 #include <lockstep/models/exported/model_file.h>
+#include <lockstep/torch_internals/tensors.h>
 
 namespace lockstep::detail {
 namespace {
@@ -24,7 +25,7 @@ Rows list_inputs_and_outputs(const exported::Program& program) {
 Rows list_sizes(const exported::ModelFile& file) {
   struct Total {
     const char* name;
-    std::set<const c10::TensorImpl*> tensors;
+    std::set<TensorId> tensors;
     double elements = 0;
     double bytes = 0;
   };
@@ -34,7 +35,7 @@ Rows list_sizes(const exported::ModelFile& file) {
       if (!held.tensor.defined()) continue;
       const bool is_parameter = held.kind == exported::HeldInput::Kind::Parameter;
       Total& total = totals.at(is_parameter ? (held.tensor.requires_grad() ? 0 : 1) : 2);
-      if (!total.tensors.insert(held.tensor.unsafeGetTensorImpl()).second) continue;
+      if (!total.tensors.insert(id_of(held.tensor)).second) continue;
       total.elements += static_cast<double>(held.tensor.numel());
       total.bytes += static_cast<double>(held.tensor.numel()) * static_cast<double>(held.tensor.element_size());
     }
@@ -49,12 +50,12 @@ Rows list_sizes(const exported::ModelFile& file) {
 Rows list_memory(const exported::ModelFile& file, int64_t ranks) {
   constexpr int64_t kAdamMoments = 2;
   ModelMemory whole;
-  std::set<const c10::TensorImpl*> seen;
+  std::set<TensorId> seen;
   for (const auto* tensors : {&file.training.held, &file.unused}) {
     for (const exported::HeldInput& held : *tensors) {
       const at::Tensor& tensor = held.tensor;
       if (held.kind != exported::HeldInput::Kind::Parameter || !tensor.defined()) continue;
-      if (!seen.insert(tensor.unsafeGetTensorImpl()).second) continue;
+      if (!seen.insert(id_of(tensor)).second) continue;
       const int64_t parts = tensor.is_complex() ? 2 : 1;
       if (tensor.requires_grad())
         whole.add_trainable(tensor.numel() * parts, tensor.element_size() / parts, kAdamMoments);

@@ -1,5 +1,6 @@
 """Fails if a layer includes one above it, if a public name is in a header that is not installed, if the public
-interface reaches a header of a private dependency, or if an example uses what is not public.
+interface reaches a header of a private dependency, if LibTorch's private interfaces are used outside torch_internals/,
+or if an example uses what is not public.
 """
 
 import re
@@ -31,6 +32,42 @@ PRIVATE = re.compile(
     r"(CLI|c10/cuda|ATen/cuda|archive|cuda|curl|gloo|hwy|jpeglib|mpi|nccl|nlohmann|omp|openssl|png|spdlog|webp|zlib)\b"
 )
 
+# An interface of LibTorch's is private if PyTorch marks it so, or offers it neither to C++ users nor to authors of
+# extensions. So these are public: every ATen operator with a schema (`_foreach_add` too), calling one by its name,
+# torch::Library, custom autograd functions, autocast's switches, allocators, torch::monitor and torch::jit::Module.
+TORCH_INTERNALS = {
+    "marked as internal": r"\b(at|c10|torch|autograd)::(\w+::)*(impl|detail|internal|native)::"
+    r"|\bunsafe(Get|Release|_\w+\()",
+    "a tensor's insides": r"\b(Tensor|Storage|Generator)Impl\b|(\.|->)(_(version|base|fw_grad)|getIntrusivePtr)\("
+    r"|\bset_data_ptr|\bgetWeakStorageImpl\b",
+    "autograd's graph": r"\bautograd::(?!(Function|AutogradContext|variable_list|tensor_list|grad|backward)\b)"
+    r"|\bgrad_fn\(\)(\.|->)|\bAutograd(Meta|State)\b",
+    "the dispatcher's machinery": r"\b(DispatchKeySet|key_set|redispatch\w*|functorch)\b|\bRecordFunction"
+    r"|\bat::\w*(Callback|RecordFunction)|\"mkldnn::",
+    "Caffe2's or Gloo's own": r"\bcaffe2::serialize\b|\bFLAGS_caffe2|\bnamespace gloo\b",
+    "a private header": r"<(caffe2/|gloo/|c10/\w+/impl/|ATen/(native/|detail/|record_function|\w*Impl\.h)"
+    r"|torch/csrc/(?!autograd/(autograd|custom_function)\.h|monitor/|distributed/c10d/|cuda/nccl\.h))",
+}
+# PyTorch offers c10d's stores and back ends to authors of back ends, though it changes them freely. They stay behind
+# Lockstep's own interfaces in these folders, and every test with several ranks runs them.
+C10D = re.compile(r"\bc10d::|<torch/csrc/(distributed/|cuda/nccl\.h)")
+C10D_ADAPTERS = ("distributed/backends", "distributed/gpu", "distributed/startup")
+
+
+def torch_internals_in(file: Path) -> list[str]:
+    path = file.relative_to(ROOT)
+    if path.is_relative_to("torch_internals"):
+        return []
+    problems = []
+    for number, line in enumerate(file.read_text().splitlines(), 1):
+        code = re.sub(r"(^|\s)//.*", "", line)
+        for kind, pattern in TORCH_INTERNALS.items():
+            if found := re.search(pattern, code):
+                problems.append(f"{path}:{number}: `{found[0]}` is private to LibTorch ({kind}). See torch_internals/")
+        if C10D.search(code) and not any(path.is_relative_to(folder) for folder in C10D_ADAPTERS):
+            problems.append(f"{path}:{number}: c10d may be used only in {', '.join(C10D_ADAPTERS)}")
+    return problems
+
 
 def problems_in(file: Path, is_public: bool) -> list[str]:
     layer = file.relative_to(ROOT).parts[0]
@@ -61,6 +98,7 @@ def main() -> None:
     public = project_files(ROOT / "lockstep.h") | project_files(ROOT / "distributed/sync_batch_norm.h")
     files = [file for layer in BELOW for pattern in ("*.h", "*.cpp") for file in sorted((ROOT / layer).rglob(pattern))]
     problems = [problem for file in files for problem in problems_in(file, file in public)]
+    problems += [problem for file in files for problem in torch_internals_in(file)]
     for file in sorted((ROOT / "examples").rglob("*")):
         if file.suffix in (".h", ".cpp") and re.search(r"\bdetail(::|_)", file.read_text()):
             problems.append(f"{file.relative_to(ROOT)}: users copy the examples, so they may not use `detail`")

@@ -14,8 +14,8 @@ fuzz() {
   shift 3
   mkdir -p "$work/$name-corpus"
   echo "==> Building the fuzz target $name" >&2
-  printf '#include "%s"\n' "$@" core/{console,environment,error,file,large_tensor,stream,tensor_text,text}.cpp formats/json.cpp \
-    torch_internals/*.cpp >"$work/$name.cpp"
+  printf '#include "%s"\n' "$@" core/{console,environment,error,file,large_tensor,tensor_text,text}.cpp formats/json.cpp \
+    torch_internals/deferred_*.cpp >"$work/$name.cpp"
   "$LOCKSTEP_LINTERS/clang" --driver-mode=g++ --no-default-config -std=c++20 -O1 -gline-tables-only \
     -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS \
     --gcc-install-dir="${toolchain[0]}" --sysroot="${sysroot[0]}" -fuse-ld=mold \
@@ -33,4 +33,6 @@ fuzz readers tests/fixtures 64 formats/{checkpoint_format,safetensors}.cpp
 # It also leaks its index when it refuses a file.
 ASAN_OPTIONS=allocator_may_return_null=1:max_allocation_size_mb=256:detect_leaks=0 \
   fuzz exported_model tests/fixtures/exported 1000000000 \
-  core/{autocast,tensor_tree}.cpp kernels/no_kernels.cpp models/recompute.cpp models/{exported,rewrites}/*.cpp
+  core/{autocast,digest,random,tensor_tree}.cpp kernels/no_kernels.cpp models/recompute.cpp \
+  torch_internals/{saved_tensor_hooks,surroundings,tensors,thread_state,vmap,zip_reader}.cpp \
+  models/{exported,rewrites}/*.cpp

@@ -4,6 +4,10 @@
 
 namespace lockstep::detail {
 
+/// A list and a dictionary whose types of elements are chosen at run time, as an operator that is called by name needs.
+using BoxedList = c10::impl::GenericList;
+using BoxedDict = c10::impl::GenericDict;
+
 /// Calls `visit` on each defined tensor in an operator's argument or result.
 template <class Visitor>
 void for_each_tensor_in(const c10::IValue& value, const Visitor& visit) {

@@ -4,6 +4,7 @@
 #include <typeinfo>
 
 #include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/saved_variable_hooks.h>
 
 #include <lockstep/core/error.h>
 
@@ -12,7 +13,17 @@ namespace {
 
 using torch::autograd::Engine;
 
-thread_local const SavedTensorHooks::Maker* hooks_maker = nullptr;
+thread_local const SavedTensorHooks::Pack* current_pack = nullptr;
+
+/// Autograd makes these for one tensor, and packs it at once.
+class PackedTensor final : public torch::autograd::SavedVariableHooks {
+ public:
+  void call_pack_hook(const at::Tensor& tensor) override { unpack_ = (*current_pack)(tensor); }
+  at::Tensor call_unpack_hook() override { return unpack_(); }
+
+ private:
+  SavedTensorHooks::Unpack unpack_;
+};
 
 /// Autograd asks its engine for such hooks, and only Python's has any.
 class HookedEngine final : public Engine {
@@ -26,7 +37,7 @@ class HookedEngine final : public Engine {
   }
 
   std::unique_ptr<torch::autograd::SavedVariableHooks> get_default_saved_variable_hooks() override {
-    return hooks_maker != nullptr ? (*hooks_maker)() : nullptr;
+    return current_pack != nullptr ? std::make_unique<PackedTensor>() : nullptr;
   }
 };
 
@@ -42,14 +53,14 @@ void install_hooked_engine() {
 
 }  // namespace
 
-SavedTensorHooks::SavedTensorHooks(Maker make) : make_(std::move(make)), outer_(hooks_maker) {
+SavedTensorHooks::SavedTensorHooks(Pack pack) : pack_(std::move(pack)), outer_(current_pack) {
   static std::once_flag once;
   std::call_once(once, install_hooked_engine);
-  hooks_maker = &make_;
+  current_pack = &pack_;
 }
 
 SavedTensorHooks::~SavedTensorHooks() {
-  hooks_maker = outer_;
+  current_pack = outer_;
 }
 
 }  // namespace lockstep::detail

@@ -1,27 +1,28 @@
 #pragma once
 
 #include <functional>
-#include <memory>
 
-#include <torch/csrc/autograd/saved_variable_hooks.h>
+#include <ATen/core/Tensor.h>
 
 #include <lockstep/torch_internals/backward_on_this_thread.h>
 
 namespace lockstep::detail {
 
-/// While it lives, each tensor that autograd saves on this thread goes to new hooks from `make`. Scopes nest.
+/// Like Python's `saved_tensors_hooks`. While it lives, each tensor that autograd saves on this thread goes to `pack`.
+/// The graph keeps what that returns instead, and calls it when it needs the tensor. Scopes nest.
 class SavedTensorHooks {
  public:
-  using Maker = std::function<std::unique_ptr<torch::autograd::SavedVariableHooks>()>;
+  using Unpack = std::function<at::Tensor()>;
+  using Pack = std::function<Unpack(const at::Tensor&)>;
 
-  explicit SavedTensorHooks(Maker make);
+  explicit SavedTensorHooks(Pack pack);
   SavedTensorHooks(const SavedTensorHooks&) = delete;
   SavedTensorHooks& operator=(const SavedTensorHooks&) = delete;
   ~SavedTensorHooks();
 
  private:
-  Maker make_;
-  const Maker* outer_;
+  Pack pack_;
+  const Pack* outer_;
   BackwardOnThisThread backward_;
 };
 

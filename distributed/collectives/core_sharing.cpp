@@ -2,35 +2,39 @@
 
 #include <chrono>
 
-#include <ATen/record_function.h>
-
 #include <lockstep/distributed/backends/yield.h>
+#include <lockstep/torch_internals/operator_hook.h>
 
 namespace lockstep::detail {
 namespace {
 
 thread_local bool shares_its_core = false;
 
-std::unique_ptr<at::ObserverContext> offer_core(const at::RecordFunction& /*call*/) {
+void offer_core() {
   constexpr std::chrono::microseconds kLeastInterval{100};
   thread_local std::chrono::steady_clock::time_point latest;
   if (shares_its_core && std::chrono::steady_clock::now() - latest > kLeastInterval) {
     yield_own_core();
     latest = std::chrono::steady_clock::now();
   }
-  return nullptr;
 }
+
+// An observer of the thread's own would not do, since autograd resets those at each node.
+using CoreOffers = OperatorHook<offer_core>;
 
 }  // namespace
 
-// An observer of the thread's own would not do, since autograd resets those at each node.
-CoreSharing::CoreSharing()
-    : observer_(at::addGlobalCallback(at::RecordFunctionCallback(offer_core).scopes({at::RecordScope::FUNCTION}))) {
+void CoreSharing::prepare() {
+  CoreOffers::installed();
+}
+
+CoreSharing::CoreSharing() {
   shares_its_core = true;
+  CoreOffers::installed().turn_on();
 }
 
 CoreSharing::~CoreSharing() {
-  at::removeCallback(observer_);
+  CoreOffers::installed().turn_off();
 }
 
 }  // namespace lockstep::detail

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cstdint>
-
 namespace lockstep::detail {
 
 /// While it lives, the thread that made it offers its core to others between LibTorch's operators.
@@ -10,15 +8,15 @@ namespace lockstep::detail {
 /// scheduler, each would wait some milliseconds for its turn. Letting them pre-empt is no better: see gloo.cpp.
 class CoreSharing {
  public:
+  /// Call it at start-up, before any is made.
+  static void prepare();
+
   CoreSharing();
   CoreSharing(const CoreSharing&) = delete;
   CoreSharing& operator=(const CoreSharing&) = delete;
 
   /// Any thread may destroy it.
   ~CoreSharing();
-
- private:
-  uint64_t observer_;
 };
 
 }  // namespace lockstep::detail

@@ -28,8 +28,11 @@ class Executor {
   /// From now on, asynchronous tasks run at once on their caller's thread.
   void forgo_own_thread() { has_own_thread_ = false; }
 
-  /// From now on, a thread that has submitted tasks shares its core with them.
-  void share_core() { shares_core_ = true; }
+  /// From now on, a thread that has submitted tasks shares its core with them. Call it at start-up.
+  void share_core() {
+    CoreSharing::prepare();
+    shares_core_ = true;
+  }
 
   /// `group` names the one whose next collective the task is, if it is one. See `is_awaited_by`.
   template <class Task>

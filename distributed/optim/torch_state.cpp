@@ -14,7 +14,8 @@
 
 #include <lockstep/core/log.h>
 #include <lockstep/distributed/optim/torch_optimizer.h>
-#include <lockstep/distributed/step/reducer.h>
+#include <lockstep/distributed/step/step.h>
+#include <lockstep/torch_internals/tensors.h>
 
 namespace lockstep {
 namespace {
@@ -137,12 +138,12 @@ template <class Options, class State>
 class Archive {
  public:
   Archive(const DataParallelBase& model, optim::Optimizer& optimizer) : optimizer_(optimizer) {
-    std::unordered_map<const c10::TensorImpl*, std::string> names;
-    for (const auto& [name, tensor] : model.named_parameters()) names.try_emplace(tensor.unsafeGetTensorImpl(), name);
+    std::unordered_map<detail::TensorId, std::string> names;
+    for (const auto& [name, tensor] : model.named_parameters()) names.try_emplace(detail::id_of(tensor), name);
     for (size_t group = 0; group < optimizer.param_groups().size(); ++group) {
       for (const at::Tensor& parameter : optimizer.param_groups()[group].params()) {
-        static_cast<void>(model.detail_reducer()->bindings().slot_of(parameter));  // It throws for any other tensor.
-        members_.push_back({detail::state_key(names.at(parameter.unsafeGetTensorImpl()), ""), parameter, group});
+        static_cast<void>(model.detail_step()->bindings().slot_of(parameter));  // It throws for any other tensor.
+        members_.push_back({detail::state_key(names.at(detail::id_of(parameter)), ""), parameter, group});
       }
     }
   }
@@ -150,7 +151,7 @@ class Archive {
   [[nodiscard]] StateDict save() const {
     StateDict saved = save_groups();
     for (const Member& member : members_) {
-      const auto state = optimizer_.state().find(member.parameter.unsafeGetTensorImpl());
+      const auto state = optimizer_.state().find(detail::id_of(member.parameter));
       if (state == optimizer_.state().end()) continue;
       list_fields(static_cast<State&>(*state->second), [&]<class Value>(const char* name, const Value& value) {
         if constexpr (std::same_as<Value, History>) {
@@ -186,7 +187,7 @@ class Archive {
           value = saved.get<Value>(member.prefix + name);
         }
       });
-      if (found) optimizer_.state()[member.parameter.unsafeGetTensorImpl()] = std::move(state);
+      if (found) optimizer_.state()[detail::id_of(member.parameter)] = std::move(state);
     }
   }
 
@@ -261,16 +262,16 @@ auto with_archive(const DataParallelBase& model, optim::Optimizer& optimizer, co
 
 /// Adds the groups that `add_param_group` had given the saved optimizer, as long as they hold only other parameters.
 void add_saved_groups(const DataParallelBase& model, optim::Optimizer& optimizer, const StateDict& saved) {
-  std::unordered_set<const c10::TensorImpl*> held;
+  std::unordered_set<detail::TensorId> held;
   for (const auto& group : optimizer.param_groups()) {
-    for (const at::Tensor& parameter : group.params()) held.insert(parameter.unsafeGetTensorImpl());
+    for (const at::Tensor& parameter : group.params()) held.insert(detail::id_of(parameter));
   }
   for (size_t group = optimizer.param_groups().size(); saved.contains(detail::group_key(group, "lr")); ++group) {
     std::vector<at::Tensor> members;
     for (const auto& [name, parameter] : model.named_parameters()) {
       const std::string key = detail::state_key(name, "group");
       if (!saved.contains(key) || saved.get<size_t>(key) != group) continue;
-      if (!held.insert(parameter.unsafeGetTensorImpl()).second) return;
+      if (!held.insert(detail::id_of(parameter)).second) return;
       members.push_back(parameter);
     }
     optimizer.add_param_group(optim::OptimizerParamGroup(members));

@@ -3,10 +3,10 @@
 #include <ATen/ops/_assert_async.h>
 #include <ATen/ops/view_as_real.h>
 #include <c10/core/GradMode.h>
-#include <torch/csrc/autograd/function.h>
 
 #include <lockstep/core/error.h>
-#include <lockstep/distributed/step/gradient_reads.h>
+#include <lockstep/torch_internals/gradient_hooks.h>
+#include <lockstep/torch_internals/thread_state.h>
 
 namespace lockstep::detail {
 namespace {
@@ -40,12 +40,12 @@ void check_use_with_autograd(const at::Tensor& tensor, Operation operation) {
   const bool is_in_place = operation == Operation::AllReduce || operation == Operation::Reduce;
   // Averaging a leaf where it lies, or comparing a model's replicas, is no part of a loss.
   if (tensor.requires_grad() && c10::GradMode::is_enabled() &&
-      !(tensor.is_leaf() && (is_in_place || supplier_of(tensor) != nullptr))) {
+      !(tensor.is_leaf() && (is_in_place || listener_of(tensor) != nullptr))) {
     fail(Call{.operation = operation}.describe(),
          " was given a tensor that requires a gradient, and none would flow back through it. Use "
          "lockstep::differentiable_all_gather, or detach() the tensor");
   }
-  if (missing_weight != nullptr && torch::autograd::get_current_node()) {
+  if (missing_weight != nullptr && is_in_backward()) {
     fail(Call{.operation = operation}.describe(),
          " was called within backward(), where the ranks' gradients do not yet count by their weights. Set "
          "DataParallel's holds_collectives");

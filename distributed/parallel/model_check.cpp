@@ -11,6 +11,7 @@
 #include <lockstep/distributed/job_identity.h>
 #include <lockstep/distributed/parallel/model_identity.h>
 #include <lockstep/torch_internals/deferred_tensor.h>
+#include <lockstep/torch_internals/tensors.h>
 
 namespace lockstep::detail {
 namespace {
@@ -22,9 +23,9 @@ std::string outline(const ModuleAccess& module, const DataParallelOptions& optio
              ", holds_collectives ", options.holds_collectives, ", overlap_parameters ", options.overlap_parameters,
              ", sharding ", to_string(options.sharding), ", shard_within_node ", options.shard_within_node,
              ", compare_replicas_every ", options.compare_replicas_every.value_or(0), '\n');
-  std::unordered_map<const c10::TensorImpl*, std::string> first_names;
+  std::unordered_map<TensorId, std::string> first_names;
   for (const auto& [name, tensor] : module.parameters()) {
-    const auto [first, is_first] = first_names.try_emplace(tensor.unsafeGetTensorImpl(), name);
+    const auto [first, is_first] = first_names.try_emplace(id_of(tensor), name);
     lines += concat(
         "parameter ", quote(name), ' ', describe(tensor), tensor.requires_grad() ? "" : ", frozen",
         is_first ? "" : ", tied to " + quote(first->second),
@@ -68,10 +69,10 @@ void check_no_shared_memory(std::vector<NamedTensor> parameters) {
 }
 
 std::vector<NamedTensor> without_repeats(std::vector<NamedTensor> tensors) {
-  std::unordered_set<const c10::TensorImpl*> seen;
+  std::unordered_set<TensorId> seen;
   std::vector<NamedTensor> distinct;
   for (NamedTensor& entry : tensors) {
-    if (seen.insert(entry.tensor.unsafeGetTensorImpl()).second) distinct.push_back(std::move(entry));
+    if (seen.insert(id_of(entry.tensor)).second) distinct.push_back(std::move(entry));
   }
   return distinct;
 }

@@ -5,8 +5,6 @@
 #include <random>
 #include <thread>
 
-#include <c10/util/Logging.h>
-#include <c10/util/ScopeExit.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
@@ -14,6 +12,7 @@
 #include <lockstep/distributed/startup/polling.h>
 #include <lockstep/distributed/startup/sockets.h>
 #include <lockstep/distributed/startup/store.h>
+#include <lockstep/torch_internals/log_level.h>
 
 namespace lockstep::detail {
 namespace {
@@ -101,10 +100,7 @@ std::shared_ptr<Store> open_store(const std::string& host, int port, Descriptor 
     connect_to(host, port, timeout);  // The store's own retries are slow, and end in a backtrace.
   }
   // Where there is no name server, as in a container without a network, the store warns that it cannot name its peer.
-  constexpr int kWarnings = 1, kErrors = 2;
-  const int level = FLAGS_caffe2_log_level;
-  const auto restore = c10::make_scope_exit([level] { FLAGS_caffe2_log_level = level; });
-  if (level == kWarnings) FLAGS_caffe2_log_level = kErrors;
+  const NoLoggedWarnings quiet;
   return std::make_shared<Store>(Store{c10::make_intrusive<c10d::TCPStore>(host, options)});
 }
 

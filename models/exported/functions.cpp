@@ -3,43 +3,11 @@
 #include <algorithm>
 #include <array>
 
-#include <ATen/functorch/BatchedTensorImpl.h>
-#include <ATen/functorch/DynamicLayer.h>
-
 #include <lockstep/models/exported/operators.h>
+#include <lockstep/torch_internals/vmap.h>
 
 namespace lockstep::detail::exported {
 namespace {
-
-namespace functorch = at::functorch;
-
-c10::IValue enter_vmap(const Stack& x) {
-  const std::string& randomness = x[1].toStringRef();
-  using enum functorch::RandomnessType;
-  return functorch::initAndPushDynamicLayer(
-      functorch::TransformType::Vmap, c10::SymInt(x[0].toInt()),
-      randomness == "same" ? Same : (randomness == "different" ? Different : Error));
-}
-
-c10::IValue leave_vmap(const Stack& /*x*/) {
-  return functorch::popDynamicLayerAndDeleteMetadata().layerId();
-}
-
-c10::IValue hide_dimension(const Stack& x) {
-  return functorch::addBatchDim(x[0].toTensor(), x[1].toInt(), x[2].toInt());
-}
-
-/// The arguments are a tensor, vmap's level, its size, and the place for the dimension.
-c10::IValue show_dimension(const Stack& x) {
-  const at::Tensor& tensor = x[0].toTensor();
-  const functorch::BatchedTensorImpl* batched = functorch::maybeGetBatchedImpl(tensor);
-  if (batched != nullptr && batched->level() == x[1].toInt())
-    return batched->value().movedim(batched->bdim(), x[3].toInt());
-  const at::Tensor once = tensor.unsqueeze(x[3].toInt());
-  std::vector<int64_t> sizes = once.sizes().vec();
-  sizes[c10::maybe_wrap_dim(x[3].toInt(), once.dim())] = x[2].toInt();
-  return once.expand(sizes);
-}
 
 struct VmapPart {
   std::string_view name;
@@ -49,10 +17,15 @@ struct VmapPart {
 
 constexpr auto kVmapParts = std::to_array<VmapPart>({
     {"lazy_load_decompositions", 0, [](const Stack&) { return c10::IValue(); }},
-    {"_vmap_increment_nesting", 2, enter_vmap},
-    {"_vmap_decrement_nesting", 0, leave_vmap},
-    {"_add_batch_dim", 3, hide_dimension},
-    {"_remove_batch_dim", 4, show_dimension},
+    {"_vmap_increment_nesting", 2,
+     [](const Stack& x) { return c10::IValue(enter_vmap(x[0].toInt(), x[1].toStringRef())); }},
+    {"_vmap_decrement_nesting", 0, [](const Stack&) { return c10::IValue(leave_vmap()); }},
+    {"_add_batch_dim", 3,
+     [](const Stack& x) { return c10::IValue(hide_dimension(x[0].toTensor(), x[1].toInt(), x[2].toInt())); }},
+    {"_remove_batch_dim", 4,
+     [](const Stack& x) {
+       return c10::IValue(show_dimension(x[0].toTensor(), x[1].toInt(), x[2].toInt(), x[3].toInt()));
+     }},
 });
 
 }  // namespace
@@ -78,12 +51,6 @@ void bind_function(Node& node, const std::vector<NamedOperand>& arguments) {
   } else {
     throw Unsupported("the Python function ", quote(node.target), " has no counterpart in C++");
   }
-}
-
-VmapScope::VmapScope() : depth_(functorch::getDynamicLayerStack().size()) {}
-
-VmapScope::~VmapScope() {
-  while (functorch::getDynamicLayerStack().size() > depth_) functorch::popDynamicLayerAndDeleteMetadata();
 }
 
 }  // namespace lockstep::detail::exported

@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include <ATen/ScalarOps.h>
-
 #include <lockstep/core/text.h>
 
 namespace lockstep::detail::exported {
@@ -31,10 +29,6 @@ void Graph::for_each_node(const std::function<void(Node&)>& visit) {
     visit(node);
     for (Graph& subgraph : node.subgraphs) subgraph.for_each_node(visit);
   }
-}
-
-at::Tensor wrapped_number(const c10::Scalar& number) {
-  return at::native::wrapped_scalar_tensor(number);
 }
 
 }  // namespace lockstep::detail::exported

@@ -136,7 +136,4 @@ struct Graph {
   void for_each_node(const std::function<void(Node&)>& visit);
 };
 
-/// What Python makes of a number that is passed as a tensor: one that does not widen the result's type.
-at::Tensor wrapped_number(const c10::Scalar& number);
-
 }  // namespace lockstep::detail::exported

@@ -7,6 +7,9 @@
 #include <lockstep/core/error.h>
 #include <lockstep/models/exported/operators.h>
 #include <lockstep/models/recompute.h>
+#include <lockstep/torch_internals/operator_arguments.h>
+#include <lockstep/torch_internals/tensors.h>
+#include <lockstep/torch_internals/vmap.h>
 
 namespace lockstep::detail::exported {
 namespace {
@@ -33,12 +36,12 @@ c10::IValue value_of(const Operand& operand, Values& values, const Call& call) {
   }
   const c10::TypePtr type = operand.element_type ? operand.element_type : c10::AnyType::get();
   if (operand.kind == Operand::Kind::Dict) {
-    c10::impl::GenericDict dict(c10::StringType::get(), type);
+    BoxedDict dict(c10::StringType::get(), type);
     for (size_t key = 0; key < operand.elements.size(); key += 2)
       dict.insert(operand.elements[key].constant, value_of(operand.elements[key + 1], values, call));
     return dict;
   }
-  c10::impl::GenericList list(type);
+  BoxedList list(type);
   list.reserve(operand.elements.size());
   for (const Operand& element : operand.elements) list.push_back(value_of(element, values, call));
   return list;

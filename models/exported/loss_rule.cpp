@@ -14,6 +14,7 @@
 #include <lockstep/models/exported/loss_totals.h>
 #include <lockstep/models/exported/portability.h>
 #include <lockstep/models/exported/row_sizes.h>
+#include <lockstep/torch_internals/tensors.h>
 
 namespace lockstep::detail::exported {
 namespace {

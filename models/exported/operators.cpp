@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include <lockstep/torch_internals/operator_arguments.h>
+#include <lockstep/torch_internals/tensors.h>
+
 namespace lockstep::detail::exported {
 namespace {
 
@@ -84,7 +87,7 @@ bool convert(Operand& operand, const c10::TypePtr& type, const Graph& graph) {
 void fold(Operand& operand) {
   if (operand.kind != Operand::Kind::List) return;
   std::ranges::for_each(operand.elements, fold);
-  c10::impl::GenericList list(operand.element_type);
+  BoxedList list(operand.element_type);
   for (const Operand& element : operand.elements) {
     if (element.kind != Operand::Kind::Constant) return;
     list.push_back(element.constant);

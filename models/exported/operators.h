@@ -30,16 +30,4 @@ void bind_function(Node& node, const std::vector<NamedOperand>& arguments);
 /// Binds a node of `torch.ops.higher_order`, which runs its subgraphs or another operator.
 void bind_higher_order(Node& node, const std::vector<NamedOperand>& arguments, const Graph& graph);
 
-/// While it lives, a graph may enter `vmap`. It leaves whatever an exception has left entered.
-class VmapScope {
- public:
-  VmapScope();
-  VmapScope(const VmapScope&) = delete;
-  VmapScope& operator=(const VmapScope&) = delete;
-  ~VmapScope();
-
- private:
-  size_t depth_;
-};
-
 }  // namespace lockstep::detail::exported

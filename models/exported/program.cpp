@@ -9,6 +9,7 @@
 #include <lockstep/models/exported/graph_reader.h>
 #include <lockstep/models/exported/interpreter.h>
 #include <lockstep/models/exported/operators.h>
+#include <lockstep/torch_internals/vmap.h>
 
 namespace lockstep::detail::exported {
 namespace {

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 
 #include <lockstep/core/blocks.h>
 #include <lockstep/core/error.h>
 #include <lockstep/core/large_tensor.h>
+#include <lockstep/torch_internals/tensors.h>
 
 namespace lockstep::detail::exported {
 namespace {
@@ -36,7 +36,7 @@ class TensorReader {
     if (tensor.numel() == 0) return with_values_ ? at::empty(sizes, meta.type) : tensor;
 
     const uint64_t held = archive_.size_of(record);
-    const size_t needed = at::detail::computeStorageNbytes(sizes, strides, tensor.element_size(), offset);
+    const size_t needed = storage_bytes_for(sizes, strides, offset, meta.type);
     if (needed > held || (is_parameter && std::cmp_greater(tensor.numel(), held))) {
       fail(held == 0 ? "it was exported from a model without weights: " : "it is damaged: ", quote(name),
            " needs more than the ", held, " bytes of its record");

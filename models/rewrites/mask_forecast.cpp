@@ -7,6 +7,8 @@
 #include <lockstep/models/exported/interpreter.h>
 #include <lockstep/models/exported/operators.h>
 #include <lockstep/torch_internals/host_copy.h>
+#include <lockstep/torch_internals/tensors.h>
+#include <lockstep/torch_internals/vmap.h>
 
 namespace lockstep::detail::exported {
 namespace {
@@ -39,7 +41,7 @@ MaskForecast::MaskForecast(const HostSlicer& slicer, const std::vector<ValueId>&
   sources_.assign(slice.inputs.begin(), slice.inputs.end());
   for (const ValueId id : slice.constants) {
     sources_.push_back(id);
-    constants_.push_back({slicer.constant(id).detach(), slicer.constant(id)._version()});
+    constants_.push_back({slicer.constant(id).detach(), version_of(slicer.constant(id))});
   }
   for (const ValueId id : slice.shapes) shapes_.push_back(slicer.value(id));
   digests_ = slicer.graph_for(slice, slicer.digests_of(slice, masks));
@@ -55,7 +57,7 @@ bool MaskForecast::add_sources(const Stack& sources, Stack& arguments) const {
   }
   for (size_t place = inputs; const Constant& constant : constants_) {
     // The model's other graph may write to it.
-    if (sources[place++].toTensor()._version() != constant.version) return false;
+    if (version_of(sources[place++].toTensor()) != constant.version) return false;
     arguments.emplace_back(constant.on_host);
   }
   return true;

@@ -2,6 +2,7 @@
 
 #include <mutex>
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 
 namespace lockstep::detail {
@@ -30,12 +31,20 @@ void set_generator_state(at::Device device, const at::Tensor& state) {
   with_generator(device, [&](at::Generator& generator) { generator.set_state(state); });
 }
 
+uint64_t generator_seed(at::Device device) {
+  return with_generator(device, [](at::Generator& generator) { return generator.current_seed(); });
+}
+
 void seed_generator(at::Device device, uint64_t seed) {
   with_generator(device, [&](at::Generator& generator) { generator.set_current_seed(seed); });
 }
 
 void seed_generators_of(at::Device device, uint64_t seed) {
   for (const at::Device drawn : random_devices(device)) seed_generator(drawn, seed);
+}
+
+at::Generator new_generator(uint64_t seed) {
+  return at::detail::createCPUGenerator(seed);
 }
 
 KeepGenerators::KeepGenerators(at::Device device) {
