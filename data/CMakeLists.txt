@@ -1,8 +1,14 @@
 lockstep_layer(data
   arrays.cpp file_names.cpp image.cpp image_folder.cpp image_listing.cpp normalize.cpp splits.cpp tar_images.cpp
-  tar_shards.cpp transforms.cpp images/colour.cpp images/encoded_image.cpp images/picture_kind.cpp
-  images/rgb_kernels.cpp shards/lane.cpp)
+  tar_shards.cpp transforms.cpp images/colour.cpp images/encoded_image.cpp images/picture_kind.cpp shards/lane.cpp)
 target_link_libraries(lockstep_data PUBLIC lockstep::core PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+
+if(LOCKSTEP_WITH_KERNELS)
+  target_sources(lockstep_data PRIVATE images/rgb_kernels.cpp)
+  target_include_directories(lockstep_data SYSTEM PRIVATE "${LOCKSTEP_HIGHWAY_INCLUDE}")
+else()
+  target_sources(lockstep_data PRIVATE images/no_rgb_kernels.cpp)
+endif()
 
 if(LOCKSTEP_WITH_IMAGES)
   target_sources(lockstep_data PRIVATE images/jpeg.cpp images/png.cpp images/webp.cpp)

@@ -1,9 +1,5 @@
 #include <lockstep/data/images/rgb_kernels.h>
 
-#ifdef __x86_64__
-
-#include <immintrin.h>
-
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -13,11 +9,18 @@
 
 #include <ATen/ops/empty.h>
 
+// Only Highway's headers are used, and its assertions would need its library.
+#define HWY_IS_DEBUG_BUILD 0
+#define HWY_COMPILE_ONLY_STATIC
+#define HWY_BASELINE_TARGETS (HWY_AVX2 | HWY_SCALAR)
+#include <hwy/highway.h>
+
 namespace lockstep::detail {
 namespace {
 
 constexpr int64_t kColours = 3;
 constexpr int kWeightBits = 14;
+constexpr int kWholeWeight = 1U << static_cast<unsigned>(kWeightBits);
 
 /// One load gives this many pixels, and one store takes as many.
 constexpr int64_t kQuad = 4;
@@ -50,7 +53,7 @@ struct Filter {
       int64_t given = 0;
       for (int64_t tap = 0; tap < std::ssize(tent); ++tap) {
         sum += tent[tap];
-        const int64_t due = std::lrint(sum / total * (1U << static_cast<unsigned>(kWeightBits)));
+        const int64_t due = std::lrint(sum / total * kWholeWeight);
         weights[place * std::ssize(tent) + tap] = static_cast<int16_t>(due - std::exchange(given, due));
       }
     }
@@ -59,90 +62,119 @@ struct Filter {
 
 using RowPair = std::array<const uint8_t*, 2>;
 
-// NOLINTBEGIN(portability-simd-intrinsics)
+HWY_BEFORE_NAMESPACE();
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+constexpr hn::Full128<uint8_t> kHalfBytes;
+constexpr hn::Full256<uint8_t> kBytes;
+constexpr hn::Full256<int16_t> kShorts;
+constexpr hn::Full256<int32_t> kSums;
+using ByteVector = hn::Vec256<uint8_t>;
+using SumVector = hn::Vec256<int32_t>;
+
+/// Where each byte of a vector's half comes from. kNone gives 0.
+struct alignas(kLoadBytes) ByteOrder : std::array<uint8_t, kLoadBytes> {};
+constexpr uint8_t kNone = 0x80;
+
+HWY_INLINE ByteVector reordered(ByteVector bytes, const ByteOrder& order) {
+  return hn::TableLookupBytesOr0(bytes, hn::LoadDup128(kBytes, order.data()));
+}
+
+/// Each sum gains two neighbouring 16-bit values, times the two `weights`.
+HWY_INLINE SumVector add_weighted(SumVector sums, ByteVector values, const int16_t* weights) {
+  int32_t both = 0;
+  std::memcpy(&both, weights, sizeof(both));
+  SumVector rest = hn::Zero(kSums);
+  sums = hn::ReorderWidenMulAccumulate(kSums, hn::BitCast(kShorts, values), hn::BitCast(kShorts, hn::Set(kSums, both)),
+                                       sums, rest);
+  return hn::RearrangeToOddPlusEven(sums, rest);
+}
+
+/// The whole parts of the sums, which fit in bytes: the first of each vector, then the second of each, and so on.
+HWY_INLINE ByteVector whole_parts(SumVector a, SumVector b, SumVector c, SumVector d) {
+  const auto pairs = [](SumVector even, SumVector odd) HWY_ATTR {
+    return hn::OddEven(hn::BitCast(kShorts, hn::ShiftLeft<16 - kWeightBits>(odd)),
+                       hn::BitCast(kShorts, hn::ShiftRight<kWeightBits>(even)));
+  };
+  return hn::BitCast(kBytes, pairs(a, c) | hn::ShiftLeft<8>(pairs(b, d)));
+}
 
 /// One new pixel of each row, in each half of the vector.
-[[gnu::target("avx2"), gnu::always_inline]] inline __m256i filter_pixel(const RowPair& rows, int64_t start,
-                                                                        const int16_t* weights, int64_t quads) {
-  // Each colour of two neighbours side by side, in 16 bits.
-  const __m256i first_two =
-      _mm256_broadcastsi128_si256(_mm_setr_epi8(0, -1, 3, -1, 1, -1, 4, -1, 2, -1, 5, -1, -1, -1, -1, -1));
-  const __m256i last_two =
-      _mm256_broadcastsi128_si256(_mm_setr_epi8(6, -1, 9, -1, 7, -1, 10, -1, 8, -1, 11, -1, -1, -1, -1, -1));
-  __m256i sums = _mm256_set1_epi32(1U << static_cast<unsigned>(kWeightBits - 1));
+HWY_INLINE SumVector filter_pixel(const RowPair& rows, int64_t start, const int16_t* weights, int64_t quads) {
+  // Each colour of two neighbours side by side, in 16 bits. The fourth sum is not used.
+  static constexpr ByteOrder kFirstTwo{{0, kNone, 3, kNone, 1, kNone, 4, kNone, 2, kNone, 5, kNone}};
+  static constexpr ByteOrder kLastTwo{{6, kNone, 9, kNone, 7, kNone, 10, kNone, 8, kNone, 11, kNone}};
+  SumVector sums = hn::Set(kSums, kWholeWeight / 2);
   start *= kColours;
   for (int64_t quad = 0; quad < quads; ++quad, start += kQuad * kColours, weights += kQuad) {
-    const __m256i old = _mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(rows[1] + start),
-                                            reinterpret_cast<const __m128i*>(rows[0] + start));
-    const __m256i early = _mm256_broadcastd_epi32(_mm_loadu_si32(weights));
-    const __m256i late = _mm256_broadcastd_epi32(_mm_loadu_si32(weights + 2));
-    sums = _mm256_add_epi32(sums, _mm256_madd_epi16(_mm256_shuffle_epi8(old, first_two), early));
-    sums = _mm256_add_epi32(sums, _mm256_madd_epi16(_mm256_shuffle_epi8(old, last_two), late));
+    const ByteVector old =
+        hn::Combine(kBytes, hn::LoadU(kHalfBytes, rows[1] + start), hn::LoadU(kHalfBytes, rows[0] + start));
+    sums = add_weighted(sums, reordered(old, kFirstTwo), weights);
+    sums = add_weighted(sums, reordered(old, kLastTwo), weights + 2);
   }
-  return _mm256_srai_epi32(sums, kWeightBits);
+  return sums;
 }
 
 /// It reads and writes a little past the end of each row. `Quads` is the filter's, or 0 for any.
 template <int64_t Quads>
-[[gnu::target("avx2")]] void filter_rows(const Filter& filter, RowPair rows, uint8_t* upper, uint8_t* lower) {
-  const __m256i packed =
-      _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1));
+void filter_rows(const Filter& filter, RowPair rows, uint8_t* upper, uint8_t* lower) {
+  static constexpr ByteOrder kByPixel{{0, 4, 8, 1, 5, 9, 2, 6, 10, 3, 7, 11}};
   const int64_t quads = Quads > 0 ? Quads : filter.quads;
   const int64_t taps = quads * kQuad;
   const int16_t* weights = filter.weights.data();
   const int64_t* const end = filter.starts.data() + filter.starts.size();
   for (const int64_t* starts = filter.starts.data(); starts != end; starts += kQuad, weights += kQuad * taps) {
-    const __m256i left = _mm256_packs_epi32(filter_pixel(rows, starts[0], weights, quads),
-                                            filter_pixel(rows, starts[1], weights + taps, quads));
-    const __m256i right = _mm256_packs_epi32(filter_pixel(rows, starts[2], weights + 2 * taps, quads),
-                                             filter_pixel(rows, starts[3], weights + 3 * taps, quads));
-    _mm256_storeu2_m128i(reinterpret_cast<__m128i*>(lower), reinterpret_cast<__m128i*>(upper),
-                         _mm256_shuffle_epi8(_mm256_packus_epi16(left, right), packed));
+    const ByteVector by_colour =
+        whole_parts(filter_pixel(rows, starts[0], weights, quads), filter_pixel(rows, starts[1], weights + taps, quads),
+                    filter_pixel(rows, starts[2], weights + 2 * taps, quads),
+                    filter_pixel(rows, starts[3], weights + 3 * taps, quads));
+    const ByteVector pixels = reordered(by_colour, kByPixel);
+    hn::StoreU(hn::LowerHalf(pixels), kHalfBytes, upper);
+    hn::StoreU(hn::UpperHalf(kHalfBytes, pixels), kHalfBytes, lower);
     upper += kQuad * kColours;
     lower += kQuad * kColours;
   }
 }
 
 /// The weighted sum of `pairs` pairs of rows, 32 bytes at a time. It too reads and writes a little past their ends.
-[[gnu::target("avx2")]] void blend_rows(const uint8_t* first, int64_t stride, const int16_t* weights, int64_t pairs,
-                                        uint8_t* out, int64_t bytes) {
-  const __m256i zero = _mm256_setzero_si256();
-  const __m256i half = _mm256_set1_epi32(1U << static_cast<unsigned>(kWeightBits - 1));
+void blend_rows(const uint8_t* first, int64_t stride, const int16_t* weights, int64_t pairs, uint8_t* out,
+                int64_t bytes) {
+  static constexpr ByteOrder kTransposed{{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}};
+  const ByteVector zero = hn::Zero(kBytes);
+  const SumVector half = hn::Set(kSums, kWholeWeight / 2);
   for (int64_t place = 0; place < bytes; place += kVectorBytes) {
-    __m256i sum0 = half, sum1 = half, sum2 = half, sum3 = half;  // NOLINT(readability-isolate-declaration)
+    SumVector sum0 = half, sum1 = half, sum2 = half, sum3 = half;  // NOLINT(readability-isolate-declaration)
     for (int64_t pair = 0; pair < pairs; ++pair) {
-      const uint8_t* const start = first + 2 * pair * stride + place;
-      const __m256i upper = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(start));
-      const __m256i lower = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(start + stride));
-      const __m256i both = _mm256_broadcastd_epi32(_mm_loadu_si32(weights + 2 * pair));
-      const __m256i low = _mm256_unpacklo_epi8(upper, lower);
-      const __m256i high = _mm256_unpackhi_epi8(upper, lower);
-      sum0 = _mm256_add_epi32(sum0, _mm256_madd_epi16(_mm256_unpacklo_epi8(low, zero), both));
-      sum1 = _mm256_add_epi32(sum1, _mm256_madd_epi16(_mm256_unpackhi_epi8(low, zero), both));
-      sum2 = _mm256_add_epi32(sum2, _mm256_madd_epi16(_mm256_unpacklo_epi8(high, zero), both));
-      sum3 = _mm256_add_epi32(sum3, _mm256_madd_epi16(_mm256_unpackhi_epi8(high, zero), both));
+      const ByteVector upper = hn::LoadU(kBytes, first + 2 * pair * stride + place);
+      const ByteVector lower = hn::LoadU(kBytes, first + (2 * pair + 1) * stride + place);
+      const ByteVector low = hn::InterleaveLower(kBytes, upper, lower);
+      const ByteVector high = hn::InterleaveUpper(kBytes, upper, lower);
+      sum0 = add_weighted(sum0, hn::InterleaveLower(kBytes, low, zero), weights + 2 * pair);
+      sum1 = add_weighted(sum1, hn::InterleaveUpper(kBytes, low, zero), weights + 2 * pair);
+      sum2 = add_weighted(sum2, hn::InterleaveLower(kBytes, high, zero), weights + 2 * pair);
+      sum3 = add_weighted(sum3, hn::InterleaveUpper(kBytes, high, zero), weights + 2 * pair);
     }
-    const __m256i low = _mm256_packs_epi32(_mm256_srai_epi32(sum0, kWeightBits), _mm256_srai_epi32(sum1, kWeightBits));
-    const __m256i high = _mm256_packs_epi32(_mm256_srai_epi32(sum2, kWeightBits), _mm256_srai_epi32(sum3, kWeightBits));
-    _mm256_storeu_si256(reinterpret_cast<__m256i*>(out + place), _mm256_packus_epi16(low, high));
+    hn::StoreU(reordered(whole_parts(sum0, sum1, sum2, sum3), kTransposed), kBytes, out + place);
   }
 }
 
-[[gnu::target("avx2")]] void mirror_row(const uint8_t* in, uint8_t* out, int64_t bytes) {
-  const __m128i five_reversed = _mm_setr_epi8(13, 14, 15, 10, 11, 12, 7, 8, 9, 4, 5, 6, 1, 2, 3, -1);
+void mirror_row(const uint8_t* in, uint8_t* out, int64_t bytes) {
+  static constexpr ByteOrder kFiveReversed{{13, 14, 15, 10, 11, 12, 7, 8, 9, 4, 5, 6, 1, 2, 3}};
   int64_t place = 0;
   for (; place + kLoadBytes <= bytes; place += kLoadBytes - 1) {
-    const __m128i old = _mm_loadu_si128(reinterpret_cast<const __m128i*>(in + bytes - place - kLoadBytes));
-    _mm_storeu_si128(reinterpret_cast<__m128i*>(out + place), _mm_shuffle_epi8(old, five_reversed));
+    const auto old = hn::LoadU(kHalfBytes, in + bytes - place - kLoadBytes);
+    hn::StoreU(hn::TableLookupBytes(old, hn::Load(kHalfBytes, kFiveReversed.data())), kHalfBytes, out + place);
   }
   for (; place < bytes; place += kColours) std::memcpy(out + place, in + bytes - kColours - place, kColours);
 }
 
-// NOLINTEND(portability-simd-intrinsics)
+HWY_AFTER_NAMESPACE();
 
 bool suits_kernels(const at::Tensor& pixels) {
   return pixels.scalar_type() == at::kByte && pixels.is_cpu() && pixels.size(2) == kColours && pixels.stride(2) == 1 &&
-         pixels.stride(1) == kColours && __builtin_cpu_supports("avx2");
+         pixels.stride(1) == kColours && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+         __builtin_cpu_supports("bmi2");
 }
 
 /// Writes each row of `pixels`, filtered, at a `stride` that leaves room past its end. An odd last one is repeated.
@@ -200,15 +232,3 @@ at::Tensor try_mirroring(const at::Tensor& pixels) {
 }
 
 }  // namespace lockstep::detail
-
-#else
-
-at::Tensor lockstep::detail::try_resizing(const at::Tensor& /*pixels*/, int64_t /*height*/, int64_t /*width*/) {
-  return {};
-}
-
-at::Tensor lockstep::detail::try_mirroring(const at::Tensor& /*pixels*/) {
-  return {};
-}
-
-#endif

@@ -2,8 +2,9 @@
 
 #include <ATen/core/Tensor.h>
 
-// The commonest transforms, for which LibTorch's kernels take three times as long and first copy any crop. Each takes
-// [height, width, channels], and returns an undefined tensor unless that is RGB in uint8 and the processor has AVX2.
+// The commonest transforms, for which LibTorch's kernels take twice as long and first copy any crop. Each takes
+// [height, width, channels], and returns an undefined tensor unless that is RGB in uint8, the processor has AVX2,
+// and the build has LOCKSTEP_WITH_KERNELS.
 
 namespace lockstep::detail {
 

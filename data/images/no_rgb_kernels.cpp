@@ -1,0 +1,9 @@
+#include <lockstep/data/images/rgb_kernels.h>
+
+at::Tensor lockstep::detail::try_resizing(const at::Tensor& /*pixels*/, int64_t /*height*/, int64_t /*width*/) {
+  return {};
+}
+
+at::Tensor lockstep::detail::try_mirroring(const at::Tensor& /*pixels*/) {
+  return {};
+}
