@@ -36,6 +36,7 @@
 #include <lockstep/handlers/defaults.h>
 #include <lockstep/handlers/metrics/metrics.h>
 #include <lockstep/handlers/monitor/monitor.h>
+#include <lockstep/handlers/prebuilt.h>
 #include <lockstep/handlers/profiling/profiling.h>
 #include <lockstep/handlers/progress_bar.h>
 #include <lockstep/handlers/schedulers/schedulers.h>
