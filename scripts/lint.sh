@@ -9,7 +9,7 @@ cuda_source=./distributed/gpu/cuda.cpp
 
 mapfile -t folders < <(find . -mindepth 1 -maxdepth 1 -type d ! -name build ! -name runs ! -name '.*')
 list() { find "${folders[@]}" -type f -name "$1" | sort; }
-mapfile -t cpp < <(list '*.cpp' && list '*.h')
+mapfile -t cpp < <(list '*.cpp' && list '*.h' && echo lockstep.h)
 mapfile -t shell < <(list '*.sh')
 
 failed=()

@@ -30,7 +30,7 @@ def project_files(source: Path) -> set[Path]:
             continue
         found.add(file)
         for public, local in INCLUDE.findall(file.read_text()):
-            folders = [ROOT, ROOT / "handlers"] if public else [file.parent, ROOT, ROOT / "tests", ROOT / "examples"]
+            folders = [ROOT] if public else [file.parent, ROOT, ROOT / "tests", ROOT / "examples"]
             places = [folder / (public or local) for folder in folders]
             waiting.append(next(place for place in places if place.is_file()).resolve())
     return found

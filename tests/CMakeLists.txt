@@ -45,7 +45,6 @@ endif()
 add_subdirectory(docs)
 add_subdirectory(handlers)
 add_subdirectory(ignite)
-
 add_subdirectory(loggers)
 
 # Only compiled here. scripts/fuzz.sh links them, with Clang.
@@ -82,77 +81,9 @@ if(LOCKSTEP_WITH_KERNELS)
   endforeach()
 endif()
 
-# The suites named Ranks*, on every back end at 1, 2 and 3 ranks.
-set(suites ${gtest} --gtest_filter=Ranks*)
-set(backends gloo)
-set(start_gloo ${launch})
-if(LOCKSTEP_WITH_MPI)
-  list(APPEND backends mpi)
-  set(start_mpi ${mpirun})
-  lockstep_test(ranks.gloo.under_mpirun ${mpirun} 2 ${suites} --backend gloo --no-shared-memory
-    --expect "2 ranks, over gloo")
-endif()
-foreach(backend IN LISTS backends)
-  lockstep_test(ranks.${backend}.1 ${start_${backend}} 1 ${suites} --expect "1 rank, over ${backend}")
-  foreach(count 2 3)
-    lockstep_test(ranks.${backend}.${count} ${start_${backend}} ${count} ${suites} --no-shared-memory
-      --expect "${count} ranks, over ${backend}")
-    lockstep_test(ranks.${backend}.${count}.shared_memory ${start_${backend}} ${count} ${suites}
-      --expect "${count} ranks, over ${backend} and shared memory")
-  endforeach()
-endforeach()
-
-# The route that GPUs take, through ATen's operators, on CPU tensors.
-foreach(count 1 3)
-  lockstep_test(ranks.aten.${count} ${CMAKE_COMMAND} -E env LOCKSTEP_UPDATE=aten ${launch} ${count} ${suites}
-    --expect-aten)
-endforeach()
-
-# Two levels, on nodes of unequal sizes, whose ranks are consecutive or not.
-foreach(nodes aaab abaab)
-  string(LENGTH ${nodes} count)
-  lockstep_test(ranks.nodes.${nodes} ${launch} ${count} ${CMAKE_CURRENT_SOURCE_DIR}/support/on_nodes.sh ${nodes}
-    ${suites} --expect "${count} ranks on 2 nodes, over gloo and shared memory")
-endforeach()
-
-# Sharding within a node needs nodes of one size.
-foreach(backend IN LISTS backends)
-  lockstep_test(ranks.${backend}.equal_nodes ${start_${backend}} 4 ${CMAKE_CURRENT_SOURCE_DIR}/support/on_nodes.sh abab
-    ${gtest} --gtest_filter=RanksShard* --expect "4 ranks on 2 nodes, over ${backend} and shared memory")
-endforeach()
-
-# Exact mode: in shared memory, over each back end alone, and on two nodes.
-set(exact ${gtest} --gtest_filter=Exact.* --exact 3)
-set(in_pieces "in exact pieces of 3")
-lockstep_test(ranks.exact.shared_memory ${launch} 3 ${exact} --expect "3 ranks, over gloo and shared memory, ${in_pieces}")
-foreach(backend IN LISTS backends)
-  lockstep_test(ranks.exact.${backend} ${start_${backend}} 2 ${exact} --no-shared-memory
-    --expect "2 ranks, over ${backend}, ${in_pieces}")
-endforeach()
-lockstep_test(ranks.exact.nodes ${launch} 4 ${CMAKE_CURRENT_SOURCE_DIR}/support/on_nodes.sh abab ${exact}
-  --expect "4 ranks on 2 nodes, over gloo and shared memory, ${in_pieces}")
-
-# The collectives alone, on the other routes between ranks. Three nodes and six ranks are no powers of two.
-set(collectives ${gtest}
-  --gtest_filter=RanksAllReduce*:RanksAsync*:RanksBroadcast*:RanksG*:RanksMessages*:RanksOverlap*:RanksReduce*:RanksSca*)
-foreach(backend IN LISTS backends)
-  set(on_nodes ${start_${backend}} 5 ${CMAKE_CURRENT_SOURCE_DIR}/support/on_nodes.sh abaca ${collectives}
-    --expect "5 ranks on 3 nodes, over ${backend} and shared memory")
-  lockstep_test(ranks.${backend}.nodes ${on_nodes})
-  lockstep_test(ranks.${backend}.nodes.rank_ordered ${on_nodes} --rank-ordered)
-  lockstep_test(ranks.${backend}.3.rank_ordered ${start_${backend}} 3 ${collectives} --no-shared-memory --rank-ordered
-    --expect "3 ranks, over ${backend}")
-  lockstep_test(ranks.${backend}.6 ${start_${backend}} 6 ${collectives} --no-shared-memory
-    --expect "6 ranks, over ${backend}")
-endforeach()
-
-# From this size on, Gloo connects two ranks only when they first talk.
-lockstep_test(ranks.gloo.17 ${launch} 17 ${CMAKE_CURRENT_SOURCE_DIR}/support/on_nodes.sh aaaabbbbccccddeee ${gtest}
-  --gtest_filter=RanksGather*:RanksGroups*:RanksMessages*:RanksReduceScatter*
-  --expect "17 ranks on 5 nodes, over gloo and shared memory")
-lockstep_test(ranks.metrics.8 ${launch} 8 ${gtest} --gtest_filter=RanksMetrics*)
-
+include(Routes.cmake)
 add_subdirectory(gpu)
+add_subdirectory(torch_internals)
 
 # Whole jobs, seen from outside. They are the longest suites, so their cost starts them first.
 function(job_suite name file marks)
@@ -183,11 +114,24 @@ foreach(file IN LISTS job_tests)
   file(STRINGS "${file}" marked REGEX "pytest.mark.alone")
   if(marked)
     job_suite(${name}.alone "${file}" alone RUN_SERIAL ON COST 1000)
+    set_property(TEST ${name}.alone PROPERTY LABELS alone slow)
   endif()
 endforeach()
 
-# What `./run test` leaves out without --all.
+# What `./run test` leaves out without --all, besides the suites that run alone.
 get_property(slow DIRECTORY PROPERTY TESTS)
-list(FILTER slow INCLUDE REGEX
-  "\\.alone$|^jobs\\.(combinations|elastic|exact|exported_training|failures|finetune_|hosts|mpi_host|packaging|shards|trackers|train_|vision)|^ranks\\.(gloo\\.(2|17|under_mpirun)|.*\\.6|.*rank_ordered|nodes\\.abaab|exact\\.(gloo|nodes))$")
-set_tests_properties(${slow} PROPERTIES LABELS slow)
+set(slow_jobs "combinations|elastic|exact|exported_training|failures|finetune_|hosts|identity|mpi_host|packaging|shards")
+string(APPEND slow_jobs "|trackers|train_|vision")
+set(slow_ranks ".*\\.6|.*rank_ordered|exact\\.(gloo|nodes)|gloo\\.(17|under_mpirun)|nodes\\.abaab")
+list(FILTER slow INCLUDE REGEX "^jobs\\.(${slow_jobs})|^ranks\\.(${slow_ranks})$")
+set_property(TEST ${slow} APPEND PROPERTY LABELS slow)
+
+# What the tests need built, and the quick ones. A new target is in both until it is named here.
+get_property(needed GLOBAL PROPERTY LOCKSTEP_TARGETS)
+list(FILTER needed EXCLUDE REGEX "^bench_")
+add_custom_target(test_programs)
+add_dependencies(test_programs ${needed})
+list(REMOVE_ITEM needed
+  finetune_images finetune_text fuzz_readers gpt gpt_logits logged_run mpi_host surrogate train_gpt)
+add_custom_target(quick_test_programs)
+add_dependencies(quick_test_programs ${needed})

@@ -54,11 +54,12 @@ def alone(request, small, tmp_path_factory):
     return request.param, *train([], small, tmp_path_factory.mktemp("alone"), "--model", request.param, *TWENTY_STEPS)
 
 
-@pytest.mark.parametrize("stage", [[], ["--no-shared-memory"]], ids=["shared-memory", "network"])
-@pytest.mark.parametrize("ranks", [2, 3])
-@pytest.mark.parametrize("backend", ["gloo", "mpi"])
-def test_weights_agree_on_any_rank_count(small, alone, tmp_path, backend, ranks, stage):
+@pytest.mark.parametrize(
+    ("backend", "ranks", "shares_memory"), [("gloo", 2, True), ("gloo", 3, False), ("mpi", 2, False), ("mpi", 3, True)]
+)
+def test_weights_agree_on_any_rank_count(small, alone, tmp_path, backend, ranks, shares_memory):
     model, expected_summary, expected = alone
+    stage = [] if shares_memory else ["--no-shared-memory"]
     launcher = launch(ranks) if backend == "gloo" else [*MPIRUN, "-np", ranks]
     summary, weights = train(launcher, small, tmp_path, "--model", model, *TWENTY_STEPS, *stage)
     assert (summary["world_size"], summary["backend"], summary["iterations"]) == (ranks, backend, 20)

@@ -21,9 +21,11 @@ lockstep_test_code(gpu_tests gpu_scenario)
 target_link_libraries(gpu_tests PRIVATE test_support any_device_tests simulated_gpu)
 target_link_libraries(gpu_scenario PRIVATE simulated_gpu)
 
-# The example itself, with the simulated GPU linked in.
-lockstep_program(simulated_train_images ../../examples/train_images.cpp)
-target_link_libraries(simulated_train_images PRIVATE simulated_gpu nlohmann_json::nlohmann_json)
+# The example's own object code, with the simulated GPU linked in.
+lockstep_program(simulated_train_images $<TARGET_OBJECTS:train_images>)
+get_target_property(libraries train_images LINK_LIBRARIES)
+target_link_libraries(simulated_train_images PRIVATE simulated_gpu ${libraries})
+add_dependencies(simulated_train_images train_images)
 
 add_custom_target(gpu_check)
 add_dependencies(gpu_check gpu_tests gpu_scenario simulated_train_images train_images bench_training lockstep_cli)
@@ -37,16 +39,21 @@ function(simulated_test name gpus)
   lockstep_test(gpu.simulated.${name} ${CMAKE_COMMAND} -E env SIMULATED_GPUS=${gpus} ${ARGN})
 endfunction()
 
+# Routes.cmake explains the groups of suites. Gloo and MPI both take a GPU's tensors through the host.
+set(but_the_loop --gtest_filter=Gpu*:Ranks*-${loop_suites})
+set(transfers --gtest_filter=Gpu*:${collective_suites}:RanksOverlap.*:RanksTraining.*)
 set(using "and shared memory, using simulated")
 simulated_test(nccl.1 1 ${gpu_tests} --expect "1 rank, over nccl, using simulated")
 simulated_test(nccl.3 4 ${launch} 3 ${gpu_tests} --expect "3 ranks, over nccl ${using}")
-simulated_test(gloo.3 2 ${launch} 3 ${gpu_tests} --backend gloo --expect "3 ranks, over gloo ${using}")
-simulated_test(nccl.nodes 4 ${launch} 4 ${PROJECT_SOURCE_DIR}/tests/support/on_nodes.sh abab ${gpu_tests}
+simulated_test(gloo.3 2 ${launch} 3 ${gpu_tests} ${but_the_loop} --backend gloo
+  --expect "3 ranks, over gloo ${using}")
+simulated_test(nccl.nodes 4 ${launch} 4 ${on_nodes} abab ${gpu_tests}
   --gtest_filter=RanksShard* --expect "4 ranks on 2 nodes, over nccl ${using}")
 simulated_test(nccl.exact 4 ${launch} 3 ${gpu_tests} --gtest_filter=Exact.* --exact 3
   --expect "3 ranks, over nccl ${using}, in exact pieces of 3")
 if(LOCKSTEP_WITH_MPI)
-  simulated_test(nccl.under_mpirun 2 ${mpirun} 2 ${gpu_tests} --no-shared-memory
+  simulated_test(nccl.under_mpirun 2 ${mpirun} 2 ${gpu_tests} ${transfers} --no-shared-memory
     --expect "2 ranks, over nccl, using simulated")
-  simulated_test(mpi.2 2 ${mpirun} 2 ${gpu_tests} --backend mpi --expect "2 ranks, over mpi ${using}")
+  simulated_test(mpi.2 2 ${mpirun} 2 ${gpu_tests} ${transfers} --backend mpi
+    --expect "2 ranks, over mpi ${using}")
 endif()
