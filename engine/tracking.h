@@ -6,6 +6,7 @@
 #include <typeinfo>
 
 #include <lockstep/distributed/optim/optimizer.h>
+#include <lockstep/formats/checkpoint_format.h>
 #include <lockstep/formats/state_dict.h>
 
 namespace lockstep {
@@ -33,24 +34,26 @@ bool is_library_type(const std::type_info& type);
 
 /// A call of it compiles only if one class declares all three.
 template <class Owner>
-void declared_together(StateDict (Owner::*)() const, StateDict (Owner::*)() const, void (Owner::*)(const StateDict&));
+void declared_together(std::function<StateDict()> (Owner::*)() const, StateDict (Owner::*)() const,
+                       void (Owner::*)(const StateDict&));
 
 /// An optimizer's functions are virtual, and its shares pass through them. Another class's subclass may hide them.
 template <class Object>
 concept SavesShares = std::derived_from<Object, Optimizer> || requires {
-  declared_together(&Object::detail_state_in_shares, &Object::state_dict, &Object::load_state_dict);
+  declared_together(&Object::detail_sharded_saver, &Object::state_dict, &Object::load_state_dict);
 };
 
 /// What the Checkpointer knows of an object beyond its two functions.
 struct TrackingDetails {
-  Tracking tracking = Tracking::Shared;
+  /// Sharded for a shared object whose `detail_sharded_saver` gives a function.
+  PartKind placement = PartKind::Replicated;
 
   /// Whether it is shared, and has a program's code in it. Lockstep's own objects see to their ranks themselves.
   bool may_differ = false;
   std::function<void(const StateDict&)> merge;
 
-  /// Of Lockstep's models, optimizers and averages, and their subclasses: a state in which some tensors are divided
-  /// among the ranks. They load those while they are still in their files, and do not keep them.
+  /// That function, which Lockstep's models, optimizers and averages have. It leaves the tensors that are divided among
+  /// the ranks as they are. Such an object loads its tensors while they are still in their files, and keeps none.
   std::function<StateDict()> save_shares;
 
   // The object, if it is one of these. They are part of the job's identity.
@@ -59,16 +62,19 @@ struct TrackingDetails {
 
   template <Stateful Object>
   static TrackingDetails of(Object& object, Tracking tracking) {
-    TrackingDetails details{tracking};
+    TrackingDetails details;
     if constexpr (std::is_convertible_v<Object*, const DataParallelBase*>) details.model = &object;
     if constexpr (std::derived_from<Object, Optimizer>) details.optimizer = &object;
     if constexpr (requires(const StateDict& state) { object.merge_state_dict(state); })
       details.merge = [&object](const StateDict& state) { object.merge_state_dict(state); };
-    if constexpr (SavesShares<Object>) {
-      if (object.detail_loads_shares()) details.save_shares = [&object] { return object.detail_state_in_shares(); };
+    if (tracking == Tracking::PerRank) {
+      details.placement = PartKind::PerRank;
+      return details;
     }
+    if constexpr (SavesShares<Object>) details.save_shares = object.detail_sharded_saver();
+    if (details.save_shares) details.placement = PartKind::Sharded;
     const bool is_unchanged_subclass = details.save_shares && details.optimizer == nullptr;
-    details.may_differ = tracking == Tracking::Shared && !is_unchanged_subclass && !is_library_type(typeid(object));
+    details.may_differ = !is_unchanged_subclass && !is_library_type(typeid(object));
     return details;
   }
 };

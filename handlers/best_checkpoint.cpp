@@ -3,9 +3,9 @@
 #include <lockstep/core/log.h>
 #include <lockstep/distributed/parallel/buffers.h>
 #include <lockstep/formats/weights.h>
-#include <lockstep/handlers/checkpoint/rank_zero.h>
-#include <lockstep/handlers/checkpoint/reader.h>
-#include <lockstep/handlers/checkpoint/retention.h>
+#include <lockstep/handlers/checkpoint/ranks.h>
+#include <lockstep/handlers/checkpoint/store/folder.h>
+#include <lockstep/handlers/checkpoint/store/reader.h>
 #include <lockstep/handlers/control/weight_average.h>
 
 namespace lockstep {
@@ -57,13 +57,11 @@ std::optional<ScoredCheckpoint> best_checkpoint(const std::filesystem::path& fol
 ScoredCheckpoint load_best_weights(DataParallelBase model,  // NOLINT(performance-unnecessary-value-param): as released
                                    const std::filesystem::path& folder, const std::string& part) {
   const World world = model.world().labelled("load_best_weights");
-  ScoredCheckpoint best;
   const std::string path = detail::on_rank_zero_for_all(world, [&] {
     const std::optional<ScoredCheckpoint> found = best_checkpoint(folder);
     if (!found)
       detail::fail("no checkpoint in ", quote(folder.string()), " has a score. Set the Checkpointer's keep_best");
-    best = *found;
-    return best.path.string();
+    return found->path.string();
   });
   const std::string source =
       detail::on_rank_zero_for_all(world, [&] { return part.empty() ? scored_part(path) : part; });
@@ -77,7 +75,7 @@ ScoredCheckpoint load_best_weights(DataParallelBase model,  // NOLINT(performanc
   detail::load_growing_buffers(model.detail_module(), detail::all_weights_of(model),
                                checkpoint.open(detail::kModelPart).contents().tensors);
   load_average(model, averages, source);
-  return {path, world.broadcast(best.score), world.broadcast(best.iteration), world.broadcast(best.epoch)};
+  return {path, checkpoint.manifest().score.value(), checkpoint.manifest().iteration, checkpoint.manifest().epoch};
 }
 
 }  // namespace lockstep

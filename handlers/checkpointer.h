@@ -85,8 +85,8 @@ class Checkpointer {
   static void request(EngineBase& engine) { engine.request_save(); }
 
  private:
-  class Keeper;
-  std::shared_ptr<Keeper> keeper_;
+  class Wiring;
+  std::shared_ptr<Wiring> wiring_;
 };
 
 }  // namespace lockstep

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <string_view>
 #include <vector>
 
@@ -32,9 +33,8 @@ class Optimizer {
   [[nodiscard]] virtual StateDict state_dict() const = 0;
   virtual void load_state_dict(const StateDict& state) = 0;
 
-  // For checkpoints. See `TrackingDetails`.
-  [[nodiscard]] virtual StateDict detail_state_in_shares() const { return state_dict(); }
-  [[nodiscard]] virtual bool detail_loads_shares() const { return false; }
+  /// For checkpoints. Empty unless the state is sharded: see `TrackingDetails::save_shares`.
+  [[nodiscard]] virtual std::function<StateDict()> detail_sharded_saver() const { return {}; }
 };
 
 namespace detail {

@@ -4,10 +4,10 @@
 #include <c10/util/ScopeExit.h>
 
 #include <lockstep/core/large_tensor.h>
+#include <lockstep/distributed/arithmetic/host_loops.h>
 #include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/distributed/optim/shard_plan.h>
-#include <lockstep/distributed/route/host_loops.h>
-#include <lockstep/distributed/step/reducer.h>
+#include <lockstep/distributed/step/step.h>
 #include <lockstep/torch_internals/deferred_tensor.h>
 
 namespace lockstep::detail {
@@ -36,14 +36,16 @@ StateDict ShardedOptimizerBase::options_state() const {
 }
 
 /// Through the virtual function, since a subclass may save more.
-StateDict ShardedOptimizerBase::detail_state_in_shares() const {
-  gives_shares_ = true;
-  const auto reset = c10::make_scope_exit([this] { gives_shares_ = false; });
-  return state_dict();
+std::function<StateDict()> ShardedOptimizerBase::detail_sharded_saver() const {
+  return [this] {
+    gives_shares_ = true;
+    const auto reset = c10::make_scope_exit([this] { gives_shares_ = false; });
+    return state_dict();
+  };
 }
 
 StateDict ShardedOptimizerBase::own_shares() const {
-  const Buckets& memory = reducer_->memory();
+  const Buckets& memory = step_->memory();
   const int rank = memory.owners.rank();
   StateDict state = options_state();
   for (const Shard& shard : shards_) {
@@ -51,7 +53,7 @@ StateDict ShardedOptimizerBase::own_shares() const {
     const auto save = [&](std::string_view entry, const at::Tensor& own) {
       const Share share{shard.parts.start(rank), own, memory.owners.are_repeats()};
       state.set(state_key(slot.name, entry),
-                reducer_->world().size() == 1 ? slot.shaped(own) : share_only(layout_of_state(slot), share));
+                step_->world().size() == 1 ? slot.shaped(own) : share_only(layout_of_state(slot), share));
     };
     state.set(state_key(slot.name, "group"), shard.group);
     if (shard.has_master) save("master", shard.state.current_master(updated_part(slot, shard, rank)));
@@ -67,8 +69,8 @@ StateDict ShardedOptimizerBase::own_shares() const {
 /// The whole tensors are new, and on the host, since a GPU may have no room for them all.
 StateDict ShardedOptimizerBase::state_dict() const {
   if (gives_shares_) return own_shares();
-  const Buckets& memory = reducer_->memory();
-  const bool is_first = reducer_->world().rank() == 0;
+  const Buckets& memory = step_->memory();
+  const bool is_first = step_->world().rank() == 0;
   Safetensors state = own_shares().contents();
   const auto gather_all = [&](TensorCollectives& owners) {
     for (const Shard& shard : shards_) {
@@ -90,13 +92,13 @@ StateDict ShardedOptimizerBase::state_dict() const {
   const auto work = [&](Group& group, const Call& call) {
     group.checked_call(call, {}, [&](Collectives& /*all*/) { gather_all(memory.owners.collectives(group, call)); });
   };
-  Dispatch::run(reducer_->world(),
+  Dispatch::run(step_->world(),
                 Plan{Call{.operation = Operation::Gather, .root = 0, .label = Label("the optimizer's state")}, work});
   return StateDict(std::move(state));
 }
 
 void ShardedOptimizerBase::load_state_dict(const StateDict& state) {
-  const Buckets& memory = reducer_->memory();
+  const Buckets& memory = step_->memory();
   const auto key = [&](const Shard& shard, std::string_view entry) {
     return state_key(memory.slots[shard.slot].name, entry);
   };

@@ -8,21 +8,17 @@
 
 namespace lockstep::detail {
 
-/// One rank's files of a checkpoint. Only rank 0 has those of replicated parts.
+/// One rank's files of a checkpoint, as the run state hands them to the store. Only rank 0 has replicated parts.
 struct Snapshot {
   struct Part {
     PartKind kind;
     Safetensors file;
   };
 
+  Manifest manifest;  ///< Without its list of parts, which the store makes.
+
   /// Their tensors may be the run's own, which its next step changes.
   std::map<std::string, Part> parts;
-
-  bool has_sharded_parameters = false;
 };
-
-/// The same in host memory that training will not change. A tensor that is divided among ranks stays so if it
-/// `keeps_shares`, and is otherwise gathered.
-Safetensors detached(Safetensors state, bool keeps_shares = false);
 
 }  // namespace lockstep::detail

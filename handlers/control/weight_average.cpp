@@ -6,44 +6,25 @@
 #include <ATen/ops/_foreach_lerp.h>
 
 #include <lockstep/formats/weights.h>
+#include <lockstep/handlers/checkpoint/run_state/placement.h>
 #include <lockstep/handlers/schedulers/step_event.h>
-#include <lockstep/torch_internals/deferred_tensor.h>
+#include <lockstep/torch_internals/tensors.h>
 
 namespace lockstep {
 
 using detail::fail;
+using detail::own_values;
 
 namespace {
 
-/// This rank's share of a sharded weight or average, and any other as it is.
-at::Tensor own_values(const at::Tensor& weight) {
-  const std::optional<detail::Share> share = detail::share_of(weight);
-  return share ? share->values : weight;
-}
-
 at::Tensor first_average(const at::Tensor& weight) {
   const at::ScalarType type = c10::promoteTypes(weight.scalar_type(), at::kFloat);
-  at::Tensor values = own_values(weight).to(type, /*non_blocking=*/false, /*copy=*/true);
-  const std::optional<detail::Share> share = detail::share_of(weight);
-  if (!share) return values;
-  return detail::share_only({type, weight.sizes().vec(), weight.strides().vec()},
-                            {share->start, values, share->is_repeat});
+  return detail::placed_like(weight, own_values(weight).to(type, /*non_blocking=*/false, /*copy=*/true));
 }
 
-/// `values` are as `own_values` gives them. A buffer that has changed its shape, as a cache does, keeps its own.
+/// A buffer that has changed its shape, as a cache does, keeps its own values.
 void copy_if_alike(const at::Tensor& weight, const at::Tensor& values) {
-  const at::Tensor own = own_values(weight);
-  if (own.sizes() != values.sizes()) return;
-  if (own.is_same(weight)) return static_cast<void>(own.copy_(values));
-  detail::deferred_storage_of(weight)->edit_share([&] { own.copy_(values); });
-  weight.unsafeGetTensorImpl()->bump_version();
-}
-
-/// Another rank may still be evaluating or saving sharded weights that are about to change.
-void await_readers(const TensorMap& weights) {
-  for (const auto& [name, weight] : weights) {
-    if (detail::share_of(weight)) return detail::deferred_storage_of(weight)->await_readers();
-  }
+  if (own_values(weight).sizes() == values.sizes()) detail::set_own_values(weight, values);
 }
 
 }  // namespace
@@ -87,11 +68,11 @@ void WeightAverage::use_in(EngineBase& evaluator) & {
 
 TensorMap WeightAverage::averaged_weights() const {
   TensorMap weights;
-  std::set<const c10::TensorImpl*> seen;
+  std::set<detail::TensorId> seen;
   for (const auto& list :
        {model_.named_parameters(), options_.buffers ? model_.named_buffers() : std::vector<NamedTensor>()}) {
     for (const auto& [name, tensor] : list) {
-      if ((tensor.is_floating_point() || tensor.is_complex()) && seen.insert(tensor.unsafeGetTensorImpl()).second)
+      if ((tensor.is_floating_point() || tensor.is_complex()) && seen.insert(detail::id_of(tensor)).second)
         weights[name] = detail::distinct_elements(tensor, tensor);
     }
   }
@@ -145,7 +126,7 @@ void WeightAverage::update() {
 void WeightAverage::install() {
   check_not_installed("swap them in again");
   const TensorMap weights = averaged_weights();
-  await_readers(weights);
+  detail::await_readers(weights);  // Another rank may still be evaluating or saving them.
   TensorMap own;
   for (const auto& [name, weight] : weights) {
     own[name] = own_values(weight).clone();
@@ -161,7 +142,8 @@ void WeightAverage::restore() {
   if (!own) return;
   const TensorMap weights = averaged_weights();
   try {
-    if (std::uncaught_exceptions() == 0 && !std::current_exception()) await_readers(weights);  // Others may not come.
+    // After an exception, the other ranks may not come.
+    if (std::uncaught_exceptions() == 0 && !std::current_exception()) detail::await_readers(weights);
   } catch (const JobError&) {  // NOLINT(bugprone-empty-catch): a destructor calls this, and the next collective throws
   }
   for (const auto& [name, weight] : weights) copy_if_alike(weight, own->at(name));

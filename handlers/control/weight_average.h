@@ -66,8 +66,9 @@ class WeightAverage {
   void load_state_dict(const StateDict& state);
 
   // For checkpoints.
-  [[nodiscard]] StateDict detail_state_in_shares() const { return state_dict(); }
-  [[nodiscard]] static bool detail_loads_shares() { return true; }
+  [[nodiscard]] std::function<StateDict()> detail_sharded_saver() const {
+    return [this] { return state_dict(); };
+  }
 
  private:
   void restart();

@@ -427,6 +427,23 @@ TEST(RanksCheckpoints, ASignalBeforeAnInterruptStopsTheContinuedRun) {
   EXPECT_EQ(saved_iterations(folder.path()), (Counts{11}));
 }
 
+TEST(RanksCheckpoints, ASignalInTheFirstIterationAfterAnInterruptIsCaught) {
+  const TemporaryFolder folder;
+  Training training({.folder = folder.path()});
+  training.trainer.on(Event::IterationCompleted.once(3), [&] { training.trainer.interrupt(); });
+  training.trainer.on(Event::IterationStarted.once(4), on_rank_zero, [] { EXPECT_EQ(raise(SIGTERM), 0); });
+  training.run();
+  EXPECT_THROW(training.run(), Stopped);
+  EXPECT_EQ(saved_iterations(folder.path()), (Counts{4}));
+}
+
+TEST(Checkpoints, OneThatIsAttachedDuringARunSaysSo) {
+  const TemporaryFolder folder;
+  Engine<int> engine([](int /*batch*/) {});
+  engine.on(Event::Started, [&] { engine.attach(Checkpointer({.folder = folder.path()})); });
+  EXPECT_TRUE(throws([&] { engine.run(std::vector<int>(3)); }, {"attached before"}));
+}
+
 TEST(RanksCheckpoints, EachCheckpointerSavesAtASignal) {
   const TemporaryFolder folder;
   Training training({.folder = folder / "first"});

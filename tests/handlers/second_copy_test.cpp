@@ -1,5 +1,9 @@
 // Each rank has a folder of its own, so rank 1 keeps the copies.
 
+#include <sys/stat.h>
+
+#include <csignal>
+#include <fstream>
 #include <ranges>
 #include <thread>
 
@@ -81,6 +85,27 @@ TEST(RanksSecondCopy, ARunThatBeganAnewGivesWayWhenThatNodeArrives) {
   }
   EXPECT_EQ(start_of_copied_run(folder.path(), 5), 4);
   EXPECT_EQ(start_of_copied_run(folder.path(), 5), 5);
+}
+
+TEST(RanksSecondCopy, ASignalWhileTheLastOneIsWrittenIsNotSwallowed) {
+  if (world().size() == 1) GTEST_SKIP();
+  const TemporaryFolder folder;
+  Engine<int> engine(world(), [](int /*batch*/) {});
+  engine.attach(Checkpointer({.folder = folder.path(), .second_copy = true}));
+  engine.run(std::views::iota(0, 100), {.max_iterations = 1});
+  std::jthread slow_disk;
+  if (world().rank() == 1) {
+    // The copy's thread reads the lock before it ends, and so waits for this pipe to close.
+    const std::filesystem::path lock = std::filesystem::directory_iterator(folder / "copies")->path() / ".lock";
+    std::filesystem::remove(lock);
+    EXPECT_EQ(mkfifo(lock.c_str(), 0600), 0);
+    slow_disk = std::jthread([lock] {
+      const std::ofstream pipe(lock);
+      std::this_thread::sleep_for(std::chrono::milliseconds(300));
+      EXPECT_EQ(raise(SIGTERM), 0);
+    });
+  }
+  EXPECT_THROW(engine.run(std::views::iota(0, 100), {.max_iterations = 2}), Stopped);
 }
 
 }  // namespace

@@ -1,13 +1,10 @@
 #pragma once
 
 #include <future>
-#include <memory>
 #include <thread>
 
-#include <lockstep/distributed/world.h>
-#include <lockstep/handlers/checkpoint/draft.h>
-#include <lockstep/handlers/checkpoint/folder.h>
-#include <lockstep/handlers/checkpoint/shared_folder.h>
+#include <lockstep/handlers/checkpoint/store/draft.h>
+#include <lockstep/handlers/checkpoint/store/folder.h>
 
 namespace lockstep::detail {
 
@@ -17,9 +14,9 @@ namespace lockstep::detail {
 /// All but the destructor are collectives.
 class CheckpointWriter {
  public:
-  /// Only rank 0 has the `locked` folder. `in_background` is the Checkpointer's option.
-  CheckpointWriter(World world, SharedFolder folder, std::shared_ptr<CheckpointFolder> locked,
-                   std::optional<bool> in_background);
+  /// The `folder` must outlive it. A write `in_background` copies the snapshot, and any other leaves only the wait for
+  /// the disk to the thread.
+  CheckpointWriter(const JobFolder& folder, bool in_background) : folder_(folder), in_background_(in_background) {}
   CheckpointWriter(const CheckpointWriter&) = delete;
   CheckpointWriter& operator=(const CheckpointWriter&) = delete;
 
@@ -29,14 +26,9 @@ class CheckpointWriter {
   /// Waits for the write under way. If that fails, rank 0 has logged why.
   void wait();
 
-  /// Whether there is memory for a copy of the snapshot.
-  [[nodiscard]] bool may_copy(const Snapshot& snapshot) const {
-    return in_background_.value_or(!snapshot.has_sharded_parameters);
-  }
-
   /// When it returns, the snapshot's tensors may change. After two failures in a row it waits for the write, and throws
   /// if that fails too.
-  void start(const Manifest& manifest, Snapshot snapshot);
+  void start(Snapshot snapshot);
 
   /// Waits, and returns the path of the latest checkpoint or throws that it was not saved. Empty if there was none.
   std::string finish();
@@ -44,14 +36,10 @@ class CheckpointWriter {
  private:
   using Receipts = std::vector<std::string>;
 
-  void begin(const Manifest& manifest, Snapshot snapshot);
-  [[nodiscard]] bool has_latest_failed() const;
-  [[nodiscard]] std::function<std::string(const std::string&)> publisher(const Manifest& manifest, const Draft& draft);
+  void begin(Snapshot snapshot);
 
-  World world_;
-  SharedFolder folder_;
-  std::shared_ptr<CheckpointFolder> locked_;
-  std::optional<bool> in_background_;
+  const JobFolder& folder_;
+  bool in_background_;
   int failures_in_a_row_ = 0;
 
   bool awaits_receipts_ = false;            ///< Whether every rank is writing.

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <lockstep/core/file.h>
+#include <lockstep/distributed/world.h>
 #include <lockstep/handlers/checkpoint/snapshot.h>
 
 namespace lockstep::detail {
@@ -20,25 +21,26 @@ class Draft {
 
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
 
-  void append(const std::string& part, PartKind kind, int rank, std::string_view bytes);
   void write(const Snapshot& snapshot, int rank);
+
+  /// Appends each rank's file of a part to the draft of `root`, in bounded memory. Of a replicated part, that is only
+  /// rank 0's. A collective.
+  void gather(const World& world, const std::string& name, const Snapshot::Part& part, int root);
 
   /// Waits for the disk, and returns the receipt: a text of the files' sums, or of the error.
   [[nodiscard]] std::string close();
 
  private:
   struct File {
-    std::string part;
-    PartKind kind;
-    int rank;
     OutputFile output;
     FileSum sum;
   };
 
+  void append(const std::string& part, PartKind kind, int rank, std::string_view bytes);
   void noting_error(const std::function<void()>& work);
 
   std::filesystem::path folder_;
-  std::map<std::pair<std::string, int>, File> files_;
+  std::map<std::tuple<std::string, PartKind, int>, File> files_;  ///< By part, kind and rank.
   std::optional<std::string> error_;
 };
 
@@ -48,8 +50,7 @@ void leave_receipt(const std::filesystem::path& folder, int rank, const std::str
 /// Nothing until it has been left.
 std::optional<std::string> find_receipt(const std::filesystem::path& folder, int rank);
 
-/// Writes the manifest of all the `receipts`, and gives the drafts' folder its name. Throws if any has an error.
-void publish_checkpoint(const std::filesystem::path& folder, const std::filesystem::path& checkpoint, Manifest manifest,
-                        const std::vector<std::string>& receipts);
+/// Adds the files of all the `receipts` to the manifest, and writes it. Throws if any has an error.
+void write_manifest(const std::filesystem::path& folder, Manifest manifest, const std::vector<std::string>& receipts);
 
 }  // namespace lockstep::detail

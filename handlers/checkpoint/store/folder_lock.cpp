@@ -1,4 +1,4 @@
-#include <lockstep/handlers/checkpoint/folder_lock.h>
+#include <lockstep/handlers/checkpoint/store/folder_lock.h>
 
 #include <fcntl.h>
 #include <unistd.h>

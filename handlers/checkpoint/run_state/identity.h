@@ -12,7 +12,7 @@ namespace lockstep::detail {
 /// checkpoint or step has changed them, and throws unless the ranks agree. A collective.
 void complete_identity(EngineBase& engine, const World& world);
 
-void save_identity(EngineBase& engine, StateDict& engine_state);
+StateDict state_with_identity(EngineBase& engine);
 
 /// For an engine that has just been loaded from `checkpoint`. It throws or logs for each part that has changed, as that
 /// part asks. The data is compared only by the run that goes on, which may be a later stage's. A collective.

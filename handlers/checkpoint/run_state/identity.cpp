@@ -1,4 +1,4 @@
-#include <lockstep/handlers/checkpoint/run_identity.h>
+#include <lockstep/handlers/checkpoint/run_state/identity.h>
 
 #include <algorithm>
 
@@ -7,8 +7,9 @@
 #include <lockstep/core/log.h>
 #include <lockstep/distributed/job_identity.h>
 #include <lockstep/distributed/parallel/model_identity.h>
-#include <lockstep/distributed/step/reducer.h>
-#include <lockstep/handlers/checkpoint/rank_zero.h>
+#include <lockstep/distributed/step/step.h>
+#include <lockstep/handlers/checkpoint/ranks.h>
+#include <lockstep/handlers/checkpoint/run_state/tracked_part.h>
 
 namespace lockstep::detail {
 namespace {
@@ -23,8 +24,7 @@ Identity saved_identity(const StateDict& engine_state) {
 }
 
 /// A part for each option, with its value in each group.
-Identity optimizer_identity(const Optimizer& optimizer, const std::string& title) {
-  const StateDict state = optimizer.detail_state_in_shares();
+Identity optimizer_identity(const Optimizer& optimizer, const StateDict& state, const std::string& title) {
   std::map<std::string, std::vector<std::string>> options;
   for (size_t group = 0; group < optimizer.group_count(); ++group) {
     const StateDict of_group = state.get<StateDict>(concat("group.", group));
@@ -41,13 +41,13 @@ Identity optimizer_identity(const Optimizer& optimizer, const std::string& title
 /// Of the shared models and optimizers, as they are now.
 Identity tracked_identity(const EngineBase& engine) {
   Identity identity;
-  for (const auto& [name, details] : engine.detail_tracking()) {
-    if (details.tracking == Tracking::PerRank) continue;
-    if (details.optimizer != nullptr) identity.add(optimizer_identity(*details.optimizer, quote(name)));
-    if (details.model == nullptr) continue;
-    identity.add(model_identity(details.model->detail_module(), quote(name)));
-    identity.set("the compression of " + quote(name),
-                 to_string(details.model->detail_reducer()->options().compression));
+  for (const auto& [name, part] : tracked_parts(engine)) {
+    if (part.placement == PartKind::PerRank) continue;
+    if (part.optimizer != nullptr)
+      identity.add(optimizer_identity(*part.optimizer, StateDict(part.state().contents), quote(name)));
+    if (part.model == nullptr) continue;
+    identity.add(model_identity(part.model->detail_module(), quote(name)));
+    identity.set("the compression of " + quote(name), to_string(part.model->detail_step()->options().compression));
   }
   return identity;
 }
@@ -62,7 +62,15 @@ struct ResumedIdentity {
   void compare_with(const Identity& given, const Identity& in_use = {}) const {
     on_rank_zero_for_all(world, [&] {
       const std::vector<ChangedPart> changes = list_changes(saved, given);
-      if (strict) refuse_any_of(changes);
+      std::vector<std::string> refused;
+      for (const ChangedPart& change : changes) {
+        if (strict && change.if_changed == IfChanged::Refuse) refused.push_back(told(change));
+      }
+      if (!refused.empty()) {
+        fail("the checkpoint ", quote(checkpoint), " is of another job, which differs in ", join(refused, "; and in "),
+             ". Undo that change, or start a new run in another folder, where load_weights can take the checkpoint's "
+             "weights. If the change leaves their meaning as it was, resume once with the Checkpointer's 'strict' off");
+      }
       for (const ChangedPart& change : changes) {
         std::string line = "resuming with a change in " + told(change);
         if (const auto restored = in_use.parts().find(change.name);
@@ -76,17 +84,6 @@ struct ResumedIdentity {
 
   static std::string told(const ChangedPart& change) {
     return concat(change.name, ": ", change.before, " in the saved run, and ", change.after, " in this one");
-  }
-
-  void refuse_any_of(const std::vector<ChangedPart>& changes) const {
-    std::vector<std::string> refused;
-    for (const ChangedPart& change : changes) {
-      if (change.if_changed == IfChanged::Refuse) refused.push_back(told(change));
-    }
-    if (refused.empty()) return;
-    fail("the checkpoint ", quote(checkpoint), " is of another job, which differs in ", join(refused, "; and in "),
-         ". Undo that change, or start a new run in another folder, where load_weights can take the checkpoint's "
-         "weights. If the change leaves their meaning as it was, resume once with the Checkpointer's 'strict' off");
   }
 };
 
@@ -110,13 +107,15 @@ void complete_identity(EngineBase& engine, const World& world) {
   check_same_identity(world.labelled("the Checkpointer's check of the job"), engine.identity());
 }
 
-void save_identity(EngineBase& engine, StateDict& engine_state) {
+StateDict state_with_identity(EngineBase& engine) {
+  StateDict state = engine.state_dict();
   Identity identity = engine.identity();
   identity.add(engine.detail_data_identity());
   const std::string text = encode_identity(identity);
   const at::Tensor bytes = at::empty({std::ssize(text)}, at::kByte);
   std::ranges::copy(text, static_cast<char*>(bytes.data_ptr()));
-  engine_state.set(kIdentityEntry, bytes);
+  state.set(kIdentityEntry, bytes);
+  return state;
 }
 
 void check_resumed_identity(EngineBase& engine, const World& world, const StateDict& engine_state,

@@ -1,26 +1,14 @@
-#include <lockstep/handlers/checkpoint/reader.h>
+#include <lockstep/handlers/checkpoint/store/reader.h>
 
 #include <ATen/ops/empty.h>
 
 #include <lockstep/core/file.h>
 #include <lockstep/formats/checkpoint_parts.h>
-#include <lockstep/handlers/checkpoint/rank_zero.h>
+#include <lockstep/handlers/checkpoint/ranks.h>
 #include <lockstep/torch_internals/deferred_tensor.h>
 
 namespace lockstep::detail {
 namespace {
-
-/// For each tensor that is still in its file, an empty one of its type whose shape is a 0 and then its own.
-Safetensors outline_of(const Safetensors& state) {
-  Safetensors outline;
-  for (const auto& [name, tensor] : state.tensors) {
-    if (deferred_storage_of(tensor) == nullptr) continue;
-    std::vector<int64_t> shape = tensor.sizes().vec();
-    shape.insert(shape.begin(), 0);
-    outline.tensors[name] = at::empty(shape, tensor.dtype());
-  }
-  return outline;
-}
 
 /// `source` is defined on rank 0.
 at::Tensor broadcast_on_use(const World& world, const TensorLayout& layout, const at::Tensor& source) {
@@ -42,13 +30,19 @@ CheckpointReader::CheckpointReader(const World& world, std::filesystem::path che
 StateDict CheckpointReader::open(const std::string& part) const {
   if (is_shared_) return StateDict(open_part(path_, manifest_, part));
   Safetensors opened;
+  Safetensors outline;  // For each tensor that is still in its file, an empty one whose shape is a 0 and then its own.
   Safetensors state = decode_safetensors(on_rank_zero_for_all(world_, [&] {
     Safetensors small = opened = open_part(path_, manifest_, part);
-    std::erase_if(small.tensors, [](const auto& entry) { return deferred_storage_of(entry.second) != nullptr; });
+    for (const auto& [name, tensor] : opened.tensors) {
+      if (deferred_storage_of(tensor) == nullptr) continue;
+      std::vector<int64_t> shape = tensor.sizes().vec();
+      shape.insert(shape.begin(), 0);
+      outline.tensors[name] = at::empty(shape, tensor.dtype());
+      small.tensors.erase(name);
+    }
     return EncodedSafetensors(small).bytes();
   }));
-  for (const auto& [name, empty] :
-       decode_safetensors(world_.broadcast(EncodedSafetensors(outline_of(opened)).bytes())).tensors) {
+  for (const auto& [name, empty] : decode_safetensors(world_.broadcast(EncodedSafetensors(outline).bytes())).tensors) {
     state.tensors[name] = broadcast_on_use(
         world_, TensorLayout::contiguous(empty.scalar_type(), empty.sizes().slice(1)), opened.tensors[name]);
   }
@@ -62,13 +56,13 @@ StateDict CheckpointReader::read(const std::string& part) const {
 }
 
 void CheckpointReader::read_own(const std::string& part,
-                                const std::function<void(int saved_by, const StateDict&)>& take) const {
+                                const std::function<void(bool is_inherited, const StateDict&)>& take) const {
   const std::vector<FileSum>& files = manifest_.parts.at(part).files;
   for (int saved_by = 0; std::cmp_less(saved_by, files.size()); ++saved_by) {
     const std::filesystem::path file = part_path(path_, part, PartKind::PerRank, saved_by);
     const int heir = saved_by % world_.size();
     if (is_shared_ || heir == 0) {
-      if (heir == world_.rank()) take(saved_by, StateDict(load_safetensors(file)));
+      if (heir == world_.rank()) take(saved_by != heir, StateDict(load_safetensors(file)));
       continue;
     }
     if (world_.rank() != 0 && world_.rank() != heir) continue;
@@ -78,7 +72,8 @@ void CheckpointReader::read_own(const std::string& part,
       world_.send(bytes, heir);
     } else {
       world_.receive(bytes, 0);
-      take(saved_by, StateDict(decode_safetensors({static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()})));
+      take(saved_by != heir,
+           StateDict(decode_safetensors({static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()})));
     }
   }
 }

@@ -1,4 +1,4 @@
-#include <lockstep/handlers/checkpoint/stop_signals.h>
+#include <lockstep/handlers/checkpoint/policy/stop_signals.h>
 
 #include <unistd.h>
 

@@ -15,6 +15,7 @@ class CheckpointReader {
  public:
   CheckpointReader(const World& world, std::filesystem::path checkpoint, bool is_shared);
 
+  [[nodiscard]] const World& world() const { return world_; }
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
 
@@ -24,8 +25,9 @@ class CheckpointReader {
   /// The same, in memory.
   [[nodiscard]] StateDict read(const std::string& part) const;
 
-  /// Gives `take` what the ranks of a per-rank part saved whose numbers are this one's, modulo the world's size.
-  void read_own(const std::string& part, const std::function<void(int saved_by, const StateDict&)>& take) const;
+  /// Gives `take` this rank's file of a per-rank part. It then inherits those of the ranks that are gone, whose numbers
+  /// are this one's modulo the world's size.
+  void read_own(const std::string& part, const std::function<void(bool is_inherited, const StateDict&)>& take) const;
 
  private:
   World world_;

@@ -1,53 +1,29 @@
-#include <lockstep/handlers/checkpoint/second_copy.h>
+#include <lockstep/handlers/checkpoint/store/second_copy.h>
 
 #include <cmath>
 #include <ranges>
 
 #include <lockstep/core/log.h>
-#include <lockstep/distributed/collectives/dispatch.h>
-#include <lockstep/handlers/checkpoint/streaming.h>
+#include <lockstep/handlers/checkpoint/ranks.h>
 
 namespace lockstep::detail {
-namespace {
 
-namespace fs = std::filesystem;
-
-constexpr const char* kCopyNoteName = ".note";
-
-}  // namespace
-
-fs::path copies_in(const fs::path& folder) {
-  return folder / "copies";
-}
-
-std::optional<CopyNote> CopyNote::read(const fs::path& folder) {
-  const std::string line = first_line_of(copies_in(folder) / kCopyNoteName);
-  const size_t space = line.find(' ');
-  if (space == std::string::npos) return std::nullopt;
-  return CopyNote{line.substr(0, space), line.substr(space + 1)};
-}
-
-void CopyNote::write(const fs::path& folder) const {
-  write_file(copies_in(folder) / kCopyNoteName, concat(run, ' ', job_id, '\n'));
-}
-
-SecondCopy::SecondCopy(const World& world, const SharedFolder& folder, const Lineage& lineage, KeepRule rule)
-    : world_(world.labelled("the checkpoint's second copy")),
-      keeper_(folder.first_outsider),
+SecondCopy::SecondCopy(const JobFolder& folder, const Lineage& lineage, KeepRule rule)
+    : folder_(folder),
       lineage_(Lineage::parse(world_.broadcast(lineage.text())).value_or(lineage)),
       rule_(rule),
-      folder_(folder.path),
       path_(copies_in(folder.path) / lineage_.run) {}
 
-void SecondCopy::start(Manifest manifest, const Snapshot& snapshot) {
+void SecondCopy::start(const Snapshot& snapshot) {
   wait();
+  Manifest manifest = snapshot.manifest;
   const auto warn = [iteration = manifest.iteration] {
     log::warning("the checkpoint of iteration ", iteration, " has no second copy: ", message_of());
   };
   try {
     if (world_.rank() == keeper_ && !locked_) {
       auto folder = std::make_unique<CheckpointFolder>(path_, rule_);
-      folder->lock().set_owner(job_id());
+      folder->lock().set_owner(launch_of(world_).job_id);
       folder->follow(lineage_);
       locked_ = std::move(folder);
     }
@@ -62,7 +38,7 @@ void SecondCopy::start(Manifest manifest, const Snapshot& snapshot) {
   const Snapshot::Part of_rank_zero{PartKind::Replicated, {}};
   for (const std::string& name : split(world_.broadcast(join(std::views::keys(snapshot.parts), " ")), ' ')) {
     const auto own = snapshot.parts.find(name);
-    stream_part(world_, name, own != snapshot.parts.end() ? own->second : of_rank_zero, keeper_, *draft);
+    draft->gather(world_, name, own != snapshot.parts.end() ? own->second : of_rank_zero, keeper_);
   }
   leave_note();
   if (!locked_) return;
@@ -72,19 +48,15 @@ void SecondCopy::start(Manifest manifest, const Snapshot& snapshot) {
     } catch (...) {
       warn();
       std::error_code ignored;
-      fs::remove_all(draft->folder(), ignored);
+      std::filesystem::remove_all(draft->folder(), ignored);
     }
   });
-}
-
-const std::string& SecondCopy::job_id() const {
-  return Dispatch::job(world_).launch().job_id;
 }
 
 void SecondCopy::leave_note() {
   if (world_.rank() <= keeper_ || std::exchange(has_left_note_, true)) return;
   try {
-    CopyNote{lineage_.run, job_id()}.write(folder_);
+    write_file(copies_in(folder_.path) / kCopyNote, concat(lineage_.run, ' ', launch_of(world_).job_id, '\n'));
   } catch (const Error& error) {
     log::debug("This node has no note of the copies: ", error.what());  // It need not have a disk.
   }

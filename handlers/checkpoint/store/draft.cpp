@@ -1,7 +1,9 @@
-#include <lockstep/handlers/checkpoint/draft.h>
+#include <lockstep/handlers/checkpoint/store/draft.h>
 
-#include <cstdio>
+#include <algorithm>
 #include <fstream>
+
+#include <ATen/ops/from_blob.h>
 
 #include <lockstep/distributed/job_error.h>
 #include <lockstep/formats/json.h>
@@ -30,13 +32,10 @@ void Draft::noting_error(const std::function<void()>& work) {
 
 void Draft::append(const std::string& part, PartKind kind, int rank, std::string_view bytes) {
   noting_error([&] {
-    auto found = files_.find({part, rank});
-    if (found == files_.end()) {
-      File file{part, kind, rank, OutputFile(part_path(folder_, part, kind, rank))};
-      found = files_.emplace(std::pair(part, rank), std::move(file)).first;
-    }
-    found->second.output.append(bytes);
-    found->second.sum.extend(bytes);
+    const std::tuple key(part, kind, rank);
+    if (!files_.contains(key)) files_.emplace(key, File{OutputFile(part_path(folder_, part, kind, rank))});
+    files_.at(key).output.append(bytes);
+    files_.at(key).sum.extend(bytes);
   });
 }
 
@@ -51,16 +50,34 @@ void Draft::write(const Snapshot& snapshot, int rank) {
   }
 }
 
+void Draft::gather(const World& world, const std::string& name, const Snapshot::Part& part, int root) {
+  constexpr uint64_t kRoundBytes = uint64_t{16} << 20U;
+  constexpr uint64_t kLeastPiece = uint64_t{64} << 10U;
+  const int senders = part.kind == PartKind::Replicated ? 1 : world.size();
+  const uint64_t piece_bytes = std::max(kRoundBytes / senders, kLeastPiece);
+  const uint64_t own_bytes = world.rank() < senders ? piece_bytes : 0;
+  const World ranks = world.labelled("a part of the checkpoint");
+  EncodedSafetensors encoded(part.file);
+  const uint64_t longest = ranks.all_reduce(encoded.size(), ReduceOp::Max);
+  std::string own;
+  for (uint64_t sent = 0; sent < longest; sent += piece_bytes) {
+    own.clear();
+    for (std::string_view next; own.size() < own_bytes && !(next = encoded.next(own_bytes - own.size())).empty();)
+      own += next;
+    const std::vector<at::Tensor> pieces = ranks.gather(at::from_blob(own.data(), {std::ssize(own)}, at::kByte), root);
+    for (int rank = 0; rank < senders && !pieces.empty(); ++rank)
+      append(name, part.kind, rank, {static_cast<const char*>(pieces[rank].const_data_ptr()), pieces[rank].nbytes()});
+  }
+}
+
 std::string Draft::close() {
   nlohmann::json files = nlohmann::json::array();
   noting_error([&] {
     for (auto& [key, file] : files_) {
       file.output.commit();
-      files.push_back({{"part", file.part},
-                       {"kind", file.kind},
-                       {"rank", file.rank},
-                       {"bytes", file.sum.bytes},
-                       {"crc32", file.sum.crc32}});
+      const auto& [part, kind, rank] = key;
+      files.push_back(
+          {{"part", part}, {"kind", kind}, {"rank", rank}, {"bytes", file.sum.bytes}, {"crc32", file.sum.crc32}});
     }
   });
   files_.clear();
@@ -85,8 +102,7 @@ std::optional<std::string> find_receipt(const fs::path& folder, int rank) {
   return read_file(path, kMaxManifestBytes);
 }
 
-void publish_checkpoint(const fs::path& folder, const fs::path& checkpoint, Manifest manifest,
-                        const std::vector<std::string>& receipts) {
+void write_manifest(const fs::path& folder, Manifest manifest, const std::vector<std::string>& receipts) {
   for (size_t writer = 0; writer < receipts.size(); ++writer) {
     const nlohmann::json receipt = nlohmann::json::parse(receipts[writer]);
     if (receipt.contains("error"))
@@ -104,8 +120,6 @@ void publish_checkpoint(const fs::path& folder, const fs::path& checkpoint, Mani
   if (text.size() > kMaxManifestBytes)
     fail("a checkpoint of ", manifest.parts.size(), " parts is past the manifest's size limit");
   write_file(folder / kManifestName, text);
-  if (rename(folder.c_str(), checkpoint.c_str()) != 0) fail_with_errno("cannot create ", quote(checkpoint.string()));
-  sync_folder(checkpoint.parent_path());
 }
 
 }  // namespace lockstep::detail

@@ -1,4 +1,4 @@
-#include <lockstep/handlers/checkpoint/lineage.h>
+#include <lockstep/handlers/checkpoint/store/lineage.h>
 
 #include <random>
 
