@@ -8,7 +8,7 @@
 #include <variant>
 
 #include <lockstep/engine/data/data_stream.h>
-#include <lockstep/engine/data/sample_count.h>
+#include <lockstep/engine/data/pieces.h>
 #include <lockstep/engine/engine_base.h>
 
 namespace lockstep {
@@ -41,8 +41,13 @@ class Engine : public EngineBase {
   /// `step` takes the batch, or the engine and the batch, and returns the Output.
   template <class Step>
     requires std::invocable<Step&, Batch&> || std::invocable<Step&, Engine&, Batch&>
-  Engine(std::optional<World> world, Step step)
-      : EngineBase(std::move(world), std::make_unique<EngineState>()), step_(with_engine(std::move(step))) {}
+  Engine(const std::optional<World>& world, Step step)
+      : Engine(world, std::make_shared<const detail::Division>(world), of_whole_share(std::move(step))) {}
+
+  /// For supervised engines, whose step takes all the pieces that `division` makes of a rank's share.
+  using StepOfPieces = std::function<Output(Engine&, const detail::AnyPieces&)>;
+  Engine(const std::optional<World>& world, std::shared_ptr<const detail::Division> division, StepOfPieces step)
+      : EngineBase(world, std::move(division), std::make_unique<EngineState>()), step_(std::move(step)) {}
 
   /// A local engine.
   template <class Step>
@@ -98,7 +103,7 @@ class Engine : public EngineBase {
 
   /// The state's batch and output. They throw at events that have none.
   Batch& batch() {
-    if (state().detail_pieces) {
+    if (!state().detail_pieces.detail_rounds.empty()) {
       detail::fail("in exact mode a rank's batch is in pieces, which only the step function sees. Read the output");
     }
     return present(state().batch, "batch", "GetBatchCompleted");
@@ -113,8 +118,10 @@ class Engine : public EngineBase {
 
  private:
   template <class Step>
-  static std::function<Output(Engine&, Batch&)> with_engine(Step step) {
-    return [held = std::make_shared<Step>(std::move(step))]([[maybe_unused]] Engine& engine, Batch& batch) -> Output {
+  static StepOfPieces of_whole_share(Step step) {
+    return [held = std::make_shared<Step>(std::move(step))]([[maybe_unused]] Engine& engine,
+                                                            const detail::AnyPieces& pieces) -> Output {
+      auto& batch = pieces.detail_batch<Batch>(0);
       if constexpr (std::invocable<Step&, Batch&>) {
         return static_cast<Output>((*held)(batch));
       } else {
@@ -133,17 +140,21 @@ class Engine : public EngineBase {
   void clear_output() override { state().output.reset(); }
 
   int64_t step() override {
-    const int64_t samples = sample_count(batch());
+    detail::AnyPieces& pieces = state().detail_pieces;
+    // Data that gives a whole share leaves it in the state, where handlers could change it until now.
+    if (pieces.detail_batches.empty())
+      pieces.detail_batches.emplace_back(std::shared_ptr<void>(), std::addressof(batch()));
+    const int64_t samples = detail::samples_in<Batch>(pieces);
     if constexpr (std::is_void_v<Output>) {
-      step_(*this, batch());
+      step_(*this, pieces);
       state().output.emplace();
     } else {
-      state().output.emplace(step_(*this, batch()));
+      state().output.emplace(step_(*this, pieces));
     }
     return samples;
   }
 
-  std::function<Output(Engine&, Batch&)> step_;
+  StepOfPieces step_;
 };
 
 }  // namespace lockstep

@@ -54,6 +54,17 @@ bool detail::is_library_type(const std::type_info& type) {
   return c10::demangle(type.name()).starts_with("lockstep::");
 }
 
+EngineBase::EngineBase(const std::optional<World>& world, std::shared_ptr<const detail::Division> division,
+                       std::unique_ptr<State> state)
+    : world_(world),
+      peers_(world && world->size() > 1 ? world : std::nullopt),
+      division_(std::move(division)),
+      state_(std::move(state)) {}
+
+EngineBase::EngineBase(EngineBase&&) noexcept = default;
+EngineBase& EngineBase::operator=(EngineBase&&) noexcept = default;
+EngineBase::~EngineBase() = default;
+
 HandlerHandle EngineBase::add_handler(const Triggers& triggers, const HandlerOptions& options,
                                       std::function<void(EngineBase&)> function, std::source_location where) {
   if (world_ && !world_->in_scope(options.scope)) return {};
@@ -77,7 +88,8 @@ detail::Timepiece EngineBase::detail_timepiece() const {
   return {world_ ? world_->device() : at::kCPU, clock_};
 }
 
-void EngineBase::add_tracked(const std::string& name, TrackedState tracked) {
+void EngineBase::add_tracked(const std::string& name, const void* object, TrackedState tracked,
+                             detail::TrackingDetails details) {
   if (!detail::is_part_name(name)) {
     fail("cannot track ", quote(name),
          ": the name becomes a file's, so it takes 1 to 100 letters, digits, '_', '-' and '.', and no leading '.'");
@@ -86,6 +98,8 @@ void EngineBase::add_tracked(const std::string& name, TrackedState tracked) {
       !tracked_.emplace(name, std::move(tracked)).second) {
     fail("cannot track ", quote(name), ": the engine's checkpoints already hold something of that name");
   }
+  tracking_details_[name] = std::move(details);
+  tracked_objects_.insert(object);
 }
 
 std::string EngineBase::unused_name(const std::string& wanted, const std::type_info& type) const {
@@ -98,7 +112,7 @@ std::string EngineBase::unused_name(const std::string& wanted, const std::type_i
 }
 
 void EngineBase::check_ranks_agree(const RunOptions& options) const {
-  if (!world_ || world_->size() == 1) return;
+  if (!peers_) return;
   Identity all = identity_;
   all.add(detail::job_identity(*world_));
   // They are not in the identity that checkpoints hold, since a longer run is the same job.

@@ -49,9 +49,9 @@ struct RunOptions {
 /// The part of Engine that does not depend on its batch and output types. An engine is used from one thread.
 class EngineBase {
  public:
-  EngineBase(EngineBase&&) = default;
-  EngineBase& operator=(EngineBase&&) = default;
-  virtual ~EngineBase() = default;
+  EngineBase(EngineBase&&) noexcept;
+  EngineBase& operator=(EngineBase&&) noexcept;
+  virtual ~EngineBase();
 
   /// Adds a handler, which takes the engine or nothing. An event's handlers run in the order in which they were added.
   template <class Function>
@@ -125,19 +125,13 @@ class EngineBase {
   [[nodiscard]] Seconds now() const;
 
   /// Makes `object` part of this engine's checkpoints, under a name of letters, digits, `_`, `-` and `.`. The object
-  /// must outlive the engine's runs.
+  /// must outlive the engine's runs. With `per_rank`, each rank's own object is kept, such as its replay buffer.
   template <Stateful Object>
-  void track(const std::string& name, Object& object) {
-    track(name, object, Tracking::Shared);
-  }
-
-  /// With `per_rank`, each rank's own object is kept, such as its replay buffer.
-  template <Stateful Object>
-  void track(const std::string& name, Object& object, Tracking tracking) {
-    add_tracked(name, {[&object] { return StateDict(object.state_dict()); },
-                       [&object](const StateDict& saved) { object.load_state_dict(saved); }});
-    tracking_details_[name] = detail::TrackingDetails::of(object, tracking);
-    tracked_objects_.insert(std::addressof(object));
+  void track(const std::string& name, Object& object, Tracking tracking = Tracking::Shared) {
+    add_tracked(name, std::addressof(object),
+                {[&object] { return StateDict(object.state_dict()); },
+                 [&object](const StateDict& saved) { object.load_state_dict(saved); }},
+                detail::TrackingDetails::of(object, tracking));
   }
 
   struct TrackedState {
@@ -171,17 +165,14 @@ class EngineBase {
   /// During a run, each number of rows that some rank's share of some batch has, as far as the data knows.
   [[nodiscard]] std::vector<int64_t> detail_share_sizes() const { return feed_.share_sizes(); }
 
-  /// For exact mode. `step` then takes the place of the engine's own, and returns the number of this rank's samples.
-  using PieceStep = std::function<int64_t(EngineBase&, const detail::AnyPieces&)>;
-  void detail_step_by_piece(PieceStep step) { piece_step_ = std::move(step); }
-  [[nodiscard]] bool detail_steps_by_piece() const { return static_cast<bool>(piece_step_); }
+  [[nodiscard]] const detail::Division& detail_division() const { return *division_; }
 
   /// The clock of this engine's work: its world's device's, unless `set_clock` has replaced it.
   [[nodiscard]] detail::Timepiece detail_timepiece() const;
 
  protected:
-  EngineBase(std::optional<World> world, std::unique_ptr<State> state)
-      : world_(std::move(world)), state_(std::move(state)) {}
+  EngineBase(const std::optional<World>& world, std::shared_ptr<const detail::Division> division,
+             std::unique_ptr<State> state);
 
   template <class Self, class Function>
   static std::function<void(EngineBase&)> taking(Function function) {
@@ -200,12 +191,7 @@ class EngineBase {
 
   /// Keeps `object` for as long as the engine lives, and tracks it if it has state.
   template <class Object>
-  Object& keep(const std::string& name, Object object) {
-    const auto kept = std::make_shared<Object>(std::move(object));
-    attachments_.emplace_back(&typeid(Object), kept);
-    if constexpr (Stateful<Object>) track(unused_name(name, typeid(Object)), *kept);
-    return *kept;
-  }
+  Object& keep(const std::string& name, Object&& object);
 
   /// `data` identifies the caller's data, or is null for a temporary.
   void run_source(std::unique_ptr<detail::Source> source, const void* data, const RunOptions& options);
@@ -222,7 +208,7 @@ class EngineBase {
   enum class Outcome : uint8_t { Going, Terminated, Interrupted };
   enum class History : uint8_t { None, Ended, Interrupted, Loaded };
 
-  void add_tracked(const std::string& name, TrackedState tracked);
+  void add_tracked(const std::string& name, const void* object, TrackedState tracked, detail::TrackingDetails details);
   [[nodiscard]] std::string unused_name(const std::string& wanted, const std::type_info& type) const;
 
   void prepare_run(std::unique_ptr<detail::Source> source, const void* data, const RunOptions& options);
@@ -245,6 +231,8 @@ class EngineBase {
   void report_exception();
 
   std::optional<World> world_;
+  std::optional<World> peers_;  ///< The same, if it has other ranks to agree with.
+  std::shared_ptr<const detail::Division> division_;
   std::unique_ptr<State> state_;
   std::vector<std::pair<const std::type_info*, std::shared_ptr<void>>> attachments_;
   detail::HandlerTable handlers_;
@@ -255,7 +243,6 @@ class EngineBase {
   std::set<const void*> tracked_objects_;
   unsigned requests_ = 0;
   detail::Feed feed_;
-  PieceStep piece_step_;
   HostClock clock_;
   DeferredTimer fetch_timer_{at::kCPU};
   DeferredTimer step_timer_{at::kCPU};
@@ -270,5 +257,14 @@ class EngineBase {
   const void* last_data_ = nullptr;
   int64_t unreported_samples_ = 0;
 };
+
+// Not inline, so that handlers/prebuilt.h can spare programs its instantiation.
+template <class Object>
+Object& EngineBase::keep(const std::string& name, Object&& object) {
+  const auto kept = std::make_shared<Object>(std::forward<Object>(object));
+  attachments_.emplace_back(&typeid(Object), kept);
+  if constexpr (Stateful<Object>) track(unused_name(name, typeid(Object)), *kept);
+  return *kept;
+}
 
 }  // namespace lockstep

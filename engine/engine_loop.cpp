@@ -1,5 +1,7 @@
 // EngineBase's loop: one compiled copy serves every batch and output type.
 
+#include <algorithm>
+
 #include <c10/util/ScopeExit.h>
 
 #include <lockstep/core/log.h>
@@ -38,22 +40,14 @@ void EngineBase::run_source(std::unique_ptr<detail::Source> source, const void* 
         std::pair("epoch_length", options.epoch_length)}) {
     if (value && *value < 1) fail(name, " must be 1 or more, not ", *value);
   }
-  if (piece_step_) source = source->in_pieces();
-  if (!source) {
-    fail(
-        "exact mode needs a DataLoader. A stream, a ShardLoader, a generator or a range has no global batches to cut "
-        "into pieces");
-  }
-  thread_local std::set<const void*> streams_in_use;
-  const bool claims_stream = source->is_stream() && data != nullptr;
-  if (claims_stream && !streams_in_use.insert(data).second)
+  source = division_->divide(std::move(source));
+  if (source->is_stream() && data != nullptr && std::ranges::count(running_engines, data, &EngineBase::last_data_) > 0)
     fail("another engine is running over this stream, and would lose its place. Give each engine a stream of its own");
   running_ = true;
   for (EngineBase* outer : engines_around(*this)) ++outer->handlers_.inner_runs;
   running_engines.push_back(this);
   const auto stop = c10::make_scope_exit([&] {
     running_engines.pop_back();
-    if (claims_stream) streams_in_use.erase(data);
     running_ = false;
     for (const auto& hook : hooks_.after_run) hook();
   });
@@ -86,7 +80,8 @@ void EngineBase::prepare_run(std::unique_ptr<detail::Source> source, const void*
   const bool is_same_object = data != nullptr && data == last_data_;
   last_data_ = data;
   source->is_tracked = tracked_objects_.contains(data);
-  if (!in_place || !is_same_object || !feed_.is_connected()) feed_.connect(std::move(source), world_, is_same_object);
+  if (!in_place || !is_same_object || !feed_.is_connected())
+    feed_.connect(std::move(source), world_, peers_, is_same_object);
   requests_ = 0;
   const auto [device, clock] = detail_timepiece();
   fetch_timer_ = step_timer_ = DeferredTimer(device, clock);
@@ -238,7 +233,8 @@ bool EngineBase::run_iteration(bool timed) {
   using Kind = detail::Part::Kind;
   if (timed) fetch_timer_.start();
   clear_batch();
-  state_->detail_pieces.reset();
+  state_->detail_pieces.detail_batches.clear();
+  state_->detail_pieces.detail_rounds.clear();
   fire(Event::GetBatchStarted);
   bool has_batch = false;
   detail::observe(handlers_.observers, {Kind::Fetch}, "fetch", [&] { has_batch = fetch(); });
@@ -254,8 +250,7 @@ bool EngineBase::run_iteration(bool timed) {
   ++state_->iteration_in_epoch;
   fire(Event::IterationStarted);
   if (timed) step_timer_.start();
-  detail::observe(handlers_.observers, {Kind::Step}, "step",
-                  [&] { unreported_samples_ += piece_step_ ? piece_step_(*this, *state_->detail_pieces) : step(); });
+  detail::observe(handlers_.observers, {Kind::Step}, "step", [&] { unreported_samples_ += step(); });
   if (timed) {
     step_timer_.stop();
     add_times(/*wait=*/false);
@@ -300,11 +295,11 @@ unsigned EngineBase::agree() {
     }
   };
   Report total{std::exchange(unreported_samples_, 0), std::exchange(requests_, 0)};
-  if (world_ && world_->size() > 1) {
+  if (peers_) {
     const auto work = [&](detail::Group& group, const detail::Call& call) {
       group.checked_call(call, detail::merging(total), [](detail::Collectives& /*ranks*/) {});
     };
-    detail::Dispatch::run(*world_,
+    detail::Dispatch::run(*peers_,
                           detail::Plan{detail::Call{.label = detail::Label("the engine's agreement on stops")}, work});
   }
   state_->samples += total.samples;

@@ -9,8 +9,9 @@
 #include <lockstep/distributed/parallel/bit_sum.h>
 #include <lockstep/distributed/parallel/model_check.h>
 #include <lockstep/distributed/parallel/spot_check.h>
-#include <lockstep/distributed/step/reducer.h>
 #include <lockstep/formats/weights.h>
+#include <lockstep/torch_internals/deferred_tensor.h>
+#include <lockstep/torch_internals/tensors.h>
 
 namespace lockstep::detail {
 namespace {
@@ -51,7 +52,7 @@ class ChangeWatch {
 
   /// An edit through `data()` shows in no version, and nor does a batch norm's.
   static Mark mark_of(const at::Tensor& tensor) {
-    return {tensor.is_inference() ? 0 : tensor._version(), tensor.requires_grad() ? 0 : bit_sum(tensor)};
+    return {tensor.is_inference() ? 0 : version_of(tensor), tensor.requires_grad() ? 0 : bit_sum(tensor)};
   }
 
   const DataParallelBase& model_;
@@ -63,7 +64,7 @@ class ChangeWatch {
 void ForwardPass::expect(const std::vector<int64_t>& share_sizes) {
   const World& world = model_.world();
   passes_ = 0;
-  if (world.size() == 1 || world.exact() || model_.holds_collectives()) return;
+  if (!division_->needs_changes_sent() || model_.holds_collectives()) return;
   // Data may run out unannounced, but a model that only has trainable parameters is spared the question in each step.
   const bool has_state =
       !std::ranges::all_of(parameters_and_buffers(model_), &at::Tensor::requires_grad, &NamedTensor::tensor);
@@ -75,11 +76,9 @@ void ForwardPass::expect(const std::vector<int64_t>& share_sizes) {
 void ForwardPass::run(int64_t rows, bool has_tensors, const std::function<void()>& forward) {
   const bool runs = runs_model(model_, rows, has_tensors);
   const std::optional<int> sender = may_miss_changes_ ? find_sender(runs) : std::nullopt;
-  const bool may_refuse =
-      model_.world().exact() ||
-      (expects_empty_shares_ && model_.detail_reducer()->options().sharding == Sharding::Parameters);
   std::optional<ChangeWatch> watch;
-  if (sender == model_.world().rank() || (runs && may_refuse && is_spot_check_due(++passes_))) watch.emplace(model_);
+  if (sender == model_.world().rank() || (runs && is_spot_check_due(++passes_) && has_refusals()))
+    watch.emplace(model_);
   if (runs) run_here(forward);
   const std::vector<NamedTensor> changed = watch ? watch->changed() : std::vector<NamedTensor>();
   if (!changed.empty()) check_changes(changed);
@@ -103,20 +102,24 @@ void ForwardPass::run_here(const std::function<void()>& forward) const try {
   throw;
 }
 
+std::string ForwardPass::refusal_to_change(const NamedTensor& parameter) const {
+  if (!expects_empty_shares_ || !share_of(parameter.tensor))
+    return division_->refusal_to_change(parameter.name, parameter.tensor);
+  return concat("the forward pass changes the sharded parameter ", quote(parameter.name),
+                ", which needs all ranks, and some batch leaves a rank without rows. Set the DataLoader's drop_last, ",
+                "make it a buffer, or change it after the optimizer's step");
+}
+
+bool ForwardPass::has_refusals() const {
+  return std::ranges::any_of(model_.named_parameters(),
+                             [&](const NamedTensor& parameter) { return !refusal_to_change(parameter).empty(); });
+}
+
 void ForwardPass::check_changes(const std::vector<NamedTensor>& changed) const {
   const std::vector<NamedTensor> parameters = model_.named_parameters();
-  for (const auto& [name, tensor] : changed) {
-    if (std::ranges::count(parameters, name, &NamedTensor::name) == 0) continue;
-    if (model_.world().exact() && !tensor.requires_grad()) {
-      fail("the forward pass changes the frozen parameter ", quote(name),
-           ", which in exact mode it would do once for each of a rank's pieces. Make it a buffer, or change it after ",
-           "the optimizer's step");
-    }
-    if (expects_empty_shares_ && share_of(tensor)) {
-      fail("the forward pass changes the sharded parameter ", quote(name),
-           ", which needs all ranks, and some batch leaves a rank without rows. Set the DataLoader's drop_last, make ",
-           "it a buffer, or change it after the optimizer's step");
-    }
+  for (const NamedTensor& tensor : changed) {
+    if (std::ranges::count(parameters, tensor.name, &NamedTensor::name) == 0) continue;
+    if (const std::string refusal = refusal_to_change(tensor); !refusal.empty()) fail(refusal);
   }
 }
 

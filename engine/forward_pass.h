@@ -6,14 +6,18 @@
 
 #include <lockstep/core/precision.h>
 #include <lockstep/distributed/data_parallel.h>
+#include <lockstep/engine/division.h>
 
 namespace lockstep::detail {
 
-/// Runs a model on each share of a batch. A rank without rows skips it, unless the model holds collectives, and is sent
+/// Runs a model on each piece of a batch. A rank without rows skips it, unless the model holds collectives, and is sent
 /// what the pass has changed on the first rank with rows: a teacher's average, say, or spectral norm's vectors.
 class ForwardPass {
  public:
-  ForwardPass(DataParallelBase model, Precision precision) : model_(std::move(model)), precision_(precision) {}
+  ForwardPass(DataParallelBase model, Precision precision)
+      : model_(std::move(model)), division_(Division::of(model_.world())), precision_(precision) {}
+
+  [[nodiscard]] const Division& division() const { return *division_; }
 
   /// Before a run, with the sizes of its shares as far as they are known. A collective.
   void expect(const std::vector<int64_t>& share_sizes);
@@ -29,10 +33,15 @@ class ForwardPass {
   [[nodiscard]] std::optional<int> find_sender(bool runs) const;
 
   void run_here(const std::function<void()>& forward) const;
+
+  /// Why the pass must leave this parameter alone, or an empty text.
+  [[nodiscard]] std::string refusal_to_change(const NamedTensor& parameter) const;
+  [[nodiscard]] bool has_refusals() const;
   void check_changes(const std::vector<NamedTensor>& changed) const;
   void send_changes(const std::vector<NamedTensor>& changed, int sender, bool runs) const;
 
   DataParallelBase model_;
+  std::shared_ptr<const Division> division_;
   Precision precision_;
   bool expects_empty_shares_ = false;
   bool may_miss_changes_ = false;

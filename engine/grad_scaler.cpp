@@ -4,7 +4,7 @@
 
 #include <ATen/ops/_amp_update_scale.h>
 
-#include <lockstep/distributed/step/reducer.h>
+#include <lockstep/distributed/step/step.h>
 
 namespace lockstep {
 
@@ -60,7 +60,7 @@ GradScaler::GradScaler(const DataParallelBase& model, const GradScalerOptions& o
 
 void GradScaler::add_model(const DataParallelBase& model) {
   if (model.is_accumulating()) fail("a GradScaler cannot join a model in the middle of a step");
-  std::weak_ptr<detail::LossScale>& held = model.detail_reducer()->loss_scale;
+  std::weak_ptr<detail::LossScale>& held = model.detail_step()->loss_scale;
   if (const auto other = held.lock(); other && other != scale_) fail("the model already has a GradScaler");
   held = scale_;
 }

@@ -51,16 +51,16 @@ struct EngineHooks {
   [[nodiscard]] bool is_between_steps() const { return !is_mid_step || !is_mid_step(); }
 
   /// Of the weights, for checkpoints to record and log. A collective. A supervised trainer sets it in exact mode.
-  std::function<std::string()> fingerprint = {};
+  std::function<std::string()> fingerprint;
 
   /// At each boundary of an engine on the same ranks that runs within this one's run, as a validation does.
-  std::vector<std::function<void(EngineBase&, EngineBase& inner, const Boundary&)>> detail_at_inner_boundary = {};
+  std::vector<std::function<void(EngineBase&, EngineBase& inner, const Boundary&)>> detail_at_inner_boundary;
 
   /// Before the events that end an epoch or the run, of which it gets the last. The state can still be saved there.
-  std::vector<std::function<void(EngineBase&, const Event&)>> detail_before_ending = {};
+  std::vector<std::function<void(EngineBase&, const Event&)>> detail_before_ending;
 
   /// When a checkpoint has got its score, with the state of the engine that computed it, if that is known.
-  std::vector<std::function<void(const State*)>> detail_on_score = {};
+  std::vector<std::function<void(const State*)>> detail_on_score;
 };
 
 }  // namespace lockstep

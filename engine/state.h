@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <exception>
 #include <map>
-#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -13,11 +12,9 @@
 #include <ATen/core/Tensor.h>
 
 #include <lockstep/core/text.h>
+#include <lockstep/engine/division.h>
 
 namespace lockstep {
-namespace detail {
-struct AnyPieces;
-}
 
 /// A metric's result: a number, or a tensor such as one value for each class.
 class MetricValue {
@@ -87,8 +84,8 @@ struct State {
   /// A supervised trainer's, which its outputs repeat until the next optimizer step.
   at::Tensor detail_latest_loss;
 
-  /// In place of the batch, for an engine that steps by piece.
-  std::shared_ptr<const detail::AnyPieces> detail_pieces;
+  /// What the step takes, until the next fetch.
+  detail::AnyPieces detail_pieces;
 };
 
 namespace detail {

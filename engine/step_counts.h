@@ -24,6 +24,7 @@ inline bool needs_counts(const StepBatch& batch) {
 }
 
 /// Over all of a step's batches on all ranks. A collective, which does not wait for a GPU.
-void add_up_counts(const World& world, std::span<const StepBatch> batches, Precision precision);
+void add_up_counts(const World& world, const Division& division, std::span<const StepBatch> batches,
+                   Precision precision);
 
 }  // namespace lockstep::detail

@@ -2,19 +2,32 @@
 
 #include <c10/core/GradMode.h>
 
-#include <lockstep/core/log.h>
-#include <lockstep/distributed/step/reducer.h>
-#include <lockstep/engine/bare_loss.h>
+#include <lockstep/distributed/step/step.h>
 #include <lockstep/engine/forward_pass.h>
-#include <lockstep/engine/piece_outputs.h>
 #include <lockstep/engine/step_counts.h>
+#include <lockstep/torch_internals/loss_terms.h>
 
 namespace lockstep::detail {
 namespace {
 
 /// Whether a step's loss is put together from several: of ranks, pieces or accumulated batches.
-bool divides_batches(const SupervisedStep& step, const World& world) {
-  return step.accumulates() || world.size() > 1 || world.exact();
+bool divides_batches(const SupervisedStep& step, const Division& division) {
+  return step.accumulates() || division.has_several_pieces();
+}
+
+/// How much a piece's loss counts that a program has given without a weight. That is by `rows`, unless its autograd
+/// graph shows better: LibTorch's mean cross entropy counts by what it has divided by, and for a sum or a sum over a
+/// count, which are no means over the rows, it throws.
+Weight weight_of_bare_loss(const at::Tensor& loss, int64_t rows) {
+  if (!loss.defined() || !loss.requires_grad()) return rows;
+  if (const SummedTerm term = find_summed_term(loss); term != SummedTerm::None) {
+    fail("the loss has a term that is ", term == SummedTerm::Sum ? "a sum" : "a sum divided by a tensor",
+         ", and comes without a weight, so it would depend on how a batch is divided among ranks, pieces or ",
+         "accumulated batches. Return a mean and what it is the mean of, as WeightedLoss(sum / count, count). To ",
+         "count it by rows all the same, give those as its weight");
+  }
+  if (const at::Tensor count = targets_counted_by(loss); count.defined()) return count;
+  return rows;
 }
 
 /// The result of the step function, or nothing if the model is skipped. The loss has its weight.
@@ -132,12 +145,7 @@ class TrainingStep final : public SupervisedStep {
     trainer.on(Event::EpochCompleted | Event::Terminate, "supervised_trainer",
                [this](EngineBase& engine) { finish(engine); });
     trainer.on(Event::Interrupt, "supervised_trainer", [this] { model_.await_parameters(); });
-    if (!model_.world().exact()) return;
-    trainer.hooks().fingerprint = [this] { return model_.fingerprint(); };
-    trainer.on(Event::EpochCompleted, "supervised_trainer", [this](const EngineBase& engine) {
-      const std::string fingerprint = model_.fingerprint();
-      log::info("After epoch ", engine.state().epoch, ", the weights' fingerprint is ", fingerprint);
-    });
+    forward_.division().attach_to(trainer, model_);
   }
 
   [[nodiscard]] bool accumulates() const override { return options_.accumulation_steps > 1; }
@@ -187,7 +195,7 @@ class TrainingStep final : public SupervisedStep {
   /// A whole step, whose counts are known only now. The output is the last batch's, with the losses of all.
   SupervisedOutput add_waiting_batches() {
     ensure_training();
-    add_up_counts(model_.world(), step_batches_, options_.precision);
+    add_up_counts(model_.world(), forward_.division(), step_batches_, options_.precision);
     std::vector<SupervisedOutput> outputs;
     std::vector<SupervisedOutput> pieces;
     for (const StepBatch& batch : step_batches_) {
@@ -201,14 +209,15 @@ class TrainingStep final : public SupervisedStep {
 
   SupervisedOutput add_batch(const StepBatch& batch, bool last) {
     ensure_training();
-    if (batch.rounds.empty()) return add_part(batch.parts.front(), last);
-    SupervisedOutput output = run_by_piece(batch, [this](const auto& part) { return add_part(part, /*last=*/false); });
-    if (last) model_.backward({}, 0);
-    return output;
+    return forward_.division().run(
+        batch.rounds, [&](size_t round, bool ends_batch) { return add_part(batch.parts[round], last && ends_batch); },
+        [&] {
+          if (last) model_.backward({}, 0);
+        });
   }
 
   SupervisedOutput add_part(const MicroBatch<StepResult>& batch, bool last) {
-    StepResult result = run_step(forward_, batch, divides_batches(*this, model_.world()));
+    StepResult result = run_step(forward_, batch, divides_batches(*this, forward_.division()));
     if (batch.rows > 0 && !result.loss) fail("a trainer's step function must return a loss");
     if (!options_.keeps_predictions) result.predictions.reset();
     SupervisedOutput output = output_of(result, batch.rows, forward_);
@@ -237,7 +246,7 @@ class TrainingStep final : public SupervisedStep {
 
   /// A step without weight has no loss, so it keeps the one before.
   void note_loss(at::Tensor& latest) const {
-    const DeviceScalar& has_weight = model_.detail_reducer()->scale().has_weight();
+    const DeviceScalar& has_weight = model_.detail_step()->scale().has_weight();
     if (has_weight.is(0)) return;
     const at::Tensor loss = model_.loss();
     if (has_weight.is_known()) {
@@ -281,12 +290,13 @@ class EvaluationStep final : public SupervisedStep {
 
   SupervisedOutput run(EngineBase& /*engine*/, const StepBatch& batch) override {
     const c10::NoGradGuard no_grad;
-    if (needs_counts(batch)) add_up_counts(model_.world(), {&batch, 1}, precision_);
-    const auto evaluate = [this](const MicroBatch<StepResult>& part) {
-      StepResult result = run_step(forward_, part, divides_batches(*this, model_.world()));
+    if (needs_counts(batch)) add_up_counts(model_.world(), forward_.division(), {&batch, 1}, precision_);
+    const auto evaluate = [&](size_t round, bool /*ends_batch*/) {
+      const MicroBatch<StepResult>& part = batch.parts[round];
+      StepResult result = run_step(forward_, part, divides_batches(*this, forward_.division()));
       return output_of(result, part.rows, forward_);
     };
-    return batch.rounds.empty() ? evaluate(batch.parts.front()) : run_by_piece(batch, evaluate);
+    return forward_.division().run(batch.rounds, evaluate, [] {});
   }
 
  private:
@@ -297,6 +307,19 @@ class EvaluationStep final : public SupervisedStep {
 };
 
 }  // namespace
+
+std::optional<WeightedLoss> joined_loss(const std::vector<SupervisedOutput>& outputs) {
+  std::optional<WeightedLoss> joined;
+  double total = 0;
+  for (const SupervisedOutput& output : outputs) {
+    const double weight = output.own_loss ? output.own_loss->weight.value_or(0).value() : 0;
+    if (!output.own_loss || weight == 0) continue;
+    total += weight;
+    const at::Tensor mean = output.own_loss->mean.reshape({});
+    joined = WeightedLoss(joined ? joined->mean.lerp(mean, weight / total) : mean, total);
+  }
+  return joined;
+}
 
 std::shared_ptr<SupervisedStep> training_step(const DataParallelBase& model, Optimizer& optimizer,
                                               std::shared_ptr<void> owner, const TrainerOptions& options) {
@@ -309,7 +332,7 @@ std::shared_ptr<SupervisedStep> evaluation_step(const DataParallelBase& model, P
 
 SupervisedEngine make_batch_engine(const DataParallelBase& model, const std::shared_ptr<SupervisedStep>& step,
                                    ModelCall call, LossFunction loss, bool training) {
-  const bool divides_own_loss = !loss && call.exported && divides_batches(*step, model.world());
+  const bool divides_own_loss = !loss && call.exported && divides_batches(*step, *Division::of(model.world()));
   // An evaluator's loss may never be read.
   const std::string refusal = divides_own_loss ? call.exported->detail_loss_refusal(training) : "";
   if (training && !refusal.empty()) fail(refusal);

@@ -4,7 +4,6 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <tuple>
 #include <vector>
 
 #include <lockstep/distributed/data_parallel.h>
@@ -19,8 +18,7 @@
 
 namespace lockstep {
 
-/// What a supervised step returns. Nothing in it keeps an autograd graph. A structured binding takes the first three
-/// members.
+/// What a supervised step returns. Nothing in it keeps an autograd graph.
 struct SupervisedOutput {
   /// This rank's, on its device. Both are undefined if it had no samples. Under autocast, predictions are float32.
   at::Tensor predictions;
@@ -36,25 +34,11 @@ struct SupervisedOutput {
   /// In exact mode, the output of each of this rank's pieces, which is what metrics take in. The members above then
   /// join those. Predictions and targets are undefined if the pieces' shapes do not allow that.
   std::vector<SupervisedOutput> pieces = {};
-  std::optional<detail::Piece> detail_piece = {};  ///< Of one of those.
-  std::string detail_loss_refusal = {};            ///< Why there is no `own_loss`, although the model returned one.
+  detail::Piece detail_piece = {};       ///< Of one of those.
+  std::string detail_loss_refusal = {};  ///< Why there is no `own_loss`, although the model returned one.
 
   [[nodiscard]] NamedValues named_values() const {
     return loss.defined() ? NamedValues{{"loss", loss.item<double>()}} : NamedValues();
-  }
-
-  // For structured bindings.
-  template <size_t Place>
-  at::Tensor& get() & {
-    return std::get<Place>(std::tie(predictions, targets, loss));
-  }
-  template <size_t Place>
-  [[nodiscard]] const at::Tensor& get() const& {
-    return std::get<Place>(std::tie(predictions, targets, loss));
-  }
-  template <size_t Place>
-  at::Tensor&& get() && {
-    return std::move(get<Place>());
   }
 };
 
@@ -102,11 +86,14 @@ inline const Event kOptimizerStepped("OptimizerStepped");
 
 namespace detail {
 
-/// A rank's share of a global batch: one micro-batch, or in exact mode one for each of `rounds`.
+/// A rank's pieces of a global batch, as a micro-batch for each.
 struct StepBatch {
   std::vector<MicroBatch<StepResult>> parts;
   std::vector<Piece> rounds = {};
 };
+
+/// The weighted mean of their own losses, if any has weight.
+std::optional<WeightedLoss> joined_loss(const std::vector<SupervisedOutput>& outputs);
 
 /// The part of a trainer or an evaluator that does not depend on the batch type.
 class SupervisedStep {
@@ -144,21 +131,16 @@ std::shared_ptr<SupervisedStep> evaluation_step(const DataParallel<Module>& mode
   return evaluation_step(model, options.precision);
 }
 
-/// `part_of` makes a MicroBatch of each share or piece.
+/// `part_of` makes a MicroBatch of each piece.
 template <class AnyBatch, class PartOf>
 auto make_engine_of_parts(const World& world, const std::shared_ptr<SupervisedStep>& step, const PartOf& part_of) {
   using Made = Engine<AnyBatch, SupervisedOutput>;
-  Made engine(world, [=](EngineBase& running, AnyBatch& batch) { return step->run(running, {{part_of(batch)}}); });
-  if (world.exact()) {
-    engine.detail_step_by_piece([=](EngineBase& running, const AnyPieces& pieces) {
-      StepBatch batch{.rounds = pieces.detail_rounds};
-      int64_t samples = 0;
-      for (const std::shared_ptr<void>& piece : pieces.detail_batches)
-        samples += batch.parts.emplace_back(part_of(*static_cast<const AnyBatch*>(piece.get()))).rows;
-      static_cast<Made&>(running).state().output = step->run(running, batch);
-      return samples;
-    });
-  }
+  Made engine(world, Division::of(world), [=](EngineBase& running, const AnyPieces& pieces) {
+    StepBatch batch{.rounds = pieces.detail_rounds};
+    for (size_t round = 0; round < pieces.detail_batches.size(); ++round)
+      batch.parts.push_back(part_of(pieces.detail_batch<AnyBatch>(round)));
+    return step->run(running, batch);
+  });
   // A run that resumes after an epoch's last iteration has no step before that epoch's end, whose handlers read the
   // loss.
   engine.hooks().after_restoring.emplace_back([](EngineBase& running) {
@@ -251,9 +233,3 @@ auto supervised_evaluator(const DataParallel<Module>& model, Step step, const Ev
 }
 
 }  // namespace lockstep
-
-template <>
-struct std::tuple_size<lockstep::SupervisedOutput> : std::integral_constant<size_t, 3> {};
-
-template <size_t Place>
-struct std::tuple_element<Place, lockstep::SupervisedOutput> : std::type_identity<at::Tensor> {};

@@ -2,12 +2,6 @@
 
 #include <utility>
 
-#include <ATen/Parallel.h>
-
-#include <lockstep/core/error.h>
-#include <lockstep/core/generators.h>
-#include <lockstep/distributed/exact/piece_buffers.h>
-
 namespace lockstep::detail {
 namespace {
 
@@ -30,24 +24,6 @@ const Piece* InPiece::current() {
 
 uint64_t InPiece::count() {
   return entered_pieces;
-}
-
-void for_each_piece(std::span<const Piece> rounds, const std::function<void(size_t round)>& compute) {
-  const Piece& first = rounds.front();
-  if (InPiece::current() != nullptr) fail("exact mode cannot compute a batch's pieces within a piece of another");
-  if (at::get_num_threads() != first.threads) {
-    fail("exact mode has fixed the threads of each rank at ", first.threads, ", but there are now ",
-         at::get_num_threads(), ". Set ExactMode's threads in place of calling set_num_threads");
-  }
-  const KeepGenerators kept(first.device);
-  PieceBuffers buffers(first.group);
-  for (size_t round = 0; round < rounds.size(); ++round) {
-    seed_generators_of(first.device, rounds[round].seed);
-    const InPiece piece(rounds[round]);
-    compute(round);
-    buffers.rewind(/*keeps_changes=*/rounds[round].number == 0);
-  }
-  buffers.adopt_changes();
 }
 
 }  // namespace lockstep::detail

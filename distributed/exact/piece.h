@@ -1,11 +1,6 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
-#include <functional>
-#include <span>
-
-#include <c10/core/Device.h>
 
 namespace lockstep::detail {
 
@@ -19,11 +14,10 @@ struct Piece {
   bool is_filler = false;
 
   const void* group = nullptr;  ///< Of the ranks that they are dealt to.
-  c10::Device device = c10::kCPU;
-  int threads = 1;
 };
 
-/// While it lives, what this thread computes belongs to `piece`, which must outlive it.
+/// While it lives, what this thread computes belongs to `piece`, which must outlive it. That is how
+/// `accumulate` and a metric's `update` learn of it, since a program calls them with no such argument.
 class InPiece {
  public:
   explicit InPiece(const Piece& piece);
@@ -40,9 +34,5 @@ class InPiece {
  private:
   const Piece* outer_;
 };
-
-/// Calls `compute` for each round, with its piece's random streams, and with the wrapped models' buffers as they were
-/// before the first. Afterwards the buffers are as piece 0 left them, and the generators as they were. A collective.
-void for_each_piece(std::span<const Piece> rounds, const std::function<void(size_t round)>& compute);
 
 }  // namespace lockstep::detail

@@ -3,14 +3,14 @@
 #include <mutex>
 
 #include <lockstep/distributed/collectives/dispatch.h>
-#include <lockstep/distributed/step/reducer.h>
+#include <lockstep/distributed/step/step.h>
 #include <lockstep/formats/weights.h>
 
 namespace lockstep::detail {
 namespace {
 
 std::mutex registry_mutex;
-std::vector<std::pair<std::weak_ptr<Reducer>, std::weak_ptr<ModuleAccess>>> wrapped_models;
+std::vector<std::pair<std::weak_ptr<Step>, std::weak_ptr<ModuleAccess>>> wrapped_models;
 
 /// Writing to these spoils no graph that has saved a constant one.
 TensorMap writable_buffers(const ModuleAccess& module) {
@@ -29,21 +29,21 @@ const at::Tensor* counterpart(const TensorMap& values, const std::string& name, 
 
 }  // namespace
 
-void PieceBuffers::add_model(const std::shared_ptr<Reducer>& reducer, const std::shared_ptr<ModuleAccess>& module) {
+void PieceBuffers::add_model(const std::shared_ptr<Step>& step, const std::shared_ptr<ModuleAccess>& module) {
   const std::scoped_lock lock(registry_mutex);
   std::erase_if(wrapped_models, [](const auto& model) { return model.first.expired(); });
-  wrapped_models.emplace_back(reducer, module);
+  wrapped_models.emplace_back(step, module);
 }
 
 PieceBuffers::PieceBuffers(const void* group) {
   const std::scoped_lock lock(registry_mutex);
   for (const auto& wrapped : wrapped_models) {
-    const std::shared_ptr<Reducer> reducer = wrapped.first.lock();
+    const std::shared_ptr<Step> step = wrapped.first.lock();
     const std::shared_ptr<ModuleAccess> module = wrapped.second.lock();
-    if (!reducer || !module || &Dispatch::group(reducer->world()) != group) continue;
+    if (!step || !module || &Dispatch::group(step->world()) != group) continue;
     TensorMap first = writable_buffers(*module);
     for (auto& [name, buffer] : first) buffer = buffer.clone();
-    if (!first.empty()) models_.push_back({reducer->world(), module, std::move(first)});
+    if (!first.empty()) models_.push_back({step->world(), module, std::move(first)});
   }
 }
 
@@ -61,11 +61,9 @@ void PieceBuffers::rewind(bool keeps_changes) {
 void PieceBuffers::adopt_changes() const {
   for (const Model& model : models_) {
     TensorMap changed = model.changed;
-    if (model.world.size() > 1) {
-      const std::string bytes = model.world.labelled("the buffers after a batch")
-                                    .broadcast(changed.empty() ? "" : EncodedSafetensors({.tensors = changed}).bytes());
-      if (!bytes.empty() && changed.empty()) changed = decode_safetensors(bytes).tensors;
-    }
+    const std::string bytes = model.world.labelled("the buffers after a batch")
+                                  .broadcast(changed.empty() ? "" : EncodedSafetensors({.tensors = changed}).bytes());
+    if (!bytes.empty() && changed.empty()) changed = decode_safetensors(bytes).tensors;
     if (changed.empty()) continue;
     for (const auto& [name, buffer] : writable_buffers(*model.module)) {
       if (const at::Tensor* const values = counterpart(changed, name, buffer)) buffer.copy_(*values);

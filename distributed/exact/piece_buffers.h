@@ -9,14 +9,14 @@
 namespace lockstep::detail {
 
 class ModuleAccess;
-class Reducer;
+class Step;
 
 /// Keeps the pieces of one batch from seeing what another did to a model's buffers, such as batch-norm statistics. One
 /// that changes its shape, as a cache does, is left alone.
 class PieceBuffers {
  public:
   /// Makes the later ones look after a wrapped model, for as long as that lives.
-  static void add_model(const std::shared_ptr<Reducer>& reducer, const std::shared_ptr<ModuleAccess>& module);
+  static void add_model(const std::shared_ptr<Step>& step, const std::shared_ptr<ModuleAccess>& module);
 
   /// Copies the buffers of the models of `group`.
   explicit PieceBuffers(const void* group);

@@ -3,9 +3,7 @@
 #include <algorithm>
 #include <span>
 
-#include <lockstep/core/generators.h>
 #include <lockstep/distributed/collectives/agreement.h>
-#include <lockstep/distributed/collectives/dispatch.h>
 
 namespace lockstep::detail {
 
@@ -13,13 +11,10 @@ LoaderBase::LoaderBase(const World& world, int64_t samples, const DataLoaderOpti
                        Delivery::Route route, const Traits& traits)
     : limits_(checked_limits(world, options)),
       sampler_(Sampler::of(samples, options, world.seed())),
-      rank_(world.rank()),
-      world_size_(world.size()),
       load_(std::move(load)),
       route_(std::move(route)),
-      exact_(world.exact()),
-      any_piece_{
-          .group = &Dispatch::group(world), .device = world.device(), .threads = exact_.value_or(ExactMode()).threads} {
+      division_(std::make_shared<const Division>(world)),
+      division_in_pieces_(Division::of(world)) {
   if (const auto other = find_dissent(world.labelled("DataLoader's check of the dataset"), identity())) {
     fail("rank ", other->rank, "'s DataLoader has ", other->text, ", but rank 0's has ", other->text_of_rank_zero,
          ". Every rank needs the whole dataset and the same options");
@@ -47,11 +42,7 @@ void LoaderBase::stop_uploading() {
 std::vector<int64_t> LoaderBase::detail_share_sizes() const {
   std::set<int64_t> sizes;
   for (const int64_t rows : sampler_.batch_sizes()) {
-    if (make_pieces_ != nullptr && exact_) {
-      sizes.insert({std::min(rows, exact_->piece_size), rows % exact_->piece_size});
-    } else {
-      sizes.insert({rows / world_size_, (rows + world_size_ - 1) / world_size_});
-    }
+    for (const int64_t piece : division_->piece_sizes(rows)) sizes.insert(piece);
   }
   return {sizes.begin(), sizes.end()};
 }
@@ -60,20 +51,16 @@ LoaderBase LoaderBase::detail_in_pieces(MakePieces make) const {
   if (make_pieces_ != nullptr) fail("this DataLoader is in pieces already. A supervised engine takes the plain one");
   LoaderBase loader = *this;
   loader.make_pieces_ = make;
+  loader.division_ = division_in_pieces_;
   loader.route_.for_each_tensor = [of_batch = route_.for_each_tensor](void* pieces, const TensorVisitor& visit) {
     for (const auto& batch : static_cast<AnyPieces*>(pieces)->detail_batches) of_batch(batch.get(), visit);
   };
   if (!route_.on_device) return loader;
   // It may draw from the global generator, unless workers call it.
-  const bool may_draw = exact_ && (limits_.workers == 0 || !route_.device.is_cpu());
-  loader.route_.on_device = [change = route_.on_device, may_draw, device = route_.device](void* delivered) {
+  const bool may_draw = limits_.workers == 0 || !route_.device.is_cpu();
+  loader.route_.on_device = [change = route_.on_device, may_draw](void* delivered) {
     const AnyPieces& pieces = *static_cast<AnyPieces*>(delivered);
-    std::optional<KeepGenerators> kept;
-    if (may_draw) kept.emplace(device);
-    for (size_t round = 0; round < pieces.detail_batches.size(); ++round) {
-      if (may_draw) seed_generators_of(device, derive_seed(pieces.detail_rounds[round].seed, 1));
-      change(pieces.detail_batches[round].get());
-    }
+    pieces.detail_division->transform(pieces, may_draw, change);
   };
   return loader;
 }
@@ -89,33 +76,13 @@ std::shared_ptr<void> LoaderBase::load_rows(int64_t batch, const ShareRequest& r
 }
 
 std::shared_ptr<void> LoaderBase::load_share(int64_t epoch, int64_t batch) const {
-  const auto whole_share = [&] { return load_rows(batch, sampler_.request(epoch, batch, rank_, world_size_)); };
-  if (make_pieces_ == nullptr) return whole_share();
+  AnyPieces loaded = division_->load(sampler_, epoch, batch, /*may_draw=*/limits_.workers == 0,
+                                     [&](const ShareRequest& request) { return load_rows(batch, request); });
+  if (make_pieces_ == nullptr) return loaded.detail_batches.front();
+  loaded.detail_division = division_;
   std::shared_ptr<AnyPieces> pieces = make_pieces_();
-  if (exact_) {
-    load_pieces(epoch, batch, exact_->piece_size, *pieces);
-  } else {
-    pieces->detail_batches.push_back(whole_share());
-  }
+  *pieces = std::move(loaded);
   return pieces;
-}
-
-void LoaderBase::load_pieces(int64_t epoch, int64_t batch, int64_t piece_size, AnyPieces& pieces) const {
-  const int64_t rows = sampler_.rows_of(epoch, batch);
-  const int64_t count = (rows - 1) / piece_size + 1;
-  // Without workers, a dataset may draw from the global generator.
-  std::optional<KeepGenerators> kept;
-  if (limits_.workers == 0) kept.emplace(at::kCPU);
-  for (int64_t number = rank_; number - rank_ < count; number += world_size_) {
-    Piece& piece = pieces.detail_rounds.emplace_back(any_piece_);
-    piece.number = number;
-    piece.is_filler = number >= count;
-    const ShareRequest request =
-        sampler_.request_rows(epoch, batch, piece.is_filler ? rows : number * piece_size, piece_size);
-    piece.seed = derive_seed(request.batch_seed, number);
-    if (kept) seed_generator(at::kCPU, derive_seed(piece.seed, 0));
-    pieces.detail_batches.push_back(load_rows(batch, request));
-  }
 }
 
 std::shared_ptr<Delivery> LoaderBase::detail_start(int64_t epoch, int64_t first_batch) const {

@@ -3,7 +3,6 @@
 #include <functional>
 #include <iterator>
 #include <memory>
-#include <optional>
 #include <string>
 
 #include <lockstep/distributed/world.h>
@@ -54,19 +53,16 @@ class LoaderBase {
  private:
   [[nodiscard]] std::shared_ptr<void> load_rows(int64_t batch, const ShareRequest& request) const;
   [[nodiscard]] std::shared_ptr<void> load_share(int64_t epoch, int64_t batch) const;
-  void load_pieces(int64_t epoch, int64_t batch, int64_t piece_size, AnyPieces& pieces) const;
 
   Prefetcher::Limits limits_;
   Sampler sampler_;
-  int rank_;
-  int world_size_;
   Load load_;
   Delivery::Route route_;
   DataIdentity data_identity_;
 
   MakePieces make_pieces_ = nullptr;
-  std::optional<ExactMode> exact_;
-  Piece any_piece_;  ///< What all have in common.
+  std::shared_ptr<const Division> division_;
+  std::shared_ptr<const Division> division_in_pieces_;
 
   int64_t next_epoch_ = 0;
 
@@ -86,9 +82,7 @@ class DataLoader : public detail::LoaderBase {
  public:
   /// `collate` turns a vector of one or more samples into a batch.
   template <class Dataset, class Collate = detail::DefaultCollate>
-  DataLoader(const World& world, Dataset dataset, const DataLoaderOptions& options, Collate collate = {})
-      : DataLoader(std::make_shared<std::pair<Dataset, Collate>>(std::move(dataset), std::move(collate)), world,
-                   options) {}
+  DataLoader(const World& world, Dataset dataset, const DataLoaderOptions& options, Collate collate = {});
 
   class Iterator {
    public:
@@ -204,6 +198,14 @@ class DataLoader : public detail::LoaderBase {
     }
   }
 };
+
+// Not inline, so that handlers/prebuilt.h can spare programs its instantiation.
+template <class BatchType>
+template <class Dataset, class Collate>
+DataLoader<BatchType>::DataLoader(const World& world, Dataset dataset, const DataLoaderOptions& options,
+                                  Collate collate)
+    : DataLoader(std::make_shared<std::pair<Dataset, Collate>>(std::move(dataset), std::move(collate)), world,
+                 options) {}
 
 template <class Dataset, class Collate = detail::DefaultCollate>
 DataLoader(const World&, Dataset, const DataLoaderOptions&, Collate = {})

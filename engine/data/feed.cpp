@@ -2,11 +2,14 @@
 
 #include <algorithm>
 
-#include <lockstep/core/log.h>
-
 namespace lockstep::detail {
 
-void Feed::connect(std::unique_ptr<Source> source, const std::optional<World>& world, bool is_same_object) {
+constexpr const char* kChooseUnevenData =
+    ". Call the engine's set_uneven_data: with UnevenData::EmptyBatches to use them all, or with "
+    "UnevenData::StopAtShortest to leave the rest out";
+
+void Feed::connect(std::unique_ptr<Source> source, const std::optional<World>& world, const std::optional<World>& peers,
+                   bool is_same_object) {
   constexpr int64_t kUnknown = -1;
   source_.reset();
   own_length_ = source->length().value_or(kUnknown);
@@ -14,7 +17,7 @@ void Feed::connect(std::unique_ptr<Source> source, const std::optional<World>& w
   const std::vector<int64_t> lengths =
       world ? world->labelled("the start of an engine's run").all_gather(own_length_) : std::vector{own_length_};
   const auto [shortest, longest] = std::ranges::minmax(lengths);
-  world_ = world && world->size() > 1 ? std::optional(world->labelled("the engine's fetch")) : std::nullopt;
+  world_ = peers ? std::optional(peers->labelled("the engine's fetch")) : std::nullopt;
   // Each rank's address could differ by chance, and the gathering is a collective.
   if (last_position_ && !is_loaded_ && index_ > 0 && !pass_ended_) {
     std::vector<StateDict> positions = gather_positions();
@@ -34,9 +37,7 @@ void Feed::connect(std::unique_ptr<Source> source, const std::optional<World>& w
   if (length_ == 0) fail("the data is empty");
   if (length_ && *length_ < longest && !policy) {
     fail("rank ", std::ranges::min_element(lengths) - lengths.begin(), " has ", shortest, " batches and rank ",
-         std::ranges::max_element(lengths) - lengths.begin(), " has ", longest,
-         ". Call the engine's set_uneven_data: with UnevenData::EmptyBatches to use them all, or with "
-         "UnevenData::StopAtShortest to leave the rest out");
+         std::ranges::max_element(lengths) - lengths.begin(), " has ", longest, kChooseUnevenData);
   }
 
   identity_ = source_->identity();
@@ -72,13 +73,6 @@ std::vector<StateDict> Feed::gather_positions() const {
   for (const std::string& bytes : world_->all_gather(EncodedSafetensors(own->contents()).bytes()))
     all.emplace_back(decode_safetensors(bytes));
   return all;
-}
-
-void Feed::warn_of_uneven_end() {
-  if (policy || std::exchange(warned_, true) || !world_ || world_->rank() != 0) return;
-  log::warning(
-      "one rank's data has ended before the others', which ends the pass for all. To go on until the last has ended, "
-      "call the engine's set_uneven_data(UnevenData::EmptyBatches)");
 }
 
 bool Feed::check_same_data() {
@@ -121,7 +115,10 @@ bool Feed::fetch_of_unknown_length(State& state) {
   if (index_ == 0)
     fail(with_batch > 0 ? "some ranks' data is empty" : "the data is empty",
          pass_ > 0 ? " when it is started again" : "");
-  if (with_batch > 0) warn_of_uneven_end();
+  if (with_batch > 0 && !policy) {
+    fail("the data has ended after ", index_, " batches on ", world_->size() - with_batch, " of ", world_->size(),
+         " ranks, and the others have more", kChooseUnevenData);
+  }
   return false;
 }
 

@@ -22,12 +22,14 @@ namespace detail {
 /// Feeds an engine from its Source, so that all ranks agree on where each pass ends, and keeps the position.
 class Feed {
  public:
-  /// Without one, lengths that are known must be equal, and data of unknown length stops at the shortest.
+  /// Without one, it is an error if a rank's data ends before another's.
   std::optional<UnevenData> policy;
 
   /// Takes the data of a run, and goes on from the present position in it. A collective.
-  /// `is_same_object` says that it is the very data of the last run, which may still stand where that left it.
-  void connect(std::unique_ptr<Source> source, const std::optional<World>& world, bool is_same_object);
+  /// `is_same_object` says that it is the very data of the last run, which may still stand where that left it. `peers`
+  /// is `world` if that has other ranks.
+  void connect(std::unique_ptr<Source> source, const std::optional<World>& world, const std::optional<World>& peers,
+               bool is_same_object);
 
   /// Both let the data go. The first keeps a stream's position, and the second is for a run that has failed.
   void disconnect();
@@ -80,7 +82,6 @@ class Feed {
  private:
   bool fetch_of_unknown_length(State& state);
   [[nodiscard]] std::vector<StateDict> gather_positions() const;
-  void warn_of_uneven_end();
   [[noreturn]] void fail_on_short_data() const;
 
   std::optional<World> world_;  ///< Only if there are other ranks.
@@ -92,7 +93,6 @@ class Feed {
   int64_t own_length_ = 0;
   bool is_open_ = false;
   bool own_data_ended_ = false;
-  bool warned_ = false;
 
   int64_t pass_ = 0;
   int64_t index_ = 0;  ///< The batches consumed in this pass, whatever has been prefetched.

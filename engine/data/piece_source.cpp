@@ -25,7 +25,7 @@ class PieceSource final : public Source {
     const auto pieces = std::static_pointer_cast<AnyPieces>(batches_->next());
     if (!pieces) return false;
     for (std::shared_ptr<void>& batch : pieces->detail_batches) batch = convert_(batch.get());
-    state.detail_pieces = pieces;
+    state.detail_pieces = *pieces;
     return true;
   }
 

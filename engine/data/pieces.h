@@ -1,23 +1,21 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
-#include <functional>
-#include <memory>
-#include <vector>
 
-#include <lockstep/distributed/exact/piece.h>
 #include <lockstep/engine/data/sample_count.h>
+#include <lockstep/engine/division.h>
 
 namespace lockstep {
 namespace detail {
 
-/// The part of Pieces that does not depend on the batch type.
-struct AnyPieces {
-  std::vector<std::shared_ptr<void>> detail_batches;
-
-  /// One for each of those, or none outside exact mode.
-  std::vector<Piece> detail_rounds;
-};
+template <class Batch>
+int64_t samples_in(const AnyPieces& pieces) {
+  int64_t samples = 0;
+  for (size_t round = 0; round < pieces.detail_batches.size(); ++round)
+    samples += sample_count(pieces.detail_batch<Batch>(round));
+  return samples;
+}
 
 }  // namespace detail
 
@@ -29,18 +27,10 @@ class Pieces : public detail::AnyPieces {
   /// exact mode each piece has its own random stream and sees no other's changes to buffers, and this is a collective.
   template <std::invocable<BatchType&> Function>
   void for_each(Function function) const {
-    if (detail_rounds.empty()) return static_cast<void>(function(at(0)));
-    detail::for_each_piece(detail_rounds, [&](size_t round) { function(at(round)); });
+    detail_division->for_each(detail_rounds, [&](size_t round) { function(detail_batch<BatchType>(round)); });
   }
 
-  [[nodiscard]] int64_t sample_count() const {
-    int64_t samples = 0;
-    for (size_t round = 0; round < detail_batches.size(); ++round) samples += lockstep::sample_count(at(round));
-    return samples;
-  }
-
- private:
-  [[nodiscard]] BatchType& at(size_t round) const { return *static_cast<BatchType*>(detail_batches.at(round).get()); }
+  [[nodiscard]] int64_t sample_count() const { return detail::samples_in<BatchType>(*this); }
 };
 
 }  // namespace lockstep

@@ -1,15 +1,12 @@
 #include <lockstep/engine/data/prefetcher.h>
 
-#include <omp.h>
-
 #include <condition_variable>
 #include <map>
 #include <mutex>
 
-#include <ATen/Parallel.h>
-
 #include <lockstep/core/abandoned_threads.h>
 #include <lockstep/core/error.h>
+#include <lockstep/torch_internals/compute_threads.h>
 
 namespace lockstep::detail {
 
@@ -34,8 +31,7 @@ struct Prefetcher::Shared {
 
   void work() {
     // Each worker would otherwise start a team of compute threads of its own.
-    at::internal::lazy_init_num_threads();
-    omp_set_num_threads(1);
+    compute_alone_on_this_thread();
 
     std::unique_lock lock(mutex);
     while (true) {

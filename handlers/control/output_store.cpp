@@ -32,12 +32,6 @@ void OutputStore::bind(EngineBase& engine, const std::string& name) {
   engine.on(Event::EpochStarted, name, [this] { pieces_.clear(); });
 }
 
-void OutputStore::keep(const State& state, const at::Tensor& piece) {
-  const detail::Piece* const exact = detail::InPiece::current();
-  if (piece.defined())
-    pieces_[{state.iteration, exact != nullptr ? exact->number : world_.rank()}] = piece.detach().clone();
-}
-
 std::vector<at::Tensor> OutputStore::local() const {
   return in_order(pieces_);
 }

@@ -22,8 +22,11 @@ class OutputStore {
   void attach_to(Engine<Batch, Output>& engine, const std::string& name, Select select = {}) & {
     bind(engine, name);
     engine.on(Event::IterationCompleted, name, [this, select = std::move(select)](Engine<Batch, Output>& running) {
-      detail::for_each_output(
-          running, [&](Output& output) { keep(running.state(), detail::as_tensor(std::invoke(select, output))); });
+      const auto take = [&](Output& output, int64_t piece) {
+        const at::Tensor kept = detail::as_tensor(std::invoke(select, output));
+        if (kept.defined()) pieces_[{running.state().iteration, piece}] = kept.detach().clone();
+      };
+      detail::for_each_output(running, take, [] {});
     });
   }
 
@@ -37,11 +40,10 @@ class OutputStore {
   void load_state_dict(const StateDict& state);
 
  private:
-  /// By iteration, and by rank or in exact mode by piece.
+  /// By iteration, and by the piece's number, which for a whole share is its rank.
   using Pieces = std::map<std::pair<int64_t, int64_t>, at::Tensor>;
 
   void bind(EngineBase& engine, const std::string& name);
-  void keep(const State& state, const at::Tensor& piece);
 
   World world_ = World::alone();
   Pieces pieces_;

@@ -41,8 +41,9 @@ std::vector<Schedule> schedules_for(const Optimizer& optimizer, const RateFinder
 double read_loss(const EngineBase& trainer, const World& world) {
   for (const auto& [name, value] : trainer.output_values()) {
     if (name != "loss" && name != "output") continue;
-    // The mean of equal numbers is rounded too.
-    return world.exact() ? world.broadcast(value) : world.all_reduce(value, ReduceOp::Mean);
+    // The mean of equal numbers is rounded too, by an amount that depends on the rank count.
+    const double mean = world.all_reduce(value, ReduceOp::Mean);
+    return world.all_reduce(value == world.broadcast(value), ReduceOp::Min) ? value : mean;
   }
   fail("find_learning_rate needs a step whose output is the loss, or holds it under the name 'loss'");
 }

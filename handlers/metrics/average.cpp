@@ -28,7 +28,10 @@ void RunningAverage::reset() {
 
 void RunningAverage::take_batch(const at::Tensor& predictions, const at::Tensor& targets) {
   source_->update(predictions, targets);
-  if (detail::InPiece::current() == nullptr) pending_.push_back(std::exchange(source_->totals_, {}));
+}
+
+void RunningAverage::end_batch() {
+  pending_.push_back(std::exchange(source_->totals_, {}));
 }
 
 void RunningAverage::bind_to_engine(EngineBase& engine, const std::string& name) {

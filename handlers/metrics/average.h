@@ -47,6 +47,7 @@ class RunningAverage final : public MetricBase {
   RunningAverage(double alpha, std::unique_ptr<Metric> source);
 
   void take_batch(const at::Tensor& predictions, const at::Tensor& targets) override;
+  void end_batch() override;
   void bind_to_engine(EngineBase& engine, const std::string& name) override;
   [[nodiscard]] MetricUsage default_metric_usage() const override { return MetricUsage::running(); }
 

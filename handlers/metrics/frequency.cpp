@@ -19,7 +19,9 @@ void Frequency::bind_to_engine(EngineBase& engine, const std::string& name) {
 void Frequency::take_batch(const at::Tensor& count, const at::Tensor& targets) {
   if (!engine_world()) detail::fail("Frequency needs an engine's clock, so attach it to one");
   Metric::take_batch(count, targets);
-  if (detail::InPiece::current() != nullptr) return;
+}
+
+void Frequency::end_batch() {
   // Time passes for a rank with no samples too. The ranks' shares add up to their mean.
   add("seconds", lap_.count() / engine_world()->size());
   add("count", 0);

@@ -15,6 +15,7 @@ class Frequency final : public Metric {
 
  private:
   void take_batch(const at::Tensor& count, const at::Tensor& targets) override;
+  void end_batch() override;
   void accumulate(const at::Tensor& count, const at::Tensor& targets) override;
   [[nodiscard]] MetricValue finish(const TensorMap& totals) const override;
   void bind_to_engine(EngineBase& engine, const std::string& name) override;

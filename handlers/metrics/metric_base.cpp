@@ -1,6 +1,7 @@
 #include <lockstep/handlers/metrics/metric_base.h>
 
 #include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
 
 namespace lockstep {
 
@@ -16,7 +17,10 @@ MetricUsage MetricUsage::running(const Triggers& publish) {
 
 void MetricBase::update(const at::Tensor& predictions, const at::Tensor& targets) {
   const c10::NoGradGuard no_grad;
+  piece_ = detail::InPiece::current();
+  const auto leave = c10::make_scope_exit([this] { piece_ = nullptr; });
   take_batch(predictions, targets);
+  if (piece_ == nullptr) end_batch();
 }
 
 void MetricBase::bind_to_engine(EngineBase& engine, const std::string& name) {
@@ -27,18 +31,12 @@ void MetricBase::bind_to_engine(EngineBase& engine, const std::string& name) {
 
 void MetricBase::attach_handlers(EngineBase& engine, const std::string& name, const MetricUsage& usage,
                                  TakeOutput take) {
-  if (engine.world() && engine.world()->exact() && !engine.detail_steps_by_piece()) {
-    detail::fail("in exact mode, the metric ", quote(name),
-                 " can be attached only to a supervised engine. Call its update() within the pieces' for_each");
-  }
+  engine.detail_division().check_metric(name);
   bind_to_engine(engine, name);
   engine.on(Event::Started, name, [this](EngineBase& running) {
     if (!running.state().resumed) reset();
   });
-  engine.on(usage.update, name, [this, take = std::move(take)](EngineBase& running) {
-    take(running);
-    if (running.detail_steps_by_piece()) update({});
-  });
+  engine.on(usage.update, name, std::move(take));
   for (const Trigger& trigger : (usage.publish | Event::Terminate).detail_alternatives) {
     engine.on(trigger, name,
               [this, name, event = trigger.event()](EngineBase& running) { publish(running.state(), name, event); });

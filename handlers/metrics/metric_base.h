@@ -64,10 +64,11 @@ class MetricBase {
                  const std::optional<MetricUsage>& usage = {}) & {
     attach_handlers(
         engine, name, usage.value_or(default_metric_usage()), [this, select = std::move(select)](EngineBase& running) {
-          detail::for_each_output(static_cast<Engine<Batch, Output>&>(running), [&](Output& output) {
+          const auto take = [&](Output& output, int64_t /*piece*/) {
             const auto [predictions, targets] = detail::predictions_and_targets(std::invoke(select, output));
             update(predictions, targets);
-          });
+          };
+          detail::for_each_output(static_cast<Engine<Batch, Output>&>(running), take, [this] { update({}); });
         });
   }
 
@@ -90,6 +91,12 @@ class MetricBase {
   /// and then with no samples for the batch.
   virtual void take_batch(const at::Tensor& predictions, const at::Tensor& targets) = 0;
 
+  /// Called once for each batch, after all that `take_batch` has had of it.
+  virtual void end_batch() {}
+
+  /// The piece of exact mode that `take_batch` is taking, or null.
+  [[nodiscard]] const detail::Piece* detail_piece() const { return piece_; }
+
   /// Called on attaching, before the handlers that update it are added.
   virtual void bind_to_engine(EngineBase& engine, const std::string& name);
   static void bind_part_to_engine(MetricBase& part, EngineBase& engine, const std::string& name) {
@@ -106,6 +113,7 @@ class MetricBase {
 
   std::string name_;
   std::optional<World> world_;
+  const detail::Piece* piece_ = nullptr;
 };
 
 }  // namespace lockstep

@@ -5,9 +5,7 @@
 #include <utility>
 
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/scalar_tensor.h>
 
-#include <lockstep/distributed/exact/piece.h>
 #include <lockstep/engine/engine.h>
 
 namespace lockstep::detail {
@@ -18,7 +16,7 @@ concept TensorOrNumber = std::is_arithmetic_v<Value> || std::convertible_to<Valu
 template <TensorOrNumber Value>
 at::Tensor as_tensor(const Value& value) {
   if constexpr (std::is_arithmetic_v<Value>) {
-    return at::scalar_tensor(static_cast<double>(value), at::kDouble);
+    return MetricValue(static_cast<double>(value)).tensor();
   } else {
     return value;
   }
@@ -37,17 +35,14 @@ std::pair<at::Tensor, at::Tensor> predictions_and_targets(const Value& value) {
   }
 }
 
-/// Calls `take` with the engine's output, or in exact mode with that of each piece, as a part of that piece.
+/// Calls `take` with the output and the number of each of this rank's pieces. See `Division::for_each_output`.
 template <class Batch, class Output, class Take>
-void for_each_output(Engine<Batch, Output>& engine, const Take& take) {
-  if constexpr (requires { engine.output().pieces.front().detail_piece; }) {
-    for (Output& piece : engine.output().pieces) {
-      const InPiece within(piece.detail_piece.value());
-      take(piece);
-    }
-    if (engine.detail_steps_by_piece()) return;
+void for_each_output(Engine<Batch, Output>& engine, const Take& take, Division::Action end_batch) {
+  if constexpr (std::same_as<Output, SupervisedOutput>) {
+    engine.detail_division().for_each_output(engine.output(), take, end_batch);
+  } else {
+    take(engine.output(), engine.detail_division().rank());
   }
-  take(engine.output());
 }
 
 }  // namespace lockstep::detail

@@ -10,12 +10,10 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/stack.h>
-#include <ATen/ops/zeros.h>
 #include <c10/core/InferenceMode.h>
 
 #include <lockstep/core/exact_sum.h>
 #include <lockstep/core/tensor_text.h>
-#include <lockstep/distributed/exact/piece.h>
 
 namespace lockstep::detail {
 namespace {
@@ -25,7 +23,7 @@ using Kind = Totals::Kind;
 // Checkpoints hold these.
 constexpr auto kPrefixes = std::to_array<std::string_view>(
     {"", "least:", "greatest:", "rows:", "moments:", "residues:", "piece moments:", "row order:"});
-constexpr const char* kExactMark = "exact:";
+constexpr std::string_view kExactMark = "exact:";  // An empty entry in those of earlier releases.
 constexpr std::string_view kViolation = "violation:";
 
 std::string key_of(Kind kind, const std::string& name) {
@@ -52,17 +50,31 @@ at::Tensor combine(Kind kind, const at::Tensor& left, const at::Tensor& right) {
   return kind == Kind::Greatest ? left.maximum(right) : left.add(right);
 }
 
-at::Tensor join_on_host(std::vector<at::Tensor> pieces) {
-  if (pieces.size() == 1) return pieces.front().to(at::kCPU, pieces.front().scalar_type(), false, /*copy=*/true);
-  for (at::Tensor& piece : pieces) piece = piece.cpu();
-  return at::cat(pieces);
+at::Tensor join_on_host(std::vector<at::Tensor> parts) {
+  if (parts.size() == 1) return parts.front().to(at::kCPU, parts.front().scalar_type(), false, /*copy=*/true);
+  for (at::Tensor& part : parts) part = part.cpu();
+  return at::cat(parts);
 }
 
-/// Adds `amount` to `sum`, and returns what the rounding lost. That is Knuth's TwoSum.
-at::Tensor add_with_residue(at::Tensor& sum, const at::Tensor& amount) {
-  const at::Tensor before = std::exchange(sum, sum.add(amount));
-  const at::Tensor arrived = sum.sub(before);
-  return before.sub(sum.sub(arrived)).add(amount.sub(arrived)).nan_to_num(0, 0, 0);
+at::Tensor dense_doubles(const at::Tensor& tensor) {
+  return tensor.to(at::kDouble, /*non_blocking=*/false, /*copy=*/true, at::MemoryFormat::Contiguous);
+}
+
+/// Adds `amount` to `sum`, leaves in `amount` what the rounding lost, and returns whether that is anything. That is
+/// Knuth's TwoSum.
+bool add_with_residue(at::Tensor& sum, const at::Tensor& amount) {
+  sum = dense_doubles(sum);  // A copy of a metric shares the old one.
+  double* total = sum.mutable_data_ptr<double>();
+  bool has_residue = false;
+  for (double& term : std::span(amount.mutable_data_ptr<double>(), amount.numel())) {
+    const double before = std::exchange(*total, *total + term);
+    const double arrived = *total - before;
+    const double lost = (before - (*total - arrived)) + (term - arrived);
+    term = std::isfinite(lost) ? lost : 0;
+    has_residue = has_residue || term != 0;
+    ++total;
+  }
+  return has_residue;
 }
 
 at::Tensor with_residues(const at::Tensor& sum, const at::Tensor& residues) {
@@ -85,9 +97,8 @@ at::Tensor combine_piece_moments(const at::Tensor& rows, at::Tensor earlier) {
   return earlier;
 }
 
-/// Folds the kinds that only exact mode has into the others.
+/// Folds the last three kinds into the others.
 TensorMap settled(TensorMap saved) {
-  saved.erase(kExactMark);
   for (const auto& [key, extra] : TensorMap(saved)) {
     const auto [kind, name] = parse_key(key);
     if (kind < Kind::Residues) continue;
@@ -107,29 +118,30 @@ TensorMap settled(TensorMap saved) {
 }  // namespace
 
 void Totals::put(Kind kind, const std::string& name, const at::Tensor& amount) {
-  const Piece* const piece = InPiece::current();
-  is_exact_ = is_exact_ || piece != nullptr;
-  if (is_exact_ && kind == Kind::Moments) return put(Kind::PieceMoments, name, amount.unsqueeze(0));
   const bool are_rows = kind == Kind::Rows || kind >= Kind::Residues;
   if (!amount.defined() || (are_rows && amount.dim() == 0))
     fail("the total ", quote(name), " cannot take ", describe(amount));
-  std::vector<at::Tensor>& pieces = entries_[key_of(kind, name)];
-  if (!pieces.empty() && pieces.back().sizes().slice(are_rows ? 1 : 0) != amount.sizes().slice(are_rows ? 1 : 0)) {
-    fail("the total ", quote(name), " is ", describe(pieces.back()), ", and cannot take ", describe(amount),
+  std::vector<at::Tensor>& parts = entries_[key_of(kind, name)];
+  if (!parts.empty() && parts.back().sizes().slice(are_rows ? 1 : 0) != amount.sizes().slice(are_rows ? 1 : 0)) {
+    fail("the total ", quote(name), " is ", describe(parts.back()), ", and cannot take ", describe(amount),
          ". All batches and ranks must agree on its shape");
   }
-  if (kind == Kind::Rows && piece != nullptr)
-    put(Kind::RowOrder, name, at::full({amount.size(0)}, std::bit_cast<int64_t>(piece->seed), at::kLong));
-  if (are_rows || pieces.empty()) {
-    pieces.push_back(amount.detach().to(are_rows ? amount.scalar_type() : at::kDouble, false, /*copy=*/true));
+  if (are_rows || parts.empty()) {
+    parts.push_back(amount.detach().to(are_rows ? amount.scalar_type() : at::kDouble, false, /*copy=*/true));
     return;
   }
   // A total that a checkpoint or a number began moves to the GPU, and never back.
-  const at::Device device = amount.is_cpu() ? pieces.back().device() : amount.device();
+  const at::Device device = amount.is_cpu() ? parts.back().device() : amount.device();
+  if (kind == Kind::Sum && device.is_cpu()) return add_exactly(name, parts.back(), dense_doubles(amount.detach()));
   const auto there = [&](const at::Tensor& tensor) { return tensor.to(device, at::kDouble, /*non_blocking=*/true); };
-  pieces.back() = there(pieces.back());
-  if (is_exact_ && kind == Kind::Sum) return add_exactly(name, pieces.back(), there(amount.detach()));
-  pieces.back() = combine(kind, pieces.back(), there(amount.detach()));
+  parts.back() = combine(kind, there(parts.back()), there(amount.detach()));
+}
+
+void Totals::put_piece(Kind kind, const std::string& name, const at::Tensor& amount, uint64_t order) {
+  if (kind == Kind::Moments) return put(Kind::PieceMoments, name, amount.unsqueeze(0));
+  put(kind, name, kind == Kind::Sum && amount.defined() ? amount.cpu() : amount);
+  if (kind == Kind::Rows)
+    put(Kind::RowOrder, name, at::full({amount.size(0)}, std::bit_cast<int64_t>(order), at::kLong));
 }
 
 void Totals::count_at(const std::string& name, at::IntArrayRef shape, const at::Tensor& places,
@@ -137,7 +149,6 @@ void Totals::count_at(const std::string& name, at::IntArrayRef shape, const at::
   const auto known = entries_.find(name);
   if (known == entries_.end() || known->second.back().sizes() != shape)
     put(Kind::Sum, name, places.new_zeros({}, at::kDouble).expand(shape));
-  is_exact_ = is_exact_ || InPiece::current() != nullptr;  // Whole numbers leave no residues.
   at::Tensor& sum = entries_.at(name).back();
   if (sum.is_cpu()) sum = sum.to(places.device(), at::kDouble, /*non_blocking=*/true);
   sum = sum.contiguous();
@@ -146,17 +157,13 @@ void Totals::count_at(const std::string& name, at::IntArrayRef shape, const at::
 }
 
 /// Each residue takes in what the one before it lost, so a few hold a sum of any length.
-void Totals::add_exactly(const std::string& name, at::Tensor& sum, at::Tensor amount) {
-  const auto is_all_in = [&] { return !amount.any().item<bool>(); };
-  amount = add_with_residue(sum, amount).unsqueeze(0);
-  if (is_all_in()) return;
-  amount = amount.cpu();
+void Totals::add_exactly(const std::string& name, at::Tensor& sum, const at::Tensor& amount) {
+  if (!add_with_residue(sum, amount)) return;
   std::vector<at::Tensor>& residues = entries_[key_of(Kind::Residues, name)];
   for (at::Tensor& residue : residues) {
-    amount = add_with_residue(residue, amount);
-    if (is_all_in()) return;
+    if (!add_with_residue(residue, amount)) return;
   }
-  residues.push_back(amount);
+  residues.push_back(amount.unsqueeze(0));
 }
 
 void Totals::put_violations(const std::string& rule, const at::Tensor& values, const at::Tensor& is_wrong) {
@@ -170,7 +177,6 @@ void Totals::put_violations(const std::string& rule, const at::Tensor& values, c
 }
 
 void Totals::absorb(const TensorMap& saved) {
-  is_exact_ = is_exact_ || saved.contains(kExactMark);
   for (const auto& [key, total] : saved) {
     const auto [kind, name] = parse_key(key);
     if (kind == Kind::Residues) {
@@ -183,8 +189,7 @@ void Totals::absorb(const TensorMap& saved) {
 
 TensorMap Totals::saved() const {
   TensorMap saved;
-  for (const auto& [key, pieces] : entries_) saved[key] = join_on_host(pieces);
-  if (is_exact_) saved[kExactMark] = at::zeros({0});
+  for (const auto& [key, parts] : entries_) saved[key] = join_on_host(parts);
   return saved;
 }
 

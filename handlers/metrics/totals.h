@@ -9,8 +9,9 @@
 
 namespace lockstep::detail {
 
-/// Named tensors that combine in any order, so that those of all batches and ranks give one process's result. Once they
-/// have taken in a piece of exact mode, they give its very bits, and wait for a GPU.
+/// Named tensors that combine in any order, so that those of all batches and ranks give one process's result. Sums on
+/// the host keep what rounding takes from them, so no order shows in their bits. A GPU would have to be waited for to
+/// learn how much there is to keep, so there they are plain sums of float64.
 class Totals {
  public:
   enum class Kind : uint8_t {
@@ -20,14 +21,18 @@ class Totals {
     Rows,
     Moments,  ///< A count, a mean, and the sum of the squared distances from that.
 
-    // For exact mode. All three are rows.
+    // All three are rows, which reading folds into the others.
     Residues,      ///< What rounding has taken from the sum of that name.
     PieceMoments,  ///< Each piece's, not yet combined.
     RowOrder,      ///< For each row of that name, a number by which to sort.
   };
 
-  /// Waits for a GPU only in exact mode. Rows keep their type, and the rest becomes float64.
+  /// Does not wait for a GPU. Rows keep their type, and the rest becomes float64.
   void put(Kind kind, const std::string& name, const at::Tensor& amount);
+
+  /// The same for a piece that any rank might have had, so that its place among them cannot show. A sum is brought to
+  /// the host, and rows and moments are sorted before they are read, rows by `order`.
+  void put_piece(Kind kind, const std::string& name, const at::Tensor& amount, uint64_t order);
 
   /// Adds 1 to a sum of this shape at each of the flat `places` for which `holds` is true. It works in place, so its
   /// cost does not grow with the shape.
@@ -51,11 +56,10 @@ class Totals {
   static std::string find_violation(const TensorMap& saved);
 
  private:
-  void add_exactly(const std::string& name, at::Tensor& sum, at::Tensor amount);
+  void add_exactly(const std::string& name, at::Tensor& sum, const at::Tensor& amount);
 
-  /// Only rows have several pieces.
+  /// Only rows have several parts.
   std::map<std::string, std::vector<at::Tensor>> entries_;
-  bool is_exact_ = false;
 };
 
 }  // namespace lockstep::detail

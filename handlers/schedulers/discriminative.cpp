@@ -5,6 +5,8 @@
 #include <map>
 #include <regex>
 
+#include <lockstep/torch_internals/tensors.h>
+
 namespace lockstep {
 namespace {
 
@@ -44,10 +46,10 @@ std::vector<std::vector<at::Tensor>> layer_groups(const DataParallelBase& model,
   const std::vector<NamedTensor> parameters = model.named_parameters();
   std::vector<std::string> layers;
   std::map<std::string, std::vector<at::Tensor>> members;
-  std::map<const c10::TensorImpl*, std::string> first_names;
+  std::map<detail::TensorId, std::string> first_names;
   for (const auto& [name, tensor] : parameters) {
     const std::string layer = layer_of(name, compiled);
-    const auto [first, is_new] = first_names.try_emplace(tensor.unsafeGetTensorImpl(), name);
+    const auto [first, is_new] = first_names.try_emplace(detail::id_of(tensor), name);
     if (is_new) {
       if (!layer.empty() && !members.contains(layer)) layers.push_back(layer);
       members[layer].push_back(tensor);

@@ -220,6 +220,30 @@ TEST_F(Exact, GivesEachPieceItsOwnStreamAndKeepsTheBuffersOfTheFirst) {
   EXPECT_TRUE(close(detail::generator_state(at::kCPU), before));
 }
 
+TEST_F(Exact, MetricsInALoopOfOnesOwnGiveTheBitsOfAnEnginesOnOneRank) {
+  const TensorDataset rows(seeded({7 * piece_size() + 1, Net::kInputs}, 1));
+  const DataLoaderOptions options{.global_batch_size = 3 * piece_size()};
+  const auto make_metric = [] {
+    const auto join = [](const MetricValue& left, const MetricValue& right) {
+      return at::cat({left.tensor(), right.tensor()});
+    };
+    return DerivedMetric(join, WeightedByPlace(), RunningAverage(0.5));
+  };
+
+  const World alone = lone();
+  const DataParallel model(alone, Net());
+  auto evaluator = supervised_evaluator(model, [](const Batch& batch) { return StepResult{batch.inputs}; });
+  evaluator.attach("both", make_metric());
+  const at::Tensor expected = evaluator.run(DataLoader(alone, rows, options)).metrics.at("both").tensor();
+
+  DerivedMetric metric = make_metric();
+  for (const Pieces<Batch>& pieces : DataLoader(world(), rows, options).in_pieces()) {
+    pieces.for_each([&](const Batch& batch) { metric.update(batch.inputs); });
+    metric.update({});
+  }
+  EXPECT_TRUE(close(metric.compute(world()).tensor(), expected, 0));
+}
+
 TEST_F(Exact, RefusesByNameWhatCannotBeExact) {
   DataParallel model(world(), Net());
   SGD optimizer(model, {.lr = 0.1});

@@ -145,8 +145,6 @@ TEST(AnyBatch, StructuredBindingsTakeTheFirstMembers) {
   auto& [inputs, targets] = batch;
   inputs = all.mask;
   EXPECT_TRUE(batch.inputs.is_same(all.mask) && targets.is_same(all.labels));
-  const auto [predictions, labels, loss] = SupervisedOutput{all.values, all.labels, all.mask};
-  EXPECT_TRUE(predictions.is_same(all.values) && labels.is_same(all.labels) && loss.is_same(all.mask));
 }
 
 }  // namespace

@@ -353,11 +353,12 @@ TEST(RanksEngine, UnevenDataIsRefusedOrStopsAtTheShortestOrIsFilled) {
   const auto check = [&](auto data) {
     Recorder shortest(world());
     shortest.engine.set_uneven_data(UnevenData::StopAtShortest);
-    shortest.engine.run(iota(1, own + 1), {.max_epochs = 2});
+    shortest.engine.run(data, {.max_epochs = 2});
     EXPECT_EQ(shortest.batches, (Counts{1, 2, 3, 1, 2, 3}));
-    if (std::ranges::sized_range<decltype(data)> && world().size() > 1) {
-      EXPECT_TRUE(
-          throws([&] { Recorder(world()).engine.run(data); }, {"has 3 batches and rank 0 has 5", "set_uneven_data"}));
+    if (world().size() > 1) {
+      const char* const lengths =
+          std::ranges::sized_range<decltype(data)> ? "has 3 batches and rank 0 has 5" : "after 3 batches on 1 of";
+      EXPECT_TRUE(throws([&] { Recorder(world()).engine.run(data); }, {lengths, "set_uneven_data"}));
     } else {
       EXPECT_EQ(Recorder(world()).engine.run(data).iteration, 3);
     }

@@ -256,6 +256,30 @@ TEST(RanksMetrics, R2DoesNotDependOnTheTargetsMean) {
   EXPECT_NEAR(far.compute(world()), 1 - unexplained.item<double>(), 1e-6);
 }
 
+TEST(RanksMetrics, SumsOnTheHostLoseNothingToRounding) {
+  // Plain sums of float64 would lose the ones of the first column, and the least term of the second.
+  const at::Tensor rows = at::tensor({1e30, 1e40, 1.0, 1e20, 1.0, 3.0, -1e30, -1e40, 1.0, -1e20}).view({5, 2});
+  Average average;
+  for (int64_t row = world().rank(); row < rows.size(0); row += world().size()) {
+    average.update(rows.narrow(0, row, 1));
+    average.load_state_dict(average.state_dict());
+  }
+  Average copy = average;
+  copy.update(rows);
+  EXPECT_TRUE(close(average.compute(world()).tensor(), at::tensor({3.0 / 5, 3.0 / 5}), 0));
+}
+
+TEST(Metrics, LoadTheTotalsOfAnEarlierReleasesExactMode) {
+  Average average;
+  average.load_state_dict(StateDict({.tensors = {{"exact:", at::zeros({0})},
+                                                 {"count", at::tensor({2.0}).squeeze()},
+                                                 {"sum", at::tensor({1e30}).squeeze()},
+                                                 {"residues:sum", at::tensor({6.0})}}}));
+  average.update(at::tensor({-1e30}));
+  EXPECT_EQ(average.compute_local(), 2);
+  EXPECT_FALSE(average.state_dict().contents().tensors.contains("exact:"));
+}
+
 TEST(Metrics, AReportPrintsAsATable) {
   const at::Tensor report = value_after(ClassificationReport(), at::tensor({0, 1, 1, 1}), at::tensor({0, 0, 0, 1}));
   EXPECT_EQ(ClassificationReport::format(report, {"café", "dog"}),
