@@ -1,4 +1,4 @@
-"""Fails if a page has a link that leads nowhere, or gives a message, name or version that no source has."""
+"""Fails if a link to or from a page leads nowhere, or a page gives a message, name or version that no source has."""
 
 import re
 import sys
@@ -23,6 +23,7 @@ SOURCE_FOLDERS = [
     "python",
     "scripts",
     "torch_internals",
+    "trackers",
 ]
 
 
@@ -48,6 +49,7 @@ def broken_links(page: Path) -> Iterator[str]:
 def read_sources() -> str:
     """With adjacent string literals joined."""
     files = [file for folder in SOURCE_FOLDERS for file in (ROOT / folder).rglob("*.*") if file.suffix != ".pyc"]
+    files.append(ROOT / "CMakeLists.txt")
     return re.sub(r'"\s+"', "", "\n".join(file.read_text(encoding="utf-8") for file in files))
 
 
@@ -64,6 +66,17 @@ def unknown_messages(page: Path, sources: str) -> Iterator[str]:
             yield f"{page.relative_to(ROOT)}: nothing prints `{message}`"
 
 
+def missing_pages() -> Iterator[str]:
+    """Comments and messages refer to pages by their paths."""
+    folders = [*SOURCE_FOLDERS, ".github", "benchmarks", "docker", "examples", "tests"]
+    for file in sorted(file for folder in folders for file in (ROOT / folder).rglob("*")):
+        if not file.is_file() or file.suffix == ".pyc":
+            continue
+        for page in re.findall(r"\bdocs/\w+\.md", file.read_text(encoding="utf-8", errors="replace")):
+            if not (ROOT / page).exists():
+                yield f"{file.relative_to(ROOT)}: there is no page {page}"
+
+
 def stale_versions() -> Iterator[str]:
     newest = re.findall(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"), re.MULTILINE)[0]
     wanted = {"CMakeLists.txt": f"VERSION {newest} ", "python/pyproject.toml": f'version = "{newest}"'}
@@ -78,6 +91,7 @@ def main() -> None:
     sources = read_sources()
     problems += unknown_messages(ROOT / "docs/troubleshooting.md", sources)
     problems += unknown_names(ROOT / "docs/reference.md", sources)
+    problems += missing_pages()
     problems += stale_versions()
     if problems:
         sys.exit("\n".join(problems))
