@@ -25,6 +25,16 @@ std::string quote(std::string_view text) {
 
 namespace detail {
 
+ClassicStream::ClassicStream() {
+  imbue(std::locale::classic());
+}
+
+ClassicStream::~ClassicStream() = default;
+
+std::string ClassicStream::take_text() {
+  return std::move(*this).str();
+}
+
 std::string name_ranks(const std::vector<int>& ranks) {
   constexpr size_t kMostNamed = 8;
   std::vector<std::string> names;

@@ -20,13 +20,20 @@ std::string quote(std::string_view text);
 
 namespace detail {
 
+/// A stream in the classic locale. Its members are not inline, or each message would compile them again.
+class ClassicStream final : public std::ostringstream {
+ public:
+  ClassicStream();
+  ~ClassicStream() override;
+  std::string take_text();
+};
+
 /// The parts as `operator<<` writes them, whatever the global locale.
 template <class... Parts>
 std::string concat(const Parts&... parts) {
-  std::ostringstream text;
-  text.imbue(std::locale::classic());
+  ClassicStream text;
   (text << ... << parts);
-  return std::move(text).str();
+  return text.take_text();
 }
 
 template <class Range>

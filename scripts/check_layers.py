@@ -29,7 +29,8 @@ MPI_HEADER = ROOT / "distributed/mpi.h"
 INCLUDE = re.compile(r'\s*#\s*include\s*([<"])([^>"]+)')
 PUBLIC_NAMESPACE = re.compile(r"^namespace lockstep(::(?!detail)\w+)* \{", re.MULTILINE)
 PRIVATE = re.compile(
-    r"(CLI|c10/cuda|ATen/cuda|archive|cuda|curl|gloo|hwy|jpeglib|mpi|nccl|nlohmann|omp|openssl|png|spdlog|webp|zlib)\b"
+    r"(CLI|c10/cuda|ATen/(ATen|Context|cuda|ops)"
+    r"|archive|cuda|curl|gloo|hwy|jpeglib|mpi|nccl|nlohmann|omp|openssl|png|spdlog|webp|zlib)\b"
 )
 
 # An interface of LibTorch's is private if PyTorch marks it so, or offers it neither to C++ users nor to authors of
