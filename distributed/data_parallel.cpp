@@ -7,27 +7,20 @@
 #include <ATen/ops/scalar_tensor.h>
 
 #include <lockstep/core/tensor_text.h>
-#include <lockstep/core/trace.h>
-#include <lockstep/distributed/exact/piece_buffers.h>
 #include <lockstep/distributed/parallel/batch_norm.h>
 #include <lockstep/distributed/parallel/buffers.h>
-#include <lockstep/distributed/parallel/dropout_seeds.h>
 #include <lockstep/distributed/parallel/fingerprint.h>
-#include <lockstep/distributed/parallel/gradient_sum.h>
 #include <lockstep/distributed/parallel/model_check.h>
-#include <lockstep/distributed/sharding/sharded_model.h>
-#include <lockstep/distributed/step/reducer.h>
+#include <lockstep/distributed/step/make_step.h>
 #include <lockstep/formats/checkpoint_parts.h>
 #include <lockstep/formats/weights.h>
-#include <lockstep/torch_internals/arrivals.h>
-#include <lockstep/torch_internals/backward_on_this_thread.h>
 #include <lockstep/torch_internals/deferred_tensor.h>
 
 namespace lockstep {
 
 using detail::DeviceScalar;
 using detail::fail;
-using detail::Reducer;
+using detail::Step;
 
 namespace {
 
@@ -53,60 +46,16 @@ void check_micro_batch(const at::Tensor& mean_loss, const DeviceScalar& weight, 
                     "a loss's weight counts samples or tokens, so it cannot be negative, infinite or NaN");
 }
 
-DeviceScalar loss_factor_of(const Reducer& reducer) {
-  const auto loss_scale = reducer.loss_scale.lock();
-  return loss_scale ? loss_scale->factor() : 1;
-}
-
-/// The gradient from which backward starts: what `mean_loss.backward()` takes, times `share` and a GradScaler's factor.
-at::Tensor seed_for(const Reducer& reducer, const at::Tensor& mean_loss, const DeviceScalar& share) {
-  return (loss_factor_of(reducer) * share)
-      .tensor(mean_loss.device(), mean_loss.scalar_type())
-      .expand(mean_loss.sizes());
-}
-
-detail::StepTotals totals_of(const Reducer& reducer, const at::Tensor& mean_loss, const DeviceScalar& weight,
-                             const DeviceScalar& has_weight) {
-  if (has_weight.is(0)) return {};
-  return {weight, (reducer.math().scalar_of(mean_loss) * weight).where(has_weight, 0)};
-}
-
 /// `own` and those that share its loss, each once.
 std::vector<const DataParallelBase*> models_for(const DataParallelBase& own, const BackwardOptions& options) {
   std::vector models{&own};
   for (const DataParallelBase& other : options.together_with) {
-    if (other.detail_reducer()->loss_scale.lock() != own.detail_reducer()->loss_scale.lock()) {
+    if (other.detail_step()->loss_scale.lock() != own.detail_step()->loss_scale.lock()) {
       fail("models that share a loss need the same GradScaler. Call its add_model()");
     }
-    if (std::ranges::count(models, other.detail_reducer(), &DataParallelBase::detail_reducer) == 0)
-      models.push_back(&other);
+    if (std::ranges::count(models, other.detail_step(), &DataParallelBase::detail_step) == 0) models.push_back(&other);
   }
   return models;
-}
-
-void compare_replicas_if_due(const DataParallelBase& model) {
-  Reducer& reducer = *model.detail_reducer();
-  const std::optional<int64_t> period = reducer.options().compare_replicas_every;
-  if (period && ++reducer.closed_steps % *period == 0) model.compare_replicas();
-}
-
-/// Combines the ranks' gradients, and decides whether they apply: an overflow in any model skips the step of all.
-void close_step(const std::vector<Reducer*>& reducers) {
-  const auto loss_scale = reducers.front()->loss_scale.lock();
-  const DeviceScalar loss_factor = loss_factor_of(*reducers.front());
-  bool in_vain = true;
-  for (Reducer* reducer : reducers) in_vain = !reducer->reduce_step(loss_factor) && in_vain;
-  if (in_vain) {
-    fail(
-        "on no rank does the loss depend on a trainable parameter of this model. Look for a NoGradGuard, a detach() "
-        "or the wrong model");
-  }
-  DeviceScalar is_finite = 1;
-  if (loss_scale != nullptr) {
-    for (Reducer* reducer : reducers) is_finite = is_finite * reducer->sum_of_squares().is_finite();
-    loss_scale->update(is_finite);
-  }
-  for (Reducer* reducer : reducers) reducer->finish_step(is_finite);
 }
 
 void broadcast_each(const World& world, const std::vector<NamedTensor>& tensors, int root) {
@@ -151,17 +100,7 @@ DataParallelBase::DataParallelBase(World world, std::shared_ptr<detail::ModuleAc
     });
   }
   effective.holds_collectives = options.holds_collectives || module_->holds_collectives() || !hooks.empty();
-  if (world_.exact() && effective.holds_collectives) {
-    fail(
-        "exact mode does not go with synchronised batch norms or with holds_collectives, which join the samples of as "
-        "many pieces as there are ranks. A plain batch norm is exact, and takes the statistics of its piece");
-  }
-  detail::check_same_model(world_, *module_, effective);
-  detail::shards_parameters(world_, options) ? detail::move_sharded_model(world_, *module_, options)
-                                             : detail::move_model(*module_, world_.device());
-  reducer_ = std::make_shared<Reducer>(world_, module_, effective);
-  if (world_.exact()) detail::PieceBuffers::add_model(reducer_, module_);
-  detail::separate_dropout_seeds(world_);
+  step_ = detail::make_step(world_, module_, effective);
   broadcast_weights();
 }
 
@@ -176,78 +115,46 @@ void DataParallelBase::backward(const at::Tensor& mean_loss, const Weight& weigh
 void DataParallelBase::add_micro_batch(const at::Tensor& mean_loss, const Weight& count, const BackwardOptions& options,
                                        bool last) {
   const bool is_pending = count.tensor_.defined() && mean_loss.defined();
-  const DeviceScalar weight = is_pending ? reducer_->math().scalar_of(count.tensor_) : count.value();
+  const DeviceScalar weight = is_pending ? step_->math().scalar_of(count.tensor_) : count.value();
   check_micro_batch(mean_loss, weight, world_.device());
   const std::vector<const DataParallelBase*> models = models_for(*this, options);
-  std::vector<Reducer*> reducers(models.size());
-  std::ranges::transform(models, reducers.begin(), [](const DataParallelBase* model) { return model->reducer_.get(); });
-  const auto coupled =
-      std::ranges::find_if(reducers, [](const Reducer* reducer) { return reducer->options().holds_collectives; });
-  const bool has_collectives = coupled != reducers.end();
-  const detail::LossGraph graph(mean_loss);
-  const std::vector<at::Tensor> stray_leaves = detail::find_stray_leaves(graph);
-  for (Reducer* reducer : reducers) {
-    reducer->check_fits_exact_mode(!weight.is(0), last);
-    reducer->check_ready_for_micro_batch(!stray_leaves.empty());
-  }
-
-  try {
-    const detail::Span span(detail::SpanKind::Compute, "backward");
-    const DeviceScalar has_weight = weight.is_above(0);
-    // A model's collectives add up the ranks' gradients within backward, so those must already be in proportion there.
-    // Rows without weight then get gradients from the other ranks' losses.
-    const DeviceScalar unit =
-        has_collectives ? detail::sum_over_ranks((*coupled)->world(), weight) / (*coupled)->world().size() : weight;
-    const DeviceScalar share = has_collectives ? (weight / unit).where(has_weight, 0) : 1;
-    const detail::Weighting weighting{unit, has_collectives ? 1 : has_weight};
-    // With several models, or a model's own collectives, the order of the calls could differ between ranks.
-    const bool overlaps = (last || reducer_->is_in_piece()) && reducers.size() == 1 && !has_collectives;
-    std::vector<at::Tensor> trained;
-    for (Reducer* reducer : reducers) reducer->begin_micro_batch({weighting, last, overlaps}, trained);
-    if (!weighting.counts.is(0) && mean_loss.requires_grad() && !trained.empty()) {
-      for (const at::Tensor& leaf : stray_leaves) reducer_->leave_out(leaf);
-      for (Reducer* reducer : reducers) reducer->expect(graph);
-      const detail::BackwardOnThisThread here;
-      const detail::UnweightedBackward unweighted(has_collectives ? nullptr : &weight);
-      mean_loss.backward(seed_for(*reducer_, mean_loss, share), options.retain_graph, false, trained);
-    }
-    for (Reducer* reducer : reducers) reducer->end_micro_batch(totals_of(*reducer, mean_loss, weight, has_weight));
-    if (last) close_step(reducers);
-  } catch (...) {
-    for (Reducer* reducer : reducers) reducer->discard();
-    throw;
-  }
+  std::vector<Step*> steps(models.size());
+  std::ranges::transform(models, steps.begin(), [](const DataParallelBase* model) { return model->step_.get(); });
+  Step::add(steps, {mean_loss, weight, last, options.retain_graph});
   if (!last) return;
-  for (const DataParallelBase* model : models) compare_replicas_if_due(*model);
+  for (const DataParallelBase* model : models) {
+    const std::optional<int64_t> period = model->step_->options().compare_replicas_every;
+    if (period && ++model->step_->closed_steps % *period == 0) model->compare_replicas();
+  }
 }
 
 void DataParallelBase::finish_gradients() {
-  reducer_->make_whole("finish_gradients()");
+  step_->make_whole("finish_gradients()");
 }
 
 at::Tensor DataParallelBase::clip_grad_norm(double max_norm) {
   if (!(max_norm > 0)) fail("clip_grad_norm needs a norm of more than 0, not ", max_norm);
-  return reducer_->clip(max_norm).tensor(world_.device());
+  return step_->clip(max_norm).tensor(world_.device());
 }
 
 void DataParallelBase::await_parameters() const {
-  reducer_->await_parameters();
+  step_->await_parameters();
 }
 
 void DataParallelBase::zero_grad() {
-  reducer_->discard();
+  step_->discard();
 }
 
 at::Tensor DataParallelBase::loss() const {
-  return reducer_->scale().mean_loss().tensor(world_.device());
+  return step_->scale().mean_loss().tensor(world_.device());
 }
 
 bool DataParallelBase::holds_collectives() const {
-  return reducer_->options().holds_collectives;
+  return step_->options().holds_collectives;
 }
 
 bool DataParallelBase::is_accumulating() const {
-  return reducer_->stage() == Reducer::Stage::Accumulating;
+  return step_->is_accumulating();
 }
 
 void DataParallelBase::train() {
@@ -304,17 +211,14 @@ void DataParallelBase::load_state_dict(const StateDict& state) {
   if (!state.contents().metadata.contains("modes")) return;  // Plain weights say nothing of the rest.
   if (const auto modes = state.get<std::string>("modes"); modes.size() == module_->modes().size())
     module_->set_modes(modes);
-  for (const detail::Slot& slot : reducer_->memory().slots) {
+  for (const detail::Slot& slot : step_->memory().slots) {
     slot.parameter.requires_grad_(!state.contents().metadata.contains("frozen." + slot.name));
   }
 }
 
 GatheredParameters::GatheredParameters(const std::vector<at::Tensor>& parameters) {
   const auto held = std::make_shared<detail::HeldStorages>();
-  for (const at::Tensor& parameter : parameters) {
-    detail::await_arrival(parameter);
-    held->add(parameter);
-  }
+  for (const at::Tensor& parameter : parameters) held->add(parameter);
   held_ = held;
 }
 

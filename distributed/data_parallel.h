@@ -94,7 +94,7 @@ struct BackwardOptions {
 
 namespace detail {
 
-class Reducer;
+class Step;
 
 /// Adds advice to an error of a forward pass that comes from dividing the batch.
 void add_ways_out(c10::Error& error, const World& world);
@@ -187,9 +187,10 @@ class DataParallelBase {
   void load_state_dict(const StateDict& state);
 
   // For the rest of the library.
-  [[nodiscard]] StateDict detail_state_in_shares() const { return state_dict(); }
-  [[nodiscard]] static bool detail_loads_shares() { return true; }
-  [[nodiscard]] const std::shared_ptr<detail::Reducer>& detail_reducer() const { return reducer_; }
+  [[nodiscard]] std::function<StateDict()> detail_sharded_saver() const {
+    return [this] { return state_dict(); };
+  }
+  [[nodiscard]] const std::shared_ptr<detail::Step>& detail_step() const { return step_; }
   [[nodiscard]] detail::ModuleAccess& detail_module() const { return *module_; }
 
  protected:
@@ -200,7 +201,7 @@ class DataParallelBase {
 
   World world_;
   std::shared_ptr<detail::ModuleAccess> module_;
-  std::shared_ptr<detail::Reducer> reducer_;
+  std::shared_ptr<detail::Step> step_;
 };
 
 /// One rank's replica of an ExportedModel, a `torch::nn::Module` or a `torch::jit::Module`, given by value, holder or

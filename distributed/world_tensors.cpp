@@ -7,9 +7,8 @@
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/distributed/parallel/gradient_sum.h>
-#include <lockstep/torch_internals/arrivals.h>
 #include <lockstep/torch_internals/deferred_tensor.h>
-#include <lockstep/torch_internals/storages.h>
+#include <lockstep/torch_internals/tensors.h>
 
 namespace lockstep {
 namespace detail {
@@ -55,7 +54,7 @@ void modify(const at::Tensor& tensor, const Change& change) {
   if (!plain.is_same(tensor)) {
     tensor.detach().copy_(plain);
   } else if (!tensor.is_inference()) {
-    tensor.unsafeGetTensorImpl()->bump_version();
+    mark_written(tensor);
   }
 }
 

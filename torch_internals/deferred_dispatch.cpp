@@ -47,7 +47,7 @@ void hold_arguments(const c10::OperatorHandle& op, c10::DispatchKeySet keys, tor
     const c10::AliasInfo* const alias = arguments[place].alias_info();
     if (alias != nullptr && (!alias->isWrite() || op.hasTag(at::Tag::inplace_view))) continue;
     for_each_tensor_in((*stack)[first + place], [&](const at::Tensor& tensor) {
-      if (deferred_storage_of(tensor) == nullptr) return;
+      if (deferred_storage_of(tensor) == nullptr) return await_arrival(tensor);
       if (alias != nullptr || !(autocasts || converts)) held.add(tensor);
       reads = true;
       if (alias != nullptr && !outer.writes) written.push_back(tensor);

@@ -68,6 +68,11 @@ class ShareOnlyStorage final : public DeferredStorage {
   Share share_;
 };
 
+DeferredStorage* storage_to_hold(const at::Tensor& tensor) {
+  if (!tensor.defined() || !tensor.key_set().has(kDeferredKey)) return nullptr;
+  return dynamic_cast<DeferredStorage*>(tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+}
+
 DeferredStorage* storage_covered_by(const at::Tensor& tensor) {
   DeferredStorage* const storage = deferred_storage_of(tensor);
   const bool covers =
@@ -136,8 +141,12 @@ at::Tensor share_only(TensorLayout layout, Share share) {
 }
 
 DeferredStorage* deferred_storage_of(const at::Tensor& tensor) {
-  if (!tensor.defined() || !tensor.key_set().has(kDeferredKey)) return nullptr;
-  return dynamic_cast<DeferredStorage*>(tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+  DeferredStorage* const storage = storage_to_hold(tensor);
+  return storage != nullptr && !storage->is_resident() ? storage : nullptr;
+}
+
+void await_arrival(const at::Tensor& tensor) {
+  if (deferred_storage_of(tensor) == nullptr) HeldStorages().add(tensor);
 }
 
 std::optional<Share> share_of(const at::Tensor& tensor) {
@@ -165,7 +174,7 @@ HeldStorages::~HeldStorages() {
 }
 
 void HeldStorages::add(const at::Tensor& tensor) {
-  DeferredStorage* const storage = deferred_storage_of(tensor);
+  DeferredStorage* const storage = storage_to_hold(tensor);
   if (storage == nullptr) return;
   storage->hold();
   storages_.push_back(c10::intrusive_ptr<DeferredStorage>::reclaim_copy(storage));

@@ -6,8 +6,9 @@
 
 #include <ATen/core/Tensor.h>
 
-// Tensors that have memory only while an operator uses them, such as sharded parameters and weights that are still in
-// their file. They and their views carry a dispatch key, whose fallback holds their storages around each call.
+// Tensors whose values are not here yet: sharded parameters, weights that are still in their file, and parameters that
+// another thread is receiving. They and their views carry a dispatch key, whose fallback holds their storages around
+// each call.
 
 namespace lockstep::detail {
 
@@ -42,6 +43,9 @@ class DeferredStorage : public c10::StorageImpl {
   /// It has memory from `hold` until `release`. They nest, and any thread may call them.
   virtual void hold() = 0;
   virtual void release() noexcept = 0;
+
+  /// Whether it always has its memory, and `hold` only waits for the values.
+  [[nodiscard]] virtual bool is_resident() const { return false; }
 
   /// Called while it is held, after an operator has written to it.
   virtual void keep_edit();
@@ -78,8 +82,12 @@ at::Tensor loaded_on_use(TensorLayout layout, at::Device device, std::function<a
 /// A tensor of which this rank has its `share`, and can get no more. Checkpoints take those.
 at::Tensor share_only(TensorLayout layout, Share share);
 
-/// Null for an ordinary tensor.
+/// Null for a tensor that has memory: an ordinary one, or a resident one.
 DeferredStorage* deferred_storage_of(const at::Tensor& tensor);
+
+/// For code that reads the memory of a tensor itself. Makes what follows wait for the values of a resident one, and
+/// throws if they will never come.
+void await_arrival(const at::Tensor& tensor);
 
 /// Nothing unless the tensor is divided among ranks, and is no mere view of such a one.
 std::optional<Share> share_of(const at::Tensor& tensor);
@@ -91,7 +99,7 @@ void fill_share(const Share& share, const TensorLayout& layout, const at::Tensor
 /// The tensor itself, or a copy if it is deferred.
 at::Tensor with_memory(const at::Tensor& tensor);
 
-/// While it lives, the deferred ones among the tensors that it has been given have memory.
+/// While it lives, the tensors that it has been given have their values.
 class HeldStorages {
  public:
   HeldStorages() = default;

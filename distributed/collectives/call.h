@@ -65,7 +65,7 @@ struct Call {
   /// Such as "all_reduce(sum, float32[3, 4]) for gradients".
   [[nodiscard]] std::string describe() const;
 
-  /// Whether a rank may make it alone. See ShardServer.
+  /// Whether a rank may make it alone. See RequestHandler.
   [[nodiscard]] bool is_request() const { return operation == Operation::Fetch || operation == Operation::Contribute; }
 
   /// Of all but `sequence`. Never 0.

@@ -16,20 +16,12 @@ void Dispatch::admit(const World& world, Call& call, c10::Device device) {
   }
 }
 
-int64_t Dispatch::add_server(const World& world, const std::shared_ptr<ShardServer>& server) {
-  int64_t number = 0;
-  checked_call(world, {.label = Label("sharding a model")},
-               [&](Collectives& /*ranks*/) { number = world.group_->add_server(server); });
-  return number;
-}
-
-std::shared_future<StreamEvent> Dispatch::request(const World& world, const ShardRequest& request,
-                                                  const at::Tensor& whole, bool in_background) {
-  const auto work = [whole](Group& group, const Call& call) {
-    group.request(call, whole);
-    return StreamEvent(whole.device());
+Arrival Dispatch::request(const World& world, const Call& request, const at::Tensor& own, bool in_background) {
+  const auto work = [own](Group& group, const Call& call) {
+    group.request(call, own);
+    return StreamEvent(own.device());
   };
-  Plan plan{request.call(), work, whole.device()};
+  Plan plan{request, work, own.device()};
   if (in_background) return launch(world, plan).share();
   admit(world, plan.call, plan.device);
   const Span span(SpanKind::Collective, [&] { return plan.call.describe(); });

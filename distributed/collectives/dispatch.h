@@ -6,11 +6,13 @@
 #include <lockstep/core/stream.h>
 #include <lockstep/core/trace.h>
 #include <lockstep/distributed/backends/tensor_collectives.h>
-#include <lockstep/distributed/collectives/shard_server.h>
 #include <lockstep/distributed/startup/job.h>
 #include <lockstep/distributed/world.h>
 
 namespace lockstep::detail {
+
+/// Ready when a collective has written its result, or on a GPU when that has been queued.
+using Arrival = std::shared_future<StreamEvent>;
 
 /// A checked call, and the `work(Group&, const Call&)` that carries it out.
 template <class Work>
@@ -62,12 +64,8 @@ struct Dispatch {
     run(world, Plan{call, [&](Group& group, const Call& checked) { group.checked_call(checked, {}, body); }});
   }
 
-  /// A collective. See `Group::add_server`.
-  static int64_t add_server(const World& world, const std::shared_ptr<ShardServer>& server);
-
-  /// See ShardServer. What follows the result, on the host and on the current stream, follows the request.
-  static std::shared_future<StreamEvent> request(const World& world, const ShardRequest& request,
-                                                 const at::Tensor& whole, bool in_background);
+  /// See RequestHandler. What follows the result, on the host and on the current stream, follows the request.
+  static Arrival request(const World& world, const Call& request, const at::Tensor& own, bool in_background);
 
   /// Runs the work on the communication thread. On a GPU, the result is there once the work is queued.
   ///

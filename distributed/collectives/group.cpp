@@ -3,13 +3,10 @@
 #include <algorithm>
 #include <array>
 
-#include <ATen/record_function.h>
-
 #include <lockstep/core/log.h>
 #include <lockstep/core/stream.h>
 #include <lockstep/distributed/backends/tensor_collectives.h>
 #include <lockstep/distributed/backends/two_level.h>
-#include <lockstep/distributed/collectives/shard_server.h>
 #include <lockstep/distributed/gpu/nccl_link.h>
 #include <lockstep/distributed/job_error.h>
 
@@ -122,54 +119,34 @@ void Group::enter(const Call& call, const Attachment& attachment) {
   while (!(passage = gate_->pass(numbered, attachment, announcement)).calls_agree) {
     const std::vector<Call> requests = requests_at_gate();
     if (requests.empty()) report_mismatch();
-    for (const Call& request : requests) serve(request, {});
+    for (const Call& request : requests) request_handler->serve(*this, request, {});
     numbered = begin(call);
   }
   if (!passage.announcements_agree || announcement != 0) cleared_call_ = passage.announcements_agree ? announcement : 0;
-  std::erase_if(servers_, [](const auto& entry) { return entry.second.use_count() == 1; });
+  if (request_handler) request_handler->note_meeting();
 }
 
-/// Those to serve now. Which ranks' contributions meet decides the order of their sum, so it must not depend on what
-/// each has had to fetch: they wait until no rank fetches. The earliest then goes alone, for its rank to catch up.
 std::vector<Call> Group::requests_at_gate() const {
-  std::vector<Call> fetches;
-  std::vector<Call> contributions;
-  for (int rank = 0; rank < size(); ++rank) {
-    const Call& call = gate_->call_of(rank);
-    if (call.operation == Operation::Fetch && std::ranges::count(fetches, call) == 0) fetches.push_back(call);
-    if (call.operation == Operation::Contribute) contributions.push_back(call);
-  }
-  if (!fetches.empty() || contributions.empty()) return fetches;
-  return {std::ranges::min(contributions, {}, &Call::leading_shape)};
+  if (!request_handler) return {};
+  std::vector<Call> calls(size());
+  for (int rank = 0; rank < size(); ++rank) calls[rank] = gate_->call_of(rank);
+  return request_handler->choose(calls);
 }
 
-int64_t Group::add_server(std::shared_ptr<ShardServer> server) {
-  servers_[++added_servers_] = std::move(server);
-  return added_servers_;
-}
-
-void Group::request(const Call& call, const at::Tensor& whole) {
+void Group::request(const Call& call, const at::Tensor& own) {
   try {
     for (bool is_served = false; !is_served;) {
-      const Call own = begin(call);
-      const bool is_unanimous = gate_->pass(own, {}, 0).calls_agree;
-      for (const Call& request : is_unanimous ? std::vector{own} : requests_at_gate()) {
-        serve(request, request == own ? whole : at::Tensor());
-        is_served = is_served || request == own;
+      const Call numbered = begin(call);
+      const bool is_unanimous = gate_->pass(numbered, {}, 0).calls_agree;
+      for (const Call& request : is_unanimous ? std::vector{numbered} : requests_at_gate()) {
+        request_handler->serve(*this, request, request == numbered ? own : at::Tensor());
+        is_served = is_served || request == numbered;
       }
     }
     fabric_->health->leave();
   } catch (...) {
     abandon();
   }
-}
-
-void Group::serve(const Call& request, const at::Tensor& whole) {
-  const auto server = servers_.find(ShardRequest::of(request).server);
-  if (server == servers_.end())
-    fail("another rank still uses a sharded model that this one has destroyed. Keep it alive on every rank");
-  const at::DisableRecordFunctionGuard unobserved;  // It is no part of the code that it interrupts.
-  server->second->serve(*this, request, whole);
 }
 
 void Group::report_mismatch() const {

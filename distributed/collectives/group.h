@@ -1,6 +1,5 @@
 #pragma once
 
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -24,8 +23,8 @@ class Tensor;
 
 namespace lockstep::detail {
 
+class Group;
 class NcclLink;
-class ShardServer;
 class TensorCollectives;
 
 /// What all the groups of a process share.
@@ -41,6 +40,24 @@ struct Fabric {
   int next_tag = 0;
 
   static constexpr int kTagsOfGroup = 2;
+};
+
+/// Serves requests, which are calls that a rank may make alone. A rank that waits at the gate of any call of the group
+/// serves those that it meets there, and then waits again.
+class RequestHandler {
+ public:
+  virtual ~RequestHandler() = default;
+
+  /// Of the differing `calls` that the ranks have brought to a gate, the requests to serve now, in order.
+  [[nodiscard]] virtual std::vector<Call> choose(const std::vector<Call>& calls) const = 0;
+
+  /// Runs on all ranks at once. `own` is what this rank passed with the request, or undefined if it made another call.
+  virtual void serve(Group& group, const Call& request, const at::Tensor& own) = 0;
+
+  /// All ranks have come to one call, so none is still to make an earlier request.
+  virtual void note_meeting() = 0;
+
+  [[nodiscard]] virtual bool expects_requests() const = 0;
 };
 
 /// A set of ranks, and the check that precedes each of their collectives. Use it through the Executor only.
@@ -80,16 +97,17 @@ class Group {
   /// For the body of a call that all these ranks are in, be it another group's.
   [[nodiscard]] TensorCollectives& tensor_collectives_for(const Call& call) const;
 
-  /// For a call's body. It returns the number by which requests name the server, the same on all ranks. The group keeps
-  /// the server until all ranks have met after its last other owner has gone.
-  int64_t add_server(std::shared_ptr<ShardServer> server);
+  /// Null until the body of a call sets it.
+  std::unique_ptr<RequestHandler> request_handler;
 
   /// Returns when all ranks have served it.
-  void request(const Call& call, const at::Tensor& whole);
+  void request(const Call& call, const at::Tensor& own);
 
   /// Lets the next gate check a `later` call too. If all ranks announce the same, that call needs no gate of its own,
   /// unless it has an attachment. So nothing that can keep a rank from making it may come between, as a request could.
-  void announce(const Call& later) { announcement_ = servers_.empty() ? later.hash() : 0; }
+  void announce(const Call& later) {
+    announcement_ = request_handler && request_handler->expects_requests() ? 0 : later.hash();
+  }
 
   /// Takes that back. All ranks call it.
   void withdraw_announcement() { cleared_call_ = 0; }
@@ -140,7 +158,6 @@ class Group {
   void enter(const Call& call, const Attachment& attachment);
   [[nodiscard]] Call begin(Call call);
   [[nodiscard]] std::vector<Call> requests_at_gate() const;
-  void serve(const Call& request, const at::Tensor& whole);
   void check_message(const Call& own, const Call& of_peer) const;
   [[noreturn]] void report_mismatch() const;
   [[noreturn]] void abandon() const;
@@ -156,8 +173,6 @@ class Group {
   Collectives* collectives_;  ///< The best of those three.
   std::optional<Gate> gate_;
   std::shared_ptr<TensorCollectives> through_host_;
-  std::map<int64_t, std::shared_ptr<ShardServer>> servers_;
-  int64_t added_servers_ = 0;
   uint64_t sequence_ = 0;
   uint64_t announcement_ = 0;
   uint64_t cleared_call_ = 0;  ///< The hash that all ranks announced last, until that call is made.

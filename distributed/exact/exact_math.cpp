@@ -5,8 +5,6 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/from_blob.h>
 
-#include <lockstep/distributed/route/route.h>
-
 namespace lockstep::detail {
 namespace {
 
@@ -34,8 +32,11 @@ at::Tensor runs_of_squares_on_device(const at::Tensor& shard, int64_t run) {
 
 class ExactMath final : public ShardMath {
  public:
-  ExactMath(std::unique_ptr<ShardMath> usual, World world, const Buckets& memory, const GradientStore& gradients)
-      : usual_(std::move(usual)), world_(std::move(world)), memory_(memory), gradients_(gradients) {}
+  ExactMath(std::unique_ptr<ShardMath> usual, const GradientStore& gradients)
+      : usual_(std::move(usual)),
+        world_(gradients.memory().world),
+        memory_(gradients.memory()),
+        gradients_(gradients) {}
 
   [[nodiscard]] DeviceScalar scalar_of(const at::Tensor& number) const override { return number.item<double>(); }
 
@@ -46,7 +47,7 @@ class ExactMath final : public ShardMath {
   [[nodiscard]] DeviceScalar sum_of_squares() const override {
     ExactSum sum;
     std::vector<at::Tensor> on_device;
-    const int64_t alignment = bucket_layout(world_.device()).alignment;
+    const int64_t alignment = memory_.layout.alignment;
     for (size_t slot = 0; slot < memory_.slots.size(); ++slot) {
       const at::Tensor& shard = memory_.slots[slot].own_gradient;
       if (shard.numel() == 0 || !gradients_.has_gradient(slot) || memory_.owners.are_repeats()) continue;
@@ -86,9 +87,8 @@ std::vector<double> sums_over_ranks(const World& world, const std::vector<ExactS
   return values;
 }
 
-std::unique_ptr<ShardMath> make_exact_math(std::unique_ptr<ShardMath> usual, World world, const Buckets& memory,
-                                           const GradientStore& gradients) {
-  return std::make_unique<ExactMath>(std::move(usual), std::move(world), memory, gradients);
+std::unique_ptr<ShardMath> make_exact_math(std::unique_ptr<ShardMath> usual, const GradientStore& gradients) {
+  return std::make_unique<ExactMath>(std::move(usual), gradients);
 }
 
 }  // namespace lockstep::detail

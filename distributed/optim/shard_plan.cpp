@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include <lockstep/distributed/route/host_loops.h>
+#include <lockstep/distributed/arithmetic/host_loops.h>
 
 namespace lockstep::detail {
 
@@ -14,18 +14,18 @@ void Shard::allocate(const Slot& place, int rank, size_t tensors) {
 }
 
 std::vector<Shard> plan_shards(const Buckets& memory, const std::vector<RuleGroup>& groups,
-                               const std::map<size_t, size_t>& group_of_slot, int ranks, bool is_exact) {
+                               const std::map<size_t, size_t>& group_of_slot, bool keeps_rules_uncut) {
   std::vector<Shard> shards;
   shards.reserve(group_of_slot.size());
   std::vector<Shard*> whole;
   for (const auto& [slot, group] : group_of_slot) {
     shards.push_back({slot, group, memory.slots[slot].shards});
     const AnyRule& rule = *groups[group].rule;
-    // ATen's operators may round the last elements of a tensor in another way, so a cut could show.
-    if (rule.needs_whole_parameters() || (is_exact && !rule.fused_step(1))) whole.push_back(&shards.back());
+    if (rule.needs_whole_parameters() || (keeps_rules_uncut && !rule.fused_step(1))) whole.push_back(&shards.back());
   }
 
   std::ranges::stable_sort(whole, std::greater(), [](const Shard* shard) { return shard->parts.total(); });
+  const int ranks = memory.owners.size();
   std::vector<int64_t> loads(ranks);
   for (Shard* const shard : whole) {
     const auto owner = static_cast<int>(std::ranges::min_element(loads) - loads.begin());

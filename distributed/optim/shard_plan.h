@@ -5,8 +5,8 @@
 #include <vector>
 
 #include <lockstep/distributed/optim/sharded_optimizer.h>
-#include <lockstep/distributed/route/shard_update.h>
 #include <lockstep/distributed/step/buckets.h>
+#include <lockstep/distributed/step/shard_update.h>
 
 namespace lockstep::detail {
 
@@ -26,6 +26,6 @@ struct Shard {
 
 /// A parameter is divided as its bucket is. Whole ones are dealt out so that each rank has about as many elements.
 std::vector<Shard> plan_shards(const Buckets& memory, const std::vector<RuleGroup>& groups,
-                               const std::map<size_t, size_t>& group_of_slot, int ranks, bool is_exact);
+                               const std::map<size_t, size_t>& group_of_slot, bool keeps_rules_uncut);
 
 }  // namespace lockstep::detail

@@ -3,13 +3,12 @@
 #include <bit>
 #include <set>
 
-#include <c10/core/impl/LocalDispatchKeySet.h>
-
 #include <lockstep/core/log.h>
 #include <lockstep/core/random.h>
 #include <lockstep/core/table.h>
 #include <lockstep/distributed/optim/shard_plan.h>
-#include <lockstep/distributed/step/reducer.h>
+#include <lockstep/distributed/step/step.h>
+#include <lockstep/torch_internals/thread_state.h>
 
 namespace lockstep::detail {
 namespace {
@@ -43,7 +42,7 @@ void apply_rule(const AnyRule& rule, const Slot& slot, Shard& shard, const at::T
   slice.step = state.steps + 1;
 
   const NoCollectives alone("an update rule");
-  const c10::impl::ExcludeDispatchKeyGuard full_precision(c10::autocast_dispatch_keyset);
+  const NoAutocast full_precision;
   rule.update(slice);
   if (state.master.defined()) parameter.copy_(state.master);
 }
@@ -51,54 +50,51 @@ void apply_rule(const AnyRule& rule, const Slot& slot, Shard& shard, const at::T
 }  // namespace
 
 ShardedOptimizerBase::ShardedOptimizerBase(const DataParallelBase& model, std::vector<RuleGroup> groups)
-    : reducer_(model.detail_reducer()), groups_(std::move(groups)) {
+    : step_(model.detail_step()), groups_(std::move(groups)) {
   std::map<size_t, size_t> group_of_slot;
   for (size_t group = 0; group < groups_.size(); ++group) {
     check_names(groups_[group]);
     for (const at::Tensor& parameter : groups_[group].parameters) {
-      const auto slot = reducer_->bindings().slot_of(parameter);
+      const auto slot = step_->bindings().slot_of(parameter);
       if (!slot) continue;
-      const std::string name = quote(reducer_->memory().slots[*slot].name);
-      if (reducer_->is_claimed(*slot)) fail(name, " already belongs to another of Lockstep's optimizers");
+      const std::string name = quote(step_->memory().slots[*slot].name);
       const size_t first = group_of_slot.try_emplace(*slot, group).first->second;
       if (first != group) fail(name, " is in both group ", first, " and group ", group, " of the optimizer");
     }
     groups_[group].rule->check();
   }
   if (group_of_slot.empty()) fail("the optimizer was given no trainable parameter");
-  shards_ = plan_shards(reducer_->memory(), groups_, group_of_slot, reducer_->memory().owners.size(),
-                        model.world().exact().has_value());
-  for (const Shard& shard : shards_) reducer_->set_claimed(shard.slot, true);
+  shards_ = plan_shards(step_->memory(), groups_, group_of_slot, step_->terms().keeps_rules_uncut);
+  for (const Shard& shard : shards_) slots_.push_back(shard.slot);
+  step_->claim(slots_);
   report_memory();
 }
 
 void ShardedOptimizerBase::report_memory() const {
   constexpr double kMebibyte = 0x1p20;
-  const Buckets& memory = reducer_->memory();
-  ModelMemory whole{.parameters = static_cast<double>(reducer_->bindings().frozen_bytes())};
+  const Buckets& memory = step_->memory();
+  ModelMemory whole{.parameters = static_cast<double>(step_->bindings().frozen_bytes())};
   for (const Shard& shard : shards_) {
     const Slot& slot = memory.slots[shard.slot];
     whole.add_trainable(slot.length, slot.own_parameter.element_size(),
                         counts_steps(shard.group) ? std::ssize(groups_[shard.group].state_names) : 0);
   }
-  if (reducer_->world().size() == 1 || whole.total() < kMebibyte) return;
+  if (step_->world().size() == 1 || whole.total() < kMebibyte) return;
   std::vector<std::string> choices;
   for (const Sharding sharding : {Sharding::Optimizer, Sharding::Gradients, Sharding::Parameters}) {
     choices.push_back(concat(to_string(sharding), ' ',
                              fixed(whole.for_each_of(memory.owners.size(), sharding).total() / kMebibyte, 1),
-                             sharding == reducer_->options().sharding ? " (in use)" : ""));
+                             sharding == step_->options().sharding ? " (in use)" : ""));
   }
   log::info("MiB of parameters, gradients and state on each rank, by sharding: ", join(choices));
 }
 
 ShardedOptimizerBase::~ShardedOptimizerBase() {
-  for (const Shard& shard : shards_) reducer_->set_claimed(shard.slot, false);
+  step_->unclaim(slots_);
 }
 
 void ShardedOptimizerBase::zero_grad() {
-  reducer_->check_optimizer_may_clear();
-  for (const Shard& shard : shards_) reducer_->discard(shard.slot);
-  reducer_->release_memory();
+  step_->clear(slots_);
 }
 
 const RuleOption& ShardedOptimizerBase::find(size_t group, std::string_view name) const {
@@ -120,20 +116,20 @@ bool ShardedOptimizerBase::counts_steps(size_t group) const {
 /// A fused kernel can skip a step by itself, so that the host need not wait, unless that step would start its state.
 bool ShardedOptimizerBase::must_know_of_skip() const {
   return std::ranges::any_of(shards_, [&](const Shard& shard) {
-    if (!reducer_->gradients().has_gradient(shard.slot)) return false;
+    if (!step_->gradients().has_gradient(shard.slot)) return false;
     return !groups_[shard.group].rule->fused_step(1) || (shard.state.steps == 0 && counts_steps(shard.group));
   });
 }
 
 /// Ranks that disagreed on any of this would each update their part in their own way, and nothing else would show it.
 uint64_t ShardedOptimizerBase::fingerprint() const {
-  auto hash = static_cast<uint64_t>(reducer_->stage());
+  uint64_t hash = 0;
   for (const RuleGroup& group : groups_) {
     for (const RuleOption& option : group.options) hash = derive_seed(hash, std::bit_cast<uint64_t>(option.get()));
     hash = derive_seed(hash, group.rule->needs_whole_parameters() ? 1 : 0);
   }
   for (const Shard& shard : shards_) {
-    if (reducer_->gradients().has_gradient(shard.slot)) hash = derive_seed(derive_seed(hash, shard.slot), shard.group);
+    if (step_->gradients().has_gradient(shard.slot)) hash = derive_seed(derive_seed(hash, shard.slot), shard.group);
   }
   return hash;
 }
@@ -141,10 +137,10 @@ uint64_t ShardedOptimizerBase::fingerprint() const {
 ShardUpdate ShardedOptimizerBase::plan_update() {
   ShardUpdate update{fingerprint()};
   for (Shard& shard : shards_) {
-    if (!reducer_->gradients().has_gradient(shard.slot)) continue;
-    const Slot& slot = reducer_->memory().slots[shard.slot];
+    if (!step_->gradients().has_gradient(shard.slot)) continue;
+    const Slot& slot = step_->memory().slots[shard.slot];
     const RuleGroup& group = groups_[shard.group];
-    shard.allocate(slot, reducer_->memory().owners.rank(), counts_steps(shard.group) ? group.state_names.size() : 0);
+    shard.allocate(slot, step_->memory().owners.rank(), counts_steps(shard.group) ? group.state_names.size() : 0);
     if (const auto fused = group.rule->fused_step(shard.state.steps + 1)) {
       update.fused.push_back({shard.slot, shard.group, *fused, &shard.state});
     } else {
@@ -158,15 +154,13 @@ ShardUpdate ShardedOptimizerBase::plan_update() {
 }
 
 void ShardedOptimizerBase::step() {
-  reducer_->prepare_to_read("the optimizer's step()");
+  step_->prepare_to_read("the optimizer's step()");
   for (const RuleGroup& group : groups_) group.rule->check();
-  if (must_know_of_skip()) reducer_->discard_if_skipped();
+  if (must_know_of_skip()) step_->discard_if_skipped();
 
-  reducer_->note_applied();
-  for (const Shard& shard : shards_) reducer_->note_applied_in_shards(shard.slot);
-  reducer_->update_shards(plan_update());
+  step_->update(slots_, plan_update());
   for (Shard& shard : shards_) {
-    if (!reducer_->gradients().has_gradient(shard.slot)) continue;
+    if (!step_->gradients().has_gradient(shard.slot)) continue;
     shard.has_master = shard.state.master.defined();
     if (counts_steps(shard.group)) ++shard.state.steps;
   }

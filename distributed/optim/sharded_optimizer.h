@@ -6,10 +6,10 @@
 #include <utility>
 #include <vector>
 
+#include <lockstep/distributed/arithmetic/fused_step.h>
 #include <lockstep/distributed/data_parallel.h>
 #include <lockstep/distributed/optim/optimizer.h>
 #include <lockstep/distributed/optim/update_rule.h>
-#include <lockstep/distributed/route/fused_step.h>
 
 namespace lockstep {
 
@@ -96,8 +96,7 @@ class ShardedOptimizerBase : public Optimizer {
 
   [[nodiscard]] StateDict state_dict() const override;
   void load_state_dict(const StateDict& state) override;
-  [[nodiscard]] StateDict detail_state_in_shares() const override;
-  [[nodiscard]] bool detail_loads_shares() const override { return true; }
+  [[nodiscard]] std::function<StateDict()> detail_sharded_saver() const override;
 
  protected:
   ShardedOptimizerBase(const DataParallelBase& model, std::vector<RuleGroup> groups);
@@ -118,9 +117,10 @@ class ShardedOptimizerBase : public Optimizer {
   [[nodiscard]] StateDict options_state() const;
   [[nodiscard]] StateDict own_shares() const;
 
-  std::shared_ptr<Reducer> reducer_;
+  std::shared_ptr<Step> step_;
   std::vector<RuleGroup> groups_;
   std::vector<Shard> shards_;
+  std::vector<size_t> slots_;          ///< Of those.
   mutable bool gives_shares_ = false;  ///< Whether `state_dict` leaves the tensors divided.
 };
 

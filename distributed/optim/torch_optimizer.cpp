@@ -7,28 +7,24 @@
 
 #include <lockstep/core/trace.h>
 #include <lockstep/distributed/collectives/agreement.h>
-#include <lockstep/distributed/step/reducer.h>
+#include <lockstep/distributed/step/step.h>
 
 namespace lockstep {
 
 TorchOptimizer::TorchOptimizer(DataParallelBase model, torch::optim::Optimizer& optimizer)
     : model_(std::move(model)), optimizer_(&optimizer) {
-  if (const Sharding sharding = model_.detail_reducer()->options().sharding; sharding != Sharding::Optimizer) {
-    detail::fail(
-        "an optimizer of torch::optim needs whole gradients and state on every rank, so it does not go with "
-        "sharded ",
-        to_string(sharding), ". Use one of Lockstep's, or write its rule for ShardedOptimizer");
-  }
+  if (const std::string& refusal = model_.detail_step()->terms().refusal_of_torch_optim; !refusal.empty())
+    detail::fail(refusal);
   check_parameters();
 }
 
 void TorchOptimizer::check_parameters() {
-  std::unordered_set<const c10::TensorImpl*> held;
+  std::unordered_set<detail::TensorId> held;
   for (const auto& group : optimizer_->param_groups()) {
     for (const at::Tensor& parameter : group.params()) {
       static_cast<void>(
-          model_.detail_reducer()->bindings().slot_of(parameter));  // Any other tensor would get no gradient.
-      if (!held.insert(parameter.unsafeGetTensorImpl()).second) {
+          model_.detail_step()->bindings().slot_of(parameter));  // Any other tensor would get no gradient.
+      if (!held.insert(detail::id_of(parameter)).second) {
         detail::fail(
             "the optimizer holds a tied parameter twice, and would update it twice. Build it from the DataParallel's "
             "parameters(), which lists each once");
@@ -61,30 +57,26 @@ void TorchOptimizer::step() {
 
 void TorchOptimizer::step(const std::function<void()>& evaluate_again) {
   if (checked_groups_ != group_count()) check_parameters();
-  detail::Reducer& reducer = *model_.detail_reducer();
-  const auto take_gradients = [&] {
-    reducer.make_whole("the optimizer's step()");  // One of Lockstep's optimizers may hold these parameters too.
-    reducer.note_applied();
-  };
-  take_gradients();
+  detail::Step& step = *model_.detail_step();
+  step.take_whole_gradients();
   check_options_agree();
   if (!evaluates_repeatedly()) {
     const detail::Span span(detail::SpanKind::Compute, "update");
-    return reducer.replicas().excuse([&] { optimizer_->step(); });
+    return step.update_replica([&] { optimizer_->step(); });
   }
   bool is_first = true;
   optimizer_->step([&] {
     if (!std::exchange(is_first, false)) {
       model_.zero_grad();
       evaluate_again();
-      take_gradients();
+      step.take_whole_gradients();
     }
     return model_.loss();
   });
 }
 
 void TorchOptimizer::zero_grad() {
-  model_.detail_reducer()->check_optimizer_may_clear();
+  model_.detail_step()->clear({});
   optimizer_->zero_grad();
 }
 

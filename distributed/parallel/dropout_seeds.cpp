@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include <ATen/CPUGeneratorImpl.h>
-
 #include <lockstep/core/generators.h>
 #include <lockstep/core/random.h>
 #include <lockstep/distributed/collectives/dispatch.h>
@@ -12,8 +10,8 @@ namespace lockstep::detail {
 
 void separate_dropout_seeds(const World& world) {
   const Job& job = Dispatch::job(world);
-  if (!job.launch().hosted_ranks || world.exact()) return;
-  const uint64_t seed = at::detail::getDefaultCPUGenerator().current_seed();
+  if (!job.launch().hosted_ranks) return;
+  const uint64_t seed = generator_seed(at::kCPU);
   const std::vector<std::string> seeds = world.labelled("the generators' seeds").all_gather(std::to_string(seed));
   const bool is_taken = std::ranges::find(seeds, seeds[world.rank()]) < seeds.begin() + world.rank();
   if (is_taken && job.options().process.seed_generators)

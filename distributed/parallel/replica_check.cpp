@@ -6,6 +6,7 @@
 #include <lockstep/distributed/parallel/bit_sum.h>
 #include <lockstep/distributed/parallel/model_check.h>
 #include <lockstep/distributed/parallel/spot_check.h>
+#include <lockstep/torch_internals/tensors.h>
 
 namespace lockstep::detail {
 namespace {
@@ -76,12 +77,12 @@ ReplicaCheck::ReplicaCheck(const Buckets& memory, const ModuleAccess& module) : 
 }
 
 void ReplicaCheck::note_versions() {
-  for (size_t place = 0; place < versions_.size(); ++place) versions_[place] = parameters_[place]._version();
+  for (size_t place = 0; place < versions_.size(); ++place) versions_[place] = version_of(parameters_[place]);
 }
 
 bool ReplicaCheck::take_edits() {
   for (size_t place = 0; place < versions_.size(); ++place)
-    is_edited_ = is_edited_ || parameters_[place]._version() != versions_[place];
+    is_edited_ = is_edited_ || version_of(parameters_[place]) != versions_[place];
   note_versions();
   return std::exchange(is_edited_, false);
 }

@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include <lockstep/distributed/collectives/shard_server.h>
 #include <lockstep/distributed/sharding/shard_owners.h>
+#include <lockstep/distributed/sharding/shard_server.h>
 
 namespace lockstep::detail {
 

@@ -1,15 +1,12 @@
 #include <lockstep/distributed/sharding/parameter_shards.h>
 
-#include <lockstep/distributed/collectives/dispatch.h>
-#include <lockstep/distributed/sharding/stream_order.h>
-
 namespace lockstep::detail {
 
 ParameterShards::ParameterShards(World world, std::shared_ptr<ParameterServer> server, Options options)
     : world_(std::move(world)),
       options_(options),
       server_(std::move(server)),
-      server_number_(Dispatch::add_server(world_, server_)),
+      server_number_(add_server(world_, server_)),
       parcels_(server_->parcel_count()) {}
 
 ParameterShards::~ParameterShards() {
@@ -49,7 +46,7 @@ at::Tensor ParameterShards::hold(size_t parcel) {
 
 void ParameterShards::release(size_t parcel) noexcept {
   const std::scoped_lock lock(mutex_);
-  if (--parcels_[parcel].holds == 0 && (options_.parcels_kept == 0 || parcels_[parcel].is_spoilt)) free(parcel);
+  if (--parcels_[parcel].holds == 0 && (options_.is_building || parcels_[parcel].is_spoilt)) free(parcel);
 }
 
 bool ParameterShards::is_in_use(size_t parcel) {
@@ -81,15 +78,16 @@ void ParameterShards::edit(const std::function<void()>& change) {
 
 void ParameterShards::start_gathering(size_t parcel, bool in_background) {
   const at::Tensor whole = server_->room_for(parcel);
-  parcels_[parcel].arrival =
-      Dispatch::request(world_, {Operation::Fetch, server_number_, static_cast<int64_t>(parcel)}, whole, in_background);
+  const ShardRequest request{Operation::Fetch, server_number_, static_cast<int64_t>(parcel)};
+  parcels_[parcel].arrival = Dispatch::request(world_, request.call(), whole, in_background);
   parcels_[parcel].whole = whole;
 }
 
 void ParameterShards::make_room_for(size_t parcel) {
+  constexpr size_t kParcelsKept = 3;  // Those that are held stay too, and one more may be on its way.
   if (ahead_ && ahead_ != parcel) free(*ahead_);
   for (const size_t earlier : std::vector(in_use_)) {
-    if (in_use_.size() >= options_.parcels_kept && parcels_[earlier].holds == 0) free(earlier);
+    if (in_use_.size() >= kParcelsKept && parcels_[earlier].holds == 0) free(earlier);
   }
 }
 

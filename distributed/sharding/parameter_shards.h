@@ -8,7 +8,6 @@
 #include <vector>
 
 #include <lockstep/distributed/sharding/parameter_server.h>
-#include <lockstep/torch_internals/arrivals.h>
 #include <lockstep/torch_internals/deferred_tensor.h>
 
 namespace lockstep::detail {
@@ -18,9 +17,9 @@ namespace lockstep::detail {
 class ParameterShards {
  public:
   struct Options {
-    /// Of the latest to be used. Those that are held stay too, and one more may be on its way.
-    size_t parcels_kept = 3;
-    bool gathers_ahead = true;
+    /// While a model is being built, nothing stays gathered, and rank 0's edits count.
+    bool is_building = false;
+    bool gathers_ahead = false;
   };
 
   /// A collective.

@@ -25,7 +25,7 @@ TensorCollectives& ShardOwners::collectives(const Group& all, const Call& call) 
 
 at::Tensor ShardOwners::sum_own_part(const Group& all, const Call& call, const at::Tensor& gradients,
                                      const Partition& parts, Precision compression) const {
-  const at::Tensor sent = gradients.to(travelling_type(gradients, compression, all.size()));
+  const at::Tensor sent = gradients.to(travelling_type(gradients.scalar_type(), compression));
   collectives(all, call).reduce_scatter(sent, parts, {});
   at::Tensor own = part_of(sent, parts, rank_);
   if (same_shard_ && own.numel() > 0) same_shard_->tensor_collectives_for(call).all_reduce(own, {});

@@ -4,13 +4,14 @@
 
 #include <lockstep/core/precision.h>
 #include <lockstep/distributed/backends/tensor_collectives.h>
+#include <lockstep/distributed/collectives/call.h>
 #include <lockstep/distributed/world.h>
 
 namespace lockstep::detail {
 
-/// The type in which gradients go between so many ranks.
-inline at::ScalarType travelling_type(const at::Tensor& gradients, Precision compression, int ranks) {
-  return gradients.scalar_type() == at::kFloat && ranks > 1 ? scalar_type(compression) : gradients.scalar_type();
+/// The type in which gradients go between ranks.
+inline at::ScalarType travelling_type(at::ScalarType type, Precision compression) {
+  return type == at::kFloat ? scalar_type(compression) : type;
 }
 
 /// The ranks that divide one copy of a model's shards among them: all of a world, or this node's. It holds no World, so

@@ -9,10 +9,21 @@
 #include <lockstep/distributed/sharding/shard_buckets.h>
 
 namespace lockstep::detail {
+namespace {
 
-void build_in_blocks(const World& world, const DataParallelOptions& options, const std::function<void()>& build) {
-  if (!shards_parameters(world, options)) return build();
-  const ShardOwners owners(world, options.shard_within_node);
+/// Each in a bucket of its own, so that using one gathers no other.
+void shard_for_building(const World& world, const ShardOwners& owners, BucketLayout layout,
+                        const std::vector<NamedTensor>& parameters, at::Device device) {
+  layout.bucket_bytes = 1;
+  layout.channels_last = false;
+  Buckets memory(world, owners, parameters, layout);
+  shard_buckets(memory, device, {.is_building = true});
+}
+
+}  // namespace
+
+void build_sharded_model(const World& world, const ShardOwners& owners, const BucketLayout& layout,
+                         const std::function<void()>& build) {
   const BlockTaker take = [&](const std::vector<NamedTensor>& block) {
     std::vector<NamedTensor> parameters = without_repeats(block);
     std::erase_if(parameters, [](const NamedTensor& entry) {
@@ -21,17 +32,16 @@ void build_in_blocks(const World& world, const DataParallelOptions& options, con
     });
     if (parameters.empty()) return;
     check_no_shared_memory(parameters);
-    shard_parameters(world, owners, parameters, options, parameters.front().tensor.device(), ShardedUse::Building);
+    shard_for_building(world, owners, layout, parameters, parameters.front().tensor.device());
   };
   const auto restore = c10::make_scope_exit([outer = std::exchange(block_taker, &take)] { block_taker = outer; });
   build();
 }
 
-void move_sharded_model(const World& world, ModuleAccess& module, const DataParallelOptions& options) {
-  const ShardOwners owners(world, options.shard_within_node);
+void move_sharded_model(const World& world, const ShardOwners& owners, BucketLayout layout, ModuleAccess& module,
+                        bool gathers_ahead) {
   std::vector<NamedTensor> parameters = without_repeats(module.parameters());
-  if (!world.device().is_cpu())
-    shard_parameters(world, owners, parameters, options, world.device(), ShardedUse::Building);
+  if (!world.device().is_cpu()) shard_for_building(world, owners, layout, parameters, world.device());
   {
     // A recurrent layer would give its weights to cuDNN, by their addresses.
     const auto restore = c10::make_scope_exit(
@@ -41,7 +51,9 @@ void move_sharded_model(const World& world, ModuleAccess& module, const DataPara
     module.move_to(world.device());
   }
   std::erase_if(parameters, [](const NamedTensor& entry) { return entry.tensor.requires_grad(); });
-  shard_parameters(world, owners, parameters, options, world.device(), ShardedUse::Training);
+  layout.channels_last = false;
+  Buckets frozen(world, owners, parameters, layout);
+  shard_buckets(frozen, world.device(), {.gathers_ahead = gathers_ahead});
 }
 
 }  // namespace lockstep::detail

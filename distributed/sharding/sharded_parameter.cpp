@@ -6,7 +6,6 @@
 
 #include <lockstep/core/error.h>
 #include <lockstep/distributed/parallel/replica_check.h>
-#include <lockstep/distributed/sharding/stream_order.h>
 
 namespace lockstep::detail {
 namespace {
@@ -25,7 +24,7 @@ class ShardedStorage final : public DeferredStorage {
   /// LibTorch calls this instead of the destructor while there are weak pointers.
   void release_resources() override {
     leave();
-    StorageImpl::release_resources();
+    DeferredStorage::release_resources();
   }
 
   void hold() override { place_.shards->hold(parcel()); }

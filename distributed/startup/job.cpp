@@ -151,7 +151,7 @@ void Job::check_options_agree() {
 
 void Job::set_seed(uint64_t seed) {
   options_.seed = seed;
-  if (meeting_ && !launch_.hosted_ranks) seed_generators(options_, launch_.rank, device_);
+  if (meeting_ && !launch_.hosted_ranks) seed_generators(options_, generator_stream(launch_.rank), device_);
 }
 
 void Job::finish(const std::function<void()>& before_parting) {

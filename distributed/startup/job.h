@@ -54,6 +54,9 @@ class Job {
   [[nodiscard]] Health& health() const { return *fabric_->health; }
   [[nodiscard]] const std::shared_ptr<Group>& everyone() const { return everyone_; }
   Executor& executor() { return executor_; }
+  /// Which stream of random numbers that rank's generators follow. In exact mode all follow rank 0's.
+  [[nodiscard]] int generator_stream(int rank) const { return options_.exact ? 0 : rank; }
+
   void set_seed(uint64_t seed);
 
  private:

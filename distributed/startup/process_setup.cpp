@@ -106,9 +106,9 @@ double set_up_process(const LaunchInfo& launch, Meeting& meeting, c10::Device de
   return own_core_share(launch, meeting, cores);
 }
 
-void seed_generators(const WorldOptions& options, int rank, c10::Device device) {
+void seed_generators(const WorldOptions& options, int stream, c10::Device device) {
   if (!options.process.seed_generators) return;
-  seed_generators_of(device, rank == 0 || options.exact ? options.seed : derive_seed(options.seed, rank));
+  seed_generators_of(device, stream == 0 ? options.seed : derive_seed(options.seed, stream));
 }
 
 }  // namespace lockstep::detail

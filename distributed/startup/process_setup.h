@@ -21,6 +21,6 @@ void set_up_kernels(const ProcessSetup& wanted);
 double set_up_process(const LaunchInfo& launch, Meeting& meeting, c10::Device device, const WorldOptions& options);
 
 /// Seeds LibTorch's generators: rank 0 with the seed itself, so that it builds the model that one process would.
-void seed_generators(const WorldOptions& options, int rank, c10::Device device);
+void seed_generators(const WorldOptions& options, int stream, c10::Device device);
 
 }  // namespace lockstep::detail

@@ -1,24 +1,26 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
+#include <lockstep/core/module.h>
 #include <lockstep/distributed/backends/buffer.h>
-#include <lockstep/distributed/data_parallel.h>
 #include <lockstep/distributed/sharding/shard_owners.h>
 
 namespace lockstep::detail {
 
-class ParameterShards;
-
 /// A complex tensor as pairs of real numbers, which is how buckets and optimizers take it. Any other as it is.
 at::Tensor as_real(const at::Tensor& tensor);
+
+/// Those with which a parameter is stored.
+std::vector<int64_t> strides_for(const at::Tensor& parameter, bool channels_last);
 
 /// Parameters of one type, side by side in flat memory, and their gradients at the same offsets.
 struct Bucket {
   at::ScalarType type;
   at::Tensor parameters;  ///< Undefined if they are sharded.
-  at::Tensor gradients;   ///< If they are sharded, defined only while it fills, and once they are made whole.
+  at::Tensor gradients;   ///< Undefined while their store gives them no memory.
   std::vector<size_t> slots;
 
   /// Which of the owners reduces and updates which elements.
@@ -31,6 +33,8 @@ struct Bucket {
   /// Where each rank has this bucket, in rank order, if all can address each other's. Otherwise empty.
   std::vector<std::byte*> parameters_by_rank;
   std::vector<std::byte*> gradients_by_rank;
+
+  [[nodiscard]] int64_t bytes() const { return shards.total() * static_cast<int64_t>(c10::elementSize(type)); }
 };
 
 /// A trainable parameter's place in a bucket.
@@ -55,6 +59,10 @@ struct Slot {
   /// The same for `own`, which is laid out as that rank's shard of the bucket is.
   [[nodiscard]] at::Tensor own_part_of(const at::Tensor& own, const Bucket& home, int rank) const;
 
+  /// Its elements of `flat` in the parameter's shape. The result keeps `flat` alive but is no view of it: it has its
+  /// own version counter, and `torch::save` writes only its own elements.
+  [[nodiscard]] at::Tensor alias_in(const at::Tensor& flat, at::IntArrayRef strides) const;
+
   /// A view of all its elements, given `flat` and in the order of memory, in the shape of `as_real(parameter)`.
   [[nodiscard]] at::Tensor shaped(const at::Tensor& flat) const {
     const at::Tensor like = as_real(gradient);
@@ -62,38 +70,31 @@ struct Slot {
   }
 };
 
-/// What a route needs of the buckets.
 struct BucketLayout {
+  int64_t bucket_bytes;
   int64_t alignment;  ///< In bytes, of each slot and each shard.
   bool equal_shards;
-  bool tries_shared_memory;
+  bool channels_last = false;
 };
 
-/// A model's trainable parameters in flat memory. The layout depends only on the model and the options.
+/// The places of a model's parameters in buckets, which depend only on the model and the layout. A ParameterStore and
+/// a GradientStore give them memory.
 struct Buckets {
+  World world;
   ShardOwners owners;
+  BucketLayout layout;
   std::vector<Slot> slots;      ///< In the model's order.
   std::vector<Bucket> buckets;  ///< From the model's end to its start, as backward tends to fill them.
-  bool is_shared = false;       ///< Whether every rank can address the others' buckets. So can a lone rank.
 
-  /// Whether the gradients have memory only during a step. See spare_memory.h.
-  bool spares_gradients = false;
+  Buckets(World ranks, ShardOwners dividers, const std::vector<NamedTensor>& parameters, const BucketLayout& cuts);
 
-  bool shards_gradients = false;
-  std::shared_ptr<ParameterShards> parameter_shards;  ///< Null unless they are sharded.
-
-  /// Moves `parameters` there. Sharded ones get rank 0's values. A collective.
-  Buckets(const World& world, const std::vector<NamedTensor>& parameters, const DataParallelOptions& options,
-          const BucketLayout& layout);
-
-  /// Makes `block` the memory of a bucket's sharded gradients. It may be undefined.
+  // Each sets that member of a bucket, and its slots' parts of it. The gradients may be undefined.
+  void set_own_parameters(size_t bucket, const at::Tensor& own);
+  void set_own_gradients(size_t bucket, const at::Tensor& own);
   void set_gradients(size_t bucket, const at::Tensor& block);
+
+  /// Runs `body` among the owners, as one collective of the world.
+  void exchange(Operation operation, const char* label, const std::function<void(TensorCollectives&)>& body) const;
 };
-
-/// Gives each slot its place, and returns the buckets, which have no memory yet.
-std::vector<Bucket> cut_buckets(std::vector<Slot>& slots, int64_t bucket_bytes, const BucketLayout& layout, int owners);
-
-/// Those with which a parameter is stored.
-std::vector<int64_t> strides_for(const at::Tensor& parameter, bool channels_last);
 
 }  // namespace lockstep::detail

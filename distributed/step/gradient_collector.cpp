@@ -2,22 +2,16 @@
 
 #include <algorithm>
 
-#include <torch/csrc/autograd/function_hook.h>
-#include <torch/csrc/autograd/variable.h>
-
 #include <lockstep/core/error.h>
 #include <lockstep/core/stream.h>
-#include <lockstep/distributed/step/gradient_reads.h>
-#include <lockstep/kernels/gradient_loan.h>
+#include <lockstep/torch_internals/gradient_hooks.h>
 
 namespace lockstep::detail {
 
-class GradientCollector::Hook final : public torch::autograd::PostAccumulateGradHook,
-                                      public GradientLender,
-                                      public GradientSupplier {
+class GradientCollector::Hook final : public GradientListener {
  public:
   Hook(GradientCollector& owner, size_t index) : collector(owner), slot(index) {}
-  void operator()(const at::Tensor& /*parameter*/) override { collector.on_gradient(slot); }
+  void on_gradient() override { collector.on_gradient(slot); }
   void on_missing_gradient() override { collector.listener_.on_missing_gradient(slot); }
 
   at::Tensor lend_for(const at::Tensor& left, const at::Tensor& right) override {
@@ -28,17 +22,14 @@ class GradientCollector::Hook final : public torch::autograd::PostAccumulateGrad
   size_t slot;
 };
 
-GradientCollector::GradientCollector(at::Device device, const Buckets& memory, GradientWriter& writer,
-                                     Listener& listener)
-    : device_(device), memory_(memory), writer_(writer), listener_(listener) {
-  for (size_t slot = 0; slot < memory_.slots.size(); ++slot) {
-    watch_gradient_reads(memory_.slots[slot].parameter);
-    torch::autograd::impl::set_post_acc_grad_hooks(memory_.slots[slot].parameter, std::make_unique<Hook>(*this, slot));
-  }
+GradientCollector::GradientCollector(const Buckets& memory, GradientWriter& writer, Listener& listener)
+    : device_(memory.world.device()), memory_(memory), writer_(writer), listener_(listener) {
+  for (size_t slot = 0; slot < memory_.slots.size(); ++slot)
+    set_gradient_listener(memory_.slots[slot].parameter, std::make_unique<Hook>(*this, slot));
 }
 
 GradientCollector::~GradientCollector() {
-  for (const Slot& slot : memory_.slots) torch::autograd::impl::set_post_acc_grad_hooks(slot.parameter, nullptr);
+  for (const Slot& slot : memory_.slots) set_gradient_listener(slot.parameter, nullptr);
 }
 
 void GradientCollector::begin_backward(const Weighting& weighting, Departure departure,
@@ -58,10 +49,10 @@ void GradientCollector::begin_backward(const Weighting& weighting, Departure dep
 }
 
 void GradientCollector::expect(const LossGraph& graph) {
-  if (departure_ == Departure::AfterStep || memory_.buckets.size() < 2) return;
+  if (departure_ == Departure::AfterBackward || memory_.buckets.size() < 2) return;
   std::vector<bool> is_unreached = is_awaited_;
   for (const at::Tensor& leaf : graph.leaves()) {
-    const auto* const hook = dynamic_cast<const Hook*>(supplier_of(leaf));
+    const auto* const hook = dynamic_cast<const Hook*>(listener_of(leaf));
     if (hook != nullptr && &hook->collector == this) is_unreached[hook->slot] = false;
   }
   if (std::ranges::count(is_unreached, true) == 0) return;
@@ -129,21 +120,16 @@ void GradientCollector::complete_full_buckets() {
   }
 }
 
-void GradientCollector::end_backward() {
-  for (size_t bucket = complete_buckets_; bucket < memory_.buckets.size(); ++bucket) flush(bucket);
-  leave_backward();
-}
-
-void GradientCollector::complete_remaining_buckets() {
-  while (complete_buckets_ < memory_.buckets.size()) listener_.on_bucket_complete(complete_buckets_++);
+void GradientCollector::end_backward(bool completes_all) {
+  const size_t first = complete_buckets_;
+  for (size_t bucket = first; bucket < memory_.buckets.size(); ++bucket) flush(bucket);
+  reset();
+  for (size_t bucket = first; completes_all && bucket < memory_.buckets.size(); ++bucket)
+    listener_.on_bucket_complete(bucket);
 }
 
 void GradientCollector::reset() {
-  leave_backward();
   complete_buckets_ = 0;
-}
-
-void GradientCollector::leave_backward() {
   is_in_backward_ = false;
   weighting_ = {};
   skip_unreached_.reset();

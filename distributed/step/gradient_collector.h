@@ -6,10 +6,17 @@
 
 #include <c10/core/Stream.h>
 
-#include <lockstep/distributed/route/gradient_writer.h>
-#include <lockstep/distributed/step/loss_graph.h>
+#include <lockstep/distributed/arithmetic/gradient_writer.h>
+#include <lockstep/torch_internals/loss_graph.h>
 
 namespace lockstep::detail {
+
+/// When a bucket leaves, once it has all the gradients of a backward pass.
+enum class Departure : uint8_t {
+  AfterBackward,  ///< Not before the pass has ended.
+  InOrder,        ///< Within the pass, after the buckets before it.
+  AtOnce,         ///< Within the pass, in any order.
+};
 
 /// Takes each gradient from autograd as it is made, and says when a bucket is complete. It knows no other rank.
 class GradientCollector {
@@ -18,7 +25,7 @@ class GradientCollector {
    public:
     virtual ~Listener() = default;
 
-    /// Called once in a step for each bucket, in index order, and nothing is written to that bucket afterwards. Those
+    /// Called for each bucket in index order, and nothing is then written to that bucket in that pass. Those
     /// that leave at once may be complete many times, also with nothing in them.
     virtual void on_bucket_complete(size_t bucket) = 0;
 
@@ -27,7 +34,7 @@ class GradientCollector {
   };
 
   /// Puts a hook on the parameter of each slot, for as long as this lives.
-  GradientCollector(at::Device device, const Buckets& memory, GradientWriter& writer, Listener& listener);
+  GradientCollector(const Buckets& memory, GradientWriter& writer, Listener& listener);
   GradientCollector(const GradientCollector&) = delete;
   GradientCollector& operator=(const GradientCollector&) = delete;
   ~GradientCollector();
@@ -38,13 +45,11 @@ class GradientCollector {
   /// Keeps the parameters that the pass will not reach from holding back their buckets, and all later ones.
   void expect(const LossGraph& graph);
 
-  void end_backward();
+  /// If it `completes_all`, the listener hears of each bucket that is still to be complete.
+  void end_backward(bool completes_all);
   [[nodiscard]] bool is_in_backward() const { return is_in_backward_; }
 
-  /// After a step's last backward pass.
-  void complete_remaining_buckets();
-
-  /// Forgets the step, even from the middle of a backward pass.
+  /// Forgets the backward pass, even from its middle.
   void reset();
 
  private:
@@ -55,17 +60,16 @@ class GradientCollector {
   void stop_waiting_for(size_t slot);
   void flush(size_t bucket);
   void complete_full_buckets();
-  void leave_backward();
 
   at::Device device_;
   const Buckets& memory_;
   GradientWriter& writer_;
   Listener& listener_;
-  size_t complete_buckets_ = 0;
 
   // Of the present backward pass.
   bool is_in_backward_ = false;
-  Departure departure_ = Departure::AfterStep;
+  size_t complete_buckets_ = 0;
+  Departure departure_ = Departure::AfterBackward;
   Weighting weighting_;
   std::optional<c10::Stream> stream_;  ///< The one on which it was called.
   std::vector<bool> is_awaited_;       ///< For each slot.

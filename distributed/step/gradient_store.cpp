@@ -4,7 +4,7 @@
 
 #include <c10/core/GradMode.h>
 
-#include <lockstep/distributed/backends/tensor_collectives.h>
+#include <lockstep/torch_internals/tensors.h>
 
 namespace lockstep::detail {
 
@@ -19,26 +19,19 @@ void GradientStore::set_has_gradient(size_t slot, bool has_gradient) {
 }
 
 void GradientStore::acquire(size_t bucket) {
-  const Bucket& it = memory_.buckets[bucket];
-  if (!memory_.shards_gradients) return acquire_gradient_memory(memory_, bucket);
-  if (it.gradients.defined()) return;
-  memory_.set_gradients(bucket, it.own_gradients.new_empty({it.shards.total()}));
-  for (const size_t slot : it.slots) note_written(slot);
-}
-
-void GradientStore::acquire_shards() {
-  for (size_t bucket = 0; bucket < memory_.buckets.size(); ++bucket) acquire_gradient_memory(memory_, bucket);
+  if (memory_.buckets[bucket].gradients.defined()) return;
+  allocate(bucket);
+  for (const size_t slot : memory_.buckets[bucket].slots) note_written(slot);
 }
 
 void GradientStore::release_if_empty() {
-  if (!(memory_.spares_gradients || memory_.shards_gradients) || gradient_count() > 0) return;
+  if (gradient_count() > 0) return;
   for (size_t bucket = 0; bucket < memory_.buckets.size(); ++bucket) {
-    memory_.shards_gradients ? static_cast<void>(hand_over(bucket)) : release_gradient_memory(memory_, bucket);
+    if (memory_.buckets[bucket].gradients.defined()) let_go(bucket);
   }
 }
 
 void GradientStore::zero_unused(size_t bucket) {
-  if (memory_.spares_gradients) return acquire(bucket);  // There is no other rank.
   if (!memory_.buckets[bucket].gradients.defined()) return;
   for (const size_t slot : memory_.buckets[bucket].slots) {
     if (!is_in_bucket(slot) && !std::exchange(states_[slot].is_zero, true)) memory_.slots[slot].gradient.zero_();
@@ -48,24 +41,17 @@ void GradientStore::zero_unused(size_t bucket) {
 at::Tensor GradientStore::hand_over(size_t bucket) {
   at::Tensor block = memory_.buckets[bucket].gradients;
   if (!block.defined()) return block;
-  if (memory_.shards_gradients) memory_.set_gradients(bucket, {});
+  let_go(bucket);
   for (const size_t slot : memory_.buckets[bucket].slots) states_[slot].has_left = true;
   return block;
 }
 
-void GradientStore::spread_own_shards() {
-  for (size_t index = 0; index < memory_.buckets.size(); ++index) {
-    acquire(index);
-    const Bucket& bucket = memory_.buckets[index];
-    part_of(bucket.gradients, bucket.shards, memory_.owners.rank()).copy_(bucket.own_gradients);
-  }
-}
-
-/// Sharded gradients that have been made whole have a second copy of this rank's shards, from which they are applied.
-void GradientStore::keep_own_shards() const {
-  if (!memory_.shards_gradients) return;
-  for (const Bucket& bucket : memory_.buckets)
-    bucket.own_gradients.copy_(part_of(bucket.gradients, bucket.shards, memory_.owners.rank()));
+void GradientStore::all_gather(const char* reader) {
+  memory_.exchange(Operation::AllGather, reader, [&](TensorCollectives& ranks) {
+    for (const Bucket& bucket : memory_.buckets) {
+      if (bucket.gradients.defined()) ranks.all_gather(bucket.gradients, bucket.shards);
+    }
+  });
 }
 
 void GradientStore::discard(size_t slot) {
@@ -74,13 +60,9 @@ void GradientStore::discard(size_t slot) {
 }
 
 void GradientStore::scale(const DeviceScalar& factor) {
-  if (memory_.spares_gradients) {
-    for (size_t slot = 0; slot < states_.size(); ++slot) {
-      if (has_gradient(slot)) factor.scale(memory_.slots[slot].own_gradient);
-    }
-    return;
+  for (const Bucket& bucket : memory_.buckets) {
+    if (bucket.gradients.defined()) factor.scale(bucket.gradients);
   }
-  for (const Bucket& bucket : memory_.buckets) factor.scale(bucket.gradients);
   keep_own_shards();
   // A factor of NaN, from clipping a NaN gradient, has also reached the slots that held zeroes.
   if (factor.is_known() && factor.is_finite().is(1)) return;
@@ -102,11 +84,11 @@ bool GradientStore::is_attached(size_t slot) const {
 }
 
 bool GradientStore::is_rewritten(size_t slot) const {
-  return memory_.slots[slot].gradient._version() != states_[slot].version;
+  return version_of(memory_.slots[slot].gradient) != states_[slot].version;
 }
 
 void GradientStore::note_versions() {
-  for (size_t slot = 0; slot < states_.size(); ++slot) states_[slot].version = memory_.slots[slot].gradient._version();
+  for (size_t slot = 0; slot < states_.size(); ++slot) states_[slot].version = version_of(memory_.slots[slot].gradient);
 }
 
 bool GradientStore::is_edited(bool were_attached) const {

@@ -4,14 +4,17 @@
 
 #include <lockstep/distributed/step/buckets.h>
 #include <lockstep/distributed/step/device_scalar.h>
-#include <lockstep/distributed/step/spare_memory.h>
 
 namespace lockstep::detail {
 
-/// Knows which slots of the gradient buckets hold a gradient, and shows them to the program as `.grad()`.
+/// Knows which slots of the gradient buckets hold a gradient, and shows them to the program as `.grad()`. Its kinds
+/// differ in when a bucket has memory.
 class GradientStore {
  public:
   explicit GradientStore(Buckets& memory) : memory_(memory), states_(memory.slots.size()) {}
+  virtual ~GradientStore() = default;
+
+  [[nodiscard]] const Buckets& memory() const { return memory_; }
 
   /// While a step accumulates, on this rank; afterwards, on any.
   [[nodiscard]] bool has_gradient(size_t slot) const { return states_[slot].has_gradient; }
@@ -28,24 +31,20 @@ class GradientStore {
   /// Call it before touching a bucket's gradients.
   void acquire(size_t bucket);
 
-  /// The same for reading this rank's shards.
-  void acquire_shards();
+  /// May take the memory of `gradient` for the slot. It then lies in place already.
+  virtual void adopt(size_t /*slot*/, const at::Tensor& /*gradient*/) {}
 
-  /// Takes the memory of `gradient` for the slot, if the route allows. It then lies in place already.
-  void adopt(size_t slot, const at::Tensor& gradient) { adopt_gradient_memory(memory_, slot, gradient); }
-
-  /// Lets the memory go, if no slot holds a gradient and the route allows.
+  /// Lets go of what memory it can, if no slot holds a gradient.
   void release_if_empty();
 
   /// Clears the bucket's slots that hold no gradient, so that it can be summed with other ranks'.
   void zero_unused(size_t bucket);
 
-  /// Returns a bucket's gradients, which the next ones then replace. Sharded ones take their memory with them, and are
-  /// undefined if they have none.
+  /// Returns a bucket's gradients, which the next ones then replace. Undefined if the bucket has no memory.
   [[nodiscard]] at::Tensor hand_over(size_t bucket);
 
-  /// Gives each bucket of sharded gradients memory, with this rank's shard in its place.
-  void spread_own_shards();
+  /// Gives every rank the others' shards. `reader` names the call in errors. A collective.
+  virtual void all_gather(const char* reader);
 
   void discard(size_t slot);
   void scale(const DeviceScalar& factor);
@@ -67,6 +66,9 @@ class GradientStore {
   /// Takes whatever each `.grad()` now holds as the slot's gradient.
   void adopt_edits();
 
+ protected:
+  Buckets& editable_memory() { return memory_; }
+
  private:
   struct SlotState {
     bool has_gradient = false;
@@ -75,7 +77,13 @@ class GradientStore {
     int64_t version = 0;
   };
 
-  void keep_own_shards() const;
+  // For a bucket that has no memory, and for one that has. Its contents are arbitrary at first.
+  virtual void allocate(size_t bucket) = 0;
+  virtual void let_go(size_t bucket) = 0;
+
+  /// After whole gradients have changed, for a kind that has this rank's shards of them apart.
+  virtual void keep_own_shards() const {}
+
   [[nodiscard]] bool is_attached(size_t slot) const;
   [[nodiscard]] bool is_rewritten(size_t slot) const;
 

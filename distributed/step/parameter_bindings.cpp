@@ -2,8 +2,8 @@
 
 #include <lockstep/core/error.h>
 #include <lockstep/distributed/parallel/spot_check.h>
-#include <lockstep/distributed/step/gradient_reads.h>
 #include <lockstep/torch_internals/deferred_tensor.h>
+#include <lockstep/torch_internals/gradient_hooks.h>
 
 namespace lockstep::detail {
 namespace {
@@ -18,23 +18,23 @@ const void* memory_of(const at::Tensor& parameter) {
 ParameterBindings::ParameterBindings(std::shared_ptr<const ModuleAccess> module, const Buckets& memory)
     : module_(std::move(module)) {
   for (size_t slot = 0; slot < memory.slots.size(); ++slot) {
-    slots_[memory.slots[slot].parameter.unsafeGetTensorImpl()] = slot;
+    slots_[id_of(memory.slots[slot].parameter)] = slot;
   }
   for (const NamedTensor& parameter : module_->parameters()) {
-    bindings_.push_back({parameter, memory_of(parameter.tensor), slots_[parameter.tensor.unsafeGetTensorImpl()]});
+    bindings_.push_back({parameter, memory_of(parameter.tensor), slots_[id_of(parameter.tensor)]});
   }
 }
 
 std::optional<size_t> ParameterBindings::slot_of(const at::Tensor& parameter) const {
-  const auto found = slots_.find(parameter.unsafeGetTensorImpl());
+  const auto found = slots_.find(id_of(parameter));
   if (found == slots_.end()) fail("the optimizer was given a tensor that is not a parameter of its model");
   return found->second;
 }
 
 int64_t ParameterBindings::frozen_bytes() const {
   int64_t bytes = 0;
-  for (const auto& [parameter, slot] : slots_) {
-    if (!slot) bytes += parameter->numel() * static_cast<int64_t>(parameter->itemsize());
+  for (const auto& [name, parameter] : without_repeats(module_->parameters())) {
+    if (!slot_of(parameter)) bytes += parameter.numel() * parameter.element_size();
   }
   return bytes;
 }
@@ -67,7 +67,7 @@ void ParameterBindings::check(bool has_stray_leaf) {
 
 std::vector<at::Tensor> find_stray_leaves(const LossGraph& graph) {
   std::vector<at::Tensor> strays = graph.leaves();
-  std::erase_if(strays, [](const at::Tensor& leaf) { return supplier_of(leaf) != nullptr; });
+  std::erase_if(strays, [](const at::Tensor& leaf) { return listener_of(leaf) != nullptr; });
   return strays;
 }
 

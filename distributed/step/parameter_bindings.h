@@ -7,7 +7,8 @@
 
 #include <lockstep/distributed/parallel/module_access.h>
 #include <lockstep/distributed/step/buckets.h>
-#include <lockstep/distributed/step/loss_graph.h>
+#include <lockstep/torch_internals/loss_graph.h>
+#include <lockstep/torch_internals/tensors.h>
 
 namespace lockstep::detail {
 
@@ -37,7 +38,7 @@ class ParameterBindings {
 
   std::shared_ptr<const ModuleAccess> module_;
   std::vector<Binding> bindings_;
-  std::unordered_map<const c10::TensorImpl*, std::optional<size_t>> slots_;
+  std::unordered_map<TensorId, std::optional<size_t>> slots_;
   uint64_t checks_ = 0;
 };
 

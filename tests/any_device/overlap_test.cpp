@@ -5,7 +5,7 @@
 
 #include <lockstep/distributed/collectives/executor.h>
 #include <lockstep/lockstep.h>
-#include <lockstep/torch_internals/arrivals.h>
+#include <lockstep/torch_internals/deferred_tensor.h>
 
 #include "rms_prop.h"
 #include "support/models.h"
@@ -91,16 +91,21 @@ TEST(RanksOverlap, TheStepReturnsBeforeTheParametersHaveComeAndOperatorsWaitForT
   world().barrier();
 }
 
-TEST(Overlap, ValuesThatNeverComeAreNotSaved) {
+struct LostInTransit final : detail::DeferredStorage {
+  explicit LostInTransit(const at::Tensor& place) : DeferredStorage(detail::TensorLayout::of(place), place.device()) {
+    point_into(place, 0);
+  }
+  void hold() override { throw Error("rank 1 died"); }
+  void release() noexcept override {}
+  [[nodiscard]] bool is_resident() const override { return true; }
+};
+
+TEST(Overlap, ValuesThatNeverComeAreNeitherUsedNorSaved) {
   const TemporaryFolder folder;
-  const auto module = module_of({{"weight", at::zeros({3})}});
-  const c10::Storage storage = module->parameters().front().storage();
-  std::promise<detail::StreamEvent> promise;
-  detail::expect_arrival(storage, promise.get_future().share());
-  promise.set_exception(std::make_exception_ptr(Error("rank 1 died")));
-  EXPECT_TRUE(throws([&] { save_weights(*module, folder / "torn"); }, {"rank 1 died"}));
+  const at::Tensor weight = detail::deferred_tensor(c10::make_intrusive<LostInTransit>(at::zeros({3})));
+  EXPECT_TRUE(throws([&] { static_cast<void>(weight.view({3, 1}).sum()); }, {"rank 1 died"}));
+  EXPECT_TRUE(throws([&] { save_safetensors(folder / "torn", {{{"weight", weight}}}); }, {"rank 1 died"}));
   EXPECT_FALSE(exists(folder / "torn"));
-  detail::forget_arrival(storage);
 }
 
 TEST(Overlap, ABlockingCallOvertakesOnlyWhenItIsLet) {

@@ -11,7 +11,7 @@
 #include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/distributed/optim/adamw.h>
 #include <lockstep/distributed/optim/sgd.h>
-#include <lockstep/distributed/step/reducer.h>
+#include <lockstep/distributed/step/step.h>
 #include <lockstep/engine/supervised.h>
 
 #include "support/models.h"
@@ -113,7 +113,7 @@ TEST(RanksDataParallel, AnUnusedParameterHoldsBackNoBucket) {
     at::Tensor loss = p[0].view({3, 3}).t().tanh().mul(p[1].view({3, 3})).sum();
     if (world().rank() == 1) loss = loss + p[2].sum();
     if (has_custom_loss) loss = Tap::apply(loss);
-    EXPECT_EQ(collectives_before_tanh_backward([&] { model.backward(loss, 1); }), 2U);
+    EXPECT_EQ(collectives_before_tanh_backward([&] { model.backward(loss, 1); }), world().size() > 1 ? 2U : 0U);
     EXPECT_TRUE(close(p[0].grad(), at::ones({9}), 1e-6));
     EXPECT_TRUE(close(p[2].grad(), world().size() > 1 ? at::ones({9}) / world().size() : at::Tensor(), 1e-6));
   }
@@ -160,7 +160,7 @@ TEST(RanksDataParallel, BucketsTravelWhileBackwardRuns) {
     model.accumulate(model.parameters()[1].sum(), 1);
     EXPECT_EQ(collectives_so_far(), before);
     model.backward(hidden.mul(model.parameters()[1]).sum(), 1);
-    EXPECT_EQ(during - before, overlap ? 1U : 0U);
+    EXPECT_EQ(during - before, overlap && world().size() > 1 ? 1U : 0U);
   }
 }
 
@@ -431,15 +431,13 @@ TEST(RanksDataParallel, NestedBackwardPassesAreRightOrRefused) {
   }
 }
 
-TEST(LoneRank, FreesLargeGradientsBetweenStepsUnlessTheProgramHoldsThem) {
+TEST(LoneRank, LetsGoOfLargeGradientsBetweenStepsAndLeavesHeldOnesAsTheyWere) {
   constexpr int64_t kLength = 3'000'000;
   const at::Tensor used = seeded({kLength}, 1);
   const at::Tensor unused = seeded({kLength}, 2);
   DataParallel model(World::alone(), module_of({{"used", used}, {"unused", unused}}));
   SGD optimizer(model, {.lr = 1});
-  const auto has_memory = [&] {
-    return model.detail_reducer()->memory().slots[0].gradient.storage().data() != nullptr;
-  };
+  const auto has_memory = [&] { return !model.detail_step()->memory().slots[0].gradient.is_meta(); };
   at::Tensor held;
   for (const double slope : {1, 2, 3}) {
     model.accumulate(used.sum().mul(slope), 1);
@@ -450,15 +448,13 @@ TEST(LoneRank, FreesLargeGradientsBetweenStepsUnlessTheProgramHoldsThem) {
       held = used.grad().detach();
     }
     optimizer.step();
+    EXPECT_TRUE(has_memory());
     slope == 1 ? optimizer.zero_grad() : model.zero_grad();
-    EXPECT_EQ(has_memory(), slope > 1);
+    EXPECT_FALSE(has_memory());
     model.clip_grad_norm(1);
     optimizer.step();
-    EXPECT_TRUE(slope != 2 || held.eq(4).all().item<bool>());
+    EXPECT_TRUE(slope < 2 || held.eq(4).all().item<bool>());
   }
-  held.reset();
-  model.zero_grad();
-  EXPECT_FALSE(has_memory());
   EXPECT_TRUE(close(used.detach(), seeded({kLength}, 1).sub(12), 1e-5));
   EXPECT_TRUE(close(unused.detach(), seeded({kLength}, 2)));
 }

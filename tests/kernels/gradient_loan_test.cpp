@@ -1,4 +1,4 @@
-#include <lockstep/kernels/gradient_loan.h>
+#include <lockstep/torch_internals/gradient_loan.h>
 
 #include <ATen/ops/linear.h>
 #include <ATen/ops/ones.h>
