@@ -8,7 +8,6 @@
 
 #include <lockstep/core/generators.h>
 #include <lockstep/core/stream.h>
-#include <lockstep/torch_internals/compute_threads.h>
 #include <lockstep/torch_internals/log_level.h>
 #include <lockstep/torch_internals/operator_hook.h>
 #include <lockstep/torch_internals/wait_totals.h>
@@ -52,22 +51,6 @@ TEST(TorchInternalsProcess, AnOperatorHookIsSwitchedForAllThreadsWhileTheyComput
   }
   is_done = true;
   EXPECT_FALSE(at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION)) << "operators still take the slow path";
-}
-
-TEST(TorchInternalsProcess, AThreadComputesAloneAndLeavesTheOthersTheirTeams) {
-  const int before = at::get_num_threads();
-  at::set_num_threads(2);
-  const auto team_of_new_thread = [](bool is_alone) {
-    const auto team = [is_alone] {
-      if (is_alone) detail::compute_alone_on_this_thread();
-      at::ones({1 << 17}).add_(1);
-      return at::get_num_threads();
-    };
-    return std::async(std::launch::async, team).get();
-  };
-  EXPECT_EQ(team_of_new_thread(true), 1);
-  EXPECT_EQ(team_of_new_thread(false), 2);
-  at::set_num_threads(before);
 }
 
 TEST(TorchInternalsProcess, LibTorchsWarningsCanBeKeptOutOfItsLog) {

@@ -82,7 +82,7 @@ TEST(TorchInternalsTensors, ABoxedListPassesForOneOfItsElementType) {
   detail::BoxedList list(c10::OptionalType::ofTensor());
   list.push_back(at::ones({2}));
   list.push_back(c10::IValue());
-  EXPECT_EQ(c10::IValue(list).toOptionalTensorList().size(), 2U);
+  EXPECT_EQ(c10::IValue(list).to<c10::List<std::optional<at::Tensor>>>().size(), 2U);
   int tensors = 0;
   detail::for_each_tensor_in(list, [&](const at::Tensor&) { ++tensors; });
   EXPECT_EQ(tensors, 1);
