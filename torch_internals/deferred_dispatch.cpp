@@ -45,9 +45,11 @@ void hold_arguments(const c10::OperatorHandle& op, c10::DispatchKeySet keys, tor
   for (size_t place = 0; place < arguments.size(); ++place) {
     // A view needs no values. If the operator copies after all, as `reshape` may, it calls one that comes here too.
     const c10::AliasInfo* const alias = arguments[place].alias_info();
-    if (alias != nullptr && (!alias->isWrite() || op.hasTag(at::Tag::inplace_view))) continue;
+    const bool is_viewed = alias != nullptr && (!alias->isWrite() || op.hasTag(at::Tag::inplace_view));
     for_each_tensor_in((*stack)[first + place], [&](const at::Tensor& tensor) {
+      // A resident tensor has an address, which a view's owner may go on to read.
       if (deferred_storage_of(tensor) == nullptr) return await_arrival(tensor);
+      if (is_viewed) return;
       if (alias != nullptr || !(autocasts || converts)) held.add(tensor);
       reads = true;
       if (alias != nullptr && !outer.writes) written.push_back(tensor);

@@ -5,6 +5,7 @@
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/view_as_real.h>
+#include <c10/core/InferenceMode.h>
 
 #include <lockstep/distributed/collectives/dispatch.h>
 
@@ -92,6 +93,7 @@ void Buckets::set_own_gradients(size_t bucket, const at::Tensor& own) {
 }
 
 void Buckets::set_gradients(size_t bucket, const at::Tensor& block) {
+  const c10::InferenceMode with_versions(false);
   buckets[bucket].gradients = block;
   for (const size_t index : buckets[bucket].slots) {
     Slot& slot = slots[index];

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
 
 #include <lockstep/torch_internals/tensors.h>
 
@@ -20,6 +21,7 @@ void GradientStore::set_has_gradient(size_t slot, bool has_gradient) {
 
 void GradientStore::acquire(size_t bucket) {
   if (memory_.buckets[bucket].gradients.defined()) return;
+  const c10::InferenceMode for_later_steps(false);
   allocate(bucket);
   for (const size_t slot : memory_.buckets[bucket].slots) note_written(slot);
 }

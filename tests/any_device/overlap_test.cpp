@@ -103,7 +103,8 @@ struct LostInTransit final : detail::DeferredStorage {
 TEST(Overlap, ValuesThatNeverComeAreNeitherUsedNorSaved) {
   const TemporaryFolder folder;
   const at::Tensor weight = detail::deferred_tensor(c10::make_intrusive<LostInTransit>(at::zeros({3})));
-  EXPECT_TRUE(throws([&] { static_cast<void>(weight.view({3, 1}).sum()); }, {"rank 1 died"}));
+  EXPECT_TRUE(throws([&] { static_cast<void>(weight.sum()); }, {"rank 1 died"}));
+  EXPECT_TRUE(throws([&] { static_cast<void>(weight.detach().const_data_ptr()); }, {"rank 1 died"}));
   EXPECT_TRUE(throws([&] { save_safetensors(folder / "torn", {{{"weight", weight}}}); }, {"rank 1 died"}));
   EXPECT_FALSE(exists(folder / "torn"));
 }

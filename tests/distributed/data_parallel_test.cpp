@@ -449,7 +449,10 @@ TEST(LoneRank, LetsGoOfLargeGradientsBetweenStepsAndLeavesHeldOnesAsTheyWere) {
     }
     optimizer.step();
     EXPECT_TRUE(has_memory());
-    slope == 1 ? optimizer.zero_grad() : model.zero_grad();
+    {
+      const c10::InferenceMode as_in_a_validation(slope == 1);
+      slope == 1 ? optimizer.zero_grad() : model.zero_grad();
+    }
     EXPECT_FALSE(has_memory());
     model.clip_grad_norm(1);
     optimizer.step();
