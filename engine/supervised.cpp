@@ -1,13 +1,29 @@
 #include <lockstep/engine/supervised.h>
 
+#include <ATen/ops/cat.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 
+#include <lockstep/core/autocast.h>
 #include <lockstep/distributed/step/step.h>
 #include <lockstep/engine/forward_pass.h>
-#include <lockstep/engine/step_counts.h>
 #include <lockstep/torch_internals/loss_terms.h>
 
 namespace lockstep::detail {
+
+/// For a loss that divides by several counts, or by none, and so cannot be weighted after backward.
+struct ShareCounts {
+  /// How many numbers there are: those that `count` gives, and then the rows.
+  int64_t size;
+  std::function<std::vector<at::Tensor>()> count;
+
+  // Set by `add_up_counts`: their sums over the step, and its rows over the share's.
+  at::Tensor totals = {};
+  at::Tensor scale = {};
+};
+
 namespace {
 
 /// Whether a step's loss is put together from several: of ranks, pieces or accumulated batches.
@@ -96,6 +112,37 @@ MicroBatch<StepResult> counted_part(const ExportedModel& model, Batch batch, at:
     return result_of(model.detail_run_share(arguments, counts->totals, counts->scale), batch, nullptr, training);
   };
   return part;
+}
+
+bool needs_counts(const StepBatch& batch) {
+  return batch.parts.front().counts != nullptr;
+}
+
+at::Tensor counts_of(const MicroBatch<StepResult>& part, at::Device device, Precision precision) {
+  const auto doubles = at::device(device).dtype(at::kDouble);
+  if (part.rows == 0) return at::zeros({part.counts->size}, doubles);
+  std::optional<Autocast> autocast;
+  if (precision != Precision::Float32) autocast.emplace(device, precision);
+  std::vector<at::Tensor> counts = part.counts->count();
+  autocast.reset();
+  counts.push_back(at::full({1}, part.rows, doubles));
+  return at::cat(counts);
+}
+
+/// Over all of a step's batches on all ranks. A collective, which does not wait for a GPU.
+void add_up_counts(const World& world, const Division& division, std::span<const StepBatch> batches,
+                   Precision precision) {
+  std::vector<at::Tensor> own;
+  for (const StepBatch& batch : batches) {
+    for (const MicroBatch<StepResult>& part : batch.parts) own.push_back(counts_of(part, world.device(), precision));
+  }
+  const at::Tensor totals = division.sum(world.labelled("the counts of the model's loss"), at::stack(own));
+  for (const StepBatch& batch : batches) {
+    for (const MicroBatch<StepResult>& part : batch.parts) {
+      part.counts->totals = totals;
+      part.counts->scale = totals[-1].div(std::max<int64_t>(part.rows, 1));
+    }
+  }
 }
 
 Identity identity_of(const TrainerOptions& options) {

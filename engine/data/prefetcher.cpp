@@ -4,9 +4,10 @@
 #include <map>
 #include <mutex>
 
+#include <ATen/Parallel.h>
+
 #include <lockstep/core/abandoned_threads.h>
 #include <lockstep/core/error.h>
-#include <lockstep/torch_internals/compute_threads.h>
 
 namespace lockstep::detail {
 
@@ -30,8 +31,7 @@ struct Prefetcher::Shared {
   bool stopping = false;
 
   void work() {
-    // Each worker would otherwise start a team of compute threads of its own.
-    compute_alone_on_this_thread();
+    at::init_num_threads();  // As many as the rank has, so that a sample is the same with workers and without.
 
     std::unique_lock lock(mutex);
     while (true) {

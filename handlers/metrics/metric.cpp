@@ -47,7 +47,7 @@ void Metric::take_batch(const at::Tensor& predictions, const at::Tensor& targets
 }
 
 void Metric::put(Kind kind, const std::string& total, const at::Tensor& amount) {
-  const detail::Piece* const piece = detail_piece();
+  const detail::Piece* const piece = detail::InPiece::current();
   blaming(name(), [&] {
     piece != nullptr ? totals_.put_piece(kind, total, amount, piece->seed) : totals_.put(kind, total, amount);
   });

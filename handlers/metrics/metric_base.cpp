@@ -1,7 +1,6 @@
 #include <lockstep/handlers/metrics/metric_base.h>
 
 #include <c10/core/GradMode.h>
-#include <c10/util/ScopeExit.h>
 
 namespace lockstep {
 
@@ -17,10 +16,8 @@ MetricUsage MetricUsage::running(const Triggers& publish) {
 
 void MetricBase::update(const at::Tensor& predictions, const at::Tensor& targets) {
   const c10::NoGradGuard no_grad;
-  piece_ = detail::InPiece::current();
-  const auto leave = c10::make_scope_exit([this] { piece_ = nullptr; });
   take_batch(predictions, targets);
-  if (piece_ == nullptr) end_batch();
+  if (detail::InPiece::current() == nullptr) end_batch();
 }
 
 void MetricBase::bind_to_engine(EngineBase& engine, const std::string& name) {

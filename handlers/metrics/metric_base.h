@@ -94,9 +94,6 @@ class MetricBase {
   /// Called once for each batch, after all that `take_batch` has had of it.
   virtual void end_batch() {}
 
-  /// The piece of exact mode that `take_batch` is taking, or null.
-  [[nodiscard]] const detail::Piece* detail_piece() const { return piece_; }
-
   /// Called on attaching, before the handlers that update it are added.
   virtual void bind_to_engine(EngineBase& engine, const std::string& name);
   static void bind_part_to_engine(MetricBase& part, EngineBase& engine, const std::string& name) {
@@ -113,7 +110,6 @@ class MetricBase {
 
   std::string name_;
   std::optional<World> world_;
-  const detail::Piece* piece_ = nullptr;
 };
 
 }  // namespace lockstep

@@ -32,20 +32,9 @@ void log_event(std::string name, EventData data) {
 
 Subscription::Subscription(std::function<void(const Event&)> handler) {
   if (!handler) detail::fail("a Subscription needs a handler");
-  handler_ = std::make_shared<FunctionHandler>(std::move(handler));
-  torch::monitor::registerEventHandler(handler_);
-}
-
-Subscription& Subscription::operator=(Subscription&& other) noexcept {
-  if (this != &other) {
-    cancel();
-    handler_ = std::move(other.handler_);
-  }
-  return *this;
-}
-
-void Subscription::cancel() {
-  if (const auto handler = std::exchange(handler_, nullptr)) torch::monitor::unregisterEventHandler(handler);
+  const auto held = std::make_shared<FunctionHandler>(std::move(handler));
+  torch::monitor::registerEventHandler(held);
+  registration_ = {nullptr, [held](void* /*nothing*/) { torch::monitor::unregisterEventHandler(held); }};
 }
 
 }  // namespace lockstep::monitor

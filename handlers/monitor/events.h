@@ -29,14 +29,13 @@ class Subscription {
  public:
   explicit Subscription(std::function<void(const Event&)> handler);
   Subscription(Subscription&& other) noexcept = default;
-  Subscription& operator=(Subscription&& other) noexcept;
-  ~Subscription() { cancel(); }
+  Subscription& operator=(Subscription&& other) noexcept = default;
 
   /// The handler is not running when this returns, and never runs again.
-  void cancel();
+  void cancel() { registration_.reset(); }
 
  private:
-  std::shared_ptr<torch::monitor::EventHandler> handler_;
+  std::shared_ptr<void> registration_;
 };
 
 }  // namespace lockstep::monitor

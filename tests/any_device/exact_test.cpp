@@ -52,7 +52,8 @@ struct NoisySamples {
 
 /// Its value depends on the order of its rows.
 struct WeightedByPlace final : Metric {
-  void accumulate(const at::Tensor& predictions, const at::Tensor& /*targets*/) override {
+  void accumulate(const at::Tensor& predictions, const at::Tensor& /*targets*/) override { take(predictions); }
+  void take(const at::Tensor& predictions) {
     append("rows", predictions.select(1, 0));
     keep_moments("moments", predictions);
   }
@@ -237,11 +238,16 @@ TEST_F(Exact, MetricsInALoopOfOnesOwnGiveTheBitsOfAnEnginesOnOneRank) {
   const at::Tensor expected = evaluator.run(DataLoader(alone, rows, options)).metrics.at("both").tensor();
 
   DerivedMetric metric = make_metric();
+  WeightedByPlace without_update;
   for (const Pieces<Batch>& pieces : DataLoader(world(), rows, options).in_pieces()) {
-    pieces.for_each([&](const Batch& batch) { metric.update(batch.inputs); });
+    pieces.for_each([&](const Batch& batch) {
+      metric.update(batch.inputs);
+      if (batch.sample_count() > 0) without_update.take(batch.inputs);
+    });
     metric.update({});
   }
   EXPECT_TRUE(close(metric.compute(world()).tensor(), expected, 0));
+  EXPECT_TRUE(close(without_update.compute(world()).tensor(), expected.narrow(0, 0, 4), 0));
 }
 
 TEST_F(Exact, RefusesByNameWhatCannotBeExact) {
