@@ -11,7 +11,6 @@ endforeach()
 
 include("${CMAKE_CURRENT_LIST_DIR}/PublicHeaders.cmake")
 lockstep_public_headers(headers)
-list(REMOVE_ITEM headers lockstep.h)
 if(LOCKSTEP_WITH_MPI)
   list(APPEND headers distributed/mpi.h)
 endif()
@@ -19,7 +18,6 @@ foreach(header IN LISTS headers)
   cmake_path(GET header PARENT_PATH folder)
   install(FILES ${header} DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/lockstep/${folder}")
 endforeach()
-install(FILES lockstep.h DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/lockstep")
 
 # The programs look for LibTorch where the build found it, after LD_LIBRARY_PATH.
 set_target_properties(lockstep_cli lockstep_tools PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
