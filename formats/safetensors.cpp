@@ -163,10 +163,6 @@ at::Tensor read_tensor(const ReadAt& read, uint64_t offset, at::IntArrayRef shap
   return type == at::kBool ? tensor.view(at::kByte).ne(0) : tensor;
 }
 
-Safetensors decode(uint64_t size, const ReadAt& read) {
-  return decode(size, read, std::bind_front(read_tensor, read));
-}
-
 at::Tensor tensor_in_file(const ReadAt& read, uint64_t offset, at::IntArrayRef shape, at::ScalarType type) {
   if (c10::multiply_integers(shape) <= 1) return read_tensor(read, offset, shape, type);
   const auto read_range = [=](int64_t start, const at::Tensor& destination) {
@@ -258,9 +254,10 @@ std::string EncodedSafetensors::bytes() const {
 }
 
 Safetensors decode_safetensors(std::string_view bytes) {
-  return decode(bytes.size(), [&](uint64_t offset, void* destination, uint64_t count) {
+  const ReadAt read = [&](uint64_t offset, void* destination, uint64_t count) {
     bytes.copy(static_cast<char*>(destination), count, offset);
-  });
+  };
+  return decode(bytes.size(), read, std::bind_front(read_tensor, read));
 }
 
 Safetensors place_safetensors(const InputFile& file, const PlaceTensor& place) {

@@ -16,15 +16,13 @@
 namespace lockstep::detail {
 namespace {
 
-bool fuses_cross_entropy = false;
-
 at::Tensor plain_cross_entropy(const at::Tensor& logits, const at::Tensor& targets, int64_t ignored) {
   return at::cross_entropy_loss(logits, targets, {}, at::Reduction::Mean, ignored);
 }
 
 bool suits_cross_entropy(const at::Tensor& logits, const at::Tensor& targets, int64_t ignored) {
   constexpr int64_t kFewestClasses = 128;
-  if (!fuses_cross_entropy || !has_host_floats(logits) || logits.dim() != 2 || logits.size(1) < kFewestClasses ||
+  if (simd::loops == nullptr || !has_host_floats(logits) || logits.dim() != 2 || logits.size(1) < kFewestClasses ||
       !logits.is_contiguous() || logits.is_neg() || has_tangent(logits) || !targets.defined() || !targets.is_cpu() ||
       targets.scalar_type() != at::kLong || !targets.sizes().equals({logits.size(0)})) {
     return false;
@@ -99,10 +97,6 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
 };
 
 }  // namespace
-
-void replace_cross_entropy() {
-  fuses_cross_entropy = true;
-}
 
 at::Tensor mean_cross_entropy(const at::Tensor& logits, const at::Tensor& targets, int64_t ignored) {
   if (!suits_cross_entropy(logits, targets, ignored)) return plain_cross_entropy(logits, targets, ignored);

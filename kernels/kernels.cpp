@@ -33,7 +33,6 @@ void register_kernels(Products products, const simd::Loops* loops) {
       replace_products(library, products);
       replace_embedding_backward(library);
       if (loops == nullptr) return;
-      replace_cross_entropy();
       replace_gelu(library);
       replace_max_pool(library);
       replace_convolution(library, products);

@@ -23,9 +23,6 @@ void replace_convolution(torch::Library& library, Products products);
 void replace_gelu(torch::Library& library);
 void replace_max_pool(torch::Library& library);
 
-/// Turns on the kernel of `mean_cross_entropy`, which needs no registering.
-void replace_cross_entropy();
-
 /// Whether it is a float32 tensor in ordinary host memory, with at least one element.
 inline bool has_host_floats(const at::Tensor& tensor) {
   return tensor.defined() && tensor.is_cpu() && tensor.layout() == at::kStrided && !tensor.is_nested() &&

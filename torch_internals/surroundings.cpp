@@ -200,7 +200,9 @@ void Surroundings::note_input(const at::Tensor& tensor, bool is_written) {
     fail("a recomputed block changes its input of ", describe(tensor),
          " in place, so it cannot run again. Turn its first layer's inplace option off, or clone the input");
   }
-  if (deferred_storage_of(tensor) == nullptr) found->second.first_bytes = bytes_in(storage).clone();
+  if (deferred_storage_of(tensor) != nullptr) return;
+  await_arrival(tensor);  // An observer runs before the fallback that would wait.
+  found->second.first_bytes = bytes_in(storage).clone();
 }
 
 }  // namespace lockstep::detail

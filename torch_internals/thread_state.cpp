@@ -1,6 +1,5 @@
 #include <lockstep/torch_internals/thread_state.h>
 
-#include <ATen/record_function.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -12,14 +11,6 @@ bool is_in_backward() {
 
 int backward_pass_id() {
   return torch::autograd::get_current_graph_task_id();
-}
-
-Unobserved::Unobserved() : was_observed_(at::isRecordFunctionEnabled()) {
-  at::enableRecordFunction(false);
-}
-
-Unobserved::~Unobserved() {
-  at::enableRecordFunction(was_observed_);
 }
 
 }  // namespace lockstep::detail

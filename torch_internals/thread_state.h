@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/record_function.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 // What LibTorch keeps for each thread.
@@ -18,15 +19,6 @@ class NoAutocast {
 };
 
 /// While it lives, no observer sees this thread's operators: neither a profiler nor `Surroundings`.
-class Unobserved {
- public:
-  Unobserved();
-  Unobserved(const Unobserved&) = delete;
-  Unobserved& operator=(const Unobserved&) = delete;
-  ~Unobserved();
-
- private:
-  bool was_observed_;
-};
+using Unobserved = at::DisableRecordFunctionGuard;
 
 }  // namespace lockstep::detail

@@ -9,16 +9,10 @@ namespace lockstep::detail::exported {
 namespace {
 
 /// Norms update their running statistics, although their schemas do not say so.
-bool updates_statistics(const Node& node, const std::string& argument) {
+bool updates_statistics(const Node& node, size_t input) {
   const Operand* flag = node.argument(node.is("aten::instance_norm") ? "use_input_stats" : "training");
-  return argument.starts_with("running_") && flag != nullptr && !flag->is(false) &&
+  return node.op->schema().arguments()[input].name().starts_with("running_") && flag != nullptr && !flag->is(false) &&
          !node.op->schema().name().ends_with("_functional");
-}
-
-bool is_written(const Node& node, size_t input) {
-  const c10::Argument& argument = node.op->schema().arguments()[input];
-  const c10::AliasInfo* alias = argument.alias_info();
-  return (alias != nullptr && alias->isWrite()) || updates_statistics(node, argument.name());
 }
 
 /// These return their first input, or views of it, although their schemas do not say so.
@@ -51,6 +45,11 @@ void for_each_passed(const Node& node, const Graph& subgraph,
 
 }  // namespace
 
+bool writes_to(const Node& node, size_t input) {
+  const c10::AliasInfo* alias = node.op ? node.op->schema().arguments()[input].alias_info() : nullptr;
+  return alias != nullptr && alias->isWrite();
+}
+
 Aliases::Aliases(const Graph& graph) : parents_(graph.values.size()), writes_(graph.values.size()) {
   std::iota(parents_.begin(), parents_.end(), 0);
   std::vector<std::pair<size_t, ValueId>> written;
@@ -59,7 +58,7 @@ Aliases::Aliases(const Graph& graph) : parents_(graph.values.size()), writes_(gr
     const auto note_write = [&](ValueId id) { written.emplace_back(place, id); };
     join_results(node);
     for (size_t input = 0; node.op && input < node.inputs.size(); ++input) {
-      if (is_written(node, input)) node.inputs[input].for_each_value(note_write);
+      if (writes_to(node, input) || updates_statistics(node, input)) node.inputs[input].for_each_value(note_write);
     }
     for (const Graph& subgraph : node.subgraphs) {
       const Aliases inner(subgraph);

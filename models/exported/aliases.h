@@ -6,6 +6,9 @@
 
 namespace lockstep::detail::exported {
 
+/// By the operator's schema alone.
+bool writes_to(const Node& node, size_t input);
+
 /// Which of a graph's values may share memory, and which nodes write to it, by the operators' schemas and what those
 /// leave unsaid.
 class Aliases {

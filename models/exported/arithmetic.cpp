@@ -1,11 +1,10 @@
-#include <lockstep/models/exported/arithmetic.h>
-
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <functional>
 
 #include <lockstep/core/error.h>
+#include <lockstep/models/exported/expression.h>
 
 namespace lockstep::detail::exported {
 namespace {

@@ -27,7 +27,7 @@ constexpr auto kInfix = std::to_array<Spelling>({
     {"//", "floordiv", 9}, {"*", "mul", 9},     {"/", "truediv", 9}, {"%", "mod", 9},
 });
 
-/// SymPy's and Python's other names for the functions of arithmetic.h.
+/// SymPy's and Python's other names for the functions of arithmetic.cpp.
 constexpr auto kSynonyms = std::to_array<Spelling>({
     {"Integer", "pos"},
     {"Add", "add"},

@@ -2,14 +2,27 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
 
-#include <lockstep/models/exported/arithmetic.h>
+#include <c10/core/Scalar.h>
 
 namespace lockstep::detail::exported {
+
+/// A function of Python's numbers, with Python's rounding and types. Graphs compute sizes with them.
+struct Arithmetic {
+  std::string_view name;
+  size_t operands;
+
+  /// Throws on an overflow, or a division of integers by 0.
+  c10::Scalar (*apply)(std::span<const c10::Scalar>);
+};
+
+/// By the last part of its name in Python, such as "floordiv" or "sym_max". Null if there is none.
+const Arithmetic* find_arithmetic(std::string_view name);
 
 /// The sizes of one call: by their symbols, such as "s72", and by their places, such as "ids.size()[0]".
 using Sizes = std::unordered_map<std::string, int64_t>;

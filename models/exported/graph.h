@@ -136,4 +136,8 @@ struct Graph {
   void for_each_node(const std::function<void(Node&)>& visit);
 };
 
+/// Throws if the JSON is no sound graph. Each distinct thing that this build cannot run is added to `problems` instead,
+/// and the graph must then not be run. `home` is the device that the model was on when it was exported.
+Graph read_graph(const Json& json, c10::DeviceType home, std::vector<std::string>& problems);
+
 }  // namespace lockstep::detail::exported

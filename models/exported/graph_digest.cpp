@@ -1,9 +1,8 @@
-#include <lockstep/models/exported/graph_digest.h>
-
 #include <set>
 
 #include <lockstep/core/digest.h>
 #include <lockstep/models/exported/aliases.h>
+#include <lockstep/models/exported/program.h>
 #include <lockstep/torch_internals/deferred_tensor.h>
 
 namespace lockstep::detail::exported {

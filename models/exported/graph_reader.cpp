@@ -1,9 +1,8 @@
-#include <lockstep/models/exported/graph_reader.h>
-
 #include <algorithm>
 #include <array>
 #include <unordered_map>
 
+#include <lockstep/models/exported/graph.h>
 #include <lockstep/models/exported/operators.h>
 
 namespace lockstep::detail::exported {

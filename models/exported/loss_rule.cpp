@@ -12,7 +12,6 @@
 #include <lockstep/models/exported/aliases.h>
 #include <lockstep/models/exported/interpreter.h>
 #include <lockstep/models/exported/loss_totals.h>
-#include <lockstep/models/exported/portability.h>
 #include <lockstep/models/exported/row_sizes.h>
 #include <lockstep/torch_internals/tensors.h>
 

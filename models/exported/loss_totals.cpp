@@ -392,11 +392,6 @@ bool reads_only_shape(const Node& node, size_t input) {
          (name.ends_with("_like") || name.starts_with("new_") || is_among(node, {"sym_size", "sym_numel"}));
 }
 
-bool writes_to(const Node& node, size_t input) {
-  const c10::AliasInfo* alias = node.op ? node.op->schema().arguments()[input].alias_info() : nullptr;
-  return alias != nullptr && alias->isWrite();
-}
-
 LossTotals find_loss_totals(const Program& program) {
   const RowSizes sizes(program.check);
   std::vector<RowTotal> all;

@@ -51,6 +51,4 @@ bool is_plain_block(const Node& node);
 /// Whether it takes no more than the sizes and the type of that input.
 bool reads_only_shape(const Node& node, size_t input);
 
-bool writes_to(const Node& node, size_t input);
-
 }  // namespace lockstep::detail::exported

@@ -8,12 +8,10 @@
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/models/exported/aliases.h>
 #include <lockstep/models/exported/archive.h>
-#include <lockstep/models/exported/graph_digest.h>
 #include <lockstep/models/exported/interpreter.h>
 #include <lockstep/models/exported/loss_rule.h>
 #include <lockstep/models/exported/modes.h>
-#include <lockstep/models/exported/portability.h>
-#include <lockstep/models/exported/recomputation.h>
+#include <lockstep/models/exported/program.h>
 #include <lockstep/models/exported/stored_tensors.h>
 #include <lockstep/models/rewrites/rewrites.h>
 
@@ -83,15 +81,6 @@ std::vector<HeldInput> unused_weights(const Program& program, StoredTensors weig
         {name, stored.is_parameter ? HeldInput::Kind::Parameter : HeldInput::Kind::Buffer, 0, stored.tensor});
   }
   return unused;
-}
-
-std::vector<std::string> cautions_for(const Program& program) {
-  std::vector<std::string> cautions;
-  if (const auto rows = program.check.fixed_rows()) {
-    cautions.push_back(concat("its batch size was exported as fixed, so each rank's share of every batch must have ",
-                              *rows, " rows. lockstep_export.export makes it dynamic"));
-  }
-  return cautions;
 }
 
 void rewrite_for_speed(Program& program, const GraphRewrites& wanted) {
@@ -165,7 +154,11 @@ ModelFile read_archive(const Archive& archive, const ExportedModelOptions& optio
   if (!file.problems.empty()) return file;
 
   if (with_values) file.digest = graph_digest(file.training);
-  file.cautions = cautions_for(file.training);
+  if (const auto rows = file.training.check.fixed_rows()) {
+    file.cautions.push_back(
+        concat("its batch size was exported as fixed, so each rank's share of every batch must have ", *rows,
+               " rows. lockstep_export.export makes it dynamic"));
+  }
   if (!file.has_evaluation_graph) {
     file.part_in_evaluation = find_part_in_evaluation(file.training, options.batch_norm == BatchNormMode::Frozen);
     file.evaluation = file.training;

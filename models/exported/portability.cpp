@@ -1,5 +1,3 @@
-#include <lockstep/models/exported/portability.h>
-
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -8,6 +6,7 @@
 #include <ATen/autocast_mode.h>
 
 #include <lockstep/models/exported/aliases.h>
+#include <lockstep/models/exported/interpreter.h>
 
 namespace lockstep::detail::exported {
 namespace {

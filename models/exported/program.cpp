@@ -6,7 +6,7 @@
 #include <ATen/ScalarOps.h>
 #include <c10/core/GradMode.h>
 
-#include <lockstep/models/exported/graph_reader.h>
+#include <lockstep/models/exported/graph.h>
 #include <lockstep/models/exported/interpreter.h>
 #include <lockstep/models/exported/operators.h>
 #include <lockstep/torch_internals/vmap.h>

@@ -68,4 +68,9 @@ std::vector<at::Tensor> run_program(const Program& program, std::vector<at::Tens
 /// What the loss's rule counts in those inputs, but for their rows. It runs only the little that these depend on.
 std::vector<at::Tensor> count_for_loss(const Program& program, std::vector<at::Tensor> inputs, c10::Device device);
 
+/// A checksum of what a program computes, as it was read and with its tensors: the operators that lead to its outputs
+/// or that write, their arguments, and the held tensors that no checkpoint has. It leaves out what differs between two
+/// exports of one model: weights, paths, the names and order of nodes, assertions, example sizes and the device.
+std::string graph_digest(const Program& program);
+
 }  // namespace lockstep::detail::exported

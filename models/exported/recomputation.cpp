@@ -1,9 +1,8 @@
-#include <lockstep/models/exported/recomputation.h>
-
 #include <algorithm>
 #include <set>
 
 #include <lockstep/models/exported/aliases.h>
+#include <lockstep/models/exported/interpreter.h>
 
 namespace lockstep::detail::exported {
 namespace {
