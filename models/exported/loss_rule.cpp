@@ -9,6 +9,7 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/zeros.h>
 
+#include <lockstep/core/text.h>
 #include <lockstep/models/exported/aliases.h>
 #include <lockstep/models/exported/interpreter.h>
 #include <lockstep/models/exported/loss_totals.h>
