@@ -1,6 +1,7 @@
 #include <set>
 
 #include <lockstep/core/digest.h>
+#include <lockstep/core/text.h>
 #include <lockstep/models/exported/aliases.h>
 #include <lockstep/models/exported/program.h>
 #include <lockstep/torch_internals/deferred_tensor.h>
