@@ -8,7 +8,6 @@
 
 #include <lockstep/core/error.h>
 #include <lockstep/data/file_names.h>
-#include <lockstep/data/images/picture_kind.h>
 
 namespace lockstep::detail {
 namespace {

@@ -25,7 +25,8 @@ struct TarSample {
   [[nodiscard]] int64_t integer(const std::string& extension) const;
 };
 
-/// Tar files, plain or compressed with gzip, zstd, xz or bzip2, for a ShardLoader.
+/// Tar files, plain or compressed with gzip, zstd, xz or bzip2, for a ShardLoader. Hidden files and folders such as
+/// `__meta__` are passed over. A link, a scattered sample or damage is an error once the reading reaches it.
 struct TarShards {
   std::vector<std::filesystem::path> files;
 

@@ -1,10 +1,12 @@
 #include <lockstep/data/transforms.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <span>
 
-#include <lockstep/data/images/colour.h>
-#include <lockstep/data/images/rgb_kernels.h>
+#include <lockstep/core/error.h>
+#include <lockstep/core/tensor_text.h>
 
 namespace lockstep {
 
@@ -43,10 +45,81 @@ Region place_at_random(ImageSize part, ImageSize whole, SampleRandom& random) {
   return {top, random.below(whole.width - part.width + 1), part.height, part.width};
 }
 
-at::Tensor mirrored(const at::Tensor& image) {
-  const at::Tensor pixels = detail::try_mirroring(image.permute({1, 2, 0}));
-  return pixels.defined() ? pixels.permute({2, 0, 1}) : image.flip(2);
+uint8_t to_byte(float value) {
+  return static_cast<uint8_t>(std::clamp(value, 0.0F, 255.0F));
 }
+
+uint8_t grey_of(const std::array<uint8_t, 3>& pixel) {
+  return to_byte(0.2989F * static_cast<float>(pixel[0]) + 0.587F * static_cast<float>(pixel[1]) +
+                 0.114F * static_cast<float>(pixel[2]));
+}
+
+uint8_t scaled(uint8_t value, float centre, float factor) {
+  return to_byte(static_cast<float>(value) * factor + centre * (1 - factor));
+}
+
+/// A copy of an RGB image in uint8, whose colours change as under torchvision's `adjust_` functions.
+class Colours {
+ public:
+  explicit Colours(const at::Tensor& image) {
+    if (image.scalar_type() != at::kByte || image.size(0) != 3 || !image.is_cpu())
+      fail("ColorJitter needs RGB in uint8, on the CPU, but got ", detail::describe(image));
+    tensor_ = image.permute({1, 2, 0}).clone(at::MemoryFormat::Contiguous);
+    pixels_ = {static_cast<Pixel*>(tensor_.data_ptr()), tensor_.nbytes() / sizeof(Pixel)};
+  }
+
+  void scale_brightness(float factor) {
+    if (factor != 1) scale_from(0, factor);
+  }
+
+  void scale_contrast(float factor) {
+    if (factor == 1) return;
+    double total = 0;
+    for (const Pixel& pixel : pixels_) total += grey_of(pixel);
+    scale_from(static_cast<float>(total / static_cast<double>(pixels_.size())), factor);
+  }
+
+  void scale_saturation(float factor) {
+    if (factor == 1) return;
+    for (Pixel& pixel : pixels_) {
+      const float grey = grey_of(pixel);
+      for (uint8_t& value : pixel) value = scaled(value, grey, factor);
+    }
+  }
+
+  /// The largest and the smallest channel keep their values. The hue is counted in sixths of the wheel.
+  void turn_hue(float turns) {
+    if (turns == 0) return;
+    for (Pixel& pixel : pixels_) {
+      const auto [low, high] = std::ranges::minmax(pixel);
+      if (low == high) continue;
+      const int largest = pixel[0] == high ? 0 : (pixel[1] == high ? 1 : 2);
+      const auto spread = static_cast<float>(high - low);
+      const float hue = static_cast<float>(2 * largest) +
+                        static_cast<float>(pixel[(largest + 1) % 3] - pixel[(largest + 2) % 3]) / spread + 6 * turns;
+      for (int channel = 0; channel < 3; ++channel) {
+        const float ahead = hue - static_cast<float>(2 * channel);
+        const float distance = std::abs(ahead - 6 * std::floor(ahead / 6 + 0.5F));
+        pixel[channel] = to_byte(static_cast<float>(high) - spread * std::clamp(distance - 1, 0.0F, 1.0F) + 0.5F);
+      }
+    }
+  }
+
+  [[nodiscard]] at::Tensor image() const { return tensor_.permute({2, 0, 1}); }
+
+ private:
+  using Pixel = std::array<uint8_t, 3>;
+
+  void scale_from(float centre, float factor) {
+    std::array<uint8_t, UINT8_MAX + 1> table{};
+    for (size_t value = 0; value < table.size(); ++value)
+      table[value] = scaled(static_cast<uint8_t>(value), centre, factor);
+    for (Pixel& pixel : pixels_) pixel = {table[pixel[0]], table[pixel[1]], table[pixel[2]]};
+  }
+
+  at::Tensor tensor_;
+  std::span<Pixel> pixels_;
+};
 
 }  // namespace
 
@@ -100,7 +173,7 @@ void RandomResizedCrop::operator()(Image& image, SampleRandom& random) const {
 }
 
 void RandomHorizontalFlip::operator()(Image& image, SampleRandom& random) const {
-  if (happens(probability, random)) image = Image(mirrored(image.pixels()));
+  if (happens(probability, random)) image = Image(image.pixels().flip(2));
 }
 
 void RandomVerticalFlip::operator()(Image& image, SampleRandom& random) const {
@@ -113,10 +186,9 @@ void ColorJitter::operator()(Image& image, SampleRandom& random) const {
   check_interval("ColorJitter's contrast", contrast, 0, kLargestFactor);
   check_interval("ColorJitter's saturation", saturation, 0, kLargestFactor);
   check_interval("ColorJitter's hue", hue, -0.5, 0.5);
-  detail::Colours colours(image.pixels());
-  std::array changes{
-      std::pair(&detail::Colours::scale_brightness, brightness), std::pair(&detail::Colours::scale_contrast, contrast),
-      std::pair(&detail::Colours::scale_saturation, saturation), std::pair(&detail::Colours::turn_hue, hue)};
+  Colours colours(image.pixels());
+  std::array changes{std::pair(&Colours::scale_brightness, brightness), std::pair(&Colours::scale_contrast, contrast),
+                     std::pair(&Colours::scale_saturation, saturation), std::pair(&Colours::turn_hue, hue)};
   for (int64_t left = std::ssize(changes); left > 0; --left) {
     std::swap(changes.at(left - 1), changes.at(random.below(left)));
     const auto& [change, amounts] = changes.at(left - 1);

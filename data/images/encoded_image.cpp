@@ -6,7 +6,7 @@
 #include <ATen/ops/empty.h>
 
 #include <lockstep/core/tensor_text.h>
-#include <lockstep/data/images/picture_kind.h>
+#include <lockstep/data/file_names.h>
 
 namespace lockstep::detail {
 namespace {

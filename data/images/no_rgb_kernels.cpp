@@ -3,7 +3,3 @@
 at::Tensor lockstep::detail::try_resizing(const at::Tensor& /*pixels*/, int64_t /*height*/, int64_t /*width*/) {
   return {};
 }
-
-at::Tensor lockstep::detail::try_mirroring(const at::Tensor& /*pixels*/) {
-  return {};
-}

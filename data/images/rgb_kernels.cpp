@@ -159,16 +159,6 @@ void blend_rows(const uint8_t* first, int64_t stride, const int16_t* weights, in
   }
 }
 
-void mirror_row(const uint8_t* in, uint8_t* out, int64_t bytes) {
-  static constexpr ByteOrder kFiveReversed{{13, 14, 15, 10, 11, 12, 7, 8, 9, 4, 5, 6, 1, 2, 3}};
-  int64_t place = 0;
-  for (; place + kLoadBytes <= bytes; place += kLoadBytes - 1) {
-    const auto old = hn::LoadU(kHalfBytes, in + bytes - place - kLoadBytes);
-    hn::StoreU(hn::TableLookupBytes(old, hn::Load(kHalfBytes, kFiveReversed.data())), kHalfBytes, out + place);
-  }
-  for (; place < bytes; place += kColours) std::memcpy(out + place, in + bytes - kColours - place, kColours);
-}
-
 HWY_AFTER_NAMESPACE();
 
 bool suits_kernels(const at::Tensor& pixels) {
@@ -219,16 +209,6 @@ at::Tensor try_resizing(const at::Tensor& pixels, int64_t height, int64_t width)
     blend_rows(rows + down.starts[row] * stride, stride, weights, (taps + 1) / 2, out + row * bytes, bytes);
   }
   return flat.as_strided({height, width, kColours}, {bytes, kColours, 1});
-}
-
-at::Tensor try_mirroring(const at::Tensor& pixels) {
-  if (!suits_kernels(pixels)) return {};
-  at::Tensor result = at::empty(pixels.sizes(), at::kByte);
-  const int64_t bytes = pixels.size(1) * kColours;
-  const auto* const in = pixels.const_data_ptr<uint8_t>();
-  auto* const out = result.data_ptr<uint8_t>();
-  for (int64_t row = 0; row < pixels.size(0); ++row) mirror_row(in + row * pixels.stride(0), out + row * bytes, bytes);
-  return result;
 }
 
 }  // namespace lockstep::detail

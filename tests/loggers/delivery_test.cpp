@@ -8,9 +8,8 @@
 #include <lockstep/trackers/backends/built_in.h>
 #include <lockstep/trackers/delivery/backlog.h>
 #include <lockstep/trackers/formats/append_file.h>
-#include <lockstep/trackers/formats/escape.h>
-#include <lockstep/trackers/formats/histogram.h>
 #include <lockstep/trackers/formats/names.h>
+#include <lockstep/trackers/formats/record.h>
 #include <lockstep/trackers/formats/wandb_file.h>
 
 #include "loggers/recorder.h"

@@ -5,7 +5,6 @@
 
 #include <lockstep/trackers/backends/built_in.h>
 #include <lockstep/trackers/formats/append_file.h>
-#include <lockstep/trackers/formats/escape.h>
 #include <lockstep/trackers/formats/names.h>
 #include <lockstep/trackers/formats/protobuf.h>
 #include <lockstep/trackers/formats/times.h>

@@ -1,14 +1,26 @@
 // Visdom's server. A run is an environment there, and each series a window.
 
+#include <openssl/evp.h>
+
+#include <array>
+#include <iomanip>
+
 #include <lockstep/trackers/backends/built_in.h>
-#include <lockstep/trackers/formats/escape.h>
 #include <lockstep/trackers/formats/names.h>
 #include <lockstep/trackers/formats/record.h>
-#include <lockstep/trackers/http/address.h>
 #include <lockstep/trackers/http/service.h>
 
 namespace lockstep::detail {
 namespace {
+
+std::string sha256_hex(std::string_view bytes) {
+  std::array<unsigned char, 32> digest{};
+  if (EVP_Digest(bytes.data(), bytes.size(), digest.data(), nullptr, EVP_sha256(), nullptr) != 1)
+    fail("OpenSSL has no SHA-256");
+  std::string text;
+  for (const unsigned byte : digest) text += concat(std::hex, std::setw(2), std::setfill('0'), byte);
+  return text;
+}
 
 ServiceOptions visdom_server_in(const Variables& variables) {
   AddressParts address = split_address(first_given({variables.get("VISDOM_SERVER_URL"), "localhost"}));

@@ -1,7 +1,6 @@
 // The run file that `wandb sync` uploads. The field numbers are those of wandb_internal.proto.
 
 #include <lockstep/trackers/backends/wandb.h>
-#include <lockstep/trackers/formats/escape.h>
 #include <lockstep/trackers/formats/names.h>
 #include <lockstep/trackers/formats/protobuf.h>
 #include <lockstep/trackers/formats/record.h>

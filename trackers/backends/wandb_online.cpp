@@ -5,7 +5,6 @@
 #include <lockstep/trackers/backends/wandb.h>
 #include <lockstep/trackers/formats/names.h>
 #include <lockstep/trackers/formats/record.h>
-#include <lockstep/trackers/http/address.h>
 #include <lockstep/trackers/http/service.h>
 
 namespace lockstep::detail {

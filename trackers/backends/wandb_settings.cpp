@@ -3,7 +3,7 @@
 #include <lockstep/core/log.h>
 #include <lockstep/trackers/backends/wandb.h>
 #include <lockstep/trackers/formats/append_file.h>
-#include <lockstep/trackers/http/address.h>
+#include <lockstep/trackers/http/service.h>
 
 namespace lockstep::detail {
 namespace {

@@ -7,8 +7,8 @@
 #include <lockstep/core/log.h>
 #include <lockstep/trackers/backends/built_in.h>
 #include <lockstep/trackers/delivery/sender.h>
-#include <lockstep/trackers/formats/histogram.h>
 #include <lockstep/trackers/formats/names.h>
+#include <lockstep/trackers/formats/record.h>
 #include <lockstep/trackers/formats/times.h>
 
 namespace lockstep::detail {

@@ -29,4 +29,9 @@ std::string random_hex(size_t digits);
 std::string claim_name(std::map<std::string, std::string>& notes, const std::string& kind, const std::string& original,
                        const std::string& wanted);
 
+std::string html_escaped(std::string_view text);
+
+/// `text` as one word of a shell command that the user is shown.
+std::string shell_word(std::string_view text);
+
 }  // namespace lockstep::detail

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -26,7 +27,7 @@ std::string json_string(std::string_view text);
 /// As Python would print it, which is what the trackers' own clients show.
 std::string parameter_text(const RunParameter& value);
 
-/// The record as a line of JSON, with its newline. docs/trackers.md has the format.
+/// The record as a line of JSON, with its newline. docs/reference.md has the format.
 std::string json_line(const ScalarPoint& point);
 std::string json_line(const HistogramPoint& point);
 std::string json_line(const RunParameters& parameters);
@@ -34,5 +35,8 @@ std::string json_line(const Record& record);
 
 /// Nothing if the line is damaged.
 std::optional<Record> parse_record(std::string_view line);
+
+/// Counts the finite `values` into bins of equal width, from the least to the greatest. Returns how many they are.
+size_t fill_histogram(HistogramPoint& point, std::span<const double> values);
 
 }  // namespace lockstep::detail

@@ -1,11 +1,10 @@
 #pragma once
 
-// What needs libcurl and OpenSSL. curl.cpp has it, and no_curl.cpp says what is missing.
+// What needs libcurl. curl.cpp has it, and no_curl.cpp says what is missing.
 
 #include <functional>
 #include <memory>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include <lockstep/core/text.h>
@@ -53,7 +52,5 @@ std::unique_ptr<HttpConnection> make_http_connection(const std::string& tracker,
 
 std::string url_encoded(const std::string& text);
 std::string url_decoded(const std::string& text);
-std::string base64(std::string_view bytes);
-std::string sha256_hex(std::string_view bytes);
 
 }  // namespace lockstep::detail

@@ -1,10 +1,7 @@
 #include <curl/curl.h>
 
-#include <openssl/evp.h>
-
 #include <array>
 #include <filesystem>
-#include <iomanip>
 
 #include <lockstep/core/error.h>
 #include <lockstep/core/version.h>
@@ -140,22 +137,6 @@ std::string url_encoded(const std::string& text) {
 
 std::string url_decoded(const std::string& text) {
   return CurlText(curl_easy_unescape(nullptr, text.c_str(), 0, nullptr)).get();
-}
-
-std::string base64(std::string_view bytes) {
-  std::string text(bytes.size() / 3 * 4 + 5, '\0');
-  text.resize(EVP_EncodeBlock(reinterpret_cast<unsigned char*>(text.data()),
-                              reinterpret_cast<const unsigned char*>(bytes.data()), static_cast<int>(bytes.size())));
-  return text;
-}
-
-std::string sha256_hex(std::string_view bytes) {
-  std::array<unsigned char, 32> digest{};
-  if (EVP_Digest(bytes.data(), bytes.size(), digest.data(), nullptr, EVP_sha256(), nullptr) != 1)
-    fail("OpenSSL has no SHA-256");
-  std::string text;
-  for (const unsigned byte : digest) text += concat(std::hex, std::setw(2), std::setfill('0'), byte);
-  return text;
 }
 
 }  // namespace lockstep::detail

@@ -24,12 +24,4 @@ std::string url_decoded(const std::string& /*text*/) {
   refuse("logging to a server");
 }
 
-std::string base64(std::string_view /*bytes*/) {
-  refuse("logging in to a tracker");
-}
-
-std::string sha256_hex(std::string_view /*bytes*/) {
-  refuse("logging in to a tracker");
-}
-
 }  // namespace lockstep::detail

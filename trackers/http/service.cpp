@@ -1,11 +1,12 @@
 #include <lockstep/trackers/http/service.h>
 
+#include <openssl/evp.h>
+
 #include <algorithm>
 #include <thread>
 
 #include <lockstep/core/error.h>
 #include <lockstep/trackers/formats/names.h>
-#include <lockstep/trackers/http/address.h>
 
 namespace lockstep::detail {
 namespace {
@@ -14,6 +15,13 @@ constexpr size_t kLongestExcerpt = 200;
 constexpr Seconds kLongestRetryAfter{600};
 constexpr int kMostStumbles = 4;
 constexpr Seconds kPauseAfterStumble{0.05};
+
+std::string base64(std::string_view bytes) {
+  std::string text(bytes.size() / 3 * 4 + 5, '\0');
+  text.resize(EVP_EncodeBlock(reinterpret_cast<unsigned char*>(text.data()),
+                              reinterpret_cast<const unsigned char*>(bytes.data()), static_cast<int>(bytes.size())));
+  return text;
+}
 
 }  // namespace
 
@@ -149,6 +157,34 @@ std::string Service::describe(const HttpReply& reply) const {
   const bool is_denied = reply.status == 401 || reply.status == 403;
   return concat(latest_request_, " got HTTP ", reply.status, said.empty() ? "" : ' ' + quote(said), ". Check ",
                 is_denied ? "" : options_.address_variable + " and ", options_.credential_variables);
+}
+
+std::string AddressParts::text() const {
+  return scheme + "://" + (login.empty() ? "" : login + '@') + host + (port.empty() ? "" : ':' + port) + path;
+}
+
+AddressParts split_address(std::string_view address) {
+  constexpr size_t kNowhere = std::string_view::npos;
+  AddressParts parts;
+  if (const size_t end = address.find("://"); end != kNowhere) {
+    parts.scheme = address.substr(0, end);
+    address.remove_prefix(end + 3);
+  }
+  if (const size_t slash = address.find('/'); slash != kNowhere) {
+    parts.path = address.substr(slash);
+    address = address.substr(0, slash);
+  }
+  if (const size_t at = address.rfind('@'); at != kNowhere) {
+    parts.login = address.substr(0, at);
+    address.remove_prefix(at + 1);
+  }
+  // The colons of an IPv6 address are within brackets.
+  if (const size_t colon = address.find_last_of(":]"); colon != kNowhere && address[colon] == ':') {
+    parts.port = address.substr(colon + 1);
+    address = address.substr(0, colon);
+  }
+  parts.host = address;
+  return parts;
 }
 
 }  // namespace lockstep::detail
