@@ -1,4 +1,4 @@
-"""Measures what logging on every iteration adds to a step of the mlp on 2 ranks. See docs/trackers.md."""
+"""Measures what logging on every iteration adds to a step of the mlp on 2 ranks. See docs/performance.md."""
 
 import argparse
 import json

@@ -17,7 +17,7 @@ enum class IfChanged : uint8_t {
 };
 
 /// What makes a job the one that it is, in named parts. Ranks compare it before they train, and a resume compares it
-/// with the checkpoint's. A part that only one side has is not compared. See docs/identity.md.
+/// with the checkpoint's. A part that only one side has is not compared. See docs/checkpoints.md.
 class Identity {
  public:
   struct Part {

@@ -141,7 +141,8 @@ class DataParallelBase {
   /// See `DataParallelOptions::overlap_parameters`. It is no collective. On a GPU, the current stream waits.
   void await_parameters() const;
 
-  /// Discards the gradients, and the step so far.
+  /// Discards the gradients, and the step so far. To drop a step whose gradients have begun to travel, as sharded ones
+  /// do, call it on every rank: the module's own `zero_grad` cannot clear those.
   void zero_grad();
 
   /// The weighted mean loss of the latest step, over all ranks, on the rank's device. NaN if it had no weight.

@@ -57,7 +57,7 @@ struct ProcessSetup {
   static constexpr ProcessSetup none() { return {false, false, false, false, false, false, false, false}; }
 };
 
-/// Gives a run the same bits on any number of ranks. See docs/exact.md.
+/// Gives a run the same bits on any number of ranks. See docs/reproducibility.md.
 struct ExactMode {
   /// Each global batch is cut into pieces of so many samples, and each piece is computed by itself.
   int64_t piece_size = 1;

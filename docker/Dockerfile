@@ -1,4 +1,4 @@
-# The targets `cpu`, which is the default, and `cuda`. Build from the checkout's root. See docs/containers.md.
+# The targets `cpu`, which is the default, and `cuda`. Build from the checkout's root. See docs/building.md.
 
 ARG BASE=debian:12-slim
 

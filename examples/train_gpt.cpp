@@ -1,4 +1,4 @@
-// Trains a small GPT on a text's bytes, or fine-tunes a Hugging Face GPT-2. See docs/transformer.md.
+// Trains a small GPT on a text's bytes, or fine-tunes a Hugging Face GPT-2.
 //
 //   lockstep launch -n 2 train_gpt --text book.txt
 //   lockstep launch -n 2 train_gpt --pretrained distilgpt2 --tokens book.tokens

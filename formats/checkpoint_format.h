@@ -10,7 +10,7 @@
 
 #include <lockstep/core/error.h>
 
-// One checkpoint on disk, as docs/checkpoints.md describes it: a folder with a manifest, and for each part one
+// One checkpoint on disk, as docs/reference.md describes it: a folder with a manifest, and for each part one
 // safetensors file or one for each rank.
 
 namespace lockstep::detail {

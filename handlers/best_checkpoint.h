@@ -24,7 +24,8 @@ std::optional<ScoredCheckpoint> best_checkpoint(const std::filesystem::path& fol
 /// Gives every rank's model the parameters and buffers that got that checkpoint's score, which may be a
 /// WeightAverage's, and throws if there is none. A collective, in which only rank 0 reads the folder.
 ///
-/// `part` chooses them instead: "model", or the name under which an average is saved, such as "WeightAverage".
+/// `part` chooses them instead: "model", or the name under which an average is saved, such as "WeightAverage". Without
+/// it, a checkpoint of release 0.1.0 gives the model's own.
 ScoredCheckpoint load_best_weights(DataParallelBase model, const std::filesystem::path& folder,
                                    const std::string& part = "");
 

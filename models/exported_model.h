@@ -35,7 +35,8 @@ struct GraphRewrites {
   /// Where only one position of a sequence is read, as in BERT and ViT, the layers before that compute only that one.
   bool unused_positions = true;
 
-  /// Attention skips a mask that hides nothing, and takes a causal one as `is_causal`.
+  /// Attention skips a mask that hides nothing, and takes a causal one as `is_causal`. On a GPU that allows flash
+  /// attention, whose dropout draws other masks.
   bool attention_masks = true;
 
   /// The model's own loss is computed as `lockstep::cross_entropy` is, so do not edit the logits before backward.

@@ -22,7 +22,7 @@ jobs:
           persist-credentials: false
       - name: Build the image
         env:
-          # Optional, and saves several gigabytes. See docs/containers.md.
+          # Optional, and saves several gigabytes. See docs/building.md.
           PIP_EXTRA_INDEX_URL: ${{ vars.PYTORCH_CPU_INDEX }}
         run: docker build --file docker/Dockerfile --target cpu --build-arg PIP_EXTRA_INDEX_URL --tag lockstep-cpu .
       - name: Run the tests

@@ -22,8 +22,8 @@
 //
 // It may also have these, by which ranks and resumes tell it from another:
 //
-//   std::string identity()                           of its content, wherever that lies. Otherwise a few samples are
-//   read std::vector<std::string> classes()               their names, in the order of their labels
+//   std::string identity()                           a text for its content. Without it, a few samples are read
+//   std::vector<std::string> classes()               their names, in the order of their labels
 
 namespace lockstep {
 

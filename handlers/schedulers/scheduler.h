@@ -38,7 +38,8 @@ struct SchedulerOptions {
 /// and stays until the next step begins. Attach it on every rank.
 ///
 /// Learning rates and weight decays keep their proportions: the schedule is that of the group with the largest. A
-/// change that something else makes to a group's value, as ReduceOnPlateau does, carries on as a factor.
+/// change that something else makes to a group's value, as ReduceOnPlateau does, carries on as a factor. A second
+/// Scheduler of the same groups must be `relative`, unless the engine has already trained: it then takes over.
 class Scheduler {
  public:
   explicit Scheduler(Schedule schedule, const SchedulerOptions& options = {});

@@ -6,7 +6,7 @@ root=$(cd "$(dirname "$0")/../.." && pwd)
 # shellcheck source=scripts/environment.sh
 source "$root/scripts/environment.sh"
 
-((EUID == 0)) || die "debootstrap needs root. Run this with sudo, or use Docker as in docs/containers.md."
+((EUID == 0)) || die "debootstrap needs root. Run this with sudo, or use Docker as in docs/building.md."
 install_system_packages buildah debootstrap debian-archive-keyring iproute2
 
 scratch=$(mktemp -d /var/tmp/lockstep-container.XXXXXX)
