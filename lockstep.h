@@ -14,7 +14,6 @@
 #include <lockstep/data/tar_images.h>
 #include <lockstep/distributed/differentiable.h>
 #include <lockstep/distributed/optim/adam.h>
-#include <lockstep/distributed/optim/adamw.h>
 #include <lockstep/distributed/optim/lion.h>
 #include <lockstep/distributed/optim/muon.h>
 #include <lockstep/distributed/optim/sgd.h>

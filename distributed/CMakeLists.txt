@@ -1,7 +1,7 @@
 lockstep_layer(distributed
   data_parallel.cpp differentiable.cpp job_identity.cpp options.cpp run.cpp scope.cpp world.cpp world_tensors.cpp
   arithmetic/aten_math.cpp arithmetic/batched_writer.cpp arithmetic/direct_writer.cpp arithmetic/host_loops.cpp
-  arithmetic/host_math.cpp
+  arithmetic/shard_math.cpp
   backends/butterfly.cpp backends/collectives.cpp backends/gloo.cpp backends/native.cpp backends/network.cpp backends/reduce_kernel.cpp
   backends/shared_memory.cpp backends/shared_regions.cpp backends/through_host.cpp backends/two_level.cpp backends/yield.cpp
   collectives/agreement.cpp collectives/call.cpp collectives/core_sharing.cpp collectives/dispatch.cpp collectives/executor.cpp collectives/gate.cpp collectives/group.cpp

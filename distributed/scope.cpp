@@ -10,14 +10,14 @@ namespace lockstep::detail {
 namespace {
 
 thread_local const NarrowScope* innermost = nullptr;
-thread_local std::string_view without_collectives;
 
 }  // namespace
 
 NarrowScope::NarrowScope(const Group& group, Scope scope, std::string_view description)
-    : outer_(innermost), group_(group), scope_(scope), description_(description) {
-  innermost = this;
-}
+    : outer_(std::exchange(innermost, this)), group_(&group), scope_(scope), description_(description) {}
+
+NarrowScope::NarrowScope(std::string_view description)
+    : outer_(std::exchange(innermost, this)), description_(description) {}
 
 NarrowScope::~NarrowScope() {
   innermost = outer_;
@@ -28,33 +28,24 @@ bool NarrowScope::is_active() {
 }
 
 bool NarrowScope::allows(const Group& group) const {
-  if (&group == &group_) return false;
+  if (&group == group_) return false;
   if (group.size() == 1) return true;
   return std::ranges::all_of(group.members(), [&](int member) {
-    const auto found = std::ranges::find(group_.members(), member);
-    return found != group_.members().end() &&
-           group_.in_scope(scope_, static_cast<int>(found - group_.members().begin()));
+    const auto found = std::ranges::find(group_->members(), member);
+    return found != group_->members().end() &&
+           group_->in_scope(scope_, static_cast<int>(found - group_->members().begin()));
   });
 }
 
 void NarrowScope::check(const Group& group, const Call& call) {
   for (const NarrowScope* guard = innermost; guard != nullptr; guard = guard->outer_) {
-    if (guard->allows(group)) continue;
+    if (guard->group_ == nullptr)
+      fail(call.describe(), " was called inside ", guard->description_, ", which can hold no collective");
+    if (call.is_request() || guard->allows(group)) continue;
     fail(call.describe(), " was called inside ", guard->description_,
          ", which the ranks do not all run together, so the others would never join it. Call it on every rank, or use "
          "World::alone()");
   }
-}
-
-NoCollectives::NoCollectives(std::string_view description) : outer_(std::exchange(without_collectives, description)) {}
-
-NoCollectives::~NoCollectives() {
-  without_collectives = outer_;
-}
-
-void NoCollectives::check(const Call& call) {
-  if (without_collectives.empty()) return;
-  fail(call.describe(), " was called inside ", without_collectives, ", which can hold no collective");
 }
 
 }  // namespace lockstep::detail

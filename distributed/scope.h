@@ -26,6 +26,10 @@ struct Call;
 class NarrowScope {
  public:
   NarrowScope(const Group& group, Scope scope, std::string_view description);
+
+  /// For code in which any collective is an error.
+  explicit NarrowScope(std::string_view description);
+
   NarrowScope(const NarrowScope&) = delete;
   NarrowScope& operator=(const NarrowScope&) = delete;
   ~NarrowScope();
@@ -40,24 +44,9 @@ class NarrowScope {
   [[nodiscard]] bool allows(const Group& group) const;
 
   const NarrowScope* outer_;
-  const Group& group_;
-  Scope scope_;
+  const Group* group_ = nullptr;
+  Scope scope_ = Scope::EveryRank;
   std::string_view description_;
-  BackwardOnThisThread backward_;
-};
-
-/// While it lives, a collective on this thread is an error. `description` names the code, and must outlive the guard.
-class NoCollectives {
- public:
-  explicit NoCollectives(std::string_view description);
-  NoCollectives(const NoCollectives&) = delete;
-  NoCollectives& operator=(const NoCollectives&) = delete;
-  ~NoCollectives();
-
-  static void check(const Call& call);
-
- private:
-  std::string_view outer_;
   BackwardOnThisThread backward_;
 };
 

@@ -2,7 +2,7 @@
 
 // The instances of templates that most programs use. The library holds them, so that a program compiles sooner.
 
-#include <lockstep/distributed/optim/adamw.h>
+#include <lockstep/distributed/optim/adam.h>
 #include <lockstep/engine/data/data_loader.h>
 #include <lockstep/engine/supervised.h>
 #include <lockstep/formats/weights.h>

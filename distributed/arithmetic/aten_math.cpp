@@ -59,30 +59,25 @@ class FusedCall {
 
 class AtenMath final : public ShardMath {
  public:
-  AtenMath(const GradientStore& gradients)
-      : world_(gradients.memory().world), memory_(gradients.memory()), gradients_(gradients) {}
+  using ShardMath::ShardMath;
 
   [[nodiscard]] DeviceScalar scalar_of(const at::Tensor& number) const override {
-    if (number.device() != world_.device()) return number.item<double>();
+    if (number.device() != world().device()) return number.item<double>();
     return DeviceScalar::pending(number.detach().to(at::kDouble, /*non_blocking=*/false, /*copy=*/true));
   }
 
   [[nodiscard]] StepTotals sum_totals(const StepTotals& own, std::vector<double>& counts) const override {
-    return own.sum_on_device(world_, counts);
+    return own.sum_on_device(world(), counts);
   }
 
   [[nodiscard]] DeviceScalar sum_of_squares() const override {
     std::map<at::ScalarType, std::vector<at::Tensor>> shards_by_type;  // One kernel serves a list of one type.
-    for (size_t slot = 0; slot < memory_.slots.size(); ++slot) {
-      const at::Tensor& shard = memory_.slots[slot].own_gradient;
-      if (shard.numel() > 0 && gradients_.has_gradient(slot) && !memory_.owners.are_repeats())
-        shards_by_type[shard.scalar_type()].push_back(shard);
-    }
-    const at::Tensor total = DeviceScalar(0).tensor(world_.device());
+    for (const at::Tensor& shard : own_gradients()) shards_by_type[shard.scalar_type()].push_back(shard);
+    const at::Tensor total = DeviceScalar(0).tensor(world().device());
     for (const auto& [type, shards] : shards_by_type) {
       total.add_(at::stack(at::_foreach_norm(shards, 2, at::kDouble)).square().sum());
     }
-    world_.labelled("the gradient's norm").all_reduce(total);
+    world().labelled("the gradient's norm").all_reduce(total);
     return DeviceScalar::pending(total);
   }
 
@@ -101,12 +96,12 @@ class AtenMath final : public ShardMath {
     }
     const DeviceScalar factor = scale.factor();
     std::map<size_t, std::vector<FusedShard>> by_bucket;
-    for (const FusedShard& shard : shards) by_bucket[memory_.slots[shard.slot].bucket].push_back(shard);
+    for (const FusedShard& shard : shards) by_bucket[memory().slots[shard.slot].bucket].push_back(shard);
     for (const auto& [index, of_bucket] : by_bucket) {
-      const Bucket& bucket = memory_.buckets[index];
+      const Bucket& bucket = memory().buckets[index];
       const at::Tensor scaled = factor.times(bucket.own_gradients);
       const auto gradient_of = [&](const Slot& slot) {
-        return slot.own_part_of(scaled, bucket, memory_.owners.rank());
+        return slot.own_part_of(scaled, bucket, memory().owners.rank());
       };
       for (const auto& [key, call] : calls_for(of_bucket, gradient_of)) call.run(std::nullopt, skips);
     }
@@ -117,7 +112,7 @@ class AtenMath final : public ShardMath {
   using Calls = std::map<std::pair<size_t, bool>, FusedCall>;
 
   [[nodiscard]] at::Tensor on_device(const DeviceScalar& scalar) const {
-    return scalar.tensor(world_.device(), at::kFloat);
+    return scalar.tensor(world().device(), at::kFloat);
   }
 
   void count_step(std::span<const FusedShard> shards, const at::Tensor& applies) const {
@@ -133,8 +128,8 @@ class AtenMath final : public ShardMath {
 
   /// ATen's kernels divide in float32, and leave the quotients in the buckets. Those must then hold no other gradient.
   [[nodiscard]] bool can_divide_in_place(std::span<const FusedShard> shards) const {
-    return shards.size() == gradients_.gradient_count() && std::ranges::all_of(shards, [&](const FusedShard& shard) {
-             return memory_.slots[shard.slot].own_gradient.scalar_type() == at::kFloat;
+    return shards.size() == gradients().gradient_count() && std::ranges::all_of(shards, [&](const FusedShard& shard) {
+             return memory().slots[shard.slot].own_gradient.scalar_type() == at::kFloat;
            });
   }
 
@@ -142,17 +137,13 @@ class AtenMath final : public ShardMath {
                                 const std::function<at::Tensor(const Slot&)>& gradient_of) const {
     Calls calls;
     for (const FusedShard& shard : shards) {
-      const Slot& slot = memory_.slots[shard.slot];
+      const Slot& slot = memory().slots[shard.slot];
       if (slot.own_parameter.numel() == 0) continue;
       FusedCall& call = calls.try_emplace({shard.group, shard.state->steps == 0}, shard.step).first->second;
       call.add(slot, gradient_of(slot), *shard.state);
     }
     return calls;
   }
-
-  World world_;
-  const Buckets& memory_;
-  const GradientStore& gradients_;
 };
 
 }  // namespace

@@ -8,8 +8,7 @@ namespace lockstep::detail {
 void Dispatch::admit(const World& world, Call& call, c10::Device device) {
   if (call.label.text().empty()) call.label = world.label_;
   call.on_gpu = !device.is_cpu();
-  if (!call.is_request()) NarrowScope::check(*world.group_, call);
-  NoCollectives::check(call);
+  NarrowScope::check(*world.group_, call);
   if (call.on_gpu && world.backend() == Backend::Nccl && device != world.device()) {
     fail(call.describe(), " was given a tensor on ", device, ", but NCCL connects this rank's ", world.device(),
          ". Move the tensor there, or to the CPU");

@@ -33,25 +33,13 @@ at::Tensor runs_of_squares_on_device(const at::Tensor& shard, int64_t run) {
 class ExactMath final : public ShardMath {
  public:
   ExactMath(std::unique_ptr<ShardMath> usual, const GradientStore& gradients)
-      : usual_(std::move(usual)),
-        world_(gradients.memory().world),
-        memory_(gradients.memory()),
-        gradients_(gradients) {}
-
-  [[nodiscard]] DeviceScalar scalar_of(const at::Tensor& number) const override { return number.item<double>(); }
-
-  [[nodiscard]] StepTotals sum_totals(const StepTotals& own, std::vector<double>& counts) const override {
-    return own.sum_on_host(world_, counts);
-  }
+      : ShardMath(gradients), usual_(std::move(usual)) {}
 
   [[nodiscard]] DeviceScalar sum_of_squares() const override {
     ExactSum sum;
     std::vector<at::Tensor> on_device;
-    const int64_t alignment = memory_.layout.alignment;
-    for (size_t slot = 0; slot < memory_.slots.size(); ++slot) {
-      const at::Tensor& shard = memory_.slots[slot].own_gradient;
-      if (shard.numel() == 0 || !gradients_.has_gradient(slot) || memory_.owners.are_repeats()) continue;
-      const int64_t run = alignment / shard.element_size();
+    for (const at::Tensor& shard : own_gradients()) {
+      const int64_t run = memory().layout.alignment / shard.element_size();
       if (!shard.is_cpu()) {
         on_device.push_back(runs_of_squares_on_device(shard, run));
         continue;
@@ -64,16 +52,13 @@ class ExactMath final : public ShardMath {
       const at::Tensor runs = at::cat(on_device).cpu();
       for (const double squares : std::span(runs.const_data_ptr<double>(), runs.numel())) sum.add(squares);
     }
-    return sums_over_ranks(world_.labelled("the gradient's norm"), {sum}).front();
+    return sums_over_ranks(world().labelled("the gradient's norm"), {sum}).front();
   }
 
   void update(std::span<const FusedShard> shards, StepScale& scale) const override { usual_->update(shards, scale); }
 
  private:
   std::unique_ptr<ShardMath> usual_;
-  World world_;
-  const Buckets& memory_;
-  const GradientStore& gradients_;
 };
 
 }  // namespace

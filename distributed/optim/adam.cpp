@@ -4,8 +4,6 @@
 
 #include <cmath>
 
-#include <lockstep/distributed/optim/adamw.h>
-
 namespace lockstep {
 namespace {
 

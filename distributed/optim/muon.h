@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/distributed/optim/adamw.h>
+#include <lockstep/distributed/optim/adam.h>
 
 namespace lockstep {
 

@@ -41,7 +41,7 @@ void apply_rule(const AnyRule& rule, const Slot& slot, Shard& shard, const at::T
   for (const at::Tensor& tensor : state.tensors) slice.state.push_back(view(tensor));
   slice.step = state.steps + 1;
 
-  const NoCollectives alone("an update rule");
+  const NarrowScope without_collectives("an update rule");
   const NoAutocast full_precision;
   rule.update(slice);
   if (state.master.defined()) parameter.copy_(state.master);

@@ -1,7 +1,7 @@
-#include <lockstep/distributed/replicated/flat_memory.h>
-
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
+
+#include <lockstep/distributed/replicated/replicated_stores.h>
 
 namespace lockstep::detail {
 

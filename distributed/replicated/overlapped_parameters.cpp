@@ -1,7 +1,7 @@
 #include <mutex>
 
 #include <lockstep/distributed/collectives/dispatch.h>
-#include <lockstep/distributed/replicated/replicated_parameters.h>
+#include <lockstep/distributed/replicated/replicated_stores.h>
 #include <lockstep/torch_internals/deferred_tensor.h>
 
 namespace lockstep::detail {

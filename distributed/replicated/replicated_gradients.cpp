@@ -1,8 +1,7 @@
-#include <lockstep/distributed/replicated/replicated_gradients.h>
-
 #include <algorithm>
 
 #include <lockstep/core/large_tensor.h>
+#include <lockstep/distributed/replicated/replicated_stores.h>
 
 namespace lockstep::detail {
 namespace {

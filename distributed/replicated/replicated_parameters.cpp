@@ -1,6 +1,6 @@
-#include <lockstep/distributed/replicated/replicated_parameters.h>
-
 #include <set>
+
+#include <lockstep/distributed/replicated/replicated_stores.h>
 
 namespace lockstep::detail {
 namespace {

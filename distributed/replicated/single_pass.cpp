@@ -1,7 +1,6 @@
 #include <lockstep/distributed/replicated/single_pass.h>
 
 #include <lockstep/distributed/arithmetic/host_loops.h>
-#include <lockstep/distributed/arithmetic/host_math.h>
 #include <lockstep/distributed/collectives/dispatch.h>
 
 namespace lockstep::detail {

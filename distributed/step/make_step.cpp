@@ -7,8 +7,7 @@
 #include <lockstep/distributed/exact/piece_buffers.h>
 #include <lockstep/distributed/parallel/dropout_seeds.h>
 #include <lockstep/distributed/parallel/model_check.h>
-#include <lockstep/distributed/replicated/replicated_gradients.h>
-#include <lockstep/distributed/replicated/replicated_parameters.h>
+#include <lockstep/distributed/replicated/replicated_stores.h>
 #include <lockstep/distributed/replicated/single_pass.h>
 #include <lockstep/distributed/sharding/sharded_model.h>
 #include <lockstep/distributed/sharding/sharded_stores.h>
@@ -83,7 +82,7 @@ bool choose_stores(StepParts& parts, const World& world, ModuleAccess& module, c
 void choose_arithmetic(StepParts& parts, const StepChoices& choices) {
   GradientStore& gradients = *parts.gradients;
   parts.writer = choices.uses_own_loops ? make_direct_writer(gradients) : make_batched_writer(gradients);
-  parts.math = choices.uses_own_loops ? make_host_math(gradients) : make_aten_math(gradients);
+  parts.math = choices.uses_own_loops ? std::make_unique<ShardMath>(gradients) : make_aten_math(gradients);
   if (choices.is_exact) parts.math = make_exact_math(std::move(parts.math), gradients);
 }
 

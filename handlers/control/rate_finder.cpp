@@ -75,7 +75,7 @@ RateSweep detail::sweep_rates(EngineBase& trainer, const RateFinderOptions& opti
     run();
   } catch (...) {
     try {
-      const NoCollectives alone("a sweep that has failed");  // The other ranks may not have thrown.
+      const NarrowScope without_collectives("a sweep that has failed");  // The other ranks may not have thrown.
       put_back();
     } catch (...) {
       log::warning("find_learning_rate could not put everything back: ", message_of());

@@ -117,7 +117,7 @@ TEST(Recompute, ABlockMayEndInADerivativeStepAfterStep) {
 TEST(RanksRecompute, AHookInBackwardIsStillInsideTheScopeOfItsCaller) {
   const at::Tensor leaf = on_device(seeded({4}, 1)).requires_grad_();
   leaf.register_hook([](const at::Tensor& gradient) { world().all_reduce(gradient.clone()); });
-  const detail::NoCollectives alone("a test");
+  const detail::NarrowScope without_collectives("a test");
   EXPECT_TRUE(throws([&] { leaf.sin().sum().backward(); }, {"inside a test"}));
 }
 

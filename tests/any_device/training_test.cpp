@@ -4,7 +4,7 @@
 #include <torch/optim/adamw.h>
 #include <torch/optim/sgd.h>
 
-#include <lockstep/distributed/optim/adamw.h>
+#include <lockstep/distributed/optim/adam.h>
 #include <lockstep/distributed/optim/sgd.h>
 #include <lockstep/distributed/optim/torch_optimizer.h>
 #include <lockstep/engine/grad_scaler.h>

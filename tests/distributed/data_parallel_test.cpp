@@ -9,7 +9,7 @@
 #include <torch/optim/sgd.h>
 
 #include <lockstep/distributed/collectives/dispatch.h>
-#include <lockstep/distributed/optim/adamw.h>
+#include <lockstep/distributed/optim/adam.h>
 #include <lockstep/distributed/optim/sgd.h>
 #include <lockstep/distributed/step/step.h>
 #include <lockstep/engine/supervised.h>

@@ -5,7 +5,7 @@
 
 #include <ATen/ops/dropout.h>
 
-#include <lockstep/distributed/optim/adamw.h>
+#include <lockstep/distributed/optim/adam.h>
 #include <lockstep/engine/data/data_loader.h>
 #include <lockstep/engine/supervised.h>
 #include <lockstep/handlers/checkpointer.h>

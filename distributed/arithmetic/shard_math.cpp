@@ -1,46 +1,31 @@
-#include <lockstep/distributed/arithmetic/host_math.h>
+#include <lockstep/distributed/arithmetic/shard_math.h>
 
 #include <ATen/Parallel.h>
 
 #include <lockstep/distributed/arithmetic/host_loops.h>
-#include <lockstep/distributed/arithmetic/shard_math.h>
 #include <lockstep/distributed/backends/tensor_collectives.h>
 
 namespace lockstep::detail {
-namespace {
 
-class HostMath final : public ShardMath {
- public:
-  HostMath(const GradientStore& gradients)
-      : world_(gradients.memory().world), memory_(gradients.memory()), gradients_(gradients) {}
-
-  [[nodiscard]] DeviceScalar scalar_of(const at::Tensor& number) const override { return number.item<double>(); }
-
-  [[nodiscard]] StepTotals sum_totals(const StepTotals& own, std::vector<double>& counts) const override {
-    return own.sum_on_host(world_, counts);
+std::vector<at::Tensor> ShardMath::own_gradients() const {
+  std::vector<at::Tensor> shards;
+  for (size_t slot = 0; slot < memory().slots.size() && !memory().owners.are_repeats(); ++slot) {
+    const at::Tensor& shard = memory().slots[slot].own_gradient;
+    if (gradients_.has_gradient(slot) && shard.numel() > 0) shards.push_back(shard);
   }
+  return shards;
+}
 
-  [[nodiscard]] DeviceScalar sum_of_squares() const override {
-    double squares = 0;
-    for (size_t slot = 0; slot < memory_.slots.size(); ++slot) {
-      if (gradients_.has_gradient(slot) && !memory_.owners.are_repeats())
-        squares += sum_squares(buffer_of(memory_.slots[slot].own_gradient));
-    }
-    return world_.labelled("the gradient's norm").all_reduce(squares);
-  }
+DeviceScalar ShardMath::sum_of_squares() const {
+  double squares = 0;
+  for (const at::Tensor& shard : own_gradients()) squares += sum_squares(buffer_of(shard));
+  return world().labelled("the gradient's norm").all_reduce(squares);
+}
 
-  void update(std::span<const FusedShard> shards, StepScale& scale) const override {
-    const double factor = scale.factor().value();
-    for (const FusedShard& shard : shards) update_on_host(memory_, memory_.owners.rank(), shard, factor, {});
-  }
-
- private:
-  World world_;
-  const Buckets& memory_;
-  const GradientStore& gradients_;
-};
-
-}  // namespace
+void ShardMath::update(std::span<const FusedShard> shards, StepScale& scale) const {
+  const double factor = scale.factor().value();
+  for (const FusedShard& shard : shards) update_on_host(memory(), memory().owners.rank(), shard, factor, {});
+}
 
 void update_on_host(const Buckets& memory, int rank, const FusedShard& shard, double scale, const PeerAccess& peers) {
   const Slot& slot = memory.slots[shard.slot];
@@ -72,10 +57,6 @@ void update_on_host(const Buckets& memory, int rank, const FusedShard& shard, do
   const int64_t length = slot.own_parameter.numel();
   at::parallel_for(0, (length + kPiece - 1) / kPiece, 2,
                    [&](int64_t first, int64_t last) { update_range(first * kPiece, std::min(last * kPiece, length)); });
-}
-
-std::unique_ptr<ShardMath> make_host_math(const GradientStore& gradients) {
-  return std::make_unique<HostMath>(gradients);
 }
 
 }  // namespace lockstep::detail
