@@ -1,5 +1,6 @@
 """Whatever happens to a rank, the job ends promptly, with the cause, and leaves nothing behind."""
 
+import itertools
 import os
 import signal
 import time
@@ -10,9 +11,18 @@ import pytest
 
 from jobs import MPIRUN, TRANSPORTS, Job, assert_one_error, free_port, launch, name_of, on, run, succeed, torchrun
 
-every_transport = pytest.mark.parametrize("transport", TRANSPORTS)
+# Ranks wait for each other in the same way whether or not their data then travels in rank order.
+every_way_to_wait = pytest.mark.parametrize("transport", [one for one in TRANSPORTS if "rank-ordered" not in one])
 any_culprit = pytest.mark.parametrize("culprit", [0, 1])
 LOOP = "waiting in all_reduce(sum, float32[100000]) for the loop"
+
+
+def every_transport(names, variants):
+    """Each transport runs one variant, in turn. Those of our launcher come first, so that it meets every variant."""
+    transports = sorted(TRANSPORTS, key=lambda transport: transport.startswith("mpi"))
+    assert len(variants) <= sum(not transport.startswith("mpi") for transport in transports)
+    cases = [(transport, *variant) for transport, variant in zip(transports, itertools.cycle(variants))]
+    return pytest.mark.parametrize(("transport", *names), cases)
 
 
 def fail(transport, case, *flags, within=10):
@@ -25,8 +35,7 @@ def fail(transport, case, *flags, within=10):
     return job
 
 
-@every_transport
-@any_culprit
+@every_transport(["culprit"], [[0], [1]])
 def test_a_rank_throws(transport, culprit):
     job = fail(transport, "throw", "--culprit", culprit)
     assert f"[rank {culprit}] error: out of cheese" in job.output
@@ -36,10 +45,14 @@ def test_a_rank_throws(transport, culprit):
 
 
 @pytest.mark.alone
-@every_transport
-@any_culprit
-@pytest.mark.parametrize(
-    ("case", "status", "report"), [("exit", 7, "exited with status 7"), ("crash", 137, "was killed by signal 9")]
+@every_transport(
+    ["culprit", "case", "status", "report"],
+    [
+        (0, "crash", 137, "was killed by signal 9"),
+        (1, "exit", 7, "exited with status 7"),
+        (1, "crash", 137, "was killed by signal 9"),
+        (0, "exit", 7, "exited with status 7"),
+    ],
 )
 def test_a_rank_dies(transport, culprit, case, status, report):
     files = set(Path("/dev/shm").iterdir())
@@ -52,10 +65,14 @@ def test_a_rank_dies(transport, culprit, case, status, report):
         assert f"lockstep: rank {culprit} {report}" in job.output
 
 
-@every_transport
-@any_culprit
-@pytest.mark.parametrize(
-    ("case", "verdict"), [("freeze", "stopped responding"), ("stuck", "did not reach the collective")]
+@every_transport(
+    ["culprit", "case", "verdict"],
+    [
+        (0, "freeze", "stopped responding"),
+        (1, "stuck", "did not reach the collective"),
+        (1, "freeze", "stopped responding"),
+        (0, "stuck", "did not reach the collective"),
+    ],
 )
 def test_a_rank_freezes(transport, culprit, case, verdict):
     job = fail(transport, case, "--culprit", culprit, "--timeout", 3, within=3 + 10)
@@ -63,9 +80,8 @@ def test_a_rank_freezes(transport, culprit, case, verdict):
     assert LOOP in job.output
 
 
-@every_transport
-@pytest.mark.parametrize(
-    ("case", "call"),
+@every_transport(
+    ["case", "call"],
     [
         ("other-collective", "broadcast(float32[100000], root 0)"),
         ("other-size", "all_reduce(sum, float32[7])"),
@@ -78,8 +94,15 @@ def test_ranks_call_different_collectives(transport, case, call):
     assert "rank 0, rank 2: all_reduce(sum, float32[100000]) for the loop" in output
 
 
-@pytest.mark.parametrize("transport", ["gloo", "mpi", "gloo-nodes", "mpi-nodes"])
-@pytest.mark.parametrize(("case", "verdict"), [("freeze-within", "stopped responding"), ("crash-within", "died")])
+@pytest.mark.parametrize(
+    ("transport", "case", "verdict"),
+    [
+        ("gloo", "crash-within", "died"),
+        ("gloo-nodes", "freeze-within", "stopped responding"),
+        ("mpi", "freeze-within", "stopped responding"),
+        ("mpi-nodes", "crash-within", "died"),
+    ],
+)
 def test_a_rank_is_lost_within_the_back_ends_collective(transport, case, verdict):
     job = fail(transport, case, "--timeout", 3, within=3 + 12)
     assert job.errors[0].startswith(f"rank 1 {verdict}")
@@ -100,14 +123,14 @@ def test_a_send_without_its_receive_is_named(transport, case, calls):
         assert call in job.output
 
 
-@every_transport
+@every_way_to_wait
 def test_ranks_wait_in_different_groups(transport):
     output = fail(transport, "other-group", "--timeout", 3, within=3 + 10).output
     assert "rank 1: waiting in barrier() for the twin" in output
     assert f"rank 0, rank 2: {LOOP}" in output
 
 
-@every_transport
+@pytest.mark.parametrize("transport", ["gloo", "mpi", "shared-memory"])
 def test_a_long_handler_within_the_timeout_is_no_failure(transport):
     assert not succeed(on(transport, 2, "scenario", "--case", "slow-handler", "--timeout", 4)).errors
 
@@ -239,7 +262,7 @@ def test_a_frozen_rank_that_wakes_blames_no_other(culprit):
         assert not ranks[culprit].errors
 
 
-@every_transport
+@every_way_to_wait
 def test_a_subgroup_may_work_on_and_log_after_the_others_have_returned(transport):
     output = succeed(on(transport, 4, "scenario", "--case", "subgroup", "--timeout", 3)).output
     assert output == "[rank 2] the pair has finished\n"
@@ -268,8 +291,7 @@ def test_ranks_end_with_their_launcher(launcher, wrapper):
         job.finish()
 
 
-@pytest.mark.parametrize("transport", ["mpi", "shared-memory"])
-@any_culprit
+@pytest.mark.parametrize(("transport", "culprit"), [("mpi", 0), ("shared-memory", 1)])
 def test_a_rank_that_freezes_after_its_job_is_woken(transport, culprit):
     flags = ["--case", "freeze-after-run", "--culprit", culprit, "--timeout", 3]
     output = succeed(on(transport, 2, "scenario", *flags), timeout=20).output

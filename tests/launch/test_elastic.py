@@ -13,7 +13,8 @@ from safetensors.torch import load
 from elastic import PROGRAM, ElasticJob, kill, send_to_node, undisturbed
 from jobs import Job, free_port, launch, run, succeed, wait_until
 
-EXACT = ["--exact", 2]
+STEPS = 400  # They take 40 s until the job is told to hurry.
+EXACT = ["--exact", 2, "--epochs", STEPS // 10]
 NAMED = ["--rdzv-id", "job"]  # Its nodes may differ in their arguments.
 
 
@@ -50,7 +51,7 @@ def test_planned_changes_lose_no_step_and_trackers_see_one_run(tmp_path, expecte
     assert job.starts == [0, *stops]
     (log,) = tmp_path.glob("a/out/jsonl/*.jsonl")
     records = [json.loads(line) for line in log.read_text().splitlines()]
-    assert [record["step"] for record in records if record.get("name") == "loss"] == list(range(1, 1501))
+    assert [record["step"] for record in records if record.get("name") == "loss"] == list(range(1, STEPS + 1))
 
 
 def test_in_the_default_mode_only_rounding_differs(tmp_path):
@@ -90,7 +91,7 @@ def test_a_frozen_rank_under_a_live_launcher_costs_a_restart(tmp_path, expected,
 
 
 def test_a_node_that_cannot_take_part_is_turned_away_and_the_rest_go_on(tmp_path, expected):
-    with elastic(tmp_path, "1:3", *NAMED, program=[*EXACT, "--checkpoint-every", 1000]) as job:
+    with elastic(tmp_path, "1:3", *NAMED, program=[*EXACT, "--checkpoint-every", 300]) as job:
         job.start_first("a")
         job.await_training(1)
         misfit = job.start("b", "--exact", 3)
@@ -98,7 +99,7 @@ def test_a_node_that_cannot_take_part_is_turned_away_and_the_rest_go_on(tmp_path
         assert "goes on without it" in misfit.output
         third = job.start("c")
         await_copy(tmp_path / "c")  # Of what the lone node had saved.
-        assert job.starts[-1] < 1000
+        assert job.starts[-1] < 300
         assert job.finish(third) == expected
 
 
@@ -265,9 +266,9 @@ def test_the_loss_of_the_endpoint_and_its_disk_costs_a_resume(tmp_path, expected
 
     # A user who goes back to an earlier checkpoint is not overruled by the copies.
     shutil.copytree(tmp_path / "b/out/checkpoints/copies", tmp_path / "new/out/checkpoints/copies")
-    for checkpoint in tmp_path.glob("new/out/checkpoints/*-iteration-1500"):
+    for checkpoint in tmp_path.glob(f"new/out/checkpoints/*-iteration-{STEPS}"):
         shutil.rmtree(checkpoint)
-    assert "after iteration 1490" in succeed([*job.program, "--resume"], cwd=tmp_path / "new").output
+    assert f"after iteration {STEPS - 10}" in succeed([*job.program, "--resume"], cwd=tmp_path / "new").output
 
     # The node that kept the copies can go on alone, and passes over a damaged one.
     newest = max(tmp_path.glob("b/out/checkpoints/copies/*/checkpoint-*"))
