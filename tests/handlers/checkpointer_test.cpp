@@ -12,7 +12,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <lockstep/core/file.h>
-#include <lockstep/distributed/optim/adamw.h>
+#include <lockstep/distributed/optim/adam.h>
 #include <lockstep/engine/data/data_loader.h>
 #include <lockstep/engine/supervised.h>
 #include <lockstep/formats/checkpoint_format.h>
