@@ -35,9 +35,9 @@ StateDict with_difference(const StateDict& file, const std::string& object, cons
 
 /// Rank 0's state. Only what the object reads a share of, and does not keep, stays in its file.
 StateDict read_shared(const TrackedPart& part, const CheckpointReader& checkpoint) {
-  if (part.placement != PartKind::Sharded) return checkpoint.read(part.name);
   Safetensors state = checkpoint.open(part.name).contents();
   for (auto& [entry, tensor] : state.tensors) {
+    if (part.placement != PartKind::Sharded) tensor = with_memory(tensor).contiguous();
     if (part.optimizer != nullptr && !entry.starts_with("state.")) tensor = with_memory(tensor);  // A subclass's.
   }
   return StateDict(std::move(state));
@@ -60,7 +60,7 @@ void load_per_rank(const TrackedPart& part, const CheckpointReader& checkpoint) 
 
 SavedDifferences::SavedDifferences(const CheckpointReader& checkpoint) {
   if (!checkpoint.manifest().parts.contains(kDifferencesPart)) return;
-  objects = checkpoint.read(kDifferencesPart);
+  objects = checkpoint.open(kDifferencesPart);
   checkpoint.read_own(kDifferencesPart, [&](bool is_inherited, const StateDict& file) {
     (is_inherited ? inherited.emplace_back() : own) = file;
   });

@@ -96,10 +96,21 @@ void leave_receipt(const fs::path& folder, int rank, const std::string& receipt)
   if (file) fs::rename(partial, path, ignored);
 }
 
-std::optional<std::string> find_receipt(const fs::path& folder, int rank) {
-  const fs::path path = receipt_path(folder, rank);
-  if (std::error_code ignored; !fs::exists(path, ignored)) return std::nullopt;
-  return read_file(path, kMaxManifestBytes);
+std::vector<std::string> collect_receipts(const fs::path& folder, std::string own, int writers,
+                                          const std::shared_future<std::vector<std::string>>& handed_over) {
+  std::vector<std::string> receipts{std::move(own)};
+  for (auto pause = std::chrono::milliseconds(1); std::cmp_less(receipts.size(), writers);) {
+    const size_t rank = receipts.size();
+    if (std::error_code ignored; fs::exists(receipt_path(folder, rank), ignored)) {
+      receipts.push_back(read_file(receipt_path(folder, rank), kMaxManifestBytes));
+    } else if (handed_over.wait_for(pause) == std::future_status::ready) {
+      if (handed_over.get().empty()) fail("rank ", rank, " did not finish its share");
+      receipts.push_back(handed_over.get().at(rank));
+    } else {
+      pause = std::min(2 * pause, std::chrono::milliseconds(200));
+    }
+  }
+  return receipts;
 }
 
 void write_manifest(const fs::path& folder, Manifest manifest, const std::vector<std::string>& receipts) {

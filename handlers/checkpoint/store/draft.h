@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <future>
 #include <map>
 #include <optional>
 #include <string>
@@ -47,8 +48,10 @@ class Draft {
 /// Leaves a rank's receipt where rank 0 looks for it. If that fails, it comes with the next collective.
 void leave_receipt(const std::filesystem::path& folder, int rank, const std::string& receipt) noexcept;
 
-/// Nothing until it has been left.
-std::optional<std::string> find_receipt(const std::filesystem::path& folder, int rank);
+/// Waits for the receipts of so many `writers` in the folder, or for them to be `handed_over`: none if the job has
+/// failed.
+std::vector<std::string> collect_receipts(const std::filesystem::path& folder, std::string own, int writers,
+                                          const std::shared_future<std::vector<std::string>>& handed_over);
 
 /// Adds the files of all the `receipts` to the manifest, and writes it. Throws if any has an error.
 void write_manifest(const std::filesystem::path& folder, Manifest manifest, const std::vector<std::string>& receipts);

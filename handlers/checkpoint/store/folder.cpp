@@ -15,11 +15,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-fs::path prepared(fs::path folder) {
-  prepare_folder(folder);
-  return folder;
-}
-
 /// Hiding it first means that no kill leaves half a checkpoint in view.
 void remove_checkpoint(const fs::path& checkpoint) {
   const fs::path hidden = checkpoint.parent_path() / concat(kPartialPrefix, checkpoint.filename().string());
@@ -45,7 +40,7 @@ double cost_of(double score, bool lower_is_better) {
 }  // namespace
 
 CheckpointFolder::CheckpointFolder(fs::path path, KeepRule rule, Seconds patience)
-    : path_(prepared(std::move(path))), lock_(path_, patience), rule_(rule) {
+    : path_(std::move(path)), lock_(path_, patience), rule_(rule) {
   for (const fs::directory_entry& entry : fs::directory_iterator(path_)) {
     std::error_code ignored;
     if (entry.path().filename().string().starts_with(concat(kPartialPrefix, "checkpoint-")))

@@ -47,6 +47,7 @@ struct LockHolder {
 }  // namespace
 
 FolderLock::FolderLock(const std::filesystem::path& folder, Seconds patience) : path_(folder / kLockName) {
+  prepare_folder(folder);
   const auto start = std::chrono::steady_clock::now();
   for (bool has_said = false;; has_said = true) {
     // Anew each time, since a user may have removed it.

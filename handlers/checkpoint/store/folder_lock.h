@@ -12,8 +12,8 @@ namespace lockstep::detail {
 /// that holds the lock.
 class FolderLock {
  public:
-  /// Throws if another process has it. Unless that is known to be alive, it first waits for up to `patience`, since a
-  /// file server keeps a dead node's lock until its lease ends.
+  /// Creates the folder if need be. Throws if another process has it. Unless that is known to be alive, it first waits
+  /// for up to `patience`, since a file server keeps a dead node's lock until its lease ends.
   FolderLock(const std::filesystem::path& folder, Seconds patience);
 
   /// The launcher's name for the job that last trained here, by which a restarted job knows its own checkpoints.

@@ -49,12 +49,6 @@ StateDict CheckpointReader::open(const std::string& part) const {
   return StateDict(std::move(state));
 }
 
-StateDict CheckpointReader::read(const std::string& part) const {
-  Safetensors state = open(part).contents();
-  for (auto& [name, tensor] : state.tensors) tensor = with_memory(tensor).contiguous();
-  return StateDict(std::move(state));
-}
-
 void CheckpointReader::read_own(const std::string& part,
                                 const std::function<void(bool is_inherited, const StateDict&)>& take) const {
   const std::vector<FileSum>& files = manifest_.parts.at(part).files;

@@ -22,9 +22,6 @@ class CheckpointReader {
   /// Of a per-rank part, what rank 0 saved. Its tensors are read whenever they are used, which all ranks must do alike.
   [[nodiscard]] StateDict open(const std::string& part) const;
 
-  /// The same, in memory.
-  [[nodiscard]] StateDict read(const std::string& part) const;
-
   /// Gives `take` this rank's file of a per-rank part. It then inherits those of the ranks that are gone, whose numbers
   /// are this one's modulo the world's size.
   void read_own(const std::string& part, const std::function<void(bool is_inherited, const StateDict&)>& take) const;

@@ -10,23 +10,6 @@
 namespace lockstep::detail {
 namespace {
 
-std::vector<std::string> collect_receipts(const std::filesystem::path& draft, std::string own, int writers,
-                                          const std::shared_future<std::vector<std::string>>& handed_over) {
-  std::vector<std::string> receipts{std::move(own)};
-  for (auto pause = std::chrono::milliseconds(1); std::cmp_less(receipts.size(), writers);) {
-    const auto rank = static_cast<int>(receipts.size());
-    if (std::optional<std::string> receipt = find_receipt(draft, rank)) {
-      receipts.push_back(std::move(*receipt));
-    } else if (handed_over.wait_for(pause) == std::future_status::ready) {
-      if (handed_over.get().empty()) fail("rank ", rank, " did not finish its share");
-      receipts.push_back(handed_over.get().at(rank));
-    } else {
-      pause = std::min(2 * pause, std::chrono::milliseconds(200));
-    }
-  }
-  return receipts;
-}
-
 /// Makes the checkpoint appear once the `writers` have left their receipts, and returns its path.
 std::string publish(CheckpointFolder& folder, Draft& draft, const Manifest& manifest, int writers,
                     const std::shared_future<std::vector<std::string>>& handed_over) {
