@@ -5,10 +5,6 @@
 
 namespace lockstep::detail {
 
-std::shared_ptr<const Division> Division::of(const World& world) {
-  return world.exact() ? exact_division(world, *world.exact()) : std::make_shared<const Division>(world);
-}
-
 Division::Division(const std::optional<World>& world)
     : rank_(world ? world->rank() : 0), ranks_(world ? world->size() : 1), is_in_exact_job_(world && world->exact()) {}
 

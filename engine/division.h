@@ -119,7 +119,5 @@ class Division {
   bool is_in_exact_job_;
 };
 
-std::shared_ptr<const Division> exact_division(const World& world, const ExactMode& mode);
-
 }  // namespace detail
 }  // namespace lockstep

@@ -157,7 +157,7 @@ class EngineBase {
   [[nodiscard]] const Identity& detail_data_identity() const { return feed_.parts(); }
 
   /// Whether the state lies beyond this run's limits, as a checkpoint's does in the earlier stages of its program.
-  [[nodiscard]] bool detail_is_past_limits() const { return is_past_limits(); }
+  [[nodiscard]] bool detail_is_past_limits() const;
 
   [[nodiscard]] const auto& detail_tracking() const { return tracking_details_; }
   detail::HandlerTable& detail_handlers() { return handlers_; }
@@ -217,7 +217,6 @@ class EngineBase {
   void agree_on_epoch_length(const RunOptions& options);
   [[nodiscard]] bool has_met_limits() const;
   [[nodiscard]] bool has_room_to_go_on(const RunOptions& options) const;
-  [[nodiscard]] bool is_past_limits() const;
   void run_loop(bool fire_started);
   Outcome run_epoch();
   Outcome run_iterations();

@@ -54,7 +54,7 @@ void EngineBase::run_source(std::unique_ptr<detail::Source> source, const void* 
   try {
     const bool in_place = history_ == History::Interrupted;
     prepare_run(std::move(source), data, options);
-    if (history_ == History::Loaded && is_past_limits()) {
+    if (history_ == History::Loaded && detail_is_past_limits()) {
       feed_.disconnect();  // An earlier stage of the program, which the saved run had behind it.
       return;
     }
@@ -133,7 +133,7 @@ void EngineBase::agree_on_epoch_length(const RunOptions& options) {
   }
 }
 
-bool EngineBase::is_past_limits() const {
+bool EngineBase::detail_is_past_limits() const {
   return state_->iteration > state_->max_iterations.value_or(INT64_MAX) ||
          state_->epoch > state_->max_epochs.value_or(INT64_MAX);
 }

@@ -75,18 +75,6 @@ Trigger Trigger::as_sole_filter(const char* name) const {
   return filtered;
 }
 
-Trigger Trigger::every(int64_t period) const {
-  return with_bound(&Trigger::every_, "every", period);
-}
-
-Trigger Trigger::before(int64_t count) const {
-  return with_bound(&Trigger::before_, "before", count);
-}
-
-Trigger Trigger::after(int64_t count) const {
-  return with_bound(&Trigger::after_, "after", count);
-}
-
 Trigger Trigger::once(std::vector<int64_t> counts) const {
   if (counts.empty() || std::ranges::min(counts) < 1) {
     fail(event_.name(), ".once() needs one or more counts from 1 up, not [", detail::join(counts), ']');

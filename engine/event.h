@@ -80,9 +80,9 @@ class Trigger {
 
   /// Alone, at the multiples of `period`. With `before` or `after`, counted from the first value in that range, as
   /// in Ignite: `every(5).after(8).before(25)` passes 9, 14, 19 and 24.
-  [[nodiscard]] Trigger every(int64_t period) const;
-  [[nodiscard]] Trigger before(int64_t count) const;
-  [[nodiscard]] Trigger after(int64_t count) const;
+  [[nodiscard]] Trigger every(int64_t period) const { return with_bound(&Trigger::every_, "every", period); }
+  [[nodiscard]] Trigger before(int64_t count) const { return with_bound(&Trigger::before_, "before", count); }
+  [[nodiscard]] Trigger after(int64_t count) const { return with_bound(&Trigger::after_, "after", count); }
   [[nodiscard]] Trigger once(std::vector<int64_t> counts) const;
   [[nodiscard]] Trigger when(Event::Predicate predicate) const;
 

@@ -193,8 +193,9 @@ std::unique_ptr<Source> make_piece_source(const LoaderBase& loader, std::shared_
   return std::make_unique<PieceSource>(loader, convert);
 }
 
-std::shared_ptr<const Division> exact_division(const World& world, const ExactMode& mode) {
-  return std::make_shared<const ExactDivision>(world, mode);
+std::shared_ptr<const Division> Division::of(const World& world) {
+  if (world.exact()) return std::make_shared<const ExactDivision>(world, *world.exact());
+  return std::make_shared<const Division>(world);
 }
 
 }  // namespace lockstep::detail

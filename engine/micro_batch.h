@@ -50,8 +50,7 @@ MicroBatch<Result> micro_batch(AnyBatch batch, Function& function, at::Device de
           requires { batch.for_each_tensor(TensorVisitor()); } || requires { std::tuple_size<AnyBatch>::value; } ||
           requires { typename AnyBatch::TargetType; },
       "give the batch type a for_each_tensor, as lockstep::Batch has, so that it can be counted and uploaded");
-  MicroBatch<Result> made{sample_count(batch)};
-  for_each_tensor(batch, [&](at::Tensor&) { made.has_tensors = true; });
+  MicroBatch<Result> made{sample_count(batch), detail::has_tensor(batch)};
   // A range that holds no tensors, such as a vector of texts, is one of samples.
   if constexpr (std::ranges::sized_range<AnyBatch> && !requires { batch.sample_count(); }) {
     if (made.rows == 0 && (!made.has_tensors || !FieldsOfTensors<AnyBatch>)) made.rows = std::ranges::ssize(batch);

@@ -100,11 +100,8 @@ StepResult result_of(const ExportedModel::Result& called, const Batch& batch, co
 /// data may use its memory again.
 MicroBatch<StepResult> counted_part(const ExportedModel& model, Batch batch, at::Device device, bool training,
                                     bool waits) {
-  MicroBatch<StepResult> part{batch.sample_count()};
-  batch.for_each_tensor([&](at::Tensor& tensor) {
-    part.has_tensors = part.has_tensors || tensor.defined();
-    tensor = upload(waits && tensor.defined() ? tensor.clone() : tensor, device);
-  });
+  MicroBatch<StepResult> part{batch.sample_count(), has_tensor(batch)};
+  for_each_tensor(batch, [&](at::Tensor& tensor) { tensor = upload(waits ? tensor.clone() : tensor, device); });
   const TensorTree arguments = model.detail_with_targets(batch.arguments(), batch.targets);
   part.counts = std::make_shared<ShareCounts>(model.detail_count_size(training),
                                               [model, arguments] { return model.detail_counts(arguments); });

@@ -9,7 +9,6 @@
 #include <lockstep/distributed/data_parallel.h>
 #include <lockstep/distributed/optim/torch_optimizer.h>
 #include <lockstep/engine/data/batch.h>
-#include <lockstep/engine/data/pieces.h>
 #include <lockstep/engine/engine.h>
 #include <lockstep/engine/grad_scaler.h>
 #include <lockstep/engine/loss.h>

@@ -34,10 +34,9 @@ std::string short_time(Seconds duration) {
 }
 
 /// Cuts `line` to `width` bytes, between UTF-8 characters.
-std::string cut(std::string line, size_t width) {
+std::string cut(const std::string& line, size_t width) {
   while (width > 0 && width < line.size() && (static_cast<unsigned char>(line[width]) & 0xC0U) == 0x80U) --width;
-  line.resize(std::min(width, line.size()));
-  return line;
+  return line.substr(0, width);
 }
 
 }  // namespace

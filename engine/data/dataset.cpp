@@ -1,13 +1,13 @@
 #include <lockstep/engine/data/dataset.h>
 
-#include <algorithm>
 #include <set>
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/tensor.h>
 
 #include <lockstep/core/digest.h>
 #include <lockstep/core/tensor_text.h>
-#include <lockstep/engine/data/dataset_views.h>
+#include <lockstep/engine/data/data_identity.h>
 
 namespace lockstep {
 
@@ -32,8 +32,7 @@ void TensorDataset::check() {
 }
 
 Batch TensorDataset::fetch(const BatchRequest& request) const {
-  const at::Tensor indices = at::empty({std::ssize(request.indices)}, at::kLong);
-  std::ranges::copy(request.indices, indices.data_ptr<int64_t>());
+  const at::Tensor indices = at::tensor(request.indices, at::kLong);
   Batch batch = all_;
   batch.for_each_tensor([&](at::Tensor& tensor) {
     if (tensor.defined()) tensor = tensor.index_select(0, upload(indices, tensor.device()));
@@ -73,11 +72,6 @@ Batch detail::DefaultCollate::operator()(std::vector<ImageSample>&& samples) con
   images.reserve(samples.size());
   for (const ImageSample& sample : samples) images.push_back(sample);
   return images.batch();
-}
-
-void detail::check_indices(const std::vector<int64_t>& indices, int64_t size) {
-  const auto stray = std::ranges::find_if(indices, [&](int64_t index) { return index < 0 || index >= size; });
-  if (stray != indices.end()) fail("Subset has the index ", *stray, ", but its dataset has ", size, " samples");
 }
 
 }  // namespace lockstep

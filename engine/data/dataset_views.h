@@ -29,8 +29,6 @@ auto sample_of(Dataset& dataset, int64_t index, [[maybe_unused]] SampleRandom& r
   }
 }
 
-void check_indices(const std::vector<int64_t>& indices, int64_t size);
-
 }  // namespace detail
 
 /// The samples of a dataset at some indices, such as a part from `random_split`.
@@ -38,7 +36,11 @@ template <class Dataset>
 class Subset {
  public:
   Subset(Dataset dataset, std::vector<int64_t> indices) : dataset_(std::move(dataset)), indices_(std::move(indices)) {
-    detail::check_indices(indices_, detail::size_of(dataset_));
+    const int64_t samples = detail::size_of(dataset_);
+    for (const int64_t index : indices_) {
+      if (index < 0 || index >= samples)
+        detail::fail("Subset has the index ", index, ", but its dataset has ", samples, " samples");
+    }
   }
 
   [[nodiscard]] int64_t size() const { return std::ssize(indices_); }

@@ -122,10 +122,6 @@ bool Feed::fetch_of_unknown_length(State& state) {
   return false;
 }
 
-void Feed::fail_on_short_data() const {
-  fail("the data gave its size as ", own_length_, " batches, but ended after ", index_);
-}
-
 void Feed::start_next_pass() {
   ++pass_;
   index_ = 0;

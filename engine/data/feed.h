@@ -55,7 +55,7 @@ class Feed {
     if (index_ >= own_length_) {
       source_->fetch_nothing(state);
     } else if (!source_->fetch(state)) {
-      fail_on_short_data();
+      fail("the data gave its size as ", own_length_, " batches, but ended after ", index_);
     }
     pass_ended_ = ++index_ >= *length_;
     return true;
@@ -82,7 +82,6 @@ class Feed {
  private:
   bool fetch_of_unknown_length(State& state);
   [[nodiscard]] std::vector<StateDict> gather_positions() const;
-  [[noreturn]] void fail_on_short_data() const;
 
   std::optional<World> world_;  ///< Only if there are other ranks.
   std::unique_ptr<Source> source_;

@@ -89,17 +89,12 @@ class IdxReader {
 
   int64_t take(void* destination, int64_t count) {
     const size_t got = gzfread(destination, 1, count, file_.get());
-    if (status() == Z_ERRNO) detail::fail_with_errno("cannot read ", name_);
-    if (status() != Z_OK && status() != Z_BUF_ERROR)
-      fail(name_, " is damaged: its gzip data is invalid. Fetch it again");
-    ends_early_ = ends_early_ || status() == Z_BUF_ERROR;  // The next read would clear it.
+    int status = Z_OK;
+    gzerror(file_.get(), &status);
+    if (status == Z_ERRNO) detail::fail_with_errno("cannot read ", name_);
+    if (status != Z_OK && status != Z_BUF_ERROR) fail(name_, " is damaged: its gzip data is invalid. Fetch it again");
+    ends_early_ = ends_early_ || status == Z_BUF_ERROR;  // The next read would clear it.
     return static_cast<int64_t>(got);
-  }
-
-  int status() {
-    int code = Z_OK;
-    gzerror(file_.get(), &code);
-    return code;
   }
 
   std::string name_;

@@ -4,7 +4,7 @@
 #include <map>
 #include <mutex>
 
-#include <ATen/ops/empty.h>
+#include <ATen/ops/tensor.h>
 
 #include <lockstep/core/file.h>
 #include <lockstep/core/tensor_text.h>
@@ -214,12 +214,9 @@ int64_t ShardLoaderBase::skipped() const {
 }
 
 StateDict ShardLoaderBase::state_dict() const {
-  const std::vector<int64_t> numbers = encode_lanes(reading_->lanes);
-  const at::Tensor lanes = at::empty({std::ssize(numbers)}, at::kLong);
-  std::ranges::copy(numbers, lanes.data_ptr<int64_t>());
   StateDict state;
   state.set("pass", reading_->pass.value_or(0));
-  state.set("lanes", lanes);
+  state.set("lanes", at::tensor(encode_lanes(reading_->lanes), at::kLong));
   return state;
 }
 

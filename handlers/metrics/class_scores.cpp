@@ -41,8 +41,9 @@ at::Tensor ClassCounts::Formula::operator()(const at::Tensor& counts) const {
 
 at::Tensor ClassCounts::count(const Decisions& decisions, int64_t axis) {
   const auto count_by_class = [&](const at::Tensor& labels, const at::Tensor& holds) {
-    return decisions.task == Task::Multilabel ? labels.mul(holds).sum(axis)
-                                              : count_by_index(labels, holds, decisions.classes);
+    if (decisions.task == Task::Multilabel) return labels.mul(holds).sum(axis);
+    // Unlike `bincount`, it does not wait.
+    return labels.new_zeros({decisions.classes}).scatter_add_(0, labels, holds.to(at::kLong));
   };
   return at::stack({count_by_class(decisions.targets, decisions.counted),
                     count_by_class(decisions.guesses, decisions.decided),

@@ -39,8 +39,4 @@ ClassificationMetric::Decisions ClassificationMetric::decide(const at::Tensor& g
           scores.eq(scores).logical_and(counted)};
 }
 
-at::Tensor count_by_index(const at::Tensor& indices, const at::Tensor& holds, int64_t size) {
-  return indices.new_zeros({size}).scatter_add_(0, indices, holds.to(at::kLong));
-}
-
 }  // namespace lockstep::detail

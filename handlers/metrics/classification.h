@@ -64,8 +64,5 @@ class ClassificationMetric : public Metric {
   ClassificationOptions options_;
 };
 
-/// How often `holds` is true at each of the `indices`, which are below `size`. Unlike `bincount`, it does not wait.
-at::Tensor count_by_index(const at::Tensor& indices, const at::Tensor& holds, int64_t size);
-
 }  // namespace detail
 }  // namespace lockstep
