@@ -2,9 +2,7 @@
 
 // Those of torchvision, with its defaults. They draw only from the sample's own random stream.
 
-#include <concepts>
 #include <functional>
-#include <optional>
 #include <vector>
 
 #include <lockstep/core/sample_random.h>

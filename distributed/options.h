@@ -102,8 +102,5 @@ namespace detail {
 inline constexpr auto kBackendNames = std::to_array<std::string_view>({"auto", "gloo", "mpi", "nccl"});
 inline constexpr auto kDeviceKindNames = std::to_array<std::string_view>({"auto", "cpu", "cuda"});
 
-Backend parse_backend(std::string_view name);
-DeviceKind parse_device_kind(std::string_view name);
-
 }  // namespace detail
 }  // namespace lockstep

@@ -7,6 +7,7 @@
 
 #include <lockstep/core/abandoned_threads.h>
 #include <lockstep/core/console.h>
+#include <lockstep/core/error.h>
 #include <lockstep/core/log.h>
 #include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/distributed/gpu/fault_handler.h>
@@ -210,9 +211,11 @@ int run(int argc, const char* const* argv, Flags& flags, const ProcessSetup& pro
   if (log_all_ranks) log::set_all_ranks(true);
   std::optional<ExactMode> exact;
   if (piece_size) exact = {*piece_size, static_cast<int>(std::min<int64_t>(exact_threads, INT32_MAX))};
-  return run({detail::parse_backend(backend), !no_shared_memory, Seconds(timeout), static_cast<uint64_t>(seed),
-              detail::parse_device_kind(device), tf32 == "auto" ? std::nullopt : std::optional(tf32 == "on"), autotune,
-              process, rank_ordered, exact},
+  const auto transport = static_cast<Backend>(detail::index_of_choice("back end", backend, detail::kBackendNames));
+  const auto kind =
+      static_cast<DeviceKind>(detail::index_of_choice("kind of device", device, detail::kDeviceKindNames));
+  return run({transport, !no_shared_memory, Seconds(timeout), static_cast<uint64_t>(seed), kind,
+              tf32 == "auto" ? std::nullopt : std::optional(tf32 == "on"), autotune, process, rank_ordered, exact},
              program);
 }
 

@@ -21,11 +21,6 @@ class Variables {
     return found != own_.end() ? found->second : process_variable(name).value_or("");
   }
 
-  [[nodiscard]] std::string first_of(std::initializer_list<std::string> names) const {
-    const auto* found = std::ranges::find_if(names, [&](const std::string& name) { return !get(name).empty(); });
-    return found == names.end() ? "" : get(*found);
-  }
-
   [[nodiscard]] bool flag(const std::string& name, bool if_unset = false) const {
     std::string value = get(name);
     for (char& letter : value) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));

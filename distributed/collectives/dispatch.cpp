@@ -32,13 +32,9 @@ Arrival Dispatch::request(const World& world, const Call& request, const at::Ten
 
 void Dispatch::pass_messages(const World& world, std::optional<Group::Message> outgoing,
                              std::optional<Group::Message> incoming) {
-  const Call* last = nullptr;
-  for (std::optional<Group::Message>* message : {&outgoing, &incoming}) {
-    if (!*message) continue;
-    (*message)->call.label = world.label_;
-    last = &(*message)->call;
-  }
-  const Span span(SpanKind::Collective, [&] { return last->describe(); });
+  if (outgoing) outgoing->call.label = world.label_;
+  if (incoming) incoming->call.label = world.label_;
+  const Span span(SpanKind::Collective, [&] { return (incoming ? incoming : outgoing).value().call.describe(); });
   world.job_->executor().run([&] { world.group_->pass_messages(outgoing, incoming); });
 }
 

@@ -1,9 +1,9 @@
 #include <lockstep/distributed/gpu/placement.h>
 
 #include <cstdlib>
-#include <map>
 
 #include <lockstep/core/error.h>
+#include <lockstep/distributed/collectives/layout.h>
 
 namespace lockstep::detail {
 
@@ -34,13 +34,10 @@ c10::Device choose_device(const WorldOptions& options, const GpuPlatform* platfo
 }
 
 void check_gpus_differ(const std::vector<std::string>& identity_of_rank) {
-  std::map<std::string, std::vector<int>> users;
-  for (size_t rank = 0; rank < identity_of_rank.size(); ++rank) {
-    users[identity_of_rank[rank]].push_back(static_cast<int>(rank));
-  }
-  for (const std::string& identity : identity_of_rank) {
-    if (users[identity].size() == 1) continue;
-    fail(name_ranks(users[identity]), " would share one GPU (", printable(identity),
+  const Layout by_gpu(identity_of_rank);
+  for (const std::vector<int>& users : by_gpu.ranks_of_node) {
+    if (users.size() == 1) continue;
+    fail(name_ranks(users), " would share one GPU (", printable(identity_of_rank[users.front()]),
          "), which NCCL cannot do. Start one rank for each GPU, or pass --backend gloo to share it, or --device cpu");
   }
 }

@@ -70,11 +70,8 @@ void check_no_shared_memory(std::vector<NamedTensor> parameters) {
 
 std::vector<NamedTensor> without_repeats(std::vector<NamedTensor> tensors) {
   std::unordered_set<TensorId> seen;
-  std::vector<NamedTensor> distinct;
-  for (NamedTensor& entry : tensors) {
-    if (seen.insert(id_of(entry.tensor)).second) distinct.push_back(std::move(entry));
-  }
-  return distinct;
+  std::erase_if(tensors, [&](const NamedTensor& entry) { return !seen.insert(id_of(entry.tensor)).second; });
+  return tensors;
 }
 
 void check_same_model(const World& world, const ModuleAccess& module, const DataParallelOptions& options) {

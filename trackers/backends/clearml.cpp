@@ -119,9 +119,7 @@ class OfflineClearMl final : public ClearMl {
 
  private:
   void write_events(const std::vector<std::string>& events) override {
-    std::string line;
-    for (const std::string& one : events) line.append(line.empty() ? "[" : ",").append(one);
-    events_.append(line + "]\n");
+    events_.append('[' + join(events, ",") + "]\n");
   }
 
   void write_hyperparameters(const Json& entries) override {
@@ -242,9 +240,7 @@ class OnlineClearMl final : public ClearMl {
   }
 
   void write_events(const std::vector<std::string>& events) override {
-    std::string lines;
-    for (const std::string& one : events) lines.append(lines.empty() ? "" : "\n").append(one);
-    const HttpReply reply = send_text("events.add_batch", lines, "application/json-lines");
+    const HttpReply reply = send_text("events.add_batch", join(events, "\n"), "application/json-lines");
     // A batch that is refused in part still gets 200. Sending the rest again later only overwrites it.
     if (!reply.ok() || json_object(reply.body).value("/data/errors"_json_pointer, 0) != 0) server_.refuse(reply);
   }

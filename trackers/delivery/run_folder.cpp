@@ -130,17 +130,4 @@ void RunFolder::forget_run(const fs::path& folder) {
   fs::remove(folder / kSubfolder / kRunFile, ignored);
 }
 
-RunFolder::Notes RunFolder::read_notes(const fs::path& path) {
-  const Json saved = json_object(contents_of(path));
-  Notes notes;
-  for (const auto& [key, value] : saved.items()) {
-    if (value.is_string()) notes[key] = value;
-  }
-  return notes;
-}
-
-void RunFolder::write_notes(const fs::path& path, const Notes& notes) {
-  write_file(path, json_text(notes));
-}
-
 }  // namespace lockstep::detail

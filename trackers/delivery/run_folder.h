@@ -1,7 +1,6 @@
 #pragma once
 
 #include <filesystem>
-#include <map>
 #include <string>
 #include <vector>
 
@@ -40,8 +39,6 @@ struct SavedRun {
 /// can be resumed with other trackers, or none.
 class RunFolder {
  public:
-  using Notes = std::map<std::string, std::string>;
-
   /// Locks the folder. It continues the run that is recorded there if `resume` is set, or if the launcher has restarted
   /// the job that began it. Otherwise it records a new one.
   RunFolder(const std::filesystem::path& folder, bool resume, const JobAttempt& attempt);
@@ -60,9 +57,6 @@ class RunFolder {
 
   /// A failure is ignored here too. The run's undelivered records then wait for it to be resumed.
   void note_destination(const Tracker& tracker) const;
-
-  static Notes read_notes(const std::filesystem::path& path);
-  static void write_notes(const std::filesystem::path& path, const Notes& notes);
 
  private:
   void find_earlier_runs();

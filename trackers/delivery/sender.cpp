@@ -4,11 +4,13 @@
 #include <cmath>
 #include <csignal>
 #include <map>
+#include <ranges>
 
 #include <lockstep/core/abandoned_threads.h>
 #include <lockstep/core/error.h>
 #include <lockstep/core/log.h>
 #include <lockstep/trackers/formats/append_file.h>
+#include <lockstep/trackers/formats/json.h>
 
 namespace lockstep::detail {
 namespace {
@@ -33,15 +35,12 @@ std::vector<Kind> unwrap(const std::vector<Record>& records) {
 }
 
 /// Divides a batch into what a tracker gets in one call, and takes or refuses as a whole.
-std::vector<std::vector<Record>> parts_of(const std::vector<Record>& records, bool by_series) {
+auto parts_of(const std::vector<Record>& records, bool by_series) {
   std::map<std::pair<size_t, std::string_view>, std::vector<Record>> by_key;
   for (const Record& record : records) {
     by_key[{record.index(), by_series ? series_of(record) : ""}].push_back(record);
   }
-  std::vector<std::vector<Record>> parts;
-  parts.reserve(by_key.size());
-  for (auto& [key, part] : by_key) parts.push_back(std::move(part));
-  return parts;
+  return by_key;
 }
 
 /// A peer that hangs up must not end the process.
@@ -59,14 +58,17 @@ Sender::Sender(std::shared_ptr<Tracker> tracker, const SavedRun& run)
       notes_path_(run.file(tracker_name_ + ".json")),
       parameters_path_(run.file(tracker_name_ + ".parameters")),
       ledger_(run.file(tracker_name_ + ".sent")),
-      backlog_(run.undelivered(tracker_name_)),
-      saved_notes_(RunFolder::read_notes(notes_path_)) {
+      backlog_(run.undelivered(tracker_name_)) {
   id = run.id;
   start_time = run.start_time;
   project = run.project;
   name = run.name;
   folder = run.folder / tracker_name_;
-  notes = saved_notes_;
+  const Json saved = json_object(contents_of(notes_path_));
+  for (const auto& [key, value] : saved.items()) {
+    if (value.is_string()) notes[key] = value;
+  }
+  saved_notes_ = notes;
 
   std::vector<uint64_t> logged = ledger_.read();
   const auto is_undelivered = [delivered = logged](const Record& record) {
@@ -220,7 +222,8 @@ void Sender::deliver() {
 
 void Sender::write(const std::vector<Record>& records) {
   std::vector<Record> refused;
-  for (const std::vector<Record>& part : parts_of(records, tracker_->takes_one_series_at_a_time())) {
+  const auto parts = parts_of(records, tracker_->takes_one_series_at_a_time());
+  for (const std::vector<Record>& part : std::views::values(parts)) {
     ledger_.reserve(part.size());
     if (attempt([&] { write_kind(part); })) {
       std::vector<uint64_t> fingerprints(part.size());
@@ -288,7 +291,7 @@ void Sender::report(const std::string& problem) {
 void Sender::save_notes() {
   if (notes == saved_notes_) return;
   try {
-    RunFolder::write_notes(notes_path_, notes);
+    write_file(notes_path_, json_text(notes));
     saved_notes_ = notes;
   } catch (...) {
     warn_once(message_of());

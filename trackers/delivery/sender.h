@@ -70,7 +70,7 @@ class Sender final : public TrackerRun {
   std::thread thread_;
 
   // The thread's own.
-  RunFolder::Notes saved_notes_;
+  std::map<std::string, std::string> saved_notes_;
   std::set<std::string> warnings_;
   int failures_in_a_row_ = 0;
 

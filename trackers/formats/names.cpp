@@ -34,10 +34,6 @@ Decoded decode_first(std::string_view text) {
   return {character, bytes};
 }
 
-bool any_character(char32_t /*character*/) {
-  return true;
-}
-
 }  // namespace
 
 std::string keep_characters(std::string_view text, const std::function<bool(char32_t)>& allowed, size_t most,
@@ -52,7 +48,7 @@ std::string keep_characters(std::string_view text, const std::function<bool(char
 }
 
 std::string first_characters(std::string_view text, size_t most) {
-  return keep_characters(text, any_character, most, "\xEF\xBF\xBD");
+  return keep_characters(text, [](char32_t /*any*/) { return true; }, most, "\xEF\xBF\xBD");
 }
 
 std::string valid_utf8(std::string_view text) {

@@ -36,25 +36,6 @@ RunParameter read_parameter(const Json& value) {
   return value.get<std::string>();
 }
 
-std::optional<Record> read_record(const Json& line) {
-  if (line.at("kind") == "parameters") {
-    RunParameters parameters;
-    for (const auto& [name, value] : line.at("values").items()) parameters[name] = read_parameter(value);
-    return parameters;
-  }
-  if (line.at("kind") == "scalar")
-    return ScalarPoint{line.at("name"), line.at("step"), line.at("time"), read_number(line.at("value"))};
-  HistogramPoint point{line.at("name"),
-                       line.at("step"),
-                       line.at("time"),
-                       line.at("edges"),
-                       line.at("counts"),
-                       read_number(line.at("sum")),
-                       read_number(line.at("sum_of_squares"))};
-  if (point.edges.size() != point.counts.size() + 1) return std::nullopt;
-  return point;
-}
-
 }  // namespace
 
 std::string_view series_of(const Record& record) {
@@ -107,12 +88,26 @@ std::string json_line(const Record& record) {
   return std::visit([](const auto& held) { return json_line(held); }, record);
 }
 
-std::optional<Record> parse_record(std::string_view line) {
-  try {
-    return read_record(Json::parse(line));
-  } catch (const Json::exception&) {
-    return std::nullopt;
+std::optional<Record> parse_record(std::string_view text) try {
+  const Json line = Json::parse(text);
+  if (line.at("kind") == "parameters") {
+    RunParameters parameters;
+    for (const auto& [name, value] : line.at("values").items()) parameters[name] = read_parameter(value);
+    return parameters;
   }
+  if (line.at("kind") == "scalar")
+    return ScalarPoint{line.at("name"), line.at("step"), line.at("time"), read_number(line.at("value"))};
+  HistogramPoint point{line.at("name"),
+                       line.at("step"),
+                       line.at("time"),
+                       line.at("edges"),
+                       line.at("counts"),
+                       read_number(line.at("sum")),
+                       read_number(line.at("sum_of_squares"))};
+  if (point.edges.size() != point.counts.size() + 1) return std::nullopt;
+  return point;
+} catch (const Json::exception&) {
+  return std::nullopt;
 }
 
 size_t fill_histogram(HistogramPoint& point, std::span<const double> values) {

@@ -33,8 +33,8 @@ std::string json_line(const HistogramPoint& point);
 std::string json_line(const RunParameters& parameters);
 std::string json_line(const Record& record);
 
-/// Nothing if the line is damaged.
-std::optional<Record> parse_record(std::string_view line);
+/// Of one such line. Nothing if it is damaged.
+std::optional<Record> parse_record(std::string_view text);
 
 /// Counts the finite `values` into bins of equal width, from the least to the greatest. Returns how many they are.
 size_t fill_histogram(HistogramPoint& point, std::span<const double> values);

@@ -1,6 +1,5 @@
 #include <lockstep/trackers/formats/wandb_file.h>
 
-#include <algorithm>
 #include <fstream>
 
 #include <zlib.h>

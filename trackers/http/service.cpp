@@ -26,8 +26,8 @@ std::string base64(std::string_view bytes) {
 }  // namespace
 
 Service::Service(ServiceOptions options, const Variables& variables) : options_(std::move(options)) {
-  if (options_.tls.authorities.empty())
-    options_.tls.authorities = variables.first_of({"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"});
+  options_.tls.authorities = first_given({options_.tls.authorities, variables.get("REQUESTS_CA_BUNDLE"),
+                                          variables.get("CURL_CA_BUNDLE"), variables.get("SSL_CERT_FILE")});
   connection_ = make_http_connection(options_.tracker, options_.tls);
 
   std::string& address = options_.address;
