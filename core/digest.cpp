@@ -99,9 +99,7 @@ Digest& Digest::add(const at::Tensor& tensor) {
 Digest& Digest::add_file(const std::filesystem::path& path) try {
   constexpr uint64_t kMostBytes = uint64_t{16} << 10U;
   const detail::InputFile file(path);
-  std::string start(std::min(file.size(), kMostBytes), '\0');
-  file.read(0, start.data(), start.size());
-  return add(static_cast<int64_t>(file.size())).add(start);
+  return add(static_cast<int64_t>(file.size())).add(file.first_bytes(kMostBytes));
 } catch (const Error&) {
   return add("unreadable");
 }

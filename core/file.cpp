@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <csignal>
 #include <fstream>
@@ -28,9 +29,7 @@ std::string read_file(const std::filesystem::path& path, uint64_t most_bytes) {
   if (file.size() > most_bytes) {
     detail::fail(quote(path.string()), " has ", file.size(), " bytes, which is past the limit of ", most_bytes);
   }
-  std::string bytes(file.size(), '\0');
-  file.read(0, bytes.data(), bytes.size());
-  return bytes;
+  return file.first_bytes(most_bytes);
 }
 
 void prepare_folder(const fs::path& folder) {
@@ -134,6 +133,12 @@ void InputFile::read(uint64_t offset, void* destination, uint64_t count) const {
     if (got < 0 && errno != EINTR) fail_with_errno("cannot read ", quote(path_.string()));
     if (got > 0) done += got;
   }
+}
+
+std::string InputFile::first_bytes(uint64_t most) const {
+  std::string bytes(std::min(size_, most), '\0');
+  read(0, bytes.data(), bytes.size());
+  return bytes;
 }
 
 std::string first_line_of(const fs::path& path) {

@@ -94,6 +94,7 @@ class InputFile {
   [[nodiscard]] uint64_t size() const { return size_; }
   [[nodiscard]] int descriptor() const { return descriptor_.get(); }
   void read(uint64_t offset, void* destination, uint64_t count) const;
+  [[nodiscard]] std::string first_bytes(uint64_t most) const;
 
  private:
   std::filesystem::path path_;

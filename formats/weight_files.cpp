@@ -11,10 +11,7 @@ namespace lockstep::detail {
 namespace {
 
 bool file_starts_with(const std::filesystem::path& path, std::string_view mark) {
-  const InputFile file(path);
-  std::string start(std::min<uint64_t>(mark.size(), file.size()), '\0');
-  file.read(0, start.data(), start.size());
-  return start == mark;
+  return InputFile(path).first_bytes(mark.size()) == mark;
 }
 
 [[noreturn]] void fail_on_pickle(const std::filesystem::path& path) {

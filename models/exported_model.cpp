@@ -62,10 +62,8 @@ class ExportedModel::Root final : public torch::nn::Module, public detail::Batch
     if (is_training() && c10::GradMode::is_enabled()) check_may_train();
     const Program& chosen = program();
     const auto counts = std::make_shared<LossCounts>(std::move(step));
-    std::vector<at::Tensor> outputs;
-    naming_model([&] {
-      outputs =
-          run_program(chosen, flatten(chosen.parameters, inputs), device_, batch_norm_, shared_from_this(), counts);
+    const std::vector<at::Tensor> outputs = naming_model([&] {
+      return run_program(chosen, flatten(chosen.parameters, inputs), device_, batch_norm_, shared_from_this(), counts);
     });
     Result result{unflatten(chosen.results, outputs), chosen.loss ? outputs[*chosen.loss] : at::Tensor()};
     if (chosen.loss_rule.weight_output) result.loss_weight = outputs[*chosen.loss_rule.weight_output];
@@ -74,9 +72,7 @@ class ExportedModel::Root final : public torch::nn::Module, public detail::Batch
   }
 
   [[nodiscard]] std::vector<at::Tensor> count(const TensorTree& inputs) const {
-    std::vector<at::Tensor> counts;
-    naming_model([&] { counts = count_for_loss(program(), flatten(program().parameters, inputs), device_); });
-    return counts;
+    return naming_model([&] { return count_for_loss(program(), flatten(program().parameters, inputs), device_); });
   }
 
   [[nodiscard]] std::string loss_refusal(bool training) const {
@@ -171,7 +167,10 @@ class ExportedModel::Root final : public torch::nn::Module, public detail::Batch
     }
   }
 
-  void naming_model(const std::function<void()>& work) const try { work(); } catch (const Error& error) {
+  template <class Work>
+  std::invoke_result_t<Work> naming_model(const Work& work) const try {
+    return work();
+  } catch (const Error& error) {
     if (typeid(error) != typeid(Error)) throw;  // A job's failure, from within a synchronised batch norm.
     fail("cannot run ", title_, ": ", error.what());
   }

@@ -1,6 +1,6 @@
 #include <lockstep/models/summary.h>
 
-#include <algorithm>
+#include <array>
 #include <set>
 
 #include <lockstep/core/sharding.h>

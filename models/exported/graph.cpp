@@ -24,6 +24,11 @@ std::string Node::describe() const {
   return origin.empty() ? printable(target) : concat(printable(target), " (", printable(origin), ')');
 }
 
+ValueId Graph::add_value(Value value) {
+  values.push_back(std::move(value));
+  return values.size() - 1;
+}
+
 void Graph::for_each_node(const std::function<void(Node&)>& visit) {
   for (Node& node : nodes) {
     visit(node);

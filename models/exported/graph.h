@@ -132,6 +132,8 @@ struct Graph {
   std::vector<Operand> outputs;
   std::vector<RecomputedNodes> recomputed;  ///< In order.
 
+  ValueId add_value(Value value);
+
   /// Calls `visit` on each node, those of subgraphs too.
   void for_each_node(const std::function<void(Node&)>& visit);
 };

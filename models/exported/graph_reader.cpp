@@ -86,8 +86,7 @@ class GraphReader {
     if (kind == Value::Kind::Int && json_.at("sym_int_values").contains(name))
       value.meta.sizes = {size_of(json_.at("sym_int_values").at(name))};
     if (!ids_.try_emplace(name, graph_.values.size()).second) fail("it is damaged: ", quote(name), " is defined twice");
-    graph_.values.push_back(std::move(value));
-    return graph_.values.size() - 1;
+    return graph_.add_value(std::move(value));
   }
 
   /// Appends the values that an input or a result names.

@@ -14,21 +14,16 @@
 namespace lockstep::detail::exported {
 namespace {
 
-/// A node's arguments, one after another, and how many of them each that the file gives has become.
+/// A node's arguments, with lists spread out, and where each that the file gives starts among them.
 struct Arguments {
   const Stack& stack;
-  const std::vector<size_t>& lengths;
+  const std::vector<int64_t>& starts;
 
-  /// Those of the file's arguments `first` to `last`, with lists spread out.
-  [[nodiscard]] Stack spread(size_t first, size_t last = SIZE_MAX) const {
-    Stack chosen;
-    auto next = stack.begin();
-    for (size_t place = 0; place < lengths.size(); next += static_cast<int64_t>(lengths[place++])) {
-      if (place >= first && place <= last)
-        chosen.insert(chosen.end(), next, next + static_cast<int64_t>(lengths[place]));
-    }
-    return chosen;
+  [[nodiscard]] Stack::const_iterator start_of(size_t place) const {
+    return place < starts.size() ? stack.begin() + starts[place] : stack.end();
   }
+  [[nodiscard]] Stack only(size_t place) const { return {start_of(place), start_of(place + 1)}; }
+  [[nodiscard]] Stack from(size_t place) const { return {start_of(place), stack.end()}; }
 };
 
 Stack joined(Stack first, const Stack& second) {
@@ -42,7 +37,7 @@ bool is_true(const c10::IValue& value) {
 
 Stack with_grad_mode(const Node& node, const Arguments& x, const Call& call) {
   const c10::AutoGradMode mode(is_true(x.stack.at(0)));
-  return run_graph(node.subgraphs[0], x.spread(1), call);
+  return run_graph(node.subgraphs[0], x.from(1), call);
 }
 
 /// The arguments begin with those of `torch.autocast`: the device, the type, `enabled` and `cache_enabled`.
@@ -54,16 +49,16 @@ Stack with_autocast(const Node& node, const Arguments& x, const Call& call) {
   if (is_true(x.stack.at(2)) && type != at::kFloat)
     precision = type == at::kHalf ? Precision::Float16 : Precision::BFloat16;
   const Autocast autocast(device, precision);
-  return run_graph(node.subgraphs[0], x.spread(4), call);
+  return run_graph(node.subgraphs[0], x.from(4), call);
 }
 
 Stack either_branch(const Node& node, const Arguments& x, const Call& call) {
-  return run_graph(node.subgraphs[is_true(x.stack.at(0)) ? 0 : 1], x.spread(1), call);
+  return run_graph(node.subgraphs[is_true(x.stack.at(0)) ? 0 : 1], x.from(1), call);
 }
 
 Stack while_loop(const Node& node, const Arguments& x, const Call& call) {
-  Stack carried = x.spread(0, 0);
-  const Stack others = x.spread(1);
+  Stack carried = x.only(0);
+  const Stack others = x.from(1);
   while (is_true(run_graph(node.subgraphs[0], joined(carried, others), call).at(0)))
     carried = run_graph(node.subgraphs[1], joined(carried, others), call);
   return carried;
@@ -89,14 +84,14 @@ Stack by_rows(const Node& node, const Stack& tensors, const std::function<Stack(
 }
 
 Stack map_rows(const Node& node, const Arguments& x, const Call& call) {
-  return by_rows(node, x.spread(0, 0),
-                 [&](const Stack& row) { return run_graph(node.subgraphs[0], joined(row, x.spread(1)), call); });
+  return by_rows(node, x.only(0),
+                 [&](const Stack& row) { return run_graph(node.subgraphs[0], joined(row, x.from(1)), call); });
 }
 
 Stack scan_rows(const Node& node, const Arguments& x, const Call& call) {
-  Stack carried = x.spread(0, 0);
-  const Stack stacked = by_rows(node, x.spread(1, 1), [&](const Stack& row) {
-    const Stack results = run_graph(node.subgraphs[0], joined(joined(carried, row), x.spread(2)), call);
+  Stack carried = x.only(0);
+  const Stack stacked = by_rows(node, x.only(1), [&](const Stack& row) {
+    const Stack results = run_graph(node.subgraphs[0], joined(joined(carried, row), x.from(2)), call);
     for (size_t place = 0; place < carried.size(); ++place) carried[place] = results.at(place);
     return Stack(results.begin() + std::ssize(carried), results.end());
   });
@@ -105,13 +100,13 @@ Stack scan_rows(const Node& node, const Arguments& x, const Call& call) {
 
 Stack accumulate_rows(const Node& node, const Arguments& x, const Call& call) {
   Stack total;
-  return by_rows(node, x.spread(0, 0), [&](const Stack& row) {
-    return total = total.empty() ? row : run_graph(node.subgraphs[0], joined(joined(total, row), x.spread(1)), call);
+  return by_rows(node, x.only(0), [&](const Stack& row) {
+    return total = total.empty() ? row : run_graph(node.subgraphs[0], joined(joined(total, row), x.from(1)), call);
   });
 }
 
 Stack plain_call(const Node& node, const Arguments& x, const Call& call) {
-  return run_graph(node.subgraphs[0], x.spread(0), call);
+  return run_graph(node.subgraphs[0], x.from(0), call);
 }
 
 struct HigherOrder {
@@ -172,15 +167,15 @@ void bind_higher_order(Node& node, const std::vector<NamedOperand>& arguments, c
     throw Unsupported(quote(node.target), " exists only in Python",
                       name.starts_with("auto_functionalized") ? ". Export without run_decompositions()" : "");
   }
-  std::vector<size_t> lengths;
+  std::vector<int64_t> starts;
   for (const auto& [keyword, operand] : arguments) {
     if (!keyword.empty()) continue;  // Hints for a compiler.
     const std::vector<Operand> spread = operand.kind == Operand::Kind::List ? operand.elements : std::vector{operand};
+    starts.push_back(std::ssize(node.inputs));
     node.inputs.insert(node.inputs.end(), spread.begin(), spread.end());
-    lengths.push_back(spread.size());
   }
-  node.run = [known, lengths](const Node& self, Stack& stack, const Call& call) {
-    stack = known->run(self, {stack, lengths}, call);
+  node.run = [known, starts](const Node& self, Stack& stack, const Call& call) {
+    stack = known->run(self, {stack, starts}, call);
   };
 }
 

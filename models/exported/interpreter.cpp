@@ -5,7 +5,6 @@
 #include <unordered_map>
 
 #include <lockstep/core/error.h>
-#include <lockstep/models/exported/operators.h>
 #include <lockstep/models/recompute.h>
 #include <lockstep/torch_internals/operator_arguments.h>
 #include <lockstep/torch_internals/tensors.h>

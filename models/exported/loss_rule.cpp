@@ -70,8 +70,7 @@ void take_safe_weighted_mean(const Node& node, Stack& stack, const Call& /*call*
 }
 
 Operand append_node(Graph& graph, Node node, TensorMeta meta = {}) {
-  node.outputs = {graph.values.size()};
-  graph.values.push_back({.name = node.target, .meta = std::move(meta)});
+  node.outputs = {graph.add_value({.name = node.target, .meta = std::move(meta)})};
   return Operand::of_value(graph.nodes.emplace_back(std::move(node)).outputs[0]);
 }
 
@@ -152,8 +151,8 @@ void add_step_total(Graph& graph, Node& node, const RowTotal& total, std::vector
     node.run = take_safe_weighted_mean;
   }
   const Operand count = append_count(graph, total);
-  replacing.outputs = {std::exchange(node.outputs[0], graph.values.size())};
-  graph.values.push_back(graph.values[replacing.outputs[0]]);
+  replacing.outputs = {node.outputs[0]};
+  node.outputs[0] = graph.add_value(graph.values[node.outputs[0]]);
   replacing.inputs = {Operand::of_value(node.outputs[0]), count};
   after.push_back(std::move(replacing));
 }

@@ -10,12 +10,9 @@
 namespace lockstep::detail::exported {
 namespace {
 
-bool is_aten(const Node& node) {
-  return node.op && node.op->schema().name().starts_with("aten::");
-}
-
 bool is_batch_norm(const Node& node) {
-  return is_aten(node) && node.op->schema().name().find("batch_norm") != std::string::npos;
+  return node.op && node.op->schema().name().starts_with("aten::") &&
+         node.op->schema().name().find("batch_norm") != std::string::npos;
 }
 
 bool uses_batch_statistics(const Node& node) {

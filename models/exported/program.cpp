@@ -1,6 +1,5 @@
 #include <lockstep/models/exported/program.h>
 
-#include <algorithm>
 #include <map>
 
 #include <ATen/ScalarOps.h>
@@ -101,8 +100,7 @@ Node add_write_back(Graph& graph, const InputPlaces& places, const std::string& 
   if (place == places.end() || graph.inputs[place->second] == kNoValue)
     fail("it is damaged: it writes to ", quote(name), ", which is not an input");
   ValueId* const input = &graph.inputs[place->second];
-  const ValueId copy = std::exchange(*input, graph.values.size());
-  graph.values.push_back(graph.values[copy]);
+  const ValueId copy = std::exchange(*input, graph.add_value(graph.values[*input]));
 
   Node before{.target = "aten.clone.default", .outputs = {copy}};
   bind_operator(before, before.target, {{"self", Operand::of_value(*input)}}, graph);

@@ -29,11 +29,6 @@ void choose_simplest_mask(const Node& /*node*/, Stack& stack, const Call& /*call
   stack = {is_dropped ? c10::IValue() : mask, kind == MaskKind::Causal};
 }
 
-ValueId new_value(Graph& graph, const char* name, Value::Kind kind) {
-  graph.values.push_back({name, kind});
-  return graph.values.size() - 1;
-}
-
 /// A node for the graph's start, with a result for each mask. It still needs its outputs.
 Node forecast_of(const HostSlicer& slicer, const std::vector<ValueId>& masks) {
   const auto forecast = std::make_shared<MaskForecast>(slicer, masks);
@@ -59,7 +54,7 @@ std::vector<Node> forecast_masks(Graph& graph, const HostSlicer& slicer, const s
   for (const auto& [inputs, group] : groups) {
     Node& node = nodes.emplace_back(forecast_of(slicer, group));
     for (const ValueId mask : group)
-      node.outputs.push_back(kinds[mask] = new_value(graph, "a mask's kind", Value::Kind::Int));
+      node.outputs.push_back(kinds[mask] = graph.add_value({"a mask's kind", Value::Kind::Int}));
   }
   return nodes;
 }
@@ -85,8 +80,8 @@ int64_t simplify_attention_masks(Graph& graph, const std::vector<HeldInput>& hel
     const ValueId mask = masks.contains(place) ? masks.at(place) : kNoValue;
     const bool is_forecast = kinds.contains(mask) && !flow.is_written_from(place, mask);
     if (is_forecast || (mask != kNoValue && graph.values[mask].meta.type == at::kBool)) {
-      const ValueId chosen = new_value(graph, "the simplest mask", Value::Kind::Tensor);
-      const ValueId is_causal = new_value(graph, "is_causal", Value::Kind::Bool);
+      const ValueId chosen = graph.add_value({"the simplest mask"});
+      const ValueId is_causal = graph.add_value({"is_causal", Value::Kind::Bool});
       const Operand kind =
           is_forecast ? Operand::of_value(kinds.at(mask)) : Operand::of(static_cast<int64_t>(MaskKind::Unknown));
       nodes.push_back({.target = "the choice of attention's mask",

@@ -7,20 +7,16 @@
 namespace lockstep::detail::exported {
 namespace {
 
-class Renumbering {
- public:
-  ValueId operator()(ValueId id) { return id == kNoValue ? id : ids_.try_emplace(id, ids_.size()).first->second; }
+using NewIds = std::unordered_map<ValueId, ValueId>;
 
-  void apply_to(Operand& operand) {
-    operand.value = (*this)(operand.value);
-    for (Operand& element : operand.elements) apply_to(element);
-  }
+ValueId renumbered(ValueId id, NewIds& ids) {
+  return id == kNoValue ? id : ids.try_emplace(id, ids.size()).first->second;
+}
 
-  [[nodiscard]] size_t size() const { return ids_.size(); }
-
- private:
-  std::unordered_map<ValueId, ValueId> ids_;
-};
+void renumber(Operand& operand, NewIds& ids) {
+  operand.value = renumbered(operand.value, ids);
+  for (Operand& element : operand.elements) renumber(element, ids);
+}
 
 }  // namespace
 
@@ -50,14 +46,14 @@ std::optional<size_t> Dataflow::pure_maker(ValueId value) const {
 
 Graph graph_of(std::vector<Node> nodes, const std::vector<ValueId>& inputs, const std::vector<ValueId>& outputs) {
   Graph graph{.nodes = std::move(nodes)};
-  Renumbering renumbered;
-  for (const ValueId id : inputs) graph.inputs.push_back(renumbered(id));
+  NewIds ids;
+  for (const ValueId id : inputs) graph.inputs.push_back(renumbered(id, ids));
   for (Node& node : graph.nodes) {
-    for (Operand& input : node.inputs) renumbered.apply_to(input);
-    for (ValueId& output : node.outputs) output = renumbered(output);
+    for (Operand& input : node.inputs) renumber(input, ids);
+    for (ValueId& output : node.outputs) output = renumbered(output, ids);
   }
-  for (const ValueId id : outputs) graph.outputs.push_back(Operand::of_value(renumbered(id)));
-  graph.values.resize(renumbered.size());
+  for (const ValueId id : outputs) graph.outputs.push_back(Operand::of_value(renumbered(id, ids)));
+  graph.values.resize(ids.size());
   plan_lifetimes(graph);
   return graph;
 }

@@ -4,8 +4,8 @@
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 
+#include <lockstep/formats/weights.h>
 #include <lockstep/models/exported/interpreter.h>
-#include <lockstep/models/exported/operators.h>
 #include <lockstep/torch_internals/host_copy.h>
 #include <lockstep/torch_internals/tensors.h>
 #include <lockstep/torch_internals/vmap.h>
@@ -21,10 +21,8 @@ Stack run_on_host(const Graph& graph, const Stack& arguments) {
 
 }  // namespace
 
-MaskKind kind_of_mask(at::Tensor mask) {
-  for (int64_t axis = 0; axis < mask.dim(); ++axis) {
-    if (mask.stride(axis) == 0 && mask.size(axis) > 1) mask = mask.narrow(axis, 0, 1);
-  }
+MaskKind kind_of_mask(const at::Tensor& expanded) {
+  const at::Tensor mask = distinct_elements(expanded, expanded);
   const at::Tensor visible = mask.is_floating_point() ? mask.eq(0) : mask;
   if (visible.all().item<bool>()) return MaskKind::HidesNothing;
   const int64_t queries = mask.size(-2);

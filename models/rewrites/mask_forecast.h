@@ -13,7 +13,7 @@ namespace lockstep::detail::exported {
 enum class MaskKind : uint8_t { Unknown, HidesNothing, Causal, Other };
 
 /// Of a mask for attention on the CPU, in booleans or in numbers to add.
-MaskKind kind_of_mask(at::Tensor mask);
+MaskKind kind_of_mask(const at::Tensor& expanded);
 
 /// Tells the kinds of some masks before a forward pass, without a look at any device.
 ///

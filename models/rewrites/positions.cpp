@@ -160,10 +160,8 @@ class Narrowing {
                    {"start", Operand::of(position.index)},
                    {"length", Operand::of(1)}},
                   graph_);
-    node.outputs = {graph_.values.size()};
-    graph_.values.emplace_back("a position");
-    added_before_.emplace(place, std::move(node));
-    return Operand::of_value(graph_.values.size() - 1);
+    node.outputs = {graph_.add_value({"a position"})};
+    return Operand::of_value(added_before_.emplace(place, std::move(node))->second.outputs[0]);
   }
 
   Graph& graph_;
