@@ -9,7 +9,6 @@
 #include <lockstep/core/version.h>
 #include <lockstep/launch/commands.h>
 #include <lockstep/launch/output.h>
-#include <lockstep/launch/tools.h>
 
 namespace {
 

@@ -7,10 +7,8 @@
 
 #include <lockstep/core/environment.h>
 #include <lockstep/core/error.h>
-#include <lockstep/distributed/startup/foreign_launchers.h>
+#include <lockstep/distributed/startup/launch_info.h>
 #include <lockstep/distributed/startup/sockets.h>
-#include <lockstep/launch/rank_count.h>
-#include <lockstep/launch/secret_file.h>
 
 namespace lockstep::launch {
 

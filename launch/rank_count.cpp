@@ -1,13 +1,12 @@
-#include <lockstep/launch/rank_count.h>
-
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
 
 #include <lockstep/distributed/startup/cores.h>
+#include <lockstep/launch/commands.h>
+#include <lockstep/launch/options.h>
 #include <lockstep/launch/process.h>
-#include <lockstep/launch/tools.h>
 
 namespace lockstep::launch {
 namespace {

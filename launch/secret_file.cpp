@@ -1,5 +1,3 @@
-#include <lockstep/launch/secret_file.h>
-
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -9,6 +7,7 @@
 
 #include <lockstep/core/error.h>
 #include <lockstep/core/file.h>
+#include <lockstep/launch/options.h>
 
 namespace lockstep::launch {
 namespace {

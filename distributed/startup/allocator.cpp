@@ -1,5 +1,3 @@
-#include <lockstep/distributed/startup/allocator.h>
-
 #include <malloc.h>
 #include <sys/mman.h>
 
@@ -12,6 +10,7 @@
 #include <c10/core/alignment.h>
 
 #include <lockstep/core/environment.h>
+#include <lockstep/distributed/startup/process_setup.h>
 
 namespace lockstep::detail {
 namespace {

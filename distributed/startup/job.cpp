@@ -15,7 +15,6 @@
 #include <lockstep/distributed/startup/cores.h>
 #include <lockstep/distributed/startup/process_setup.h>
 #include <lockstep/distributed/startup/threads.h>
-#include <lockstep/distributed/startup/torchrun.h>
 #include <lockstep/distributed/watchdog/lifeline.h>
 
 namespace lockstep::detail {

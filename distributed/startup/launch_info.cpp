@@ -1,9 +1,6 @@
 #include <lockstep/distributed/startup/launch_info.h>
 
-#include <array>
-
 #include <lockstep/core/error.h>
-#include <lockstep/distributed/startup/foreign_launchers.h>
 #include <lockstep/distributed/startup/secret.h>
 #include <lockstep/distributed/startup/slurm_hosts.h>
 

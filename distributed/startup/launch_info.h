@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -15,6 +16,10 @@ struct MpiRanks;
 enum class Launcher : uint8_t { None, Lockstep, Torchrun, Mpirun, Srun, Variables, Host };
 
 std::string_view to_string(Launcher launcher);
+
+/// Where launchers that Lockstep cannot join by put a process's rank. One above 0 shows that there are others.
+inline constexpr std::array kForeignRankVariables{"PMIX_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE",
+                                                  "FLUX_TASK_RANK"};
 
 /// What the launcher told this process.
 struct LaunchInfo {

@@ -194,7 +194,7 @@ void Meeting::connect_ranks() {
   Descriptor listener;
   Invitation invitation;
   if (launch_.rank == 0) {
-    const std::string address = on_one_node() ? kLoopback : address_for_nodes(launch_);
+    const std::string address = layout_.node_count() == 1 ? kLoopback : address_for_nodes(launch_);
     listener = listen_on(0, address);
     rank_zero_address_ = address == kEveryInterface ? kLoopback : address;
     invitation = {.port = local_port(listener), .token = random_token(), .nearby_address = rank_zero_address_};

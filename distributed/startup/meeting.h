@@ -59,7 +59,6 @@ class Meeting {
   void connect_ranks();
   void accept_ranks(const Descriptor& listener, const Invitation& invitation);
   void call_rank_zero(const Invitation& invitation);
-  [[nodiscard]] bool on_one_node() const { return layout().node_count() == 1; }
   [[nodiscard]] bool beside_rank_zero(int rank) const { return layout_.node_of_rank[rank] == 0; }
 
   LaunchInfo launch_;
@@ -74,5 +73,9 @@ class Meeting {
   std::string rank_zero_address_;
   std::string own_address_;
 };
+
+/// Gives a job under torchrun an id of its own, and counts all its starts. torchrun gives many jobs one id, and counts
+/// no restart when a node joins. A collective.
+void recall_torchrun_job(LaunchInfo& launch, Meeting& meeting);
 
 }  // namespace lockstep::detail

@@ -18,7 +18,6 @@
 #include <lockstep/core/stream.h>
 #include <lockstep/distributed/backends/link.h>
 #include <lockstep/distributed/gpu/platform.h>
-#include <lockstep/distributed/startup/allocator.h>
 #include <lockstep/distributed/startup/sockets.h>
 #include <lockstep/distributed/startup/threads.h>
 #include <lockstep/kernels/convolution_guard.h>

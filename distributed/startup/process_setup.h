@@ -14,6 +14,10 @@ namespace lockstep::detail {
 /// What must precede the meeting of the ranks, and the job's first thread.
 void prepare_process(const LaunchInfo& launch, const WorldOptions& options);
 
+/// Makes glibc keep freed memory, and makes tensors reuse it. glibc's own MALLOC_ variables win, and so does a CPU
+/// allocator that the program has set.
+void tune_allocator();
+
 /// LibTorch's CPU kernels, which exact mode's terms name, so this comes before the ranks compare those.
 void set_up_kernels(const ProcessSetup& wanted);
 

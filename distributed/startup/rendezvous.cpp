@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <random>
 #include <thread>
 
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
@@ -94,10 +93,16 @@ std::shared_ptr<Store> open_store(const std::string& host, int port, Descriptor 
   options.isServer = static_cast<bool>(listener);
   options.waitWorkers = false;
   options.timeout = std::chrono::ceil<std::chrono::milliseconds>(timeout);
+  // The store's own retries are slow, and end in a backtrace.
+  std::string reason;
+  const auto connects = [&] {
+    return static_cast<bool>(try_connect(host, port, std::min(timeout, Seconds(5)), reason));
+  };
   if (listener) {
     options.masterListenFd = listener.release();
-  } else {
-    connect_to(host, port, timeout);  // The store's own retries are slow, and end in a backtrace.
+  } else if (!poll_until(connects, timeout)) {
+    fail("could not reach rank 0 at ", quote(host), ", port ", port, ", within ", timeout.count(), " s: ", reason,
+         ". Check that it has started, and the master address and port");
   }
   // Where there is no name server, as in a container without a network, the store warns that it cannot name its peer.
   const NoLoggedWarnings quiet;
@@ -112,8 +117,7 @@ std::shared_ptr<Store> with_prefix(const Store& store, const std::string& prefix
 /// Each rank leaves a new token, and rank 0 answers under it. An answer to a stale token reaches nobody.
 std::shared_ptr<Store> with_fresh_prefix(const Store& store, int rank, int size, Seconds timeout) {
   constexpr const char* kAllJoined = "all joined";
-  std::random_device random;
-  const std::string token = concat("lockstep/", std::hex, random(), '-', random());
+  const std::string token = "lockstep/" + random_token();
   const auto greeting = [](int from) { return concat("lockstep/greeting/", from); };
   c10d::Store& keys = *store.keys;
   if (rank != 0) {

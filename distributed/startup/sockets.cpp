@@ -13,14 +13,12 @@
 #include <bit>
 #include <memory>
 #include <set>
-#include <thread>
 
 #include <lockstep/core/error.h>
 
 namespace lockstep::detail {
 namespace {
 
-using Clock = std::chrono::steady_clock;
 using AddressList = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 
 AddressList resolve(const std::string& host, int port, std::string& reason) {
@@ -138,17 +136,6 @@ Descriptor try_connect(const std::string& host, int port, Seconds patience, std:
     reason = std::generic_category().message(status);
   }
   return {};
-}
-
-Descriptor connect_to(const std::string& host, int port, Seconds timeout) {
-  const auto start = Clock::now();
-  std::string reason;
-  for (Seconds pause(0.002); Clock::now() - start < timeout; pause = std::min(pause * 2, Seconds(0.5))) {
-    if (Descriptor connection = try_connect(host, port, std::min(timeout, Seconds(5)), reason)) return connection;
-    std::this_thread::sleep_for(pause);
-  }
-  fail("could not reach rank 0 at ", quote(host), ", port ", port, ", within ", timeout.count(), " s: ", reason,
-       ". Check that it has started, and the master address and port");
 }
 
 Descriptor accept_from(const Descriptor& listener, Seconds patience) {

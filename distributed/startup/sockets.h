@@ -31,9 +31,6 @@ Descriptor listen_on(int port, const std::string& address);
 /// Tries each address of `host` once. On failure the descriptor is empty and `reason` says why.
 Descriptor try_connect(const std::string& host, int port, Seconds patience, std::string& reason);
 
-/// Retries until something listens there, and throws after `timeout`.
-Descriptor connect_to(const std::string& host, int port, Seconds timeout);
-
 /// The next connection to `listener`, or an empty descriptor if none comes in time.
 Descriptor accept_from(const Descriptor& listener, Seconds patience);
 

@@ -1,8 +1,7 @@
-#include <lockstep/distributed/startup/torchrun.h>
-
 #include <algorithm>
 
 #include <lockstep/core/file.h>
+#include <lockstep/distributed/startup/meeting.h>
 #include <lockstep/distributed/startup/secret.h>
 
 namespace lockstep::detail {
