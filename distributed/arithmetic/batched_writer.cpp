@@ -21,7 +21,7 @@ struct Writes {
 
 class BatchedWriter final : public GradientWriter {
  public:
-  BatchedWriter(GradientStore& gradients)
+  explicit BatchedWriter(GradientStore& gradients)
       : memory_(gradients.memory()), gradients_(gradients), held_(memory_.slots.size()) {}
 
   /// Nested backward passes can give a parameter several gradients.

@@ -9,7 +9,7 @@ namespace {
 
 class DirectWriter final : public GradientWriter {
  public:
-  DirectWriter(GradientStore& gradients)
+  explicit DirectWriter(GradientStore& gradients)
       : memory_(gradients.memory()), gradients_(gradients), loans_(memory_.slots.size()) {}
 
   /// Of the two products in a layer's backward pass, the one without the weight is the weight's gradient. A wrong guess

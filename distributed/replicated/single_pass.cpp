@@ -7,7 +7,7 @@ namespace lockstep::detail {
 
 /// A step of one micro-batch need not pass over its gradients for their weight: the sum over the ranks applies it.
 GradientSum::Handover SharedMemorySum::begin_micro_batch(const MicroBatch& micro_batch) {
-  const Handover plan = InPlaceSum::begin_micro_batch(micro_batch);
+  Handover plan = InPlaceSum::begin_micro_batch(micro_batch);
   if (reach() == Reach::EveryRank) return plan;
   const bool takes_weight = micro_batch.is_first && micro_batch.is_last;
   own_factor_ = takes_weight ? plan.on_arrival.factor.value() : 1;

@@ -61,14 +61,6 @@ struct ShardUpdate {
   [[nodiscard]] bool has_owners() const {
     return std::ranges::any_of(by_rule, [](const RuleShard& shard) { return shard.owner.has_value(); });
   }
-
-  [[nodiscard]] std::vector<size_t> slots() const {
-    std::vector<size_t> all;
-    all.reserve(fused.size() + by_rule.size());
-    for (const FusedShard& shard : fused) all.push_back(shard.slot);
-    for (const RuleShard& shard : by_rule) all.push_back(shard.slot);
-    return all;
-  }
 };
 
 }  // namespace lockstep::detail

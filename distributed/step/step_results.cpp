@@ -91,7 +91,9 @@ void Step::update(std::span<const size_t> slots, ShardUpdate update) {
   replicas_.excuse([&] {
     // Autograd then refuses a graph that saved the old values. It comes first, so that the replicas are compared if a
     // rule throws half way.
-    for (const size_t slot : update.slots()) mark_written(memory().slots[slot].parameter);
+    for (const size_t slot : slots) {
+      if (gradients().has_gradient(slot)) mark_written(memory().slots[slot].parameter);
+    }
     parts_.updater->update(update, scale_);
   });
 }

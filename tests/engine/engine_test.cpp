@@ -14,8 +14,8 @@ using std::views::iota;
 
 /// An engine whose step notes each batch, and which notes chosen events as "Name@iteration".
 struct Recorder {
-  explicit Recorder(std::optional<World> ranks = {})
-      : engine(std::move(ranks), [this](int batch) {
+  explicit Recorder(const std::optional<World>& ranks = {})
+      : engine(ranks, [this](int batch) {
           batches.push_back(batch);
           return batch * 10;
         }) {}

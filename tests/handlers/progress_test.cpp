@@ -27,8 +27,8 @@ class FixedRate final : public Optimizer {
 struct Watched {
   using Output = std::map<std::string, double>;
 
-  explicit Watched(std::optional<World> ranks = {})
-      : engine(std::move(ranks), [this](const at::Tensor& /*batch*/) {
+  explicit Watched(const std::optional<World>& ranks = {})
+      : engine(ranks, [this](const at::Tensor& /*batch*/) {
           time += step_time;
           return Output{{"loss", 0.25}, {"norm", 2}};
         }) {

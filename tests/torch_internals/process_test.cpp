@@ -33,7 +33,7 @@ TEST(TorchInternalsProcess, AnOperatorHookIsSwitchedForAllThreadsWhileTheyComput
   EXPECT_FALSE(is_hooked());
   std::atomic<bool> is_done = false;
   std::atomic<bool> other_is_hooked = false;
-  const std::future<void> other = std::async(std::launch::async, [&] {
+  [[maybe_unused]] const std::future<void> other = std::async(std::launch::async, [&] {
     while (!is_done) other_is_hooked = is_hooked();
   });
   const auto other_becomes = [&](bool wanted) {

@@ -16,7 +16,7 @@ namespace {
 
 TEST(TorchInternalsTensors, AnIdBelongsToTheTensorAndNotToItsMemory) {
   const at::Tensor tensor = at::ones({4});
-  const detail::TensorId id = detail::id_of(tensor);
+  detail::TensorId id = detail::id_of(tensor);
   EXPECT_EQ(detail::id_of(at::Tensor(tensor)), id);
   EXPECT_NE(detail::id_of(tensor.view({4})), id);
   EXPECT_NE(detail::id_of(tensor.detach()), id);
