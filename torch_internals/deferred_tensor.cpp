@@ -149,6 +149,12 @@ void await_arrival(const at::Tensor& tensor) {
   if (deferred_storage_of(tensor) == nullptr) HeldStorages().add(tensor);
 }
 
+std::pair<const void*, uintptr_t> place_of(const at::Tensor& tensor) {
+  if (const void* storage = deferred_storage_of(tensor))
+    return {storage, tensor.storage_offset() * tensor.element_size()};
+  return {nullptr, reinterpret_cast<uintptr_t>(tensor.const_data_ptr())};
+}
+
 std::optional<Share> share_of(const at::Tensor& tensor) {
   const DeferredStorage* const storage = storage_covered_by(tensor);
   return storage != nullptr ? storage->share() : std::nullopt;

@@ -89,6 +89,9 @@ DeferredStorage* deferred_storage_of(const at::Tensor& tensor);
 /// throws if they will never come.
 void await_arrival(const at::Tensor& tensor);
 
+/// Where a tensor starts: null and its address, or for one without memory its storage and its byte in that.
+std::pair<const void*, uintptr_t> place_of(const at::Tensor& tensor);
+
 /// Nothing unless the tensor is divided among ranks, and is no mere view of such a one.
 std::optional<Share> share_of(const at::Tensor& tensor);
 

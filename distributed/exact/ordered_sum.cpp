@@ -68,7 +68,6 @@ class OrderedSum final : public GradientSum {
       round_ = 0;
       weight_ = weighted_loss_ = {};
     }
-    reach_ = micro_batch.reach;
     const bool is_piece = InPiece::current() != nullptr;
     return {micro_batch.weighting, is_piece ? Departure::InOrder : Departure::AfterBackward, is_piece};
   }
@@ -91,11 +90,7 @@ class OrderedSum final : public GradientSum {
     // A lone rank rounds to the compressed type too.
     const Plan plan{call.on(travelling_type(source.type, compression_), std::array{gradients.numel()}), work,
                     gradients.device()};
-    if (in_background) {
-      in_flight_.add(gradients, Dispatch::launch(world_, plan).share());
-    } else {
-      Dispatch::run(world_, plan);
-    }
+    in_flight_.send(world_, plan, gradients, in_background);
   }
 
   void end_micro_batch(const StepTotals& totals) override {
@@ -111,7 +106,6 @@ class OrderedSum final : public GradientSum {
     const std::vector<double> totals = sums_over_ranks(world_.labelled("the step's totals"), {weight_, weighted_loss_});
     for (size_t bucket = 0; bucket < sums_.size(); ++bucket) hand_to_owners(sums_[bucket], memory_.buckets[bucket]);
     is_in_step_ = false;
-    if (reach_ == Reach::EveryRank) gradients_.all_gather("the end of backward");
     return {totals[0], totals[1]};
   }
 
@@ -156,7 +150,6 @@ class OrderedSum final : public GradientSum {
 
   // Of the present step.
   bool is_in_step_ = false;
-  Reach reach_ = Reach::EveryRank;
   int64_t round_ = 0;
   ExactSum weight_;
   ExactSum weighted_loss_;

@@ -48,14 +48,7 @@ void check_no_shared_memory(std::vector<NamedTensor> parameters) {
   std::erase_if(parameters, [](const NamedTensor& entry) {
     return entry.tensor.numel() == 0 || !entry.tensor.is_non_overlapping_and_dense();
   });
-  // A sharded tensor has no address, but a place in its own storage.
-  const auto start = [](const NamedTensor& entry) {
-    const DeferredStorage* const sharded = deferred_storage_of(entry.tensor);
-    return std::pair(reinterpret_cast<uintptr_t>(sharded),
-                     sharded != nullptr
-                         ? static_cast<uintptr_t>(entry.tensor.storage_offset() * entry.tensor.element_size())
-                         : reinterpret_cast<uintptr_t>(entry.tensor.const_data_ptr()));
-  };
+  const auto start = [](const NamedTensor& entry) { return place_of(entry.tensor); };
   std::ranges::stable_sort(parameters, {}, start);
   for (size_t i = 1; i < parameters.size(); ++i) {
     const NamedTensor& before = parameters[i - 1];

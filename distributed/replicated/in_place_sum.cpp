@@ -4,10 +4,9 @@ namespace lockstep::detail {
 namespace {
 
 /// It follows what is now on the current stream.
-auto reduction_of(const Buckets& memory, size_t index, Reach reach, Precision compression) {
+auto reduction_of(const Buckets& memory, size_t index, Operation operation, Precision compression) {
   const Bucket& bucket = memory.buckets[index];
-  const Call call{.operation = reach == Reach::EveryRank ? Operation::AllReduce : Operation::ReduceScatter,
-                  .label = Label("gradient bucket " + std::to_string(index))};
+  const Call call{.operation = operation, .label = Label("gradient bucket " + std::to_string(index))};
   const auto work = [gradients = bucket.gradients, own = bucket.own_gradients, parts = bucket.shards,
                      owners = memory.owners, compression](Group& group, const Call& checked) {
     if (checked.operation == Operation::AllReduce) {
@@ -29,7 +28,6 @@ auto reduction_of(const Buckets& memory, size_t index, Reach reach, Precision co
 }  // namespace
 
 GradientSum::Handover InPlaceSum::begin_micro_batch(const MicroBatch& micro_batch) {
-  reach_ = micro_batch.reach;
   return {micro_batch.weighting, micro_batch.is_last ? Departure::InOrder : Departure::AfterBackward,
           micro_batch.is_last};
 }
@@ -37,16 +35,14 @@ GradientSum::Handover InPlaceSum::begin_micro_batch(const MicroBatch& micro_batc
 void InPlaceSum::reduce(size_t bucket, bool in_background) {
   if (bucket + 1 == memory_.buckets.size()) {
     last_bucket_ = bucket;
-  } else if (const auto reduction = reduction_of(memory_, bucket, reach_, compression_); in_background) {
-    in_flight_.add({}, Dispatch::launch(memory_.world, reduction).share());
   } else {
-    Dispatch::run(memory_.world, reduction);
+    in_flight_.send(memory_.world, reduction_of(memory_, bucket, operation_, compression_), {}, in_background);
   }
 }
 
 StepTotals InPlaceSum::finish(const StepTotals& own, std::vector<double>& counts) {
   if (!last_bucket_) return math_.sum_totals(own, counts);
-  const auto last = reduction_of(memory_, std::exchange(last_bucket_, {}).value(), reach_, compression_);
+  const auto last = reduction_of(memory_, std::exchange(last_bucket_, {}).value(), operation_, compression_);
   Dispatch::announce(memory_.world, last.call, last.device);
   StepTotals totals = math_.sum_totals(own, counts);
   Dispatch::run(memory_.world, last);
@@ -57,13 +53,6 @@ StepTotals InPlaceSum::finish(const StepTotals& own, std::vector<double>& counts
 void InPlaceSum::abandon() noexcept {
   last_bucket_.reset();
   in_flight_.abandon();
-}
-
-/// It refuses a gradient that comes after its bucket is complete where ranks that share memory would.
-GradientSum::Handover LoneSum::begin_micro_batch(const MicroBatch& micro_batch) {
-  Handover handover = InPlaceSum::begin_micro_batch(micro_batch);
-  if (reach() == Reach::Shards) handover.departure = Departure::AfterBackward;
-  return handover;
 }
 
 }  // namespace lockstep::detail

@@ -8,38 +8,45 @@
 
 namespace lockstep::detail {
 
-/// Micro-batches add up in each rank's buckets. In the last one, each bucket is reduce-scattered where it lies, or
-/// all-reduced if every rank needs it.
-class InPlaceSum : public GradientSum {
+/// Micro-batches add up in each rank's buckets. In the last one, each bucket is summed where it lies, by `operation`:
+/// ReduceScatter or AllReduce.
+class InPlaceSum final : public GradientSum {
  public:
-  InPlaceSum(const Buckets& memory, const ShardMath& math, Precision compression)
-      : memory_(memory), math_(math), compression_(compression) {}
+  InPlaceSum(const Buckets& memory, const ShardMath& math, Precision compression, Operation operation)
+      : memory_(memory), math_(math), compression_(compression), operation_(operation) {}
 
   Handover begin_micro_batch(const MicroBatch& micro_batch) override;
   void reduce(size_t bucket, bool in_background) override;
   StepTotals finish(const StepTotals& own, std::vector<double>& counts) override;
   void abandon() noexcept override;
 
- protected:
-  [[nodiscard]] const Buckets& memory() const { return memory_; }
-  [[nodiscard]] Reach reach() const { return reach_; }
-
  private:
   const Buckets& memory_;
   const ShardMath& math_;
   Precision compression_;
-  Reach reach_ = Reach::EveryRank;
+  Operation operation_;
   GradientsInFlight in_flight_;
   std::optional<size_t> last_bucket_;  ///< It waits for the totals, which are its gate too.
 };
 
-/// For a lone rank, whose gradients are their own sum.
-class LoneSum final : public InPlaceSum {
+/// For a lone rank, whose gradients are their own sum. Its buckets are complete by `departure`, so that it refuses a
+/// late gradient where more ranks would.
+class LoneSum final : public GradientSum {
  public:
-  using InPlaceSum::InPlaceSum;
+  LoneSum(const ShardMath& math, Departure departure) : math_(math), departure_(departure) {}
 
-  Handover begin_micro_batch(const MicroBatch& micro_batch) override;
+  Handover begin_micro_batch(const MicroBatch& micro_batch) override {
+    return {micro_batch.weighting, micro_batch.is_last ? departure_ : Departure::AfterBackward, micro_batch.is_last};
+  }
   void reduce(size_t /*bucket*/, bool /*in_background*/) override {}
+  StepTotals finish(const StepTotals& own, std::vector<double>& counts) override {
+    return math_.sum_totals(own, counts);
+  }
+  void abandon() noexcept override {}
+
+ private:
+  const ShardMath& math_;
+  Departure departure_;
 };
 
 }  // namespace lockstep::detail

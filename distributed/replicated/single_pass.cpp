@@ -7,38 +7,26 @@ namespace lockstep::detail {
 
 /// A step of one micro-batch need not pass over its gradients for their weight: the sum over the ranks applies it.
 GradientSum::Handover SharedMemorySum::begin_micro_batch(const MicroBatch& micro_batch) {
-  Handover plan = InPlaceSum::begin_micro_batch(micro_batch);
-  if (reach() == Reach::EveryRank) return plan;
   const bool takes_weight = micro_batch.is_first && micro_batch.is_last;
-  own_factor_ = takes_weight ? plan.on_arrival.factor.value() : 1;
-  return {takes_weight ? Weighting() : plan.on_arrival, Departure::AfterBackward, plan.takes_all};
-}
-
-void SharedMemorySum::reduce(size_t bucket, bool in_background) {
-  if (reach() == Reach::EveryRank) InPlaceSum::reduce(bucket, in_background);
+  own_factor_ = takes_weight ? micro_batch.weighting.factor.value() : 1;
+  return {takes_weight ? Weighting() : micro_batch.weighting, Departure::AfterBackward, micro_batch.is_last};
 }
 
 /// The factors travel with the counts. A sum has them all, since each rank fills in only its own.
 StepTotals SharedMemorySum::finish(const StepTotals& own, std::vector<double>& counts) {
-  if (reach() == Reach::EveryRank) return InPlaceSum::finish(own, counts);
   const ptrdiff_t first = std::ssize(counts);
-  counts.resize(first + memory().world.size());
-  counts[first + memory().world.rank()] = own_factor_;
-  StepTotals totals = InPlaceSum::finish(own, counts);
+  counts.resize(first + memory_.world.size());
+  counts[first + memory_.world.rank()] = own_factor_;
+  StepTotals totals = math_.sum_totals(own, counts);
   factors_.assign(counts.begin() + first, counts.end());
   counts.resize(first);
   return totals;
 }
 
-void SharedMemorySum::abandon() noexcept {
-  InPlaceSum::abandon();
-  factors_.clear();
-}
-
 void SharedMemorySum::complete_shards(const char* reader) {
   if (factors_.empty()) return;
   const auto sum_own_shards = [&](Collectives& ranks) {
-    for (const Bucket& bucket : memory().buckets) {
+    for (const Bucket& bucket : memory_.buckets) {
       const Buffer own = bucket.shards.part_of(buffer_of(bucket.gradients), ranks.rank());
       const ptrdiff_t offset = own.data - buffer_of(bucket.gradients).data;
       std::vector<const std::byte*> terms;
@@ -48,7 +36,7 @@ void SharedMemorySum::complete_shards(const char* reader) {
     }
     ranks.barrier();  // No rank may go on to change its gradients while another still reads them.
   };
-  Dispatch::checked_call(memory().world, {.operation = Operation::ReduceScatter, .label = Label(reader)},
+  Dispatch::checked_call(memory_.world, {.operation = Operation::ReduceScatter, .label = Label(reader)},
                          sum_own_shards);
   factors_.clear();
 }

@@ -45,7 +45,6 @@ class ScatteredSum final : public GradientSum {
 
   Handover begin_micro_batch(const MicroBatch& micro_batch) override {
     is_in_step_ = true;
-    reach_ = micro_batch.reach;
     return {micro_batch.weighting, Departure::AtOnce, /*takes_all=*/false};
   }
 
@@ -77,7 +76,6 @@ class ScatteredSum final : public GradientSum {
     }
     ++step_;
     is_in_step_ = false;
-    if (reach_ == Reach::EveryRank) gradients_.all_gather("the end of backward");
     return totals;
   }
 
@@ -93,7 +91,6 @@ class ScatteredSum final : public GradientSum {
   std::shared_ptr<GradientServer> server_;
   int64_t server_number_;
   GradientsInFlight in_flight_;
-  Reach reach_ = Reach::EveryRank;
 
   /// Counts steps, dropped ones too. A rank may serve a step that it has not yet begun, so each request names its own.
   int64_t step_ = 1;

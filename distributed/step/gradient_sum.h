@@ -7,16 +7,12 @@
 
 namespace lockstep::detail {
 
-/// Who needs the sum of a gradient's element: the rank whose shard it is in, or all of them.
-enum class Reach : uint8_t { Shards, EveryRank };
-
-/// Adds up the gradients of a step's micro-batches over the ranks. `reduce`, `finish` and `complete_shards` are
-/// collectives.
+/// Adds up the gradients of a step's micro-batches over the ranks, at least in each rank's own shards. `reduce`,
+/// `finish` and `complete_shards` are collectives.
 class GradientSum {
  public:
   struct MicroBatch {
     Weighting weighting;
-    Reach reach;
     bool is_first;
     bool is_last;
   };

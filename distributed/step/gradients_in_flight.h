@@ -17,6 +17,12 @@ class GradientsInFlight {
 
   void add(at::Tensor gradients, Arrival added) { shipments_.emplace_back(std::move(gradients), std::move(added)); }
 
+  /// Carries out a plan whose work returns a StreamEvent.
+  void send(const World& world, const auto& plan, const at::Tensor& gradients, bool in_background) {
+    in_background ? add(gradients, Dispatch::launch(world, plan).share())
+                  : static_cast<void>(Dispatch::run(world, plan));
+  }
+
   /// The host waits for CPU tensors, and the current stream on a GPU. Throws what a collective threw.
   void await_all_but(size_t latest) {
     while (shipments_.size() > latest) {

@@ -7,6 +7,7 @@
 #include <lockstep/distributed/exact/piece_buffers.h>
 #include <lockstep/distributed/parallel/dropout_seeds.h>
 #include <lockstep/distributed/parallel/model_check.h>
+#include <lockstep/distributed/replicated/in_place_sum.h>
 #include <lockstep/distributed/replicated/replicated_stores.h>
 #include <lockstep/distributed/replicated/single_pass.h>
 #include <lockstep/distributed/sharding/sharded_model.h>
@@ -90,21 +91,23 @@ void choose_sum_and_updater(StepParts& parts, Precision compression, const StepC
   const Buckets& memory = *parts.memory;
   const ShardMath& math = *parts.math;
   const bool shards_gradients = choices.sharding != Sharding::Optimizer;
-  if (is_shared) {
-    auto sum = std::make_unique<SharedMemorySum>(memory, math, compression);
-    parts.updater = std::make_unique<SinglePassUpdater>(memory, *parts.parameters, *sum, math);
-    parts.sum = std::move(sum);
-    return;
-  }
   if (choices.is_exact) {
     // Transient buckets would fill the memory if backward outran the network.
     parts.sum = make_ordered_sum(*parts.gradients, math, compression, shards_gradients ? 1 : memory.buckets.size());
   } else if (shards_gradients) {
     parts.sum = make_scattered_sum(*parts.gradients, math, compression);
   } else if (choices.is_alone) {
-    parts.sum = std::make_unique<LoneSum>(memory, math, compression);
+    parts.sum = std::make_unique<LoneSum>(math, Departure::AfterBackward);
+    parts.whole_sum = std::make_unique<LoneSum>(math, Departure::InOrder);
   } else {
-    parts.sum = std::make_unique<InPlaceSum>(memory, math, compression);
+    parts.whole_sum = std::make_unique<InPlaceSum>(memory, math, compression, Operation::AllReduce);
+    if (is_shared) {
+      auto sum = std::make_unique<SharedMemorySum>(memory, math);
+      parts.updater = std::make_unique<SinglePassUpdater>(memory, *parts.parameters, *sum, math);
+      parts.sum = std::move(sum);
+      return;
+    }
+    parts.sum = std::make_unique<InPlaceSum>(memory, math, compression, Operation::ReduceScatter);
   }
   parts.updater = std::make_unique<Updater>(memory, *parts.parameters, *parts.sum, math);
 }
@@ -128,6 +131,7 @@ std::function<DeviceScalar(const DeviceScalar&)> choose_unit(const Buckets& memo
 /// The refusals hold for a lone rank too, so that a program which works there also works on more.
 StepTerms choose_terms(const Buckets& memory, const DataParallelOptions& options, const StepChoices& choices) {
   StepTerms terms{choose_unit(memory, options, choices), choices.is_alone, options.overlap,
+                  /*sends_in_background=*/options.overlap && !choices.is_alone,
                   /*keeps_rules_uncut=*/choices.is_exact};
   const bool asks_for_shards = options.sharding != Sharding::Optimizer;
   if (asks_for_shards) {

@@ -6,14 +6,6 @@
 #include <lockstep/torch_internals/gradient_hooks.h>
 
 namespace lockstep::detail {
-namespace {
-
-const void* memory_of(const at::Tensor& parameter) {
-  const DeferredStorage* const sharded = deferred_storage_of(parameter);
-  return sharded != nullptr ? sharded : parameter.const_data_ptr();
-}
-
-}  // namespace
 
 ParameterBindings::ParameterBindings(std::shared_ptr<const ModuleAccess> module, const Buckets& memory)
     : module_(std::move(module)) {
@@ -21,7 +13,7 @@ ParameterBindings::ParameterBindings(std::shared_ptr<const ModuleAccess> module,
     slots_[id_of(memory.slots[slot].parameter)] = slot;
   }
   for (const NamedTensor& parameter : module_->parameters()) {
-    bindings_.push_back({parameter, memory_of(parameter.tensor), slots_[id_of(parameter.tensor)]});
+    bindings_.push_back({parameter, place_of(parameter.tensor), slots_[id_of(parameter.tensor)]});
   }
 }
 
@@ -44,7 +36,7 @@ void ParameterBindings::check_binding(const Binding& binding, const at::Tensor& 
     fail(quote(binding.parameter.name),
          " was frozen when DataParallel wrapped the model, so it cannot be trained. Wrap first, then freeze");
   }
-  if (binding.slot && (!present.is_same(binding.parameter.tensor) || memory_of(present) != binding.data)) {
+  if (binding.slot && (!present.is_same(binding.parameter.tensor) || place_of(present) != binding.place)) {
     fail(quote(binding.parameter.name),
          " was moved, converted or replaced after DataParallel wrapped the model. Call to() and torch::load "
          "before wrapping; lockstep::load_weights copies in place, and works at any time");

@@ -30,7 +30,7 @@ class ParameterBindings {
  private:
   struct Binding {
     NamedTensor parameter;
-    const void* data;
+    std::pair<const void*, uintptr_t> place;
     std::optional<size_t> slot;
   };
 

@@ -73,7 +73,7 @@ Step::Step(const std::shared_ptr<const ModuleAccess>& module, const DataParallel
 }
 
 void Step::check_ready(const MicroBatch& micro_batch, bool has_stray_leaf) {
-  parts_.sum->check(!micro_batch.weight.is(0), micro_batch.is_last);
+  sum_->check(!micro_batch.weight.is(0), micro_batch.is_last);
   bindings_.check(has_stray_leaf);
   if (awaits_use_ && !gradients().is_edited(/*were_attached=*/stage_ == Stage::Whole)) {
     fail(
@@ -93,10 +93,10 @@ void Step::begin_micro_batch(const MicroBatch& micro_batch, Pass& pass) {
     scale_.count_in(terms_.unit_of_sums(pass.weighting.factor));
   }
   const bool is_first = std::exchange(stage_, Stage::Accumulating) == Stage::Empty;
-  reach_ = reach_needed();
+  needs_whole_ = has_unclaimed_parameter();
+  sum_ = (needs_whole_ && parts_.whole_sum ? parts_.whole_sum : parts_.sum).get();
   const Weighting weighting = scale_.weigh(pass.weighting, is_first && micro_batch.is_last && terms_.is_alone);
-  auto [on_arrival, departure, takes_all] =
-      parts_.sum->begin_micro_batch({weighting, reach_, is_first, micro_batch.is_last});
+  auto [on_arrival, departure, takes_all] = sum_->begin_micro_batch({weighting, is_first, micro_batch.is_last});
   sum_takes_all_ = takes_all;
   if (departure == Departure::InOrder && !(pass.allows_overlap && terms_.overlaps))
     departure = Departure::AfterBackward;
@@ -119,7 +119,7 @@ void Step::run_backward(const std::vector<Step*>& steps, const MicroBatch& micro
 void Step::on_bucket_complete(size_t bucket) {
   parts_.gradients->zero_unused(bucket);
   const bool has_work_to_overlap = collector_.is_in_backward() && bucket + 1 < memory().buckets.size();
-  parts_.sum->reduce(bucket, /*in_background=*/has_work_to_overlap && terms_.overlaps && !terms_.is_alone);
+  sum_->reduce(bucket, /*in_background=*/has_work_to_overlap && terms_.sends_in_background);
 }
 
 void Step::end_micro_batch(const MicroBatch& micro_batch, const DeviceScalar& has_weight) {
@@ -128,7 +128,7 @@ void Step::end_micro_batch(const MicroBatch& micro_batch, const DeviceScalar& ha
   if (!has_weight.is(0))
     totals = {micro_batch.weight, (math().scalar_of(micro_batch.mean_loss) * micro_batch.weight).where(has_weight, 0)};
   collector_.end_backward(/*completes_all=*/sum_takes_all_);
-  parts_.sum->end_micro_batch(totals);
+  sum_->end_micro_batch(totals);
   gradients().attach();
   parts_.gradients->note_versions();
   had_gradients_ = gradients().gradient_count() > 0;
@@ -142,12 +142,13 @@ void Step::sum_over_ranks() {
   counts.reserve(claims_.size() + 1);
   for (size_t slot = 0; slot < claims_.size(); ++slot) counts.push_back(gradients().has_gradient(slot) ? 1 : 0);
   counts.push_back(replicas_.take_edits() ? 1 : 0);
-  const StepTotals totals = parts_.sum->finish(totals_, counts);
+  const StepTotals totals = sum_->finish(totals_, counts);
+  if (needs_whole_ && !parts_.whole_sum) parts_.gradients->all_gather("the end of backward");
   for (size_t slot = 0; slot < claims_.size(); ++slot) parts_.gradients->set_has_gradient(slot, counts[slot] > 0);
   parts_.parameters->check_edits(replicas_, static_cast<int>(counts.back()));
 
   scale_.close(totals, loss_factor());
-  stage_ = reach_ == Reach::Shards ? Stage::Sharded : Stage::Whole;
+  stage_ = needs_whole_ ? Stage::Whole : Stage::Sharded;
   gradients().detach();
 }
 
@@ -178,7 +179,7 @@ void Step::finish(const DeviceScalar& is_finite) {
 }
 
 void Step::discard() {
-  parts_.sum->abandon();
+  sum_->abandon();
   collector_.reset();
   for (size_t slot = 0; slot < claims_.size(); ++slot) discard(slot);
   parts_.gradients->release_if_empty();
@@ -202,11 +203,11 @@ void Step::leave_out(const at::Tensor& leaf) {
                "parameter of the model");
 }
 
-Reach Step::reach_needed() const {
+bool Step::has_unclaimed_parameter() const {
   for (size_t slot = 0; slot < claims_.size(); ++slot) {
-    if (!claims_[slot].is_claimed && memory().slots[slot].parameter.requires_grad()) return Reach::EveryRank;
+    if (!claims_[slot].is_claimed && memory().slots[slot].parameter.requires_grad()) return true;
   }
-  return Reach::Shards;
+  return false;
 }
 
 DeviceScalar Step::loss_factor() const {

@@ -21,6 +21,10 @@ struct StepParts {
   std::unique_ptr<GradientWriter> writer;
   std::unique_ptr<ShardMath> math;
   std::unique_ptr<GradientSum> sum;
+
+  /// For gradients that every rank needs whole, as `torch::optim` does. Without it, they are gathered after the `sum`.
+  std::unique_ptr<GradientSum> whole_sum;
+
   std::unique_ptr<Updater> updater;
 };
 
@@ -31,6 +35,7 @@ struct StepTerms {
 
   bool is_alone = false;  ///< Whether there is no other rank.
   bool overlaps = false;  ///< Whether buckets may leave while backward runs.
+  bool sends_in_background = false;
 
   /// Whether a rule made of ATen's operators gets whole parameters, since those may round a tensor's last elements in
   /// another way, and a cut between shards could show.
@@ -132,7 +137,7 @@ class Step final : private GradientCollector::Listener {
   void discard(size_t slot);
   void expose_gradients();
   DeviceScalar sum_of_squares();
-  [[nodiscard]] Reach reach_needed() const;
+  [[nodiscard]] bool has_unclaimed_parameter() const;
   [[nodiscard]] DeviceScalar loss_factor() const;
 
   DataParallelOptions options_;
@@ -145,7 +150,8 @@ class Step final : private GradientCollector::Listener {
   std::vector<Claim> claims_;
 
   Stage stage_ = Stage::Empty;
-  Reach reach_ = Reach::EveryRank;
+  bool needs_whole_ = true;
+  GradientSum* sum_ = parts_.sum.get();  ///< The one in use.
   StepTotals totals_;
   bool sum_takes_all_ = false;  ///< In the present micro-batch.
   bool had_gradients_ = false;  ///< At the end of the latest one.

@@ -20,7 +20,7 @@ void Step::prepare_to_read(const char* reader) {
 void Step::make_whole(const char* reader) {
   prepare_to_read(reader);
   if (stage_ != Stage::Sharded) return;
-  parts_.sum->complete_shards(reader);
+  sum_->complete_shards(reader);
   parts_.gradients->all_gather(reader);
   stage_ = Stage::Whole;
   expose_gradients();
@@ -53,7 +53,7 @@ void Step::discard_if_skipped() {
 
 /// Of the sums in the buckets.
 DeviceScalar Step::sum_of_squares() {
-  parts_.sum->complete_shards("the gradient's norm");
+  sum_->complete_shards("the gradient's norm");
   return scale_.counted(math().sum_of_squares());
 }
 

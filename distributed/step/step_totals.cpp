@@ -77,7 +77,6 @@ StepTotals StepTotals::sum_on_device(const World& world, std::vector<double>& co
 }
 
 DeviceScalar sum_over_ranks(const World& world, const DeviceScalar& weight) {
-  if (world.size() == 1) return weight;
   const World ranks = world.labelled("a micro-batch's weight");
   const double sum = ranks.all_reduce(weight.is_known() ? weight.value() : NAN);
   if (!std::isnan(sum)) return sum;
