@@ -29,8 +29,8 @@ class InPlaceSum final : public GradientSum {
   std::optional<size_t> last_bucket_;  ///< It waits for the totals, which are its gate too.
 };
 
-/// For a lone rank, whose gradients are their own sum. Its buckets are complete by `departure`, so that it refuses a
-/// late gradient where more ranks would.
+/// For a lone CPU rank, whose gradients are their own sum. Its buckets are complete by `departure`, so that it refuses
+/// a late gradient where more ranks would.
 class LoneSum final : public GradientSum {
  public:
   LoneSum(const ShardMath& math, Departure departure) : math_(math), departure_(departure) {}

@@ -96,10 +96,11 @@ void choose_sum_and_updater(StepParts& parts, Precision compression, const StepC
     parts.sum = make_ordered_sum(*parts.gradients, math, compression, shards_gradients ? 1 : memory.buckets.size());
   } else if (shards_gradients) {
     parts.sum = make_scattered_sum(*parts.gradients, math, compression);
-  } else if (choices.is_alone) {
+  } else if (choices.is_alone && memory.world.device().is_cpu()) {  // A GPU is watched through its collectives.
     parts.sum = std::make_unique<LoneSum>(math, Departure::AfterBackward);
     parts.whole_sum = std::make_unique<LoneSum>(math, Departure::InOrder);
   } else {
+    if (choices.is_alone) compression = Precision::Float32;
     parts.whole_sum = std::make_unique<InPlaceSum>(memory, math, compression, Operation::AllReduce);
     if (is_shared) {
       auto sum = std::make_unique<SharedMemorySum>(memory, math);
