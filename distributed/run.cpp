@@ -1,9 +1,11 @@
 #include <lockstep/distributed/run.h>
 
 #include <algorithm>
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <iostream>
+#include <ranges>
 
 #include <lockstep/core/abandoned_threads.h>
 #include <lockstep/core/console.h>
@@ -58,9 +60,10 @@ int status_for(const Failure& failure, int rank) {
 }
 
 /// MPI's start-up does not say who is missing.
-std::string blame_frozen(const LaunchInfo& launch) {
-  const std::vector<int> frozen = frozen_neighbours(launch);
-  return frozen.empty() ? "" : concat(". The process of ", name_ranks(frozen), " is frozen");
+std::string blame_frozen(const std::multimap<int, pid_t>& frozen) {
+  std::vector<int> ranks;
+  std::ranges::unique_copy(std::views::keys(frozen), std::back_inserter(ranks));
+  return ranks.empty() ? "" : concat(". The process of ", name_ranks(ranks), " is frozen");
 }
 
 std::shared_ptr<Job> meet(const LaunchInfo& launch, const WorldOptions& options) {
@@ -70,10 +73,13 @@ std::shared_ptr<Job> meet(const LaunchInfo& launch, const WorldOptions& options)
     backstop.arm(
         std::min(timeout, Seconds(1e7)) + kUnwindTime, [] {},
         [timeout, launch] {
-          const std::string blame = blame_frozen(launch);
+          const auto frozen = frozen_neighbours(launch);
+          const std::string blame = blame_frozen(frozen);
           if (blame.empty()) std::this_thread::sleep_for(Seconds(1));  // A rank on another node may know more.
           log::error("the job did not start within the timeout of ", timeout.count(), " s",
                      blame.empty() ? ": a rank is missing or frozen" : blame);
+          // mpirun cannot end the job while it waits for the greeting of a rank that has connected to it.
+          for (const auto& [rank, process] : frozen) kill(process, SIGCONT);
           return kExitFailure;
         });
   }
@@ -134,7 +140,7 @@ int run_job(const WorldOptions& options, const Program& program, const std::opti
     launch = detect_launch();
     job = meet(*launch, usage_error ? WorldOptions{.timeout = Seconds(10), .process = options.process} : options);
   } catch (...) {
-    log::error(usage_error.value_or(message_of() + (launch ? blame_frozen(*launch) : "")));
+    log::error(usage_error.value_or(message_of() + (launch ? blame_frozen(frozen_neighbours(*launch)) : "")));
     return usage_error || !launch ? kExitUsage : kExitFailure;
   }
   const int status = supervise(*job, [&] {

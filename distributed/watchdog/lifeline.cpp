@@ -143,19 +143,17 @@ void wake_if_frozen(std::optional<Seconds> patience) {
   waker->set_patience(patience ? static_cast<time_t>(std::ceil(std::max(patience->count(), kLeastSeconds))) : 0);
 }
 
-std::vector<int> frozen_neighbours(const LaunchInfo& launch) {
+std::multimap<int, pid_t> frozen_neighbours(const LaunchInfo& launch) {
   const std::optional<std::string> mark = launch.launcher == Launcher::Mpirun ? mark_of_mpirun() : std::nullopt;
   const std::optional<ProcessStatus> own_launcher = mark ? launcher_of(getpid(), *mark) : std::nullopt;
   if (!mark || !own_launcher) return {};
-  std::vector<int> ranks;
+  std::multimap<int, pid_t> ranks;
   for (const ProcessStatus& process : list_processes()) {
     if (process.state != 'T') continue;
     const auto rank = parse_integer(variable_of(process.id, *mark).value_or(""));
     const std::optional<ProcessStatus> launcher = launcher_of(process.id, *mark);
-    if (rank && launcher && launcher->id == own_launcher->id) ranks.push_back(static_cast<int>(*rank));
+    if (rank && launcher && launcher->id == own_launcher->id) ranks.emplace(static_cast<int>(*rank), process.id);
   }
-  std::ranges::sort(ranks);
-  ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
   return ranks;
 }
 

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <sys/types.h>
+
+#include <map>
 #include <optional>
-#include <vector>
 
 #include <lockstep/core/text.h>
 #include <lockstep/distributed/startup/launch_info.h>
@@ -18,7 +20,7 @@ void end_with_launcher(const LaunchInfo& launch);
 /// over no other rank watches this one, yet the launcher waits for it. Nothing in place of `patience` ends that.
 void wake_if_frozen(std::optional<Seconds> patience);
 
-/// The ranks that this one's `mpirun` has started on this node, and whose processes are stopped.
-std::vector<int> frozen_neighbours(const LaunchInfo& launch);
+/// The ranks that this one's `mpirun` has started on this node, and whose processes are stopped, with the ids of those.
+std::multimap<int, pid_t> frozen_neighbours(const LaunchInfo& launch);
 
 }  // namespace lockstep::detail

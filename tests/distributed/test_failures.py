@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+import sys
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -304,3 +305,17 @@ def test_a_rank_that_freezes_before_mpi_starts_is_named(culprit):
     job = run([*MPIRUN, "-np", 2, "sh", "-c", script], timeout=30)
     assert job.status != 0
     assert f"The process of rank {culprit} is frozen" in job.errors[0]
+
+
+def test_a_rank_that_freezes_while_it_greets_mpirun_does_not_hold_mpirun():
+    """mpirun waits without a timeout for the first words of a rank that has connected to it."""
+    script = """
+import os, signal, socket
+host, port = os.environ["PMIX_SERVER_URI4"].split("//")[1].split(":")
+with socket.create_connection((host, int(port))):
+    os.kill(os.getpid(), signal.SIGSTOP)
+"""
+    ranks = ["-np", 1, "scenario", "--case", "loop", "--timeout", 1, ":", "-np", 1, sys.executable, "-c", script]
+    job = run([*MPIRUN, *ranks], timeout=30)
+    assert job.status != 0
+    assert "The process of rank 1 is frozen" in job.errors[0]
