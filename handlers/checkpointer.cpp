@@ -173,10 +173,11 @@ class Checkpointer::Wiring {
     policy_.end_run();
     if (!policy_.is_stopping()) return;
     const std::string obstacle = engine.hooks().is_between_steps() ? "has diverged" : "is within a step";
+    const char* const advice = options_.resume ? ". Run the same command again to go on" : ". Pass --resume to go on";
     throw Stopped(detail::concat(
         "Stopped by a signal after iteration ", is_saved ? saved_step_.value() : engine.state().iteration,
         is_saved ? ", and saved " + quote(path) : ", and did not save since the run " + obstacle,
-        detail::launch_of(world_).is_elastic ? "" : ". Pass --resume to go on"));
+        detail::launch_of(world_).is_elastic ? "" : advice));
   }
 
   CheckpointOptions options_;
