@@ -78,8 +78,8 @@ std::shared_ptr<Job> meet(const LaunchInfo& launch, const WorldOptions& options)
           if (blame.empty()) std::this_thread::sleep_for(Seconds(1));  // A rank on another node may know more.
           log::error("the job did not start within the timeout of ", timeout.count(), " s",
                      blame.empty() ? ": a rank is missing or frozen" : blame);
-          // mpirun cannot end the job while it waits for the greeting of a rank that has connected to it.
-          for (const auto& [rank, process] : frozen) kill(process, SIGCONT);
+          // mpirun hangs if a rank is greeting it while it ends the job, and it would wake this one to do just that.
+          for (const auto& [rank, process] : frozen) kill(process, SIGKILL);
           return kExitFailure;
         });
   }
