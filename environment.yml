@@ -19,6 +19,7 @@ dependencies:
   - libarchive=3.8.9
   - zstd=1.5.7
   - openssl=3.6.5
+  - yaml-cpp=0.8.0
   # Build tools
   - cxx-compiler=2.0.0
   - cmake=4.4.4
