@@ -10,8 +10,8 @@ lockstep_layer(distributed
   gpu/fault_handler.cpp gpu/nccl_collectives.cpp gpu/nccl_link.cpp gpu/placement.cpp
   optim/adam.cpp optim/muon.cpp optim/optimizer.cpp optim/sgd.cpp optim/shard_plan.cpp optim/sharded_optimizer.cpp
   optim/sharded_state.cpp optim/torch_optimizer.cpp optim/torch_state.cpp optim/update_rule.cpp
-  parallel/batch_norm.cpp parallel/buffers.cpp parallel/fingerprint.cpp parallel/gradient_sum.cpp parallel/model_check.cpp
-  parallel/dropout_seeds.cpp parallel/model_identity.cpp parallel/replica_check.cpp
+  parallel/autograd_collectives.cpp parallel/batch_norm.cpp parallel/buffers.cpp parallel/fingerprint.cpp
+  parallel/model_check.cpp parallel/dropout_seeds.cpp parallel/model_identity.cpp parallel/replica_check.cpp
   replicated/flat_memory.cpp replicated/in_place_sum.cpp replicated/overlapped_parameters.cpp
   replicated/replicated_gradients.cpp replicated/replicated_parameters.cpp replicated/single_pass.cpp
   sharding/parameter_shards.cpp sharding/shard_buckets.cpp sharding/shard_owners.cpp sharding/sharded_model.cpp

@@ -4,7 +4,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <lockstep/core/tensor_text.h>
-#include <lockstep/distributed/parallel/gradient_sum.h>
+#include <lockstep/distributed/parallel/autograd_collectives.h>
 
 namespace lockstep {
 namespace {

@@ -6,7 +6,7 @@
 
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/distributed/collectives/dispatch.h>
-#include <lockstep/distributed/parallel/gradient_sum.h>
+#include <lockstep/distributed/parallel/autograd_collectives.h>
 #include <lockstep/torch_internals/deferred_tensor.h>
 #include <lockstep/torch_internals/tensors.h>
 

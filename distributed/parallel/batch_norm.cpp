@@ -10,7 +10,7 @@
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/core/widen.h>
 #include <lockstep/distributed/collectives/dispatch.h>
-#include <lockstep/distributed/parallel/gradient_sum.h>
+#include <lockstep/distributed/parallel/autograd_collectives.h>
 
 namespace lockstep::detail {
 namespace {

@@ -122,7 +122,7 @@ std::function<DeviceScalar(const DeviceScalar&)> choose_unit(const Buckets& memo
   if (!sums_in_float16 || options.nominal_weight != 1)
     return [unit = options.nominal_weight](const DeviceScalar& /*first_weight*/) { return unit; };
   return [&world = memory.world, counts = !choices.is_exact || memory.world.rank() == 0](const DeviceScalar& weight) {
-    const DeviceScalar sum = sum_over_ranks(world, counts ? weight : 0);
+    const DeviceScalar sum = sum_weights(world, counts ? weight : 0);
     const DeviceScalar total = sum.where(sum.is_above(0), 1);
     if (total.is_known()) return DeviceScalar(std::ldexp(1.0, std::ilogb(total.value())));
     return total / DeviceScalar::pending(std::get<0>(total.tensor(world.device()).frexp()).mul(2));

@@ -5,7 +5,7 @@
 #include <lockstep/core/log.h>
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/core/trace.h>
-#include <lockstep/distributed/parallel/gradient_sum.h>
+#include <lockstep/distributed/parallel/autograd_collectives.h>
 #include <lockstep/torch_internals/backward_on_this_thread.h>
 #include <lockstep/torch_internals/gradient_hooks.h>
 
@@ -25,7 +25,7 @@ struct Step::Pass {
     has_weight = weight.is_above(0);
     weighting = {weight, has_weight};
     if (!has_collectives) return;
-    const DeviceScalar mean = detail::sum_over_ranks((*coupled)->world(), weight) / (*coupled)->world().size();
+    const DeviceScalar mean = sum_weights((*coupled)->world(), weight) / (*coupled)->world().size();
     share = (weight / mean).where(has_weight, 0);
     weighting = {mean, 1};
   }

@@ -76,7 +76,7 @@ StepTotals StepTotals::sum_on_device(const World& world, std::vector<double>& co
   return {pending_weights > 0 ? DeviceScalar::pending(sums[0]) : known_weight, DeviceScalar::pending(sums[1])};
 }
 
-DeviceScalar sum_over_ranks(const World& world, const DeviceScalar& weight) {
+DeviceScalar sum_weights(const World& world, const DeviceScalar& weight) {
   const World ranks = world.labelled("a micro-batch's weight");
   const double sum = ranks.all_reduce(weight.is_known() ? weight.value() : NAN);
   if (!std::isnan(sum)) return sum;

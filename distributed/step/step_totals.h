@@ -26,6 +26,6 @@ struct StepTotals {
 };
 
 /// The sum of the ranks' weights, which is pending if any is. A collective.
-[[nodiscard]] DeviceScalar sum_over_ranks(const World& world, const DeviceScalar& weight);
+[[nodiscard]] DeviceScalar sum_weights(const World& world, const DeviceScalar& weight);
 
 }  // namespace lockstep::detail

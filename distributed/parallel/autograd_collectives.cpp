@@ -1,4 +1,4 @@
-#include <lockstep/distributed/parallel/gradient_sum.h>
+#include <lockstep/distributed/parallel/autograd_collectives.h>
 
 #include <ATen/ops/_assert_async.h>
 #include <ATen/ops/view_as_real.h>
