@@ -1,0 +1,3 @@
+foreach(folder arrays images texts)
+  add_subdirectory(${folder})
+endforeach()

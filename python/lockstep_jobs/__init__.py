@@ -1,0 +1,1 @@
+"""The Python side of `lockstep train`: it exports models and reads tables, before any rank trains."""
