@@ -1,0 +1,1 @@
+target_sources(lockstep_job PRIVATE ../text_classification.cpp text_file.cpp)

@@ -1,0 +1,135 @@
+"""Classifiers from transformers: a pretrained model with a head for the job's classes, and its folder."""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import errors as hub
+
+from .errors import JobError
+from .labels import key_of
+
+_NO_SUCH_MODEL = "there is no such folder, nor such a model on the Hugging Face Hub. Check its spelling"
+
+# The first of these that has led to an error explains it.
+_CAUSES: list[tuple[Any, str]] = [
+    (hub.GatedRepoError, "it is gated. Accept its terms on the Hugging Face Hub, and log in with `hf auth login`"),
+    (hub.RepositoryNotFoundError, f"{_NO_SUCH_MODEL}. For a private one, log in with `hf auth login`"),
+    (hub.HFValidationError, _NO_SUCH_MODEL),
+    (hub.HfHubHTTPError, "there is no such folder, and the Hugging Face Hub does not give it. Check its spelling"),
+    (
+        (hub.LocalEntryNotFoundError, hub.OfflineModeIsEnabled),
+        "there is no such folder, and the Hugging Face Hub cannot be reached. Connect to it, or name a model's folder",
+    ),
+]
+
+
+@contextlib.contextmanager
+def loading(source: str, what: str = "model") -> Iterator[None]:
+    """Quiets transformers, and turns a failure to load `source` into a JobError."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except JobError:
+        raise
+    except Exception as error:
+        raise JobError(f"cannot load the {what} {source!r}: {_reason_for(error)}") from error
+
+
+def _reason_for(error: BaseException) -> str:
+    chain = [error]
+    while earlier := chain[-1].__cause__ or chain[-1].__context__:
+        chain.append(earlier)
+    for kind, reason in _CAUSES:
+        if any(isinstance(each, kind) for each in chain):
+            return reason
+    if "trust_remote_code" in str(error):
+        return "it needs code of its own, which Lockstep does not run. Load it yourself, with model=file.py:function"
+    return " ".join(str(error).split())[:400] or type(error).__name__
+
+
+def classifier(auto_class: Any, source: str, classes: Sequence[str]) -> tuple[Any, list[str]]:
+    """The model in float32, and the names of the parameters that are new or that score the classes.
+
+    `source` is a name on the Hub or a folder. Its last layer is kept only if that was trained for the same classes.
+    """
+    with loading(source):
+        if Path(source).exists() and not Path(source, "config.json").is_file():
+            raise JobError(f"the model {source!r} must be a folder with a config.json, such as a run's model/")
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        if type(config) not in auto_class._model_mapping:
+            raise JobError(
+                f"the model {source!r} does not suit this task: transformers has no {auto_class.__name__} for its "
+                f"kind, {config.model_type!r}"
+            )
+        if getattr(config, "quantization_config", None):
+            raise JobError(f"the model {source!r} is quantized, and cannot be trained. Name the one it was made from")
+        rows = _rows_for(classes, [name for _, name in sorted((config.id2label or {}).items())])
+        name_classes(config, classes)
+        model, report = auto_class.from_pretrained(
+            source,
+            config=config,
+            dtype=torch.float32,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            trust_remote_code=False,
+        )
+        scoring = _scoring_parameters(auto_class, model)
+
+    new = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    _check_backbone(model, new - scoring, source)
+    with torch.no_grad():
+        for name in sorted(scoring - new):
+            weight = model.get_parameter(name)
+            if rows is not None:
+                weight.copy_(weight[rows])
+            elif weight.dim() > 1:
+                weight.normal_(std=0.02)
+            else:
+                weight.zero_()
+    return model, [name for name, _ in model.named_parameters() if name in new or name in scoring]
+
+
+def name_classes(config: Any, classes: Sequence[str]) -> None:
+    config.id2label = dict(enumerate(classes))
+    config.label2id = {name: label for label, name in enumerate(classes)}
+    config.problem_type = "single_label_classification"
+
+
+def _rows_for(classes: Sequence[str], trained: Sequence[str]) -> list[int] | None:
+    """The row of each class in a head that was trained for the same ones, in any order and spelling."""
+    for wanted, found in ((classes, trained), ([*map(key_of, classes)], [*map(key_of, map(str, trained))])):
+        rows = {name: row for row, name in enumerate(found)}
+        if len(rows) == len(found) == len(wanted) and rows.keys() == set(wanted):
+            return [rows[name] for name in wanted]
+    return None
+
+
+def _scoring_parameters(auto_class: Any, model: Any) -> set[str]:
+    """Those whose shape depends on the number of classes."""
+    config = copy.deepcopy(model.config)
+    config.num_labels += 1
+    with torch.device("meta"):
+        other = auto_class.from_config(config, trust_remote_code=False)
+    return {name for name, weight in model.named_parameters() if weight.shape != other.get_parameter(name).shape}
+
+
+def _check_backbone(model: Any, new: set[str], source: str) -> None:
+    """transformers fills whatever a checkpoint lacks with random numbers."""
+    backbone = {id(weight) for weight in model.base_model.parameters()} if model.base_model is not model else set()
+    for name, weight in model.named_parameters():
+        if name in new and id(weight) in backbone and weight.squeeze().dim() > 1 and "pooler" not in name:
+            raise JobError(f"the weights of the model {source!r} do not fit its config.json: they lack {name!r}")
+
+
+def save_template(model: Any, folder: Path) -> None:
+    """Writes what `from_pretrained` needs beside a model.safetensors of the model's `state_dict`."""
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    config.dtype = model.dtype
+    config.save_pretrained(folder)
