@@ -1,6 +1,6 @@
 """Fails if a layer includes one above it, if a public name is in a header that is not installed, if the public
 interface reaches a header of a private dependency, if LibTorch's private interfaces are used outside torch_internals/,
-or if an example uses what is not public.
+or if an example or a part of a job uses what is not public.
 """
 
 import re
@@ -23,6 +23,13 @@ BELOW = {
     "handlers": [*BASE, "models", "data", "distributed", "engine"],
     "trackers": [*BASE, "models", "data", "distributed", "engine", "handlers"],
     "launch": [*BASE, "models", "distributed"],
+    "jobs": [*BASE, "models", "data", "distributed", "engine", "handlers", "trackers", "lockstep.h"],
+}
+# Programs, whose headers are not installed.
+PROGRAMS = ("launch", "jobs")
+WITHOUT_DETAIL = {
+    "examples": "users copy the examples",
+    "jobs": "all of a job but its command runs on the public interface",
 }
 # It is installed too, but no other header includes it.
 MPI_HEADER = ROOT / "distributed/mpi.h"
@@ -76,7 +83,7 @@ def problems_in(file: Path, is_public: bool) -> list[str]:
     if (
         file.suffix == ".h"
         and file != MPI_HEADER
-        and layer != "launch"
+        and layer not in PROGRAMS
         and not is_public
         and PUBLIC_NAMESPACE.search(file.read_text())
     ):
@@ -100,9 +107,11 @@ def main() -> None:
     files = [file for layer in BELOW for pattern in ("*.h", "*.cpp") for file in sorted((ROOT / layer).rglob(pattern))]
     problems = [problem for file in files for problem in problems_in(file, file in public)]
     problems += [problem for file in files for problem in torch_internals_in(file)]
-    for file in sorted((ROOT / "examples").rglob("*")):
-        if file.suffix in (".h", ".cpp") and re.search(r"\bdetail(::|_)", file.read_text()):
-            problems.append(f"{file.relative_to(ROOT)}: users copy the examples, so they may not use `detail`")
+    for folder, reason in WITHOUT_DETAIL.items():
+        for file in sorted((ROOT / folder).rglob("*")):
+            is_checked = file.suffix in (".h", ".cpp") and not file.is_relative_to(ROOT / "jobs/command")
+            if is_checked and re.search(r"\bdetail(::|_)", file.read_text()):
+                problems.append(f"{file.relative_to(ROOT)}: it may not use `detail`, since {reason}")
     if problems:
         sys.exit("\n".join(problems))
 

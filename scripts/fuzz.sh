@@ -21,13 +21,15 @@ fuzz() {
     --gcc-install-dir="${toolchain[0]}" --sysroot="${sysroot[0]}" -fuse-ld=mold \
     -iquote . -Ibuild/default/include -isystem "$CONDA_PREFIX/include" -o "$work/$name" \
     "tests/fuzz/$name.cpp" "$work/$name.cpp" core/log.cpp -DSPDLOG_FMT_EXTERNAL \
-    -L"$CONDA_PREFIX/lib" -Wl,-rpath,"$CONDA_PREFIX/lib" -ltorch_cpu -lc10 -lz -lfmt
+    -L"$CONDA_PREFIX/lib" -Wl,-rpath,"$CONDA_PREFIX/lib" -ltorch_cpu -lc10 -lz -lfmt -lyaml-cpp
   "$work/$name" -max_total_time="$seconds" -malloc_limit_mb="$limit" -verbosity=0 -print_final_stats=1 \
     -artifact_prefix="$work/" "$work/$name-corpus" "$seeds"
 }
 
 # A file that lies about its sizes must be refused before anything is allocated, hence the low limit.
 fuzz readers tests/fixtures 64 formats/{checkpoint_format,safetensors}.cpp
+
+fuzz job_file tests/fuzz/job_files 64 jobs/command/{job,job_file,keys,values}.cpp
 
 # LibTorch's zip reader reserves what a record claims, and touches only what is there. So resident memory is the limit.
 # It also leaks its index when it refuses a file.

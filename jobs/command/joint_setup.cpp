@@ -1,0 +1,122 @@
+#include <lockstep/jobs/command/joint_setup.h>
+
+#include <algorithm>
+#include <future>
+#include <thread>
+
+#include <lockstep/core/log.h>
+#include <lockstep/distributed/job_identity.h>
+#include <lockstep/jobs/command/preparation.h>
+#include <lockstep/jobs/command/run_state.h>
+#include <lockstep/jobs/command/values.h>
+
+namespace lockstep::jobs {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Paths may differ between nodes, and a model's folder may be on only one.
+void check_ranks_have_one_job(const World& world, const Job& job) {
+  Identity identity;
+  for (const Key& key : job.keys()) {
+    if (key.kind == Key::Kind::Path || key.name == "ranks") continue;
+    std::string word = job.has(key.name) ? word_for(job.at(key.name)) : "not set";
+    if (key.kind == Key::Kind::NameOrPath) word = fs::path(word).filename();
+    if (key.kind == Key::Kind::PathOrShare && word.starts_with('/')) word = "a path";
+    identity.set(key.name, printable(word));
+  }
+  try {
+    detail::check_same_identity(world, identity, "Give all of them the same job");
+  } catch (const detail::SharedError& error) {
+    throw SharedMistake(error.what());
+  }
+}
+
+/// Whether a folder that rank 0 does not see needs its prepared/. Throws if the job may not have that folder.
+bool lacks_prepared(const RunFolder& run, const RunRecord& wanted) {
+  protect_users_files(run);
+  const std::optional<RunRecord> own = RunRecord::of(run);
+  if (!own) return true;
+  protect_saved_run(run, changed_keys(own->preparation, wanted.preparation));
+  protect_saved_run(run, changed_keys(own->training, wanted.training));
+  return own->text() != wanted.text();
+}
+
+/// From rank 0's `folder` to that of each rank that passes one, a block at a time.
+void broadcast_folder(const World& world, const std::optional<fs::path>& folder) {
+  constexpr uint64_t kBlockBytes = uint64_t{16} << 20U;
+  const bool sends = world.rank() == 0;
+  const bool receives = !sends && folder;
+  for (auto entry = sends ? fs::recursive_directory_iterator(*folder) : fs::recursive_directory_iterator();;) {
+    const std::string name =
+        world.broadcast(entry == end(entry) ? "" : entry->path().lexically_relative(*folder).string());
+    if (name.empty()) return;
+    if (world.broadcast(sends && entry->is_directory())) {
+      if (receives) prepare_folder(*folder / name);
+    } else {
+      std::optional<detail::InputFile> input;
+      std::optional<detail::OutputFile> output;
+      if (sends) input.emplace(*folder / name);
+      if (receives) output.emplace(*folder / name);
+      const uint64_t size = world.broadcast(input ? input->size() : 0);
+      for (uint64_t offset = 0; offset < size; offset += kBlockBytes) {
+        std::string block(input ? std::min(kBlockBytes, size - offset) : 0, '\0');
+        if (input) input->read(offset, block.data(), block.size());
+        block = world.broadcast(block);
+        if (output) output->append(block);
+      }
+      if (output) output->commit();
+    }
+    if (sends) ++entry;
+  }
+}
+
+}  // namespace
+
+void run_patiently(const World& world, const std::function<void()>& work) {
+  std::future<void> done = std::async(std::launch::async, work);
+  const World ranks = world.labelled("the job's preparation");
+  // Each look is a short collective, so no rank waits in one for long.
+  for (Seconds pause(0.001); ranks.all_reduce(done.wait_for(Seconds(0)) != std::future_status::ready);
+       pause = std::min(pause * 1.5, Seconds(0.1))) {
+    std::this_thread::sleep_for(pause);
+  }
+  std::string mistake;
+  try {
+    done.get();
+  } catch (const Error& error) {
+    mistake = error.what();
+  }
+  const std::vector<std::string> all = ranks.all_gather(mistake);
+  for (int rank = 0; rank < world.size(); ++rank) {
+    if (!all[rank].empty()) throw SharedMistake(rank == 0 ? "" : detail::concat("on rank ", rank, ", "), all[rank]);
+  }
+}
+
+bool set_up_run_jointly(const World& world, const Job& job, std::optional<RunLock>& lock) {
+  check_ranks_have_one_job(world, job);
+  const RunFolder run{job.path("out")};
+  const bool leads = world.rank() == 0;
+  const std::string token = world.broadcast(RunLock::new_token());
+  run_patiently(world, [&] {
+    if (leads) set_up_run(job, token, lock);
+  });
+  if (!world.broadcast(lock.has_value())) return false;
+
+  const std::string record = world.broadcast(leads ? RunRecord::of(run)->text() : "");
+  bool lacks = false;
+  run_patiently(world, [&] {
+    if (!leads) lacks = lock.emplace(run, token).is_held() && lacks_prepared(run, RunRecord::parse(record));
+  });
+  if (!world.all_reduce(lacks)) return true;
+  log::info("Sending ", quote(shown_path(run.prepared())), " to the nodes that do not see it");
+  if (lacks) {
+    replace_prepared(run, [&](const fs::path& folder) { broadcast_folder(world, folder); });
+  } else {
+    broadcast_folder(world, leads ? std::optional(run.prepared()) : std::nullopt);
+  }
+  world.barrier();
+  return true;
+}
+
+}  // namespace lockstep::jobs

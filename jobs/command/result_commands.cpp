@@ -1,0 +1,116 @@
+// The commands that use a finished run.
+
+#include <algorithm>
+#include <iostream>
+
+#include <lockstep/core/exit_status.h>
+#include <lockstep/distributed/startup/launch_info.h>
+#include <lockstep/jobs/command/commands.h>
+#include <lockstep/jobs/command/python.h>
+#include <lockstep/jobs/command/ranks.h>
+#include <lockstep/jobs/command/run_state.h>
+#include <lockstep/jobs/command/scratch.h>
+#include <lockstep/jobs/command/values.h>
+#include <lockstep/jobs/training/training.h>
+
+namespace lockstep::jobs {
+namespace {
+
+struct ResultRequest {
+  RunFolder run;
+  CommandWords settings;
+  CommandWords sources;
+};
+
+RunFolder finished_run_at(const std::filesystem::path& path) {
+  const RunFolder run{path};
+  if (!is_run_folder(run)) {
+    for (RunFolder above{weakly_canonical(absolute(path))}; above.root.has_relative_path();) {
+      above.root = above.root.parent_path();
+      if (exists(path) && is_run_folder(above))
+        throw Error(quote(path.string()), " is a part of a run. Give its folder, ", quote(shown_path(above.root)));
+    }
+    throw Error(quote(path.string()), exists(path) ? " is not a run's folder" : " does not exist",
+                ". The first word must be the out of a job that 'lockstep train' has finished");
+  }
+  if (!is_finished_run(run)) {
+    throw Error("the run in ", quote(path.string()), " has not finished, so it has no model yet. ",
+                exists(run.job()) ? "To go on with it: lockstep train " + shown_path(run.job()) : "Train it first");
+  }
+  return run;
+}
+
+/// A text may have any form, so only these keys count as keys, and none does after "--".
+ResultRequest result_request_in(const CommandWords& words) {
+  if (detail::detect_launch().size > 1) throw Error("this command is one process. Run it without a launcher");
+  ResultRequest request;
+  const auto plain = std::ranges::find(words, "--");
+  for (auto word = words.begin(); word != words.end(); ++word) {
+    const bool is_setting = word < plain && (word->starts_with("device=") || word->starts_with("batch_size="));
+    if (word < plain && word->starts_with("--"))
+      throw Error("there is no flag ", quote(*word), ". The keys are device=VALUE and batch_size=VALUE");
+    if (word != plain) (is_setting ? request.settings : request.sources).push_back(*word);
+  }
+  if (request.sources.empty()) throw Error("name the folder of a finished run");
+  request.run = finished_run_at(request.sources.front());
+  request.sources.erase(request.sources.begin());
+  return request;
+}
+
+/// The job as it was trained, even if its file has been edited since, in one process on this machine.
+Job job_of_finished(const ResultRequest& request) {
+  const RunFolder run{absolute(request.run.root)};
+  CommandWords words{run.job(), "out=" + run.root.string(), "device=auto", "ranks=1"};
+  const RunRecord record = RunRecord::of(run).value_or(RunRecord());
+  for (const Json& section : {record.preparation, record.training}) {
+    for (const auto& [key, value] : section.items()) {
+      if (!value.is_object()) words.push_back(key + '=' + word_for(value));
+    }
+  }
+  words.insert(words.end(), request.settings.begin(), request.settings.end());
+  return Job::parse(words);
+}
+
+using ResultUse = std::function<void(const World&, const Job&, const Prepared&, const Samples&)>;
+
+int use_finished_run(const ResultRequest& request, bool is_labelled, const ResultUse& use) {
+  const ScratchFolder scratch;
+  const Job job = job_of_finished(request);
+  const Prepared prepared = prepared_in({job.path("out")});
+  gpus_for(job);
+  WorldOptions options = world_options_of(job);
+  options.exact.reset();  // It would keep to one core.
+  const World world(options);
+  const std::unique_ptr<Samples> samples =
+      request.sources.empty()
+          ? task_of(job).open(job, prepared, Split::Validation)
+          : task_of(job).read(job, prepared, {request.sources, is_labelled, scratch.path()}, python_for(job));
+  use(world, job, prepared, *samples);
+  if (!std::cout.flush()) throw std::runtime_error("cannot write the standard output");
+  return kExitSuccess;
+}
+
+}  // namespace
+
+int predict_command(const CommandWords& words) {
+  const ResultRequest request = result_request_in(words);
+  if (request.sources.empty()) throw Error("there is nothing to predict. Use: lockstep predict RUN INPUT...");
+  return use_finished_run(request, false, [](const auto&... given) { predict(given..., std::cout); });
+}
+
+int evaluate_command(const CommandWords& words) {
+  ResultRequest request = result_request_in(words);
+  if (request.sources.size() > 1) {
+    throw Error(quote(request.sources[1]), " is a word too many. ",
+                "Use: lockstep evaluate RUN [DATA] [device=VALUE] [batch_size=VALUE]");
+  }
+  for (std::string& data : request.sources) {
+    if (data.starts_with("data=") || data.starts_with("validation=")) data.erase(0, data.find('=') + 1);
+    data = value_for({"data", Key::Kind::Path}, {.text = data});
+  }
+  return use_finished_run(request, true, [](const auto&... given) {
+    std::cout << evaluate(given...).dump(2, ' ', false, Json::error_handler_t::replace) << '\n';
+  });
+}
+
+}  // namespace lockstep::jobs

@@ -1,0 +1,106 @@
+#include <lockstep/core/log.h>
+#include <lockstep/distributed/run.h>
+#include <lockstep/distributed/startup/launch_info.h>
+#include <lockstep/jobs/command/commands.h>
+#include <lockstep/jobs/command/joint_setup.h>
+#include <lockstep/jobs/command/preparation.h>
+#include <lockstep/jobs/command/python.h>
+#include <lockstep/jobs/command/ranks.h>
+#include <lockstep/jobs/command/run_state.h>
+#include <lockstep/jobs/training/training.h>
+
+namespace lockstep::jobs {
+namespace {
+
+bool is_under_launcher() {
+  return detail::detect_launch().launcher != detail::Launcher::None;
+}
+
+Prepared complete_job(Job& job) {
+  Prepared prepared = prepared_in({job.path("out")});
+  fill_defaults(job, prepared);
+  return prepared;
+}
+
+void train_prepared_job(const World& world, Job job) {
+  const Prepared prepared = complete_job(job);
+  train(world, job, prepared);
+}
+
+void tell_what_is_prepared(const Job& job) {
+  const RunFolder folder{job.path("out")};
+  for (const auto& note : prepared_in(folder).facts.value("notes", std::vector<std::string>()))
+    log::info(printable(note));
+  log::info("The job is prepared. Here, or wherever you copy ", quote(shown_path(folder.root)),
+            ", train it with: lockstep train ", shown_path(folder.job()));
+}
+
+/// The ranks meet even if the job cannot be read, so that a mistake is told once, and none is left waiting.
+int join_launched_ranks(const CommandWords& words, const std::function<void(const World&, const Job&)>& then) {
+  std::optional<Job> job;
+  std::optional<std::string> mistake;
+  try {
+    job = Job::parse(words);
+  } catch (const Error& error) {
+    mistake = error.what();
+  }
+  bool is_told = false;
+  std::optional<RunLock> lock;
+  const int status = run(job ? world_options_of(*job) : WorldOptions{.device = DeviceKind::Cpu}, [&](World& world) {
+    try {
+      run_patiently(world, [&] {
+        if (mistake) throw Error(*mistake);
+      });
+      if (job->at("ranks").is_number() && job->get<int>("ranks") != world.local_size())
+        log::info("The launcher has started the ranks, so ranks=", job->get<int>("ranks"), " does not count");
+      if (set_up_run_jointly(world, *job, lock)) then(world, *job);
+    } catch (const SharedMistake& error) {
+      if (world.local_rank() == 0) print_mistake(error.what());
+      is_told = true;
+      world.barrier();
+    }
+  });
+  if (mistake && !is_told) print_mistake(*mistake);
+  return mistake || is_told ? kExitUsage : status;
+}
+
+[[noreturn]] void become_launcher(int ranks, const CommandWords& words) {
+  CommandWords command{beside_this_program("lockstep"),     "launch", "--standalone", "-n", std::to_string(ranks),
+                       beside_this_program("lockstep-job"), "rank"};
+  command.insert(command.end(), words.begin(), words.end());
+  become_command(command);
+  detail::fail_with_errno("cannot run ", quote(command.front()), ", which must be beside this program");
+}
+
+}  // namespace
+
+int train_command(const CommandWords& words) {
+  if (is_under_launcher()) return join_launched_ranks(words, train_prepared_job);
+  Job job = Job::parse(words);
+  gpus_for(job);  // A mistake in them shows before the preparation.
+  std::optional<RunLock> lock;
+  set_up_run(job, RunLock::new_token(), lock);
+  if (!lock) return kExitSuccess;
+  const Prepared prepared = complete_job(job);
+  const int ranks = ranks_for(job, prepared);
+  if (ranks == 1) return run(world_options_of(job), [&](World& world) { train(world, job, prepared); });
+  lock->keep_across_exec();
+  become_launcher(ranks, words);
+}
+
+int rank_command(const CommandWords& words) {
+  const Job job = Job::parse(words);
+  return run(world_options_of(job), [&](World& world) { train_prepared_job(world, job); });
+}
+
+int prepare_command(const CommandWords& words) {
+  if (is_under_launcher())
+    return join_launched_ranks(words, [](const World&, const Job& job) { tell_what_is_prepared(job); });
+  const Job job = Job::parse(words);
+  std::optional<RunLock> lock;
+  set_up_run(job, RunLock::new_token(), lock);
+  if (lock) tell_what_is_prepared(job);
+  return kExitSuccess;
+}
+
+}  // namespace lockstep::jobs
