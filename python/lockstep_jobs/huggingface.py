@@ -1,56 +1,19 @@
 """Classifiers from transformers: a pretrained model with a head for the job's classes, and its folder."""
 
-import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import errors as hub
 
 from .errors import JobError
-from .labels import key_of
+from .hub import loading
+from .labels import rows_for
 
-_NO_SUCH_MODEL = "there is no such folder, nor such a model on the Hugging Face Hub. Check its spelling"
-
-# The first of these that has led to an error explains it.
-_CAUSES: list[tuple[Any, str]] = [
-    (hub.GatedRepoError, "it is gated. Accept its terms on the Hugging Face Hub, and log in with `hf auth login`"),
-    (hub.RepositoryNotFoundError, f"{_NO_SUCH_MODEL}. For a private one, log in with `hf auth login`"),
-    (hub.HFValidationError, _NO_SUCH_MODEL),
-    (hub.HfHubHTTPError, "there is no such folder, and the Hugging Face Hub does not give it. Check its spelling"),
-    (
-        (hub.LocalEntryNotFoundError, hub.OfflineModeIsEnabled),
-        "there is no such folder, and the Hugging Face Hub cannot be reached. Connect to it, or name a model's folder",
-    ),
-]
-
-
-@contextlib.contextmanager
-def loading(source: str, what: str = "model") -> Iterator[None]:
-    """Quiets transformers, and turns a failure to load `source` into a JobError."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        yield
-    except JobError:
-        raise
-    except Exception as error:
-        raise JobError(f"cannot load the {what} {source!r}: {_reason_for(error)}") from error
-
-
-def _reason_for(error: BaseException) -> str:
-    chain = [error]
-    while earlier := chain[-1].__cause__ or chain[-1].__context__:
-        chain.append(earlier)
-    for kind, reason in _CAUSES:
-        if any(isinstance(each, kind) for each in chain):
-            return reason
-    if "trust_remote_code" in str(error):
-        return "it needs code of its own, which Lockstep does not run. Load it yourself, with model=file.py:function"
-    return " ".join(str(error).split())[:400] or type(error).__name__
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
 
 
 def classifier(auto_class: Any, source: str, classes: Sequence[str]) -> tuple[Any, list[str]]:
@@ -69,7 +32,7 @@ def classifier(auto_class: Any, source: str, classes: Sequence[str]) -> tuple[An
             )
         if getattr(config, "quantization_config", None):
             raise JobError(f"the model {source!r} is quantized, and cannot be trained. Name the one it was made from")
-        rows = _rows_for(classes, [name for _, name in sorted((config.id2label or {}).items())])
+        rows = rows_for(classes, [name for _, name in sorted((config.id2label or {}).items())])
         name_classes(config, classes)
         model, report = auto_class.from_pretrained(
             source,
@@ -99,15 +62,6 @@ def name_classes(config: Any, classes: Sequence[str]) -> None:
     config.id2label = dict(enumerate(classes))
     config.label2id = {name: label for label, name in enumerate(classes)}
     config.problem_type = "single_label_classification"
-
-
-def _rows_for(classes: Sequence[str], trained: Sequence[str]) -> list[int] | None:
-    """The row of each class in a head that was trained for the same ones, in any order and spelling."""
-    for wanted, found in ((classes, trained), ([*map(key_of, classes)], [*map(key_of, map(str, trained))])):
-        rows = {name: row for row, name in enumerate(found)}
-        if len(rows) == len(found) == len(wanted) and rows.keys() == set(wanted):
-            return [rows[name] for name in wanted]
-    return None
 
 
 def _scoring_parameters(auto_class: Any, model: Any) -> set[str]:

@@ -4,7 +4,7 @@ import functools
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 
 # What spreadsheets, pandas and databases write for a missing value.
@@ -51,3 +51,12 @@ def class_names(labels: Iterable[str]) -> list[str]:
     return [
         names[key] for key in sorted(names, key=lambda key: (whole_number(key) is None, whole_number(key) or 0, key))
     ]
+
+
+def rows_for(classes: Sequence[str], trained: Sequence[str]) -> list[int] | None:
+    """The row of each class in a head that was trained for the same ones, in any order and spelling."""
+    for wanted, found in ((classes, trained), ([*map(key_of, classes)], [*map(key_of, map(str, trained))])):
+        rows = {name: row for row, name in enumerate(found)}
+        if len(rows) == len(found) == len(wanted) and rows.keys() == set(wanted):
+            return [rows[name] for name in wanted]
+    return None

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import json
-import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -36,10 +35,10 @@ def splits_of(path: Path) -> dict[str, list[Path]]:
     """The tables at `path` by the split that their names give: "train", "validation", "test", or else ""."""
     if not path.is_dir():
         return {"": [path]}
-    files = []
-    for folder, folders, names in os.walk(path, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
-        files += [Path(folder, name) for name in names if not name.startswith((".", "~$"))]
+    try:
+        files = list(_files_in(path, set()))
+    except OSError as error:
+        raise JobError(f"cannot read {error.filename!r}: {error.strerror}") from error
     tables = sorted(file for file in files if file.suffix.lower() in READERS)
     if not tables:
         others = listed(sorted(file.name for file in files), 3) or "no files"
@@ -56,6 +55,18 @@ def splits_of(path: Path) -> dict[str, list[Path]]:
             other = by_stem[twin.with_suffix("")]
             raise JobError(f"{str(twin)!r} and {other.name!r} seem to be one table in two forms. Name or keep only one")
     return dict(splits)
+
+
+def _files_in(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Without litter, and without the logs of runs. A folder that links lead to again counts once."""
+    seen.add(folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith((".", "~$", "__MACOSX")):
+            continue
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in seen and not (path / "prepared/model.pt2").exists():
+            yield from _files_in(path, seen)
 
 
 def _split_named_by(path: Path) -> str:

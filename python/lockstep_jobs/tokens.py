@@ -12,7 +12,7 @@ import safetensors.numpy
 from transformers import AutoTokenizer
 
 from .errors import JobError
-from .huggingface import loading
+from .hub import loading
 from .labels import key_of
 from .text_tables import Text
 
@@ -47,7 +47,7 @@ class Tokens:
     def save(self, file: Path, classes: Sequence[str] | None) -> None:
         """With labels if `classes` are given."""
         strings = [each.encode() for text in self.texts for each in (text.text, text.place.short)]
-        tensors = {
+        tensors: dict[str, Any] = {
             "tokens": np.frombuffer(self.ids, np.int32),
             "token_starts": np.cumsum([0, *self.lengths], dtype=np.int64),
             "strings": np.frombuffer(b"".join(strings), np.uint8),

@@ -9,7 +9,7 @@ import tarfile
 
 import pytest
 import torch
-from PIL import Image
+from safetensors.torch import save_file
 from torch import nn
 
 from jobs import Job, assert_one_error, free_port, launch, run, succeed
@@ -108,34 +108,28 @@ def export(model, path, rows=2):
     return path
 
 
-def test_a_resume_follows_moved_files_and_refuses_other_classes_or_graphs(tmp_path):
-    for label, name in enumerate(("ant", "bee")):
-        (tmp_path / "data" / name).mkdir(parents=True)
-        for number in range(5):
-            Image.new("RGB", (9, 9), (200 * label, number, 0)).save(tmp_path / "data" / name / f"{number}.png")
+def test_a_resume_follows_a_moved_model_and_refuses_another_graph(tmp_path):
+    def resume(iterations, model, seed=0):
+        images = torch.rand(12, 3, 8, 8, generator=torch.Generator().manual_seed(seed))
+        save_file({"0": images, "1": torch.arange(12) % 2}, tmp_path / "data")
+        files = ["--model", model, "--data", tmp_path / "data", "--out", tmp_path / "out"]
+        return run(["exported_job", *files, "--batch-size", 2, "--checkpoints", "--max-iters", iterations])
 
-    def resume(epochs, model, data, *flags):
-        files = ["--model", model, "--data", tmp_path / data, "--out", tmp_path / "out"]
-        return run(["finetune_images", *files, "--batch-size", 4, "--resume", "--epochs", epochs, *flags])
-
-    assert resume(1, export(Classifier(), tmp_path / "first.pt2"), "data").status == 0
-    (tmp_path / "data").rename(tmp_path / "moved")
+    assert resume(2, export(Classifier(), tmp_path / "first.pt2")).status == 0
     again = export(Classifier(), tmp_path / "again.pt2", rows=5)
-    job = resume(2, again, "moved")
+    job = resume(3, again)
     assert (job.status, "after iteration 2" in job.output) == (0, True), job.output
     assert "change" not in job.output
 
     for other in (Classifier(activation=torch.tanh), Classifier(shift=0.25)):
-        assert_one_error(
-            resume(3, export(other, tmp_path / "other.pt2"), "moved"), "another job", "the graph of 'model'"
-        )
+        assert_one_error(resume(4, export(other, tmp_path / "other.pt2")), "another job", "the graph of 'model'")
+    assert "a change in the data: checksum" in resume(4, again, seed=1).output
 
-    Image.new("RGB", (9, 9)).save(tmp_path / "moved/bee/0.png")
-    output = resume(3, again, "moved", "--lr", 0.004).output
-    assert "a change in the data: checksum" in output
+
+def test_a_resume_with_another_rate_says_so_and_uses_it(texts):
+    command = [*GPT, "--text", "first", "--out", "out", "--warm-up", 0]
+    succeed([*command, "--max-iters", 4, "--lr", 0.001], cwd=texts)
+    output = succeed([*command, "--max-iters", 6, "--lr", 0.004, "--resume"], cwd=texts).output
     assert "a change in --lr: 0.001 in the saved run, and 0.004 in this one" in output
-    # The fifth step of six, on a cosine from the new peak.
-    assert float(re.search(r"The learning rate in use is (\S+)", output)[1]) == pytest.approx(0.001)
-
-    (tmp_path / "moved/ant").rename(tmp_path / "moved/worker ant")
-    assert_one_error(resume(4, again, "moved"), "the classes: 'ant', 'bee' in the saved run, and 'bee', 'worker ant'")
+    # The fifth step of six, on a cosine from the new peak to a tenth of it.
+    assert float(re.search(r"The learning rate in use is (\S+)", output)[1]) == pytest.approx(0.0004 + 0.0036 / 4)

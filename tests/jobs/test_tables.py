@@ -201,6 +201,9 @@ def test_a_folder_has_its_own_splits_and_shards(write, tmp_path):
     write("data/train/more.jsonl", json_lines(ROWS[8:16]))
     for name in ("data/._train.csv", "__MACOSX/train.csv", "dataset_info.json", "README.md", "sample_submission.csv"):
         write(name, b"\xff")
+    for name in ("run/prepared/model.pt2", "run/train.jsonl"):
+        write(name, b"\xff")
+    (tmp_path / "data/loop").symlink_to(tmp_path)
 
     write("data/test.csv", table([[text] for text, _ in ROWS[16:]], ["text"]))
     assert (splits(tmp_path).share, rows_of(tmp_path)) == (0.1, sorted(ROWS[:16]))

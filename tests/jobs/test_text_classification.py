@@ -145,6 +145,17 @@ def test_what_is_cut_is_counted_and_users_text_stays_text(run):
     assert "line 5 of 'validation.csv'" in page.text
 
 
+def test_in_exact_mode_sharding_and_recomputation_leave_the_bits_of_one_rank(run, train, data, pretrained, tmp_path):
+    keys = {"task": "text-classification", "model": pretrained, "data": data, "max_length": 24}
+    results = []
+    for name, division in {"one": {}, "three": {"ranks": 3, "shard": "parameters", "recompute": True}}.items():
+        shutil.copytree(run.out / "prepared", tmp_path / name / "prepared")
+        results.append(
+            train(tmp_path / name, **keys, **division, epochs=2, batch_size=11, exact=3).weights.read_bytes()
+        )
+    assert results[0] == results[1]
+
+
 def test_predict_gives_the_scores_of_transformers(run, tmp_path):
     texts = ["", "cat", 'soup, "tea"', "dog " * 50, "rain\nsnow"]
     (tmp_path / "input").write_text("\n".join(texts[2:4]))
