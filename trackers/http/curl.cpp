@@ -37,6 +37,18 @@ bool is_hopeless(CURLcode code) {
          code == CURLE_URL_MALFORMAT || code == CURLE_UNSUPPORTED_PROTOCOL || code == CURLE_WRITE_ERROR;
 }
 
+/// The system's certificates, for a libcurl that was built for another system, as the wheel's was. Otherwise empty.
+std::string system_authorities() {
+  std::error_code ignored;
+  const char* const built_in = curl_version_info(CURLVERSION_NOW)->cainfo;
+  if (built_in == nullptr || std::filesystem::exists(built_in, ignored)) return {};
+  for (const char* file : {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt",
+                           "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"}) {
+    if (std::filesystem::exists(file, ignored)) return file;
+  }
+  return {};
+}
+
 class CurlConnection final : public HttpConnection {
  public:
   explicit CurlConnection(const TlsOptions& tls) {
@@ -54,8 +66,9 @@ class CurlConnection final : public HttpConnection {
     set(CURLOPT_WRITEFUNCTION, &collect);
     set(CURLOPT_SSL_VERIFYPEER, tls.verify ? 1L : 0L);
     set(CURLOPT_SSL_VERIFYHOST, tls.verify ? 2L : 0L);
-    if (!tls.authorities.empty())
-      set(std::filesystem::is_directory(tls.authorities) ? CURLOPT_CAPATH : CURLOPT_CAINFO, tls.authorities.c_str());
+    const std::string authorities = tls.authorities.empty() ? system_authorities() : std::string(tls.authorities);
+    if (!authorities.empty())
+      set(std::filesystem::is_directory(authorities) ? CURLOPT_CAPATH : CURLOPT_CAINFO, authorities.c_str());
     if (!tls.client_certificate.empty()) set(CURLOPT_SSLCERT, tls.client_certificate.c_str());
   }
 
