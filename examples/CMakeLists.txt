@@ -9,11 +9,6 @@ target_link_libraries(gpt PUBLIC lockstep::lockstep nlohmann_json::nlohmann_json
 lockstep_program(train_gpt train_gpt.cpp)
 target_link_libraries(train_gpt PRIVATE gpt)
 
-foreach(name finetune_images finetune_text)
-  lockstep_program(${name} ${name}.cpp)
-  target_link_libraries(${name} PRIVATE nlohmann_json::nlohmann_json)
-endforeach()
-
 if(LOCKSTEP_WITH_MPI)
   lockstep_program(surrogate surrogate.cpp)
   target_link_libraries(surrogate PRIVATE MPI::MPI_CXX)
