@@ -1,9 +1,35 @@
 #include <lockstep/engine/division.h>
 
+#include <algorithm>
+
+#include <lockstep/engine/data/loader_options.h>
 #include <lockstep/engine/data/sampler.h>
+#include <lockstep/engine/dealt_division.h>
 #include <lockstep/engine/supervised.h>
 
 namespace lockstep::detail {
+
+std::shared_ptr<const Division> Division::asked_for(const World& world, const DataLoaderOptions& options,
+                                                    int64_t samples) {
+  const std::vector<int64_t>& tokens = options.tokens;
+  if (!options.micro_batch_size && tokens.empty()) return nullptr;
+  if (options.micro_batch_size.value_or(1) < 1)
+    fail("DataLoader's micro_batch_size must be 1 or more, not ", options.micro_batch_size.value_or(1));
+  if (!tokens.empty() && std::ssize(tokens) != samples)
+    fail("DataLoader has ", tokens.size(), " counts of tokens for ", samples, " samples");
+  const auto wrong = std::ranges::find_if(tokens, [](int64_t count) { return count < 0 || count > INT32_MAX; });
+  if (wrong != tokens.end()) fail("sample ", wrong - tokens.begin(), " cannot have ", *wrong, " tokens");
+
+  if (world.exact()) return make_exact_division(world, options);
+  return tokens.empty() ? make_division_by_rows(world, options) : make_division_by_tokens(world, options);
+}
+
+std::shared_ptr<const Division> Division::of(const World& world, std::shared_ptr<const Division> asked) {
+  if (!asked) return world.exact() ? make_exact_division(world, {}) : std::make_shared<const Division>(world);
+  if (asked->ranks_ != world.size() || asked->rank_ != world.rank())
+    fail("a DataLoader with a micro_batch_size or tokens needs the same World as the model");
+  return asked;
+}
 
 Division::Division(const std::optional<World>& world)
     : rank_(world ? world->rank() : 0), ranks_(world ? world->size() : 1), is_in_exact_job_(world && world->exact()) {}

@@ -16,6 +16,7 @@ namespace lockstep {
 
 class DataParallelBase;
 class EngineBase;
+struct DataLoaderOptions;
 struct SupervisedOutput;
 
 namespace detail {
@@ -31,6 +32,9 @@ struct AnyPieces {
   std::vector<Piece> detail_rounds = {};  ///< Which piece each of those is. A whole share needs none.
   std::shared_ptr<const Division> detail_division = {};
 
+  /// The samples of all ranks' pieces, piece after piece. Whole shares are in the batch's order, and leave it empty.
+  std::vector<int64_t> detail_order = {};
+
   template <class Batch>
   [[nodiscard]] Batch& detail_batch(size_t round) const {
     return *static_cast<Batch*>(detail_batches.at(round).get());
@@ -38,14 +42,17 @@ struct AnyPieces {
 };
 
 /// How a global batch is cut into pieces, and how those are loaded, computed and joined. In this class a rank's share
-/// is one piece. exact_division.cpp has exact mode's answers, and no other code of the engine or its handlers asks
-/// which it has.
+/// is one piece. The others are DealtDivisions, and no other code of the engine or its handlers asks which it has.
 class Division {
  public:
   using Action = c10::function_ref<void()>;
 
-  /// The one that `world` has chosen.
-  static std::shared_ptr<const Division> of(const World& world);
+  /// The one that a loader's `micro_batch_size` and `tokens` ask for, or null if it has neither.
+  static std::shared_ptr<const Division> asked_for(const World& world, const DataLoaderOptions& options,
+                                                   int64_t samples);
+
+  /// The one that the data has `asked` for, or else the one that `world` has chosen.
+  static std::shared_ptr<const Division> of(const World& world, std::shared_ptr<const Division> asked = nullptr);
 
   /// Into whole shares, in any mode, as for a plain loop or an engine with a step of the program's own.
   explicit Division(const std::optional<World>& world);
@@ -65,7 +72,7 @@ class Division {
   [[nodiscard]] virtual AnyPieces load(const Sampler& sampler, int64_t epoch, int64_t batch, bool may_draw,
                                        c10::function_ref<std::shared_ptr<void>(const ShareRequest&)> read) const;
   virtual void transform(const AnyPieces& pieces, bool /*may_draw*/, const std::function<void(void*)>& change) const {
-    change(pieces.detail_batches.front().get());
+    for (const std::shared_ptr<void>& batch : pieces.detail_batches) change(batch.get());
   }
 
   /// An engine's data, so that it gives these pieces.

@@ -42,12 +42,12 @@ class Engine : public EngineBase {
   template <class Step>
     requires std::invocable<Step&, Batch&> || std::invocable<Step&, Engine&, Batch&>
   Engine(const std::optional<World>& world, Step step)
-      : Engine(world, std::make_shared<const detail::Division>(world), of_whole_share(std::move(step))) {}
+      : Engine(world, /*takes_pieces=*/false, of_whole_share(std::move(step))) {}
 
-  /// For supervised engines, whose step takes all the pieces that `division` makes of a rank's share.
+  /// For supervised engines, whose step takes all the pieces of a rank's share.
   using StepOfPieces = std::function<Output(Engine&, const detail::AnyPieces&)>;
-  Engine(const std::optional<World>& world, std::shared_ptr<const detail::Division> division, StepOfPieces step)
-      : EngineBase(world, std::move(division), std::make_unique<EngineState>()), step_(std::move(step)) {}
+  Engine(const std::optional<World>& world, bool takes_pieces, StepOfPieces step)
+      : EngineBase(world, takes_pieces, std::make_unique<EngineState>()), step_(std::move(step)) {}
 
   /// A local engine.
   template <class Step>
@@ -104,7 +104,9 @@ class Engine : public EngineBase {
   /// The state's batch and output. They throw at events that have none.
   Batch& batch() {
     if (!state().detail_pieces.detail_rounds.empty()) {
-      detail::fail("in exact mode a rank's batch is in pieces, which only the step function sees. Read the output");
+      detail::fail(
+          "in exact mode, and with a DataLoader's micro_batch_size or tokens, a rank's batch is in pieces, which only "
+          "the step function sees. Read the output");
     }
     return present(state().batch, "batch", "GetBatchCompleted");
   }

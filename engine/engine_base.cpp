@@ -54,11 +54,11 @@ bool detail::is_library_type(const std::type_info& type) {
   return c10::demangle(type.name()).starts_with("lockstep::");
 }
 
-EngineBase::EngineBase(const std::optional<World>& world, std::shared_ptr<const detail::Division> division,
-                       std::unique_ptr<State> state)
+EngineBase::EngineBase(const std::optional<World>& world, bool takes_pieces, std::unique_ptr<State> state)
     : world_(world),
       peers_(world && world->size() > 1 ? world : std::nullopt),
-      division_(std::move(division)),
+      takes_pieces_(takes_pieces),
+      division_(takes_pieces ? detail::Division::of(world.value()) : std::make_shared<const detail::Division>(world)),
       state_(std::move(state)) {}
 
 EngineBase::EngineBase(EngineBase&&) noexcept = default;

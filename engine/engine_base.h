@@ -165,14 +165,15 @@ class EngineBase {
   /// During a run, each number of rows that some rank's share of some batch has, as far as the data knows.
   [[nodiscard]] std::vector<int64_t> detail_share_sizes() const { return feed_.share_sizes(); }
 
-  [[nodiscard]] const detail::Division& detail_division() const { return *division_; }
+  /// That of the present or the latest run, since its data may ask for one.
+  [[nodiscard]] const std::shared_ptr<const detail::Division>& detail_division() const { return division_; }
 
   /// The clock of this engine's work: its world's device's, unless `set_clock` has replaced it.
   [[nodiscard]] detail::Timepiece detail_timepiece() const;
 
  protected:
-  EngineBase(const std::optional<World>& world, std::shared_ptr<const detail::Division> division,
-             std::unique_ptr<State> state);
+  /// A step that `takes_pieces` needs a world. Any other gets whole shares.
+  EngineBase(const std::optional<World>& world, bool takes_pieces, std::unique_ptr<State> state);
 
   template <class Self, class Function>
   static std::function<void(EngineBase&)> taking(Function function) {
@@ -231,6 +232,7 @@ class EngineBase {
 
   std::optional<World> world_;
   std::optional<World> peers_;  ///< The same, if it has other ranks to agree with.
+  bool takes_pieces_;
   std::shared_ptr<const detail::Division> division_;
   std::unique_ptr<State> state_;
   std::vector<std::pair<const std::type_info*, std::shared_ptr<void>>> attachments_;

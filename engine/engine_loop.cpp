@@ -40,6 +40,7 @@ void EngineBase::run_source(std::unique_ptr<detail::Source> source, const void* 
         std::pair("epoch_length", options.epoch_length)}) {
     if (value && *value < 1) fail(name, " must be 1 or more, not ", *value);
   }
+  if (takes_pieces_) division_ = detail::Division::of(world_.value(), source->division());
   source = division_->divide(std::move(source));
   if (source->is_stream() && data != nullptr && std::ranges::count(running_engines, data, &EngineBase::last_data_) > 0)
     fail("another engine is running over this stream, and would lose its place. Give each engine a stream of its own");

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include <ATen/Parallel.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 
@@ -12,63 +11,24 @@
 #include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/distributed/exact/piece_buffers.h>
 #include <lockstep/engine/data/data_loader.h>
+#include <lockstep/engine/dealt_division.h>
 #include <lockstep/engine/supervised.h>
 
 namespace lockstep::detail {
 namespace {
 
-/// Undefined unless the rows all have one shape.
-at::Tensor joined_rows(const std::vector<SupervisedOutput>& pieces, at::Tensor SupervisedOutput::* member) {
-  std::vector<at::Tensor> parts;
-  for (const SupervisedOutput& piece : pieces) {
-    if ((piece.*member).defined()) parts.push_back(piece.*member);
-  }
-  if (parts.size() < 2) return parts.empty() ? at::Tensor() : parts.front();
-  const bool are_alike = std::ranges::all_of(parts, [&](const at::Tensor& part) {
-    return part.dim() > 0 && part.sizes().slice(1) == parts.front().sizes().slice(1);
-  });
-  return are_alike ? at::cat(parts) : at::Tensor();
-}
-
-class PieceSource final : public Source {
+class ExactDivision final : public DealtDivision {
  public:
-  using Convert = std::shared_ptr<void> (*)(void* batch);
-
-  PieceSource(const LoaderBase& loader, Convert convert)
-      : loader_(loader.detail_in_pieces([] { return std::make_shared<AnyPieces>(); })), convert_(convert) {}
-
-  [[nodiscard]] std::optional<int64_t> length() const override { return loader_.size(); }
-  [[nodiscard]] std::string identity() const override { return loader_.identity(); }
-  [[nodiscard]] Identity parts() const override { return loader_.detail_parts(); }
-  [[nodiscard]] std::vector<int64_t> share_sizes() const override { return loader_.detail_share_sizes(); }
-
-  void open(int64_t pass, int64_t skip) override {
-    batches_.reset();
-    batches_ = loader_.detail_start(pass, skip);
+  ExactDivision(const World& world, const DataLoaderOptions& options)
+      : DealtDivision(world, options.tokens),
+        mode_(world.exact().value()),
+        group_(&Dispatch::group(world)),
+        device_(world.device()) {
+    if (const int64_t most = options.micro_batch_size.value_or(mode_.piece_size); most < mode_.piece_size) {
+      fail("DataLoader's micro_batch_size is ", most, ", but exact mode computes pieces of ", mode_.piece_size,
+           " rows. Leave it out, or make the pieces smaller");
+    }
   }
-
-  bool fetch(State& state) override {
-    const auto pieces = std::static_pointer_cast<AnyPieces>(batches_->next());
-    if (!pieces) return false;
-    for (std::shared_ptr<void>& batch : pieces->detail_batches) batch = convert_(batch.get());
-    state.detail_pieces = *pieces;
-    return true;
-  }
-
-  void fetch_nothing(State& /*state*/) override { fail("in exact mode, all ranks' DataLoaders need the same length"); }
-
- private:
-  LoaderBase loader_;
-  Convert convert_;
-  std::shared_ptr<Delivery> batches_;
-};
-
-class ExactDivision final : public Division {
- public:
-  ExactDivision(const World& world, const ExactMode& mode)
-      : Division(world), mode_(mode), group_(&Dispatch::group(world)), device_(world.device()) {}
-
-  [[nodiscard]] bool has_several_pieces() const override { return true; }
 
   [[nodiscard]] std::vector<int64_t> piece_sizes(int64_t rows) const override {
     return {std::min(rows, mode_.piece_size), rows % mode_.piece_size};
@@ -76,20 +36,15 @@ class ExactDivision final : public Division {
 
   [[nodiscard]] AnyPieces load(const Sampler& sampler, int64_t epoch, int64_t batch, bool may_draw,
                                c10::function_ref<std::shared_ptr<void>(const ShareRequest&)> read) const override {
-    const int64_t rows = sampler.rows_of(epoch, batch);
-    const int64_t count = (rows - 1) / mode_.piece_size + 1;
     std::optional<KeepGenerators> kept;
     if (may_draw) kept.emplace(at::kCPU);
-    AnyPieces pieces;
-    for (int64_t number = rank_; number - rank_ < count; number += ranks_) {
-      const bool is_filler = number >= count;
-      const ShareRequest request =
-          sampler.request_rows(epoch, batch, is_filler ? rows : number * mode_.piece_size, mode_.piece_size);
-      const uint64_t seed = derive_seed(request.batch_seed, number);
-      if (may_draw) seed_generator(at::kCPU, derive_seed(seed, 0));
-      pieces.detail_rounds.push_back({number, seed, is_filler, group_});
-      pieces.detail_batches.push_back(read(request));
-    }
+    int64_t number = rank_;
+    AnyPieces pieces = DealtDivision::load(sampler, epoch, batch, may_draw, [&](const ShareRequest& request) {
+      if (may_draw) seed_generator(at::kCPU, derive_seed(derive_seed(request.batch_seed, number), 0));
+      number += ranks_;
+      return read(request);
+    });
+    for (Piece& piece : pieces.detail_rounds) piece.group = group_;
     return pieces;
   }
 
@@ -100,13 +55,6 @@ class ExactDivision final : public Division {
       if (may_draw) seed_generators_of(device_, derive_seed(pieces.detail_rounds[round].seed, 1));
       change(pieces.detail_batches[round].get());
     }
-  }
-
-  [[nodiscard]] std::unique_ptr<Source> divide(std::unique_ptr<Source> data) const override {
-    if (std::unique_ptr<Source> pieces = data->in_pieces()) return pieces;
-    fail(
-        "exact mode needs a DataLoader. A stream, a ShardLoader, a generator or a range has no global batches to cut "
-        "into pieces");
   }
 
   /// Each piece has its own random streams, and the wrapped models' buffers as they were before the first. Afterwards
@@ -130,15 +78,8 @@ class ExactDivision final : public Division {
 
   SupervisedOutput run(const std::vector<Piece>& rounds, c10::function_ref<SupervisedOutput(size_t, bool)> compute,
                        Action end_batch) const override {
-    SupervisedOutput output;
-    for_each(rounds, [&](size_t round) {
-      SupervisedOutput piece = compute(round, false);
-      piece.detail_piece = rounds[round];
-      if (!rounds[round].is_filler) output.pieces.push_back(std::move(piece));
-    });
-    output.predictions = joined_rows(output.pieces, &SupervisedOutput::predictions);
-    output.targets = joined_rows(output.pieces, &SupervisedOutput::targets);
-    output.own_loss = joined_loss(output.pieces);
+    const auto within_batch = [&](size_t round, bool /*ends_batch*/) { return compute(round, false); };
+    SupervisedOutput output = DealtDivision::run(rounds, within_batch, end_batch);
     end_batch();
     return output;
   }
@@ -154,25 +95,6 @@ class ExactDivision final : public Division {
   /// `for_each` gives the buffers to every rank, and nothing else may change.
   [[nodiscard]] bool needs_changes_sent() const override { return false; }
 
-  [[nodiscard]] std::string refusal_to_change(const std::string& name, const at::Tensor& parameter) const override {
-    if (parameter.requires_grad()) return "";
-    return concat("the forward pass changes the frozen parameter ", quote(name),
-                  ", which in exact mode it would do once for each of a rank's pieces. Make it a buffer, or change it ",
-                  "after the optimizer's step");
-  }
-
-  /// Metrics are updated within the piece, as a loop of the program's own updates them within `for_each`.
-  void for_each_output(SupervisedOutput& output, c10::function_ref<void(SupervisedOutput&, int64_t)> take,
-                       Action end_batch) const override {
-    for (SupervisedOutput& piece : output.pieces) {
-      const InPiece within(piece.detail_piece);
-      take(piece, piece.detail_piece.number);
-    }
-    end_batch();
-  }
-
-  void check_metric(const std::string& /*name*/) const override {}
-
   void attach_to(EngineBase& trainer, const DataParallelBase& model) const override {
     trainer.hooks().fingerprint = [&model] { return model.fingerprint(); };
     trainer.on(Event::EpochCompleted, "supervised_trainer", [&model](const EngineBase& engine) {
@@ -182,6 +104,13 @@ class ExactDivision final : public Division {
   }
 
  private:
+  [[nodiscard]] std::vector<Cut> cut(const std::vector<int64_t>& indices) const override {
+    std::vector<Cut> cuts;
+    for (int64_t start = 0; start < std::ssize(indices); start += mode_.piece_size)
+      cuts.push_back({start, std::min(std::ssize(indices) - start, mode_.piece_size)});
+    return cuts;
+  }
+
   ExactMode mode_;
   const void* group_;
   at::Device device_;
@@ -189,13 +118,8 @@ class ExactDivision final : public Division {
 
 }  // namespace
 
-std::unique_ptr<Source> make_piece_source(const LoaderBase& loader, std::shared_ptr<void> (*convert)(void* batch)) {
-  return std::make_unique<PieceSource>(loader, convert);
-}
-
-std::shared_ptr<const Division> Division::of(const World& world) {
-  if (world.exact()) return std::make_shared<const ExactDivision>(world, *world.exact());
-  return std::make_shared<const Division>(world);
+std::shared_ptr<const Division> make_exact_division(const World& world, const DataLoaderOptions& options) {
+  return std::make_shared<const ExactDivision>(world, options);
 }
 
 }  // namespace lockstep::detail

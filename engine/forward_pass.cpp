@@ -61,8 +61,9 @@ class ChangeWatch {
 
 }  // namespace
 
-void ForwardPass::expect(const std::vector<int64_t>& share_sizes) {
+void ForwardPass::expect(std::shared_ptr<const Division> division, const std::vector<int64_t>& share_sizes) {
   const World& world = model_.world();
+  division_ = std::move(division);
   passes_ = 0;
   if (!division_->needs_changes_sent() || model_.holds_collectives()) return;
   // Data may run out unannounced, but a model that only has trainable parameters is spared the question in each step.
@@ -73,9 +74,9 @@ void ForwardPass::expect(const std::vector<int64_t>& share_sizes) {
       world.labelled("whether shares may be empty").all_reduce(has_state || expects_empty_shares_, ReduceOp::Max);
 }
 
-void ForwardPass::run(int64_t rows, bool has_tensors, const std::function<void()>& forward) {
+void ForwardPass::run(size_t round, int64_t rows, bool has_tensors, const std::function<void()>& forward) {
   const bool runs = runs_model(model_, rows, has_tensors);
-  const std::optional<int> sender = may_miss_changes_ ? find_sender(runs) : std::nullopt;
+  const std::optional<int> sender = may_miss_changes_ && round == 0 ? find_sender(runs) : std::nullopt;
   std::optional<ChangeWatch> watch;
   if (sender == model_.world().rank() || (runs && is_spot_check_due(++passes_) && has_refusals()))
     watch.emplace(model_);

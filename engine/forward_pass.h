@@ -11,19 +11,17 @@
 namespace lockstep::detail {
 
 /// Runs a model on each piece of a batch. A rank without rows skips it, unless the model holds collectives, and is sent
-/// what the pass has changed on the first rank with rows: a teacher's average, say, or spectral norm's vectors.
+/// what the pass has changed on the first rank with rows: a teacher's average, say, or spectral norm's vectors. That is
+/// only for a batch's first round, since ranks whose pieces differ in size must not wait for each other in the rest.
 class ForwardPass {
  public:
-  ForwardPass(DataParallelBase model, Precision precision)
-      : model_(std::move(model)), division_(Division::of(model_.world())), precision_(precision) {}
+  ForwardPass(DataParallelBase model, Precision precision) : model_(std::move(model)), precision_(precision) {}
 
-  [[nodiscard]] const Division& division() const { return *division_; }
-
-  /// Before a run, with the sizes of its shares as far as they are known. A collective.
-  void expect(const std::vector<int64_t>& share_sizes);
+  /// Before a run, with its division and the sizes of its shares as far as they are known. A collective.
+  void expect(std::shared_ptr<const Division> division, const std::vector<int64_t>& share_sizes);
 
   /// Calls `forward` under autocast, unless it is skipped. Float32 leaves the caller's own as it is. A collective.
-  void run(int64_t rows, bool has_tensors, const std::function<void()>& forward);
+  void run(size_t round, int64_t rows, bool has_tensors, const std::function<void()>& forward);
 
   /// Detached, and under autocast as float32.
   [[nodiscard]] at::Tensor as_prediction(const at::Tensor& output) const;

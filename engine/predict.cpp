@@ -1,6 +1,9 @@
 #include <lockstep/engine/predict.h>
 
+#include <algorithm>
+
 #include <ATen/ops/cat.h>
+#include <ATen/ops/tensor.h>
 #include <c10/core/GradMode.h>
 
 #include <lockstep/core/tensor_text.h>
@@ -8,9 +11,9 @@
 
 namespace lockstep::detail {
 
-Predictor::Predictor(DataParallelBase model, Precision precision)
+Predictor::Predictor(DataParallelBase model, const LoaderBase& loader, Precision precision)
     : model_(std::move(model)), forward_(model_, precision), modes_(model_.detail_module().modes()) {
-  forward_.expect({});
+  forward_.expect(Division::of(model_.world(), loader.detail_division()), {});
   model_.eval();
 }
 
@@ -21,7 +24,7 @@ Predictor::~Predictor() {
 void Predictor::add(const MicroBatch<TensorTree>& batch) {
   const c10::NoGradGuard no_grad;
   TensorTree outputs;
-  forward_.run(batch.rows, batch.has_tensors, [&] { outputs = batch.run(); });
+  forward_.run(/*round=*/own_pieces_.size(), batch.rows, batch.has_tensors, [&] { outputs = batch.run(); });
 
   // A file's tensors have no order, so their places are their names there.
   Safetensors own;
@@ -35,33 +38,44 @@ void Predictor::add(const MicroBatch<TensorTree>& batch) {
     own.tensors.emplace(concat(own.tensors.size()), forward_.as_prediction(output));
   }
   if (batch.rows > 0 && own.tensors.empty()) fail("predict got no output that has a row for each sample");
+  own_pieces_.push_back(EncodedSafetensors(own).bytes());
+}
 
-  for (const std::string& bytes : model_.world().labelled("predict").all_gather(EncodedSafetensors(own).bytes())) {
-    const Safetensors share = decode_safetensors(bytes);
-    if (share.tensors.empty()) continue;
-    std::vector<std::string> names(share.tensors.size());
-    for (size_t place = 0; place < names.size(); ++place) names[place] = share.metadata.at(concat(place));
-    if (names_.empty()) names_ = names;
-    if (names != names_)
-      fail("predict got the outputs [", printable(join(names_)), "], and then [", printable(join(names)), ']');
-    pieces_.resize(names.size());
-    for (size_t place = 0; place < names.size(); ++place) {
-      const at::Tensor& piece = pieces_[place].emplace_back(share.tensors.at(concat(place)));
-      if (const at::Tensor& first = pieces_[place].front(); first.sizes().slice(1) != piece.sizes().slice(1)) {
-        fail("predict cannot join ", describe(first), " and ", describe(piece),
-             ". Give it a function that pads or reduces the outputs to one shape");
-      }
+void Predictor::end_batch(const AnyPieces& pieces) {
+  for (const std::string& own : std::exchange(own_pieces_, {})) {
+    for (const std::string& bytes : model_.world().labelled("predict").all_gather(own)) take_piece(bytes);
+  }
+  order_.insert(order_.end(), pieces.detail_order.begin(), pieces.detail_order.end());
+}
+
+void Predictor::take_piece(const std::string& bytes) {
+  const Safetensors sent = decode_safetensors(bytes);
+  if (sent.tensors.empty()) return;
+  std::vector<std::string> names(sent.tensors.size());
+  for (size_t place = 0; place < names.size(); ++place) names[place] = sent.metadata.at(concat(place));
+  if (names_.empty()) names_ = names;
+  if (names != names_)
+    fail("predict got the outputs [", printable(join(names_)), "], and then [", printable(join(names)), ']');
+  rows_ += sent.tensors.begin()->second.size(0);
+  pieces_.resize(names.size());
+  for (size_t place = 0; place < names.size(); ++place) {
+    const at::Tensor& piece = pieces_[place].emplace_back(sent.tensors.at(concat(place)));
+    if (const at::Tensor& first = pieces_[place].front(); first.sizes().slice(1) != piece.sizes().slice(1)) {
+      fail("predict cannot join ", describe(first), " and ", describe(piece),
+           ". Give it a function that pads or reduces the outputs to one shape");
     }
   }
 }
 
 TensorTree Predictor::finish(int64_t samples) {
+  if (rows_ != samples)
+    fail("predict got ", rows_, " rows for ", samples, " samples, so they would not line up. It cannot skip any");
+  const at::Tensor places = std::ranges::is_sorted(order_) ? at::Tensor() : at::tensor(order_).argsort();
   TensorTree joined;
-  for (size_t place = 0; place < names_.size(); ++place)
-    joined.add(names_[place], at::cat(std::exchange(pieces_[place], {})));
-  if (joined.sample_count() != samples)
-    fail("predict got ", joined.sample_count(), " rows for ", samples,
-         " samples, so they would not line up. It cannot skip any");
+  for (size_t place = 0; place < names_.size(); ++place) {
+    const at::Tensor rows = at::cat(std::exchange(pieces_[place], {}));
+    joined.add(names_[place], places.defined() ? rows.index_select(0, places) : rows);
+  }
   return names_ == std::vector<std::string>{""} ? joined[0] : joined;
 }
 

@@ -16,21 +16,29 @@ struct PredictOptions {
 
 namespace detail {
 
-/// While it lives, the model is in evaluation mode. Making it is a collective, and so is `add`.
+/// While it lives, the model is in evaluation mode. Making it is a collective, as are `add` and `end_batch`.
 class Predictor {
  public:
-  Predictor(DataParallelBase model, Precision precision);
+  Predictor(DataParallelBase model, const LoaderBase& loader, Precision precision);
   Predictor(const Predictor&) = delete;
   Predictor& operator=(const Predictor&) = delete;
   ~Predictor();
 
+  /// Each of this rank's pieces, and then the batch that they are of.
   void add(const MicroBatch<TensorTree>& batch);
+  void end_batch(const AnyPieces& pieces);
+
   [[nodiscard]] TensorTree finish(int64_t samples);
 
  private:
+  void take_piece(const std::string& bytes);
+
   DataParallelBase model_;
   ForwardPass forward_;
   std::string modes_;
+  std::vector<std::string> own_pieces_;  ///< Of the present batch, encoded.
+  std::vector<int64_t> order_;           ///< The sample of each row so far, unless they come in order.
+  int64_t rows_ = 0;
   std::vector<std::string> names_;
   std::vector<std::vector<at::Tensor>> pieces_;
 };
@@ -45,11 +53,12 @@ class Predictor {
 template <class AnyBatch, std::invocable<AnyBatch&> Function>
 TensorTree predict(const DataParallelBase& model, const DataLoader<AnyBatch>& loader, Function function,
                    const PredictOptions& options = {}) {
-  detail::Predictor predictor(model, options.precision);
+  detail::Predictor predictor(model, loader, options.precision);
   for (const Pieces<AnyBatch>& pieces : loader.detail_in_order().in_pieces().pass(0)) {
     pieces.for_each([&](AnyBatch& batch) {
       predictor.add(detail::micro_batch<TensorTree>(std::move(batch), function, model.world().device()));
     });
+    predictor.end_batch(pieces);
   }
   return predictor.finish(loader.detail_samples());
 }

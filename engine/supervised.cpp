@@ -47,9 +47,9 @@ Weight weight_of_bare_loss(const at::Tensor& loss, int64_t rows) {
 }
 
 /// The result of the step function, or nothing if the model is skipped. The loss has its weight.
-StepResult run_step(ForwardPass& forward, const MicroBatch<StepResult>& batch, bool is_divided) {
+StepResult run_step(ForwardPass& forward, const MicroBatch<StepResult>& batch, size_t round, bool is_divided) {
   StepResult result;
-  forward.run(batch.rows, batch.has_tensors, [&] { result = batch.run(); });
+  forward.run(round, batch.rows, batch.has_tensors, [&] { result = batch.run(); });
   if (result.loss && !result.loss->weight)
     result.loss->weight = is_divided ? weight_of_bare_loss(result.loss->mean, batch.rows) : batch.rows;
   return result;
@@ -127,13 +127,13 @@ at::Tensor counts_of(const MicroBatch<StepResult>& part, at::Device device, Prec
 }
 
 /// Over all of a step's batches on all ranks. A collective, which does not wait for a GPU.
-void add_up_counts(const World& world, const Division& division, std::span<const StepBatch> batches,
-                   Precision precision) {
+void add_up_counts(const World& world, std::span<const StepBatch> batches, Precision precision) {
   std::vector<at::Tensor> own;
   for (const StepBatch& batch : batches) {
     for (const MicroBatch<StepResult>& part : batch.parts) own.push_back(counts_of(part, world.device(), precision));
   }
-  const at::Tensor totals = division.sum(world.labelled("the counts of the model's loss"), at::stack(own));
+  const at::Tensor totals =
+      batches.front().division->sum(world.labelled("the counts of the model's loss"), at::stack(own));
   for (const StepBatch& batch : batches) {
     for (const MicroBatch<StepResult>& part : batch.parts) {
       part.counts->totals = totals;
@@ -185,11 +185,11 @@ class TrainingStep final : public SupervisedStep {
     trainer.hooks().is_mid_step = [this] { return model_.is_accumulating() || has_waiting_batches(); };
     trainer.on(Event::Started, "supervised_trainer", [this] { start(); });
     trainer.hooks().before_run.emplace_back(
-        [this](EngineBase& engine) { forward_.expect(engine.detail_share_sizes()); });
+        [this](EngineBase& engine) { forward_.expect(engine.detail_division(), engine.detail_share_sizes()); });
     trainer.on(Event::EpochCompleted | Event::Terminate, "supervised_trainer",
                [this](EngineBase& engine) { finish(engine); });
     trainer.on(Event::Interrupt, "supervised_trainer", [this] { model_.await_parameters(); });
-    forward_.division().attach_to(trainer, model_);
+    trainer.detail_division()->attach_to(trainer, model_);
   }
 
   [[nodiscard]] bool accumulates() const override { return options_.accumulation_steps > 1; }
@@ -239,7 +239,7 @@ class TrainingStep final : public SupervisedStep {
   /// A whole step, whose counts are known only now. The output is the last batch's, with the losses of all.
   SupervisedOutput add_waiting_batches() {
     ensure_training();
-    add_up_counts(model_.world(), forward_.division(), step_batches_, options_.precision);
+    add_up_counts(model_.world(), step_batches_, options_.precision);
     std::vector<SupervisedOutput> outputs;
     std::vector<SupervisedOutput> pieces;
     for (const StepBatch& batch : step_batches_) {
@@ -253,18 +253,19 @@ class TrainingStep final : public SupervisedStep {
 
   SupervisedOutput add_batch(const StepBatch& batch, bool last) {
     ensure_training();
-    return forward_.division().run(
-        batch.rounds, [&](size_t round, bool ends_batch) { return add_part(batch.parts[round], last && ends_batch); },
+    return batch.division->run(
+        batch.rounds, [&](size_t round, bool ends_batch) { return add_part(batch, round, last && ends_batch); },
         [&] {
           if (last) model_.backward({}, 0);
         });
   }
 
-  SupervisedOutput add_part(const MicroBatch<StepResult>& batch, bool last) {
-    StepResult result = run_step(forward_, batch, divides_batches(*this, forward_.division()));
-    if (batch.rows > 0 && !result.loss) fail("a trainer's step function must return a loss");
+  SupervisedOutput add_part(const StepBatch& batch, size_t round, bool last) {
+    const MicroBatch<StepResult>& part = batch.parts[round];
+    StepResult result = run_step(forward_, part, round, divides_batches(*this, *batch.division));
+    if (part.rows > 0 && !result.loss) fail("a trainer's step function must return a loss");
     if (!options_.keeps_predictions) result.predictions.reset();
-    SupervisedOutput output = output_of(result, batch.rows, forward_);
+    SupervisedOutput output = output_of(result, part.rows, forward_);
     const WeightedLoss loss = result.loss.value_or(WeightedLoss({}, 0));
     last ? model_.backward(loss.mean, *loss.weight) : model_.accumulate(loss.mean, *loss.weight);
     return output;
@@ -319,7 +320,7 @@ class EvaluationStep final : public SupervisedStep {
     evaluator.set_uneven_data(UnevenData::EmptyBatches);
     evaluator.repeat_runs();
     evaluator.hooks().before_run.emplace_back(
-        [this](EngineBase& engine) { forward_.expect(engine.detail_share_sizes()); });
+        [this](EngineBase& engine) { forward_.expect(engine.detail_division(), engine.detail_share_sizes()); });
     evaluator.identity().set("precision", to_string(precision_));
     // A run that goes on after an interrupt fires no Started, so the first fetch is what switches the mode.
     evaluator.on(Event::GetBatchStarted, "supervised_evaluator", [this] {
@@ -334,13 +335,13 @@ class EvaluationStep final : public SupervisedStep {
 
   SupervisedOutput run(EngineBase& /*engine*/, const StepBatch& batch) override {
     const c10::NoGradGuard no_grad;
-    if (needs_counts(batch)) add_up_counts(model_.world(), forward_.division(), {&batch, 1}, precision_);
+    if (needs_counts(batch)) add_up_counts(model_.world(), {&batch, 1}, precision_);
     const auto evaluate = [&](size_t round, bool /*ends_batch*/) {
       const MicroBatch<StepResult>& part = batch.parts[round];
-      StepResult result = run_step(forward_, part, divides_batches(*this, forward_.division()));
+      StepResult result = run_step(forward_, part, round, divides_batches(*this, *batch.division));
       return output_of(result, part.rows, forward_);
     };
-    return forward_.division().run(batch.rounds, evaluate, [] {});
+    return batch.division->run(batch.rounds, evaluate, [] {});
   }
 
  private:
@@ -353,16 +354,19 @@ class EvaluationStep final : public SupervisedStep {
 }  // namespace
 
 std::optional<WeightedLoss> joined_loss(const std::vector<SupervisedOutput>& outputs) {
-  std::optional<WeightedLoss> joined;
-  double total = 0;
+  std::vector<at::Tensor> means;
+  std::vector<at::Tensor> weights;
   for (const SupervisedOutput& output : outputs) {
-    const double weight = output.own_loss ? output.own_loss->weight.value_or(0).value() : 0;
-    if (!output.own_loss || weight == 0) continue;
-    total += weight;
-    const at::Tensor mean = output.own_loss->mean.reshape({});
-    joined = WeightedLoss(joined ? joined->mean.lerp(mean, weight / total) : mean, total);
+    if (!output.own_loss) continue;
+    means.push_back(output.own_loss->mean.reshape({}));
+    weights.push_back(output.own_loss->weight.value_or(0).tensor(means.back().device()));
   }
-  return joined;
+  if (means.empty()) return std::nullopt;
+  const at::Tensor each = at::stack(weights);
+  const at::Tensor total = each.sum();
+  // A mean of none is NaN, and counts for nothing.
+  const at::Tensor mean = at::stack(means).mul(each.div(total)).masked_fill(each.eq(0), 0).sum();
+  return WeightedLoss(mean.to(means.front().scalar_type()), total);
 }
 
 std::shared_ptr<SupervisedStep> training_step(const DataParallelBase& model, Optimizer& optimizer,
@@ -376,23 +380,36 @@ std::shared_ptr<SupervisedStep> evaluation_step(const DataParallelBase& model, P
 
 SupervisedEngine make_batch_engine(const DataParallelBase& model, const std::shared_ptr<SupervisedStep>& step,
                                    ModelCall call, LossFunction loss, bool training) {
-  const bool divides_own_loss = !loss && call.exported && divides_batches(*step, *Division::of(model.world()));
-  // An evaluator's loss may never be read.
-  const std::string refusal = divides_own_loss ? call.exported->detail_loss_refusal(training) : "";
-  if (training && !refusal.empty()) fail(refusal);
+  // Whether batches are divided depends on each run's loader too.
+  const auto divides_own_loss = [step, is_own = !loss && call.exported](const Division& division) {
+    return is_own && divides_batches(*step, division);
+  };
+  const std::string refusal = !loss && call.exported ? call.exported->detail_loss_refusal(training) : "";
+  const auto check_loss = [=](const Division& division) {
+    // An evaluator's loss may never be read.
+    if (training && !refusal.empty() && divides_own_loss(division)) fail(refusal);
+  };
 
-  const auto plain = [run = std::move(call.run), loss = std::move(loss), training, refusal](const Batch& batch) {
-    StepResult result = result_of(run(batch), batch, loss, training);
-    if (!refusal.empty()) result = {result.predictions, result.targets, std::nullopt, refusal};
-    return result;
+  // A MicroBatch refers to its function.
+  using Function = std::function<StepResult(const Batch&)>;
+  const auto plain = std::make_shared<const Function>(
+      [run = std::move(call.run), loss = std::move(loss), training](const Batch& batch) {
+        return result_of(run(batch), batch, loss, training);
+      });
+  const auto without_loss = std::make_shared<const Function>([plain, refusal](const Batch& batch) {
+    const StepResult result = (*plain)(batch);
+    return StepResult{result.predictions, result.targets, std::nullopt, refusal};
+  });
+  const auto part_of = [=, exported = call.exported, device = model.world().device()](const Batch& batch,
+                                                                                      const Division& division) {
+    if (!divides_own_loss(division)) return micro_batch<StepResult>(batch, *plain, device);
+    check_loss(division);
+    if (exported->detail_count_size(training) > 0)
+      return counted_part(*exported, batch, device, training, /*waits=*/step->accumulates());
+    return micro_batch<StepResult>(batch, refusal.empty() ? *plain : *without_loss, device);
   };
-  const auto counted = [exported = call.exported, device = model.world().device(), training,
-                        waits = step->accumulates()](const Batch& batch) {
-    return counted_part(*exported, batch, device, training, waits);
-  };
-  SupervisedEngine engine = divides_own_loss && call.exported->detail_count_size(training) > 0
-                                ? make_engine_of_parts<Batch>(model.world(), step, counted)
-                                : make_engine(model.world(), step, plain);
+  SupervisedEngine engine = make_engine_of_parts<Batch>(model.world(), step, part_of);
+  check_loss(*engine.detail_division());
   if (call.exported) {
     // A short last batch would otherwise fail only at the end of an epoch.
     engine.hooks().before_run.emplace_back([model, exported = *call.exported, training](EngineBase& running) {

@@ -30,8 +30,9 @@ struct SupervisedOutput {
   /// This rank's loss on this batch, with its weight, if one was computed. The metric OwnLoss averages it.
   std::optional<WeightedLoss> own_loss = {};
 
-  /// In exact mode, the output of each of this rank's pieces, which is what metrics take in. The members above then
-  /// join those. Predictions and targets are undefined if the pieces' shapes do not allow that.
+  /// In exact mode, and with a loader's `micro_batch_size` or `tokens`, the output of each of this rank's pieces, which
+  /// is what metrics take in. The members above then join those. Predictions and targets are undefined if the pieces'
+  /// shapes do not allow that.
   std::vector<SupervisedOutput> pieces = {};
   detail::Piece detail_piece = {};       ///< Of one of those.
   std::string detail_loss_refusal = {};  ///< Why there is no `own_loss`, although the model returned one.
@@ -66,7 +67,7 @@ struct TrainerOptions {
   GradScalerOptions scaler;
 
   /// Whether the output has the predictions. Without them no metric can read them, but a language model's logits are
-  /// freed during backward, and in exact mode do not add up over a rank's pieces.
+  /// freed during backward, and do not add up over a rank's pieces.
   bool keeps_predictions = true;
 };
 
@@ -89,9 +90,10 @@ namespace detail {
 struct StepBatch {
   std::vector<MicroBatch<StepResult>> parts;
   std::vector<Piece> rounds = {};
+  std::shared_ptr<const Division> division = {};
 };
 
-/// The weighted mean of their own losses, if any has weight.
+/// The weighted mean of their own losses, if any has one. It does not wait for a GPU.
 std::optional<WeightedLoss> joined_loss(const std::vector<SupervisedOutput>& outputs);
 
 /// The part of a trainer or an evaluator that does not depend on the batch type.
@@ -130,14 +132,14 @@ std::shared_ptr<SupervisedStep> evaluation_step(const DataParallel<Module>& mode
   return evaluation_step(model, options.precision);
 }
 
-/// `part_of` makes a MicroBatch of each piece.
+/// `part_of` makes a MicroBatch of each piece, given the run's Division too.
 template <class AnyBatch, class PartOf>
 auto make_engine_of_parts(const World& world, const std::shared_ptr<SupervisedStep>& step, const PartOf& part_of) {
   using Made = Engine<AnyBatch, SupervisedOutput>;
-  Made engine(world, Division::of(world), [=](EngineBase& running, const AnyPieces& pieces) {
-    StepBatch batch{.rounds = pieces.detail_rounds};
+  Made engine(world, /*takes_pieces=*/true, [=](EngineBase& running, const AnyPieces& pieces) {
+    StepBatch batch{.rounds = pieces.detail_rounds, .division = running.detail_division()};
     for (size_t round = 0; round < pieces.detail_batches.size(); ++round)
-      batch.parts.push_back(part_of(pieces.detail_batch<AnyBatch>(round)));
+      batch.parts.push_back(part_of(pieces.detail_batch<AnyBatch>(round), *batch.division));
     return step->run(running, batch);
   });
   // A run that resumes after an epoch's last iteration has no step before that epoch's end, whose handlers read the
@@ -163,10 +165,11 @@ auto make_engine(const World& world, const std::shared_ptr<SupervisedStep>& step
       return {.loss = function(batch)};
     }
   };
-  return make_engine_of_parts<AnyBatch>(
-      world, step,
-      [held = std::make_shared<decltype(as_result)>(std::move(as_result)),
-       device = world.device()](const AnyBatch& batch) { return micro_batch<StepResult>(batch, *held, device); });
+  return make_engine_of_parts<AnyBatch>(world, step,
+                                        [held = std::make_shared<decltype(as_result)>(std::move(as_result)),
+                                         device = world.device()](const AnyBatch& batch, const Division& /*division*/) {
+                                          return micro_batch<StepResult>(batch, *held, device);
+                                        });
 }
 
 /// Without `loss`, the model's own counts.

@@ -4,16 +4,18 @@
 
 namespace lockstep::detail {
 
-/// A piece of a global batch in exact mode. Pieces are dealt to the ranks in turn, and each rank computes one in each
-/// *round*. So the order of rounds and ranks is that of the pieces, on any number of ranks.
+/// A piece of a global batch. Pieces are dealt to the ranks in turn, and each rank computes one in each *round*. So the
+/// order of rounds and ranks is that of the pieces, which in exact mode are the same on any number of ranks.
 struct Piece {
   int64_t number = 0;
   uint64_t seed = 0;  ///< A function of the loader's seed, the epoch, the batch and `number`.
 
-  /// Whether it only fills the last round, and has no samples.
+  /// Whether it only fills a round, and has no samples.
   bool is_filler = false;
 
-  const void* group = nullptr;  ///< Of the ranks that they are dealt to.
+  const void* group = nullptr;  ///< Of the ranks that they are dealt to. Only exact mode sets it.
+
+  [[nodiscard]] bool is_exact() const { return group != nullptr; }
 };
 
 /// While it lives, what this thread computes belongs to `piece`, which must outlive it. That is how

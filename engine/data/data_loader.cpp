@@ -3,9 +3,21 @@
 #include <algorithm>
 #include <span>
 
+#include <lockstep/core/digest.h>
 #include <lockstep/distributed/collectives/agreement.h>
 
 namespace lockstep::detail {
+namespace {
+
+/// The ranks must agree on this, but a resume need not.
+std::string describe_pieces(const DataLoaderOptions& options) {
+  Digest tokens;
+  for (const int64_t count : options.tokens) tokens.add(count);
+  return concat(options.micro_batch_size ? concat(", micro_batch_size ", *options.micro_batch_size) : "",
+                options.tokens.empty() ? "" : ", tokens of " + tokens.text());
+}
+
+}  // namespace
 
 LoaderBase::LoaderBase(const World& world, int64_t samples, const DataLoaderOptions& options, Load load,
                        Delivery::Route route, const Traits& traits)
@@ -14,8 +26,10 @@ LoaderBase::LoaderBase(const World& world, int64_t samples, const DataLoaderOpti
       load_(std::move(load)),
       route_(std::move(route)),
       division_(std::make_shared<const Division>(world)),
-      division_in_pieces_(Division::of(world)) {
-  if (const auto other = find_dissent(world.labelled("DataLoader's check of the dataset"), identity())) {
+      asked_division_(Division::asked_for(world, options, samples)),
+      division_in_pieces_(Division::of(world, asked_division_)) {
+  const std::string terms = identity() + describe_pieces(options);
+  if (const auto other = find_dissent(world.labelled("DataLoader's check of the dataset"), terms)) {
     fail("rank ", other->rank, "'s DataLoader has ", other->text, ", but rank 0's has ", other->text_of_rank_zero,
          ". Every rank needs the whole dataset and the same options");
   }
@@ -88,6 +102,11 @@ std::shared_ptr<void> LoaderBase::load_share(int64_t epoch, int64_t batch) const
 std::shared_ptr<Delivery> LoaderBase::detail_start(int64_t epoch, int64_t first_batch) const {
   if (epoch < 0 || first_batch < 0)
     fail("a DataLoader has no epoch ", epoch, ", batch ", first_batch, ". Both count from 0");
+  if (asked_division_ && make_pieces_ == nullptr) {
+    fail(
+        "a DataLoader with a micro_batch_size or tokens gives each batch in pieces. A loop or a step of your own needs "
+        "its in_pieces(): call accumulate() within the pieces' for_each, and backward({}, 0) after it");
+  }
   auto make = [loader = *this, epoch](int64_t batch) { return loader.load_share(epoch, batch); };
   return std::make_shared<Delivery>(std::move(make), first_batch, size(), limits_, route_);
 }

@@ -28,6 +28,9 @@ class LoaderBase {
   /// Each number of rows that some rank's share, or some piece, of some batch has.
   [[nodiscard]] std::vector<int64_t> detail_share_sizes() const;
 
+  /// The one that its options ask for, if any.
+  [[nodiscard]] const std::shared_ptr<const Division>& detail_division() const { return asked_division_; }
+
   /// The same loader, whose batches are what `make` returns, filled.
   using MakePieces = std::shared_ptr<AnyPieces> (*)();
   [[nodiscard]] LoaderBase detail_in_pieces(MakePieces make) const;
@@ -47,6 +50,7 @@ class LoaderBase {
   LoaderBase(const World& world, int64_t samples, const DataLoaderOptions& options, Load load, Delivery::Route route,
              const Traits& traits);
   void stop_uploading();
+  void allow_whole_shares() { asked_division_ = nullptr; }
   void take_all_in_order() { sampler_ = sampler_.in_order(); }
   int64_t take_epoch() { return (make_pieces_ ? *next_epoch_in_pieces_ : next_epoch_)++; }
 
@@ -62,6 +66,7 @@ class LoaderBase {
 
   MakePieces make_pieces_ = nullptr;
   std::shared_ptr<const Division> division_;
+  std::shared_ptr<const Division> asked_division_;
   std::shared_ptr<const Division> division_in_pieces_;
 
   int64_t next_epoch_ = 0;
@@ -123,18 +128,20 @@ class DataLoader : public detail::LoaderBase {
     return Pass(detail_start(epoch, first_batch));
   }
 
-  /// The same loader, giving each batch as Pieces, which a loop of one's own needs in exact mode. Each piece is loaded
-  /// and collated by itself. Each loop over any of the loaders that this gives is the next epoch.
+  /// The same loader, giving each batch as Pieces, which a loop of one's own needs in exact mode, and with a
+  /// `micro_batch_size` or `tokens`. Each piece is loaded and collated by itself. Each loop over any of the loaders
+  /// that this gives is the next epoch.
   [[nodiscard]] DataLoader<Pieces<BatchType>> in_pieces() const {
     static_assert(std::is_standard_layout_v<Pieces<BatchType>>, "it is passed on by the address of its base");
     return DataLoader<Pieces<BatchType>>(
         detail_in_pieces([]() -> std::shared_ptr<detail::AnyPieces> { return std::make_shared<Pieces<BatchType>>(); }));
   }
 
-  /// The same loader, with `upload` off.
+  /// The same loader, with `upload` off, for timing. It gives whole shares, whatever its options.
   [[nodiscard]] DataLoader detail_on_host() const {
     DataLoader copy = *this;
     copy.stop_uploading();
+    copy.allow_whole_shares();
     return copy;
   }
 

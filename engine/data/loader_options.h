@@ -50,6 +50,23 @@ struct DataLoaderOptions {
   /// Whether a sample of the data is read, for the ranks and a resume to compare. Turn it off if the ranks' data
   /// differs on purpose.
   bool compare_data = true;
+
+  // With either of these, a rank computes its share of a batch in several pieces, each loaded and collated by itself.
+  // The batches, the steps and the gradient stay the same but for rounding and dropout, so a resume may change them.
+  // The model runs once for each piece, though: a batch norm takes the statistics of its piece, or of the ranks'
+  // present pieces if it is synchronised. Supervised engines and `predict` take such a loader as it is. A loop or a
+  // step of one's own needs `in_pieces`.
+
+  /// The most rows that a rank computes at once, to save memory. In exact mode it must be at least the piece size.
+  std::optional<int64_t> micro_batch_size = {};
+
+  /// One count for each sample. The ranks then get equal work in place of equal rows, and compute it in pieces of like
+  /// length, so that little is padding. Outputs come in the order of the pieces, except from `predict`. In exact mode a
+  /// batch is only put longest first before it is cut.
+  ///
+  /// `lengths` saves padding by choosing which samples make a batch, and this leaves that choice alone. With both,
+  /// `lengths` chooses the batches and this divides them.
+  std::vector<int64_t> tokens = {};
 };
 
 namespace detail {

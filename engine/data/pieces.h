@@ -19,7 +19,8 @@ int64_t samples_in(const AnyPieces& pieces) {
 
 }  // namespace detail
 
-/// This rank's pieces of one global batch, from `DataLoader::in_pieces`. Outside exact mode, its share is one piece.
+/// This rank's pieces of one global batch, from `DataLoader::in_pieces`. Its share is one piece, except in exact mode
+/// and with a `micro_batch_size` or `tokens`.
 template <class BatchType>
 class Pieces : public detail::AnyPieces {
  public:

@@ -172,6 +172,11 @@ ShardLoaderBase::ShardLoaderBase(const World& world, TarShards shards, const Dat
     fail(
         "drop_last, weights and lengths do not go with a ShardLoader, which does not know its samples before it reads "
         "them");
+  if (options.micro_batch_size || !options.tokens.empty()) {
+    fail(
+        "micro_batch_size and tokens do not go with a ShardLoader, which has no global batches to cut into pieces. To "
+        "save memory, use smaller batches and the trainer's accumulation_steps");
+  }
   if (shards.files.empty()) fail("ShardLoader has no shards");
   if (shards.shuffle_block < 1 || shards.open_shards < 1)
     fail("TarShards' shuffle_block and open_shards must be 1 or more");

@@ -65,6 +65,9 @@ class Source {
   /// Takes what `position` gave on each rank of the run that was saved.
   virtual void restore(const std::vector<StateDict>& /*positions*/, int /*rank*/, int /*ranks*/) {}
 
+  /// The one that a loader's options ask for, if any.
+  [[nodiscard]] virtual std::shared_ptr<const Division> division() const { return nullptr; }
+
   /// The same data as `State::detail_pieces`, or null if it has no global batches.
   [[nodiscard]] virtual std::unique_ptr<Source> in_pieces() const { return nullptr; }
 
@@ -191,6 +194,14 @@ class RangeSource final : public SourceOf<Data, Typed> {
       this->put(state, walk_->current());
     }
     return true;
+  }
+
+  [[nodiscard]] std::shared_ptr<const Division> division() const override {
+    if constexpr (std::is_base_of_v<LoaderBase, std::remove_cvref_t<Data>>) {
+      return this->data_.detail_division();
+    } else {
+      return nullptr;
+    }
   }
 
   [[nodiscard]] std::unique_ptr<Source> in_pieces() const override {

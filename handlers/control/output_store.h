@@ -33,7 +33,8 @@ class OutputStore {
   /// This rank's, in the order of the iterations. After a resume on fewer ranks, it includes those of the missing ones.
   [[nodiscard]] std::vector<at::Tensor> local() const;
 
-  /// Those of all ranks on the CPU, by iteration and then by rank, which is a DataLoader's order. A collective.
+  /// Those of all ranks on the CPU, by iteration and then by rank or piece. That is a DataLoader's order, unless it has
+  /// `tokens`. A collective.
   [[nodiscard]] std::vector<at::Tensor> gather() const;
 
   [[nodiscard]] StateDict state_dict() const;

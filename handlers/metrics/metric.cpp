@@ -49,7 +49,8 @@ void Metric::take_batch(const at::Tensor& predictions, const at::Tensor& targets
 void Metric::put(Kind kind, const std::string& total, const at::Tensor& amount) {
   const detail::Piece* const piece = detail::InPiece::current();
   blaming(name(), [&] {
-    piece != nullptr ? totals_.put_piece(kind, total, amount, piece->seed) : totals_.put(kind, total, amount);
+    piece != nullptr && piece->is_exact() ? totals_.put_piece(kind, total, amount, piece->seed)
+                                          : totals_.put(kind, total, amount);
   });
 }
 

@@ -28,7 +28,7 @@ void MetricBase::bind_to_engine(EngineBase& engine, const std::string& name) {
 
 void MetricBase::attach_handlers(EngineBase& engine, const std::string& name, const MetricUsage& usage,
                                  TakeOutput take) {
-  engine.detail_division().check_metric(name);
+  engine.detail_division()->check_metric(name);
   bind_to_engine(engine, name);
   engine.on(Event::Started, name, [this](EngineBase& running) {
     if (!running.state().resumed) reset();

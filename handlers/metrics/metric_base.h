@@ -87,8 +87,8 @@ class MetricBase {
   /// The ranks of its engine. Empty until it is attached.
   [[nodiscard]] const std::optional<World>& engine_world() const { return world_; }
 
-  /// Called without gradients, for every batch, also one with no samples. In exact mode it is called for each piece,
-  /// and then with no samples for the batch.
+  /// Called without gradients, for every batch, also one with no samples. Of a batch in pieces it gets each piece,
+  /// and then no samples for the batch.
   virtual void take_batch(const at::Tensor& predictions, const at::Tensor& targets) = 0;
 
   /// Called once for each batch, after all that `take_batch` has had of it.

@@ -39,9 +39,9 @@ std::pair<at::Tensor, at::Tensor> predictions_and_targets(const Value& value) {
 template <class Batch, class Output, class Take>
 void for_each_output(Engine<Batch, Output>& engine, const Take& take, Division::Action end_batch) {
   if constexpr (std::same_as<Output, SupervisedOutput>) {
-    engine.detail_division().for_each_output(engine.output(), take, end_batch);
+    engine.detail_division()->for_each_output(engine.output(), take, end_batch);
   } else {
-    take(engine.output(), engine.detail_division().rank());
+    take(engine.output(), engine.detail_division()->rank());
   }
 }
 
