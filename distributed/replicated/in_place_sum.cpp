@@ -27,11 +27,6 @@ auto reduction_of(const Buckets& memory, size_t index, Operation operation, Prec
 
 }  // namespace
 
-GradientSum::Handover InPlaceSum::begin_micro_batch(const MicroBatch& micro_batch) {
-  return {micro_batch.weighting, micro_batch.is_last ? Departure::InOrder : Departure::AfterBackward,
-          micro_batch.is_last};
-}
-
 void InPlaceSum::reduce(size_t bucket, bool in_background) {
   if (bucket + 1 == memory_.buckets.size()) {
     last_bucket_ = bucket;

@@ -8,6 +8,11 @@
 
 namespace lockstep::detail {
 
+/// For a sum whose buckets leave only in a step's last micro-batch, and there by `departure`.
+inline GradientSum::Handover handover_in_last(const GradientSum::MicroBatch& micro_batch, Departure departure) {
+  return {micro_batch.weighting, micro_batch.is_last ? departure : Departure::AfterBackward, micro_batch.is_last};
+}
+
 /// Micro-batches add up in each rank's buckets. In the last one, each bucket is summed where it lies, by `operation`:
 /// ReduceScatter or AllReduce.
 class InPlaceSum final : public GradientSum {
@@ -15,7 +20,9 @@ class InPlaceSum final : public GradientSum {
   InPlaceSum(const Buckets& memory, const ShardMath& math, Precision compression, Operation operation)
       : memory_(memory), math_(math), compression_(compression), operation_(operation) {}
 
-  Handover begin_micro_batch(const MicroBatch& micro_batch) override;
+  Handover begin_micro_batch(const MicroBatch& micro_batch) override {
+    return handover_in_last(micro_batch, Departure::InOrder);
+  }
   void reduce(size_t bucket, bool in_background) override;
   StepTotals finish(const StepTotals& own, std::vector<double>& counts) override;
   void abandon() noexcept override;
@@ -36,7 +43,7 @@ class LoneSum final : public GradientSum {
   LoneSum(const ShardMath& math, Departure departure) : math_(math), departure_(departure) {}
 
   Handover begin_micro_batch(const MicroBatch& micro_batch) override {
-    return {micro_batch.weighting, micro_batch.is_last ? departure_ : Departure::AfterBackward, micro_batch.is_last};
+    return handover_in_last(micro_batch, departure_);
   }
   void reduce(size_t /*bucket*/, bool /*in_background*/) override {}
   StepTotals finish(const StepTotals& own, std::vector<double>& counts) override {

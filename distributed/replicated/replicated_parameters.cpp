@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <set>
 
 #include <lockstep/distributed/replicated/replicated_stores.h>
@@ -49,9 +50,11 @@ void ReplicatedParameters::publish(const ShardUpdate& update, const Arithmetic& 
 }
 
 std::optional<Call> ReplicatedParameters::first_call(const ShardUpdate& update) const {
-  const std::vector<size_t> buckets = buckets_to_gather(memory_, update);
-  if (buckets.empty()) return std::nullopt;
-  Call call = call_for(buckets.front());
+  // A program's own rule can throw on one rank, which would then never come to a call that had been announced.
+  if (update.fused.empty() || !update.by_rule.empty()) return std::nullopt;
+  size_t first = 0;
+  for (const FusedShard& shard : update.fused) first = std::max(first, memory_.slots[shard.slot].bucket);
+  Call call = call_for(first);
   call.on_gpu = !memory_.world.device().is_cpu();
   return call;
 }

@@ -132,7 +132,6 @@ std::function<DeviceScalar(const DeviceScalar&)> choose_unit(const Buckets& memo
 /// The refusals hold for a lone rank too, so that a program which works there also works on more.
 StepTerms choose_terms(const Buckets& memory, const DataParallelOptions& options, const StepChoices& choices) {
   StepTerms terms{choose_unit(memory, options, choices), choices.is_alone, options.overlap,
-                  /*sends_in_background=*/options.overlap && !choices.is_alone,
                   /*keeps_rules_uncut=*/choices.is_exact};
   const bool asks_for_shards = options.sharding != Sharding::Optimizer;
   if (asks_for_shards) {

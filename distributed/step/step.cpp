@@ -119,7 +119,7 @@ void Step::run_backward(const std::vector<Step*>& steps, const MicroBatch& micro
 void Step::on_bucket_complete(size_t bucket) {
   parts_.gradients->zero_unused(bucket);
   const bool has_work_to_overlap = collector_.is_in_backward() && bucket + 1 < memory().buckets.size();
-  sum_->reduce(bucket, /*in_background=*/has_work_to_overlap && terms_.sends_in_background);
+  sum_->reduce(bucket, /*in_background=*/has_work_to_overlap && terms_.overlaps && !terms_.is_alone);
 }
 
 void Step::end_micro_batch(const MicroBatch& micro_batch, const DeviceScalar& has_weight) {

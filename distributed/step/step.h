@@ -35,7 +35,6 @@ struct StepTerms {
 
   bool is_alone = false;  ///< Whether there is no other rank.
   bool overlaps = false;  ///< Whether buckets may leave while backward runs.
-  bool sends_in_background = false;
 
   /// Whether a rule made of ATen's operators gets whole parameters, since those may round a tensor's last elements in
   /// another way, and a cut between shards could show.

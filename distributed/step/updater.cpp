@@ -7,9 +7,7 @@ namespace lockstep::detail {
 
 /// The arithmetic runs between collectives, so an error in a rule is its rank's own, and no failure of the transport.
 void Updater::update(const ShardUpdate& update, StepScale& scale) {
-  // A program's own rule can throw on one rank, which would then never come to a call that had been announced.
-  agree_on(
-      update, [](Collectives& /*ranks*/) {}, update.by_rule.empty() ? parameters_.first_call(update) : std::nullopt);
+  agree_on(update, [](Collectives& /*ranks*/) {}, parameters_.first_call(update));
   sum_.complete_shards("the optimizer's step");
   parameters_.publish(update, [&](const std::vector<at::Tensor>& whole) {
     std::vector<at::Tensor> gathered = gather_on_owners(memory_, update, &Slot::own_gradient);
