@@ -20,6 +20,9 @@ void SavePolicy::attach_to(EngineBase& engine, const World& world) {
     if (options_.every && world_.rank() == 0 && running.now() - last_saved_ >= *options_.every) running.request_save();
   });
   engine.on(Event::Interrupt | Event::ExceptionRaised, "Checkpointer", [this] { end_run(/*keeps_signal=*/true); });
+  engine.hooks().after_restoring.emplace_back([this](const EngineBase& running) {
+    if (!running.detail_is_past_limits()) catch_signals();  // Such a run ends at once, and fires no event.
+  });
   engine.hooks().on_continue.emplace_back([this] { catch_signals(); });
 }
 
@@ -34,7 +37,6 @@ void SavePolicy::catch_signals() {
 }
 
 std::optional<SavePolicy::Decision> SavePolicy::decide(EngineBase& engine, const EngineHooks::Boundary& boundary) {
-  if (boundary.after == EngineHooks::Boundary::After::Start) catch_signals();
   const bool is_end = boundary.after == EngineHooks::Boundary::After::Run;
   is_stopping_ |= boundary.wants_exit;
   due_.saves |= is_stopping_ || boundary.wants_save || (is_end && options_.at_end);
