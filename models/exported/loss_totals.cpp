@@ -401,9 +401,15 @@ LossTotals find_loss_totals(const Program& program) {
     flow.set_input(held.place,
                    {.is_early = !is_parameter && !flow.is_written(held.place), .has_gradient = is_parameter});
   }
+  // A graph without parameters is a loss by itself, whose first input is a model's predictions.
+  bool is_trained = std::ranges::count(program.held, HeldInput::Kind::Parameter, &HeldInput::kind) == 0;
   for (const UserInput& input : program.check.inputs()) {
     const bool has_rows = !input.is_integer && sizes.dimension_in(input.meta, true) != RowSizes::kNoRows;
-    flow.set_input(input.place, {.kind = has_rows ? RowFlow::Rows : RowFlow::Common, .has_data = has_rows});
+    flow.set_input(input.place, {.kind = has_rows ? RowFlow::Rows : RowFlow::Common,
+                                 .is_early = !is_trained,
+                                 .has_data = has_rows,
+                                 .has_gradient = is_trained});
+    is_trained = false;
   }
   flow.follow();
 
