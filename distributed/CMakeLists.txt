@@ -28,11 +28,17 @@ target_link_libraries(lockstep_distributed
   PUBLIC lockstep::core PRIVATE lockstep::kernels $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> OpenMP::OpenMP_CXX
   OpenSSL::Crypto)
 
+# Compiled apart, so that builds with and without MPI share the rest of this layer in a compiler's cache.
+add_library(lockstep_mpi OBJECT)
+lockstep_configure(lockstep_mpi)
+target_link_libraries(lockstep_mpi PRIVATE lockstep::core)
+target_sources(lockstep_distributed PRIVATE $<TARGET_OBJECTS:lockstep_mpi>)
 if(LOCKSTEP_WITH_MPI)
-  target_sources(lockstep_distributed PRIVATE mpi.cpp backends/mpi.cpp backends/mpi_link.cpp)
-  target_link_libraries(lockstep_distributed PRIVATE MPI::MPI_CXX)
+  target_sources(lockstep_mpi PRIVATE mpi.cpp backends/mpi.cpp backends/mpi_link.cpp)
+  target_link_libraries(lockstep_mpi PRIVATE MPI::MPI_CXX)
+  target_link_libraries(lockstep_distributed PRIVATE $<LINK_ONLY:MPI::MPI_CXX>)
 else()
-  target_sources(lockstep_distributed PRIVATE backends/no_mpi.cpp)
+  target_sources(lockstep_mpi PRIVATE backends/no_mpi.cpp)
 endif()
 
 if(TARGET lockstep_cuda)

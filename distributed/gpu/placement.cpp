@@ -25,7 +25,7 @@ c10::Device choose_device(const WorldOptions& options, const GpuPlatform* platfo
   const char* const wanted = wants_nccl ? "the nccl back end" : "--device cuda";
   if (platform == nullptr) {
     fail(wanted, " is not available: this program was built without CUDA. ",
-         "Build it with LOCKSTEP_WITH_CUDA on, against a LibTorch that has CUDA");
+         "Use a PyTorch that has CUDA, and in a build from source leave LOCKSTEP_WITH_CUDA on");
   }
   if (problem) fail(wanted, " is not available: ", *problem);
   const char* const mask = std::getenv("CUDA_VISIBLE_DEVICES");
