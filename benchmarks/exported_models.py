@@ -68,7 +68,7 @@ def on_photos(rounds: int) -> Findings:
     """Turns are long, since a worker fetches two batches ahead while its job is paused."""
     from photos import write_photos
 
-    tuned = [os.environ["VISION_PYTHON"], *PEER[1:], "--tuned"]
+    tuned = [os.environ["LOCKSTEP_PYTHON"], *PEER[1:], "--tuned"]
     peers = [
         Contender("Python, tuned", tuned, ALLOCATOR),
         Contender("Python, tuned, with a worker", [*tuned, "--workers", "1"], ALLOCATOR),

@@ -16,7 +16,7 @@ BATCHES, ROUNDS = 20, 11
 
 
 def measure(flags: list[str]) -> dict[str, list[float]]:
-    peer = [os.environ["VISION_PYTHON"], str(Path(__file__).with_name("images_peer.py"))]
+    peer = [os.environ["LOCKSTEP_PYTHON"], str(Path(__file__).with_name("images_peer.py"))]
     commands = {"Lockstep": ["bench_images"], "torchvision, tensors": peer, "torchvision, Pillow": [*peer, "--pillow"]}
     core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
     variables = os.environ | ALLOCATOR | {"OMP_NUM_THREADS": "1"}
