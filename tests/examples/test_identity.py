@@ -119,7 +119,7 @@ def test_a_resume_follows_a_moved_model_and_refuses_another_graph(tmp_path):
     again = export(Classifier(), tmp_path / "again.pt2", rows=5)
     job = resume(3, again)
     assert (job.status, "after iteration 2" in job.output) == (0, True), job.output
-    assert "change" not in job.output
+    assert re.findall("a change in ([^:]*)", job.output) == ["--max-iters"]
 
     for other in (Classifier(activation=torch.tanh), Classifier(shift=0.25)):
         assert_one_error(resume(4, export(other, tmp_path / "other.pt2")), "another job", "the graph of 'model'")
@@ -127,7 +127,7 @@ def test_a_resume_follows_a_moved_model_and_refuses_another_graph(tmp_path):
 
 
 def test_a_resume_with_another_rate_says_so_and_uses_it(texts):
-    command = [*GPT, "--text", "first", "--out", "out", "--warm-up", 0]
+    command = [*GPT, "--text", "first", "--out", "out", "--warm-up", 0, "--checkpoint-every", 4]
     succeed([*command, "--max-iters", 4, "--lr", 0.001], cwd=texts)
     output = succeed([*command, "--max-iters", 6, "--lr", 0.004, "--resume"], cwd=texts).output
     assert "a change in --lr: 0.001 in the saved run, and 0.004 in this one" in output
