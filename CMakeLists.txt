@@ -9,6 +9,7 @@ option(LOCKSTEP_WITH_ARCHIVES "Build the reader of tar shards" ON)
 include(CMakeDependentOption)
 cmake_dependent_option(LOCKSTEP_WITH_KERNELS "Build the CPU kernels that replace some of LibTorch's" ON
   "CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64" OFF)
+option(LOCKSTEP_BUILD_JOBS "Build `lockstep train` and the other commands for job files" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_BUILD_EXAMPLES "Build the examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_INSTALL "Add the rules that install Lockstep" ${PROJECT_IS_TOP_LEVEL})
@@ -44,6 +45,10 @@ add_subdirectory(launch)
 add_library(lockstep INTERFACE)
 add_library(lockstep::lockstep ALIAS lockstep)
 target_link_libraries(lockstep INTERFACE lockstep::trackers)
+
+if(LOCKSTEP_BUILD_JOBS)
+  add_subdirectory(jobs)
+endif()
 
 if(LOCKSTEP_BUILD_EXAMPLES)
   add_subdirectory(examples)

@@ -41,3 +41,13 @@ if(LOCKSTEP_WITH_CURL)
     message(FATAL_ERROR "libcurl was not found. Install it, or configure with -DLOCKSTEP_WITH_CURL=OFF.")
   endif()
 endif()
+
+if(LOCKSTEP_BUILD_JOBS)
+  find_package(yaml-cpp)
+  if(NOT yaml-cpp_FOUND)
+    message(FATAL_ERROR "yaml-cpp was not found. Install it, or configure with -DLOCKSTEP_BUILD_JOBS=OFF.")
+  endif()
+  if(NOT TARGET yaml-cpp::yaml-cpp)  # As before release 0.8.
+    add_library(yaml-cpp::yaml-cpp ALIAS yaml-cpp)
+  endif()
+endif()

@@ -1,7 +1,7 @@
 # Headers sit beside their sources. Links under this folder let them be included as <lockstep/LAYER/...>.
 set(LOCKSTEP_INCLUDE_DIR "${PROJECT_BINARY_DIR}/include")
 file(MAKE_DIRECTORY "${LOCKSTEP_INCLUDE_DIR}/lockstep")
-foreach(folder core torch_internals formats kernels models data distributed engine handlers trackers launch)
+foreach(folder core torch_internals formats kernels models data distributed engine handlers trackers launch jobs)
   file(CREATE_LINK "${PROJECT_SOURCE_DIR}/${folder}" "${LOCKSTEP_INCLUDE_DIR}/lockstep/${folder}" SYMBOLIC)
 endforeach()
 file(CREATE_LINK "${PROJECT_SOURCE_DIR}/lockstep.h" "${LOCKSTEP_INCLUDE_DIR}/lockstep/lockstep.h" SYMBOLIC)
@@ -14,6 +14,11 @@ function(lockstep_configure target)
   target_compile_options(${target} PRIVATE
     -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion -Wno-missing-field-initializers
     $<$<BOOL:${LOCKSTEP_WARNINGS_AS_ERRORS}>:-Werror>)
+  # GCC 12 raises these wrongly in its own vectors and strings.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+    target_compile_options(${target} PRIVATE
+      -Wno-array-bounds -Wno-maybe-uninitialized -Wno-restrict -Wno-stringop-overflow -Wno-stringop-overread)
+  endif()
 endfunction()
 
 # lockstep_layer(NAME SOURCES...) defines the library lockstep::NAME.

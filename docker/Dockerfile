@@ -14,14 +14,14 @@ WORKDIR /lockstep
 ENV HOME=/home/lockstep LOCKSTEP_DEPENDENCIES=system PIP_NO_CACHE_DIR=1
 # Only what the set-up reads, so that editing a source does not repeat its downloads.
 COPY --chown=10001:10001 run ./
-COPY --chown=10001:10001 scripts/*.sh scripts/*.txt scripts/
+COPY --chown=10001:10001 scripts/*.sh scripts/*.txt scripts/*.yml scripts/
 
 # The wheel brings CUDA's libraries, and NVIDIA's container runtime the driver.
 FROM system AS cuda
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 RUN ./run --cuda setup
 COPY --chown=10001:10001 . .
-RUN ./run --cuda build gpu_check
+RUN ./run --cuda build gpu_check lockstep_job
 CMD ["./run", "gpu-check"]
 
 FROM system AS cpu

@@ -17,9 +17,11 @@ SOURCE_FOLDERS = [
     "engine",
     "formats",
     "handlers",
+    "jobs",
     "kernels",
     "launch",
     "models",
+    "packaging",
     "python",
     "scripts",
     "torch_internals",
@@ -79,7 +81,12 @@ def missing_pages() -> Iterator[str]:
 
 def stale_versions() -> Iterator[str]:
     newest = re.findall(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"), re.MULTILINE)[0]
-    wanted = {"CMakeLists.txt": f"VERSION {newest} ", "python/pyproject.toml": f'version = "{newest}"'}
+    wanted = {
+        "CMakeLists.txt": f"VERSION {newest} ",
+        "pyproject.toml": f'version = "{newest}"',
+        "python/pyproject.toml": f'version = "{newest}"',
+        "packaging/conda/recipe.yaml": f"version: {newest}\n",
+    }
     for file, words in wanted.items():
         if words not in (ROOT / file).read_text(encoding="utf-8"):
             yield f"{file}: its version is not {newest}, the newest in CHANGELOG.md"

@@ -31,19 +31,16 @@ conda_environment_for() {
   once "$prefix/.installed" create_conda_environment "$1" "$prefix" "$2"
 }
 
-write_without_torch() { grep --invert-match --extended-regexp '^ *- (lib|py)torch=' "$root/environment.yml" >"$1"; }
-
-# enter_conda_environment PRESET. That of `cuda` has the same tools and libraries, but leaves LibTorch to the wheel.
+# enter_conda_environment PRESET. All but `default` leave LibTorch to PyTorch's wheel.
 enter_conda_environment() {
-  local prefix file
-  if [[ $1 == cuda ]]; then
-    file=$cache/environment-cuda-$(hash_of "$root/environment.yml").yml
-    once "$file.written" write_without_torch "$file"
-    conda_environment_for "$file" "Open MPI and a compiler"
-  else
+  local prefix
+  if [[ $1 == default ]]; then
     conda_environment_for "$root/environment.yml" "LibTorch, Open MPI and a compiler (about 600 MB)"
+  else
+    conda_environment_for "$root/scripts/wheel-environment.yml" "Open MPI and a compiler"
   fi
   export LOCKSTEP_ENVIRONMENT=$prefix CONDA_PREFIX=$prefix CXX=$prefix/bin/g++
+  PATH+=:$prefix/$(uname -m)-conda-linux-gnu/bin # For a system without ar and strip.
 }
 
 add_linters() {

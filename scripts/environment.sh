@@ -55,10 +55,27 @@ enter_environment() {
   export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1 CCACHE_DEPEND=1
 
   cmake_settings=()
-  if [[ $1 == cuda || $source == system ]]; then
+  if [[ $1 != default || $source == system ]]; then
     install_requirements "$wheel_requirements" "PyTorch's wheel, about 3 GB,"
     cmake_settings=("-DLOCKSTEP_PYTORCH=$LOCKSTEP_ENVIRONMENT/bin/python")
   fi
 }
 
 install_python_references() { install_requirements "$root/tests/requirements.txt" "the tests' Python packages"; }
+
+job_packages_stamp() { echo "$cache/job-packages-$(hash_of <(cat "$root"/scripts/{wheel,job}-*))"; }
+
+# Exports LOCKSTEP_PYTHON. conda-forge has no torchvision for its PyTorch, so the packages go beside PyTorch's wheel.
+install_job_packages() {
+  [[ -n ${LOCKSTEP_PYTHON:-} ]] && return
+  LOCKSTEP_PYTHON=$(
+    set -e # A substitution does not inherit it.
+    enter_environment cuda
+    install_requirements "$root/scripts/job-requirements.txt" "timm, transformers and pyarrow"
+    touch "$(job_packages_stamp)"
+    echo "$LOCKSTEP_ENVIRONMENT/bin/python"
+  )
+  export LOCKSTEP_PYTHON
+}
+
+use_job_packages_if_present() { [[ ! -e $(job_packages_stamp) ]] || install_job_packages; }

@@ -26,7 +26,7 @@ check actionlint "$LOCKSTEP_LINTERS/actionlint" -shellcheck "$LOCKSTEP_LINTERS/s
 check compose "$LOCKSTEP_LINTERS/docker-compose" --file docker/compose.yaml config --quiet
 check layers python scripts/check_layers.py
 check docs python scripts/check_docs.py
-check mypy python -m mypy benchmarks examples python scripts
+check mypy python -m mypy benchmarks examples packaging python scripts
 mapfile -t compiled < <(list '*.cpp' | grep --invert-match --line-regexp --fixed-strings "$cuda_source")
 check clang-tidy python scripts/tidy.py build/default "${compiled[@]}"
 

@@ -1,34 +1,31 @@
 # shellcheck shell=bash
-# What `./run finetune` and the tests of images need: timm and torchvision, and public pictures.
+# Public pictures and texts, for `./run finetune` and the benchmarks.
 
-: "${cache:?source environment.sh first}" "${root:?}"
+: "${cache:?source environment.sh first}"
 
-# Exports VISION_PYTHON. conda-forge has no torchvision for its PyTorch, so they go beside PyTorch's wheel.
-install_vision_packages() {
-  VISION_PYTHON=$(
-    set -e # A substitution does not inherit it.
-    enter_environment cuda
-    install_requirements "$root/scripts/vision-requirements.txt" "timm and torchvision"
-    echo "$LOCKSTEP_ENVIRONMENT/bin/python"
-  )
-  export VISION_PYTHON
-}
-
-fetch_clip_art() (
-  say "Fetching the Open Clip Art Library's pictures (public domain, 120 MB) into $1"
+# fetch_samples PACKAGE FOLDER VARIABLE WHAT: copies a Debian package's FOLDER to the place that VARIABLE names.
+fetch_samples() (
+  say "Fetching $4 into ${!3}"
   scratch=$(mktemp -d "$cache/download.XXXXXX")
   trap 'rm -rf "$scratch"' EXIT
   cd "$scratch" || exit
-  unpack_debian_package openclipart-png ||
-    die "could not fetch Debian's openclipart-png. Set CLIP_ART_DIR to its folder png/, or name a folder of your own"
-  rm -rf "$1" && mv package/usr/share/openclipart/png "$1"
+  unpack_debian_package "$1" || die "could not fetch Debian's $1. Set $3 to a copy of its folder /$2"
+  rm -rf "${!3}" && mv "package/$2" "${!3}"
 )
 
 # Exports CLIP_ART_DIR: 6,900 PNG files in 22 folders, as untidy as real ones.
 find_clip_art() {
   [[ -n ${CLIP_ART_DIR:-} ]] && return
   export CLIP_ART_DIR=$cache/clip-art
-  once "$CLIP_ART_DIR/.fetched" fetch_clip_art "$CLIP_ART_DIR"
+  once "$CLIP_ART_DIR/.fetched" fetch_samples openclipart-png usr/share/openclipart/png CLIP_ART_DIR \
+    "the Open Clip Art Library's pictures (public domain, 120 MB)"
+}
+
+# Exports FORTUNES_DIR: short texts, in a file for each subject.
+find_fortunes() {
+  [[ -n ${FORTUNES_DIR:-} ]] && return
+  export FORTUNES_DIR=$cache/fortunes
+  once "$FORTUNES_DIR/.fetched" fetch_samples fortunes usr/share/games/fortunes FORTUNES_DIR "Debian's fortunes (1 MB)"
 }
 
 # link_sample_pictures FOLDER: about 150 files from each of six classes, leaving out the huge ones.
