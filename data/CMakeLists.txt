@@ -1,6 +1,6 @@
 lockstep_layer(data
-  arrays.cpp file_names.cpp image.cpp image_folder.cpp image_listing.cpp normalize.cpp splits.cpp tar_images.cpp
-  tar_shards.cpp transforms.cpp images/encoded_image.cpp shards/lane.cpp)
+  arrays.cpp file_names.cpp image.cpp image_folder.cpp image_listing.cpp normalize.cpp picture_folder.cpp splits.cpp
+  tar_images.cpp tar_shards.cpp transforms.cpp images/encoded_image.cpp shards/lane.cpp)
 target_link_libraries(lockstep_data PUBLIC lockstep::core PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
 if(LOCKSTEP_WITH_KERNELS)

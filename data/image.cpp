@@ -135,11 +135,15 @@ at::Tensor read_mask(const std::filesystem::path& path) {
   return read_image(path, {.type = at::kFloat, .mask = true})[0].to(at::kLong);
 }
 
-void write_png(const std::filesystem::path& path, const at::Tensor& image) {
+std::string png_bytes(const at::Tensor& image) {
   if (!image.defined() || image.scalar_type() != at::kByte || image.dim() != 3 || image.size(0) > 4 ||
       image.numel() == 0)
-    fail("write_png needs uint8 [1 to 4 channels, height, width], but got ", detail::describe(image));
-  write_file(path, detail::encode_png(image.cpu().permute({1, 2, 0}).contiguous()));
+    fail("a PNG needs uint8 [1 to 4 channels, height, width], but got ", detail::describe(image));
+  return detail::encode_png(image.cpu().permute({1, 2, 0}).contiguous());
+}
+
+void write_png(const std::filesystem::path& path, const at::Tensor& image) {
+  write_file(path, png_bytes(image));
 }
 
 }  // namespace lockstep

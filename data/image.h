@@ -99,7 +99,10 @@ at::Tensor read_image(const std::filesystem::path& path, const ImageOptions& opt
 /// A PNG of labels as int64 [height, width], which are its grey levels or its palette's indices.
 at::Tensor read_mask(const std::filesystem::path& path);
 
-/// Writes uint8 [channels, height, width] as a PNG file, which appears only when it is whole.
+/// The bytes of a PNG file of uint8 [channels, height, width].
+std::string png_bytes(const at::Tensor& image);
+
+/// Writes such a file, which appears only when it is whole.
 void write_png(const std::filesystem::path& path, const at::Tensor& image);
 
 }  // namespace lockstep

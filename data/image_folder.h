@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include <lockstep/data/picture_folder.h>
 #include <lockstep/data/sample.h>
 #include <lockstep/data/transforms.h>
 

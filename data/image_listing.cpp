@@ -8,85 +8,46 @@
 
 #include <lockstep/core/error.h>
 #include <lockstep/data/file_names.h>
+#include <lockstep/data/picture_folder.h>
 
 namespace lockstep::detail {
 namespace {
 
 namespace fs = std::filesystem;
 
-/// A file with a picture's name is one, so that no damaged sample goes missing unseen. Others are known by what they
-/// hold.
-bool is_picture(const fs::path& folder, const std::string& name) {
-  // Annotations are too many to open, and backups and unfinished downloads hold pictures that are no samples.
-  constexpr auto kPassedOver = std::to_array<std::string_view>(
-      {"txt", "json", "xml", "csv", "cls", "npy", "xmp", "bak", "old", "orig", "tmp", "part", "crdownload"});
-  const size_t dot = name.rfind('.');
-  const std::string extension = dot == std::string::npos ? "" : in_lower_case(name.substr(dot + 1));
-  if (is_picture_extension(extension)) return true;
-  return !name.ends_with('~') && std::ranges::count(kPassedOver, extension) == 0 &&
-         !picture_kind_of_file(folder / name).empty();
-}
-
 bool is_named_as_decodable(std::string_view file) {
   const std::string extension = in_lower_case(file.substr(file.rfind('.') + 1));
   return extension == "jpg" || extension == "jpeg" || extension == "png" || extension == "webp";
 }
 
-struct Contents {
-  std::vector<std::string> folders;
-  std::vector<std::string> files;
-};
-
-Contents contents_of(const fs::path& folder) try {
-  Contents contents;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    std::string name = entry.path().filename();
-    std::error_code broken_link;
-    if (!is_litter(name))
-      (entry.is_directory(broken_link) ? contents.folders : contents.files).push_back(std::move(name));
-  }
-  std::ranges::sort(contents.folders);
-  std::ranges::sort(contents.files);
-  return contents;
-} catch (const fs::filesystem_error& error) {
-  fail("cannot list the folder ", quote(folder.string()), ": ", error.code().message());
-}
-
-/// The files of each folder under `root / part`. `above` holds the real places of those on the way, where links may
-/// lead back.
-void gather_files(const fs::path& root, const std::string& part, std::vector<fs::path> above,
-                  std::map<std::string, std::vector<std::string>>& found) {
-  Contents contents = contents_of(root / part);
-  const fs::path place = fs::canonical(root / part);
-  if (std::ranges::count(above, place) > 0) return;
-  above.push_back(place);
-  found[part] = std::move(contents.files);
-  for (const std::string& folder : contents.folders) gather_files(root, concat(part, '/', folder), above, found);
+/// torchvision orders the folders of a class by their whole paths.
+void gather_by_path(const PictureFolder& folder, std::map<std::string, const PictureFolder*>& found) {
+  found[folder.path] = &folder;
+  for (const PictureFolder& inner : folder.folders) gather_by_path(inner, found);
 }
 
 }  // namespace
 
 ImageListing ImageListing::walk(const fs::path& root, const std::vector<std::string>& classes) {
-  const std::vector<std::string> folders = contents_of(root).folders;
+  const std::vector<PictureFolder> folders = list_pictures(root).folders;
   if (folders.empty())
     fail(quote(root.string()), " holds no folders. It needs one for each class, with that class's pictures");
   const bool are_given = !classes.empty();
   ImageListing listing;
-  listing.classes = are_given ? classes : folders;
+  listing.classes = classes;
+  if (!are_given) std::ranges::transform(folders, std::back_inserter(listing.classes), &PictureFolder::path);
   std::map<std::string, int64_t> labels;
   for (int64_t label = 0; const std::string& name : listing.classes) labels.try_emplace(name, label++);
 
-  for (const std::string& name : folders) {
+  for (const PictureFolder& folder : folders) {
+    const std::string name = folder.path;
     if (!labels.contains(name))
       fail("the folder ", quote((root / name).string()), " is not one of the ", labels.size(), " classes");
-    std::map<std::string, std::vector<std::string>> found;
-    gather_files(root, name, {fs::canonical(root)}, found);
+    std::map<std::string, const PictureFolder*> found;
+    gather_by_path(folder, found);
     const size_t before = listing.labels.size();
-    for (const auto& [folder, files] : found) {
-      const fs::path whole = root / folder;
-      for (const std::string& file : files) {
-        if (is_picture(whole, file)) listing.add(folder + '/' += file, labels.at(name));
-      }
+    for (const auto& [path, inner] : found) {
+      for (const std::string& file : inner->pictures) listing.add(path + '/' += file, labels.at(name));
     }
     if (listing.labels.size() == before && !are_given)
       fail("the folder ", quote((root / name).string()),

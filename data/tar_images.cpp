@@ -4,7 +4,6 @@
 #include <lockstep/data/file_names.h>
 
 namespace lockstep {
-namespace {
 
 std::string extension_of_picture(const TarSample& sample) {
   for (const char* usual : {"jpg", "jpeg", "jpe", "jfif", "png", "webp"}) {
@@ -15,8 +14,6 @@ std::string extension_of_picture(const TarSample& sample) {
   }
   return "jpg";
 }
-
-}  // namespace
 
 ImageSample TarImages::operator()(const TarSample& sample, SampleRandom& random) const try {
   const std::string kind = extension_of_picture(sample);

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <functional>
+#include <map>
+#include <string>
 #include <vector>
 
 #include <lockstep/data/sample.h>
@@ -18,5 +21,16 @@ struct TarImages {
 
   ImageSample operator()(const TarSample& sample, SampleRandom& random) const;
 };
+
+/// That of the file which TarImages decodes, or "jpg" if the sample has no picture.
+std::string extension_of_picture(const TarSample& sample);
+
+/// The byte of a shard at which each of a sample's files begins. It lacks those that lie there compressed.
+using TarOffsets = std::map<std::string, int64_t>;
+
+/// Visits a shard's samples in order, as an index for random access needs. Errors name the shard, also those of
+/// `visit`.
+void scan_shard(const std::filesystem::path& shard,
+                const std::function<void(const TarSample& sample, const TarOffsets& offsets)>& visit);
 
 }  // namespace lockstep

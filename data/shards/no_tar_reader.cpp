@@ -1,5 +1,6 @@
 #include <lockstep/core/error.h>
 #include <lockstep/data/shards/tar_reader.h>
+#include <lockstep/data/tar_images.h>
 
 namespace lockstep::detail {
 
@@ -9,3 +10,8 @@ std::unique_ptr<TarReader> open_tar(const std::filesystem::path& /*path*/, TarPo
 }
 
 }  // namespace lockstep::detail
+
+void lockstep::scan_shard(const std::filesystem::path& shard,
+                          const std::function<void(const TarSample&, const TarOffsets&)>& /*visit*/) {
+  detail::open_tar(shard, {}, 0);
+}

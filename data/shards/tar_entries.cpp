@@ -16,8 +16,9 @@ constexpr int64_t kTarRecordBytes = 20 * kTarBlockBytes;
 
 }  // namespace
 
-TarEntries::TarEntries(const InputFile& file, int64_t byte) : source_(unpack(file)), block_(size_t{1} << 18U) {
-  if (byte > 0 && source_->try_seeking(byte)) {
+TarEntries::TarEntries(const InputFile& file, int64_t byte)
+    : source_(unpack(file)), can_seek_(source_->try_seeking(byte)), block_(size_t{1} << 18U) {
+  if (byte > 0 && can_seek_) {
     block_start_ = block_end_ = byte;
   } else {
     tar_start_ = 0;
@@ -82,8 +83,10 @@ std::optional<TarEntries::Entry> TarEntries::next() {
   }
   // A warning says only that a name is not in the locale's encoding.
   if ((status != ARCHIVE_OK && status != ARCHIVE_WARN) || archive_entry_pathname(entry) == nullptr) fail_on_damage();
+  const bool is_as_it_is = can_seek_ && archive_entry_sparse_count(entry) == 0;
   return Entry{archive_entry_pathname(entry), archive_entry_size(entry), archive_entry_filetype(entry) == AE_IFDIR,
-               archive_entry_filetype(entry) == AE_IFREG && archive_entry_hardlink(entry) == nullptr};
+               archive_entry_filetype(entry) == AE_IFREG && archive_entry_hardlink(entry) == nullptr,
+               is_as_it_is ? std::optional(opened_at_ + archive_filter_bytes(archive_.get(), 0)) : std::nullopt};
 }
 
 void TarEntries::read(std::string& contents) {

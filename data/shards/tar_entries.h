@@ -19,6 +19,9 @@ class TarEntries {
     int64_t size;
     bool is_folder;
     bool is_plain_file;
+
+    /// Where its contents begin, if the file has them as they are.
+    std::optional<int64_t> offset;
   };
 
   /// It starts at `byte` if it can seek there, and otherwise at 0. It refers to `file`.
@@ -43,6 +46,7 @@ class TarEntries {
   [[noreturn]] void fail_on_damage() const;
 
   std::unique_ptr<Unpacker> source_;
+  bool can_seek_;
   std::string source_error_;  ///< libarchive would replace it with a guess.
 
   /// The latest bytes from `source_`. libarchive has had those before `supplied_`.

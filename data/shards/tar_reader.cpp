@@ -6,6 +6,7 @@
 #include <lockstep/core/error.h>
 #include <lockstep/data/file_names.h>
 #include <lockstep/data/shards/tar_entries.h>
+#include <lockstep/data/tar_images.h>
 
 namespace lockstep::detail {
 namespace {
@@ -75,15 +76,20 @@ class ArchiveReader final : public TarReader {
 
   [[nodiscard]] TarPosition position() const override { return {sample_, entries_.byte()}; }
 
+  /// Those of the latest sample.
+  [[nodiscard]] const TarOffsets& offsets() const { return offsets_; }
+
  private:
   struct Member {
     std::string key;
     std::string extension;
     int64_t size;
+    std::optional<int64_t> offset;
   };
 
   TarSample read_sample() {
     TarSample sample{path_, member_->key};
+    offsets_.clear();
     const int64_t tar = entries_.tars_ended();
     for (int64_t room = max_sample_bytes_; member_ && member_->key == sample.key; find_member()) {
       // Tars that were joined may well use the same keys.
@@ -93,6 +99,7 @@ class ArchiveReader final : public TarReader {
       const auto [file, is_new] = sample.files.try_emplace(member_->extension, member_->size, '\0');
       if (!is_new) fail(quote(sample.key), " has two files of the kind ", quote(member_->extension));
       entries_.read(file->second);
+      if (member_->offset) offsets_[member_->extension] = *member_->offset;
     }
     order_.check(sample);
     ++sample_;
@@ -113,7 +120,7 @@ class ArchiveReader final : public TarReader {
       }
       if (!entry->is_plain_file)
         fail(quote(path), " is a link. Make the tar with --dereference and --hard-dereference");
-      member_ = {path.substr(0, dot), in_lower_case(path.substr(dot + 1)), entry->size};
+      member_ = {path.substr(0, dot), in_lower_case(path.substr(dot + 1)), entry->size, entry->offset};
       return;
     }
   }
@@ -124,6 +131,7 @@ class ArchiveReader final : public TarReader {
   TarEntries entries_;
   int64_t sample_;
   OrderCheck order_;
+  TarOffsets offsets_;
   std::string passed_over_;
 
   /// The one whose header has been read, and whose contents have not. Nothing at the end.
@@ -139,3 +147,14 @@ std::unique_ptr<TarReader> open_tar(const std::filesystem::path& path, TarPositi
 }
 
 }  // namespace lockstep::detail
+
+void lockstep::scan_shard(const std::filesystem::path& shard,
+                          const std::function<void(const TarSample& sample, const TarOffsets& offsets)>& visit) {
+  detail::InputFile file(shard);
+  const auto reader = detail::naming_shard(shard, [&] {
+    return std::make_unique<detail::ArchiveReader>(shard, std::move(file), detail::TarPosition(),
+                                                   TarShards().max_sample_bytes);
+  });
+  while (const std::optional<TarSample> sample = reader->next())
+    detail::naming_shard(shard, [&] { visit(*sample, reader->offsets()); });
+}
