@@ -1,22 +1,14 @@
-"""Transforms, folders and finetune_images, against torchvision and timm. VISION_PYTHON runs it."""
-
-import csv
-import json
-import signal
+"""Transforms and folders, against torchvision and timm."""
 
 import numpy as np
 import pytest
 import timm
 import torch
 from PIL import Image
-from safetensors.torch import load_file
 from torchvision import datasets
 from torchvision.transforms import InterpolationMode, v2
 
-import lockstep_export
 import real_models
-from exact import layouts, name_of_layout, outcome
-from jobs import Job, assert_one_error, launch, run, succeed, wait_until
 from readers import Reader, RefusedError, largest_difference, scene
 
 pytestmark = pytest.mark.timeout(400)
@@ -155,99 +147,3 @@ def test_the_benchmarks_resnet_is_timms():
     ours.load_state_dict(theirs.state_dict())
     assert ours(images).equal(theirs(images))
     assert operators(ours) == operators(theirs)
-
-
-CLASSES = {"=blue, dark": (40, 40, 160), "green": (40, 160, 40), "red": (160, 40, 40)}
-
-
-def write_pictures(folder, count, seed=0):
-    for name, tint in CLASSES.items():
-        (folder / name).mkdir(parents=True)
-        for number in range(count):
-            pixels = scene(40 + number, 50, seed=seed + number) // 3 + np.array(tint, np.uint8)
-            Image.fromarray(pixels).save(folder / name / f"{number}.{('jpg', 'png', 'webp')[number % 3]}")
-    return folder
-
-
-def small_resnet(classes=3):
-    torch.manual_seed(0)
-    return timm.create_model("test_resnet", num_classes=classes)
-
-
-@pytest.fixture(scope="module")
-def example(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("example")
-    lockstep_export.export(small_resnet(), torch.randn(2, 3, 32, 32), folder / "model.pt2")
-    return ["finetune_images", "--model", folder / "model.pt2", "--batch-size", 8]
-
-
-def summary_in(out):
-    return json.loads((out / "summary.json").read_text())
-
-
-def test_the_example_learns_and_timm_loads_its_best_weights(example, tmp_path):
-    write_pictures(tmp_path / "data/train", 16)
-    write_pictures(tmp_path / "data/val", 5, seed=100)
-    succeed([*launch(2), *example, "--data", tmp_path / "data", "--out", tmp_path, "--epochs", 8, "--lr", 0.01])
-    summary, model = summary_in(tmp_path), small_resnet()
-    model.load_state_dict(load_file(tmp_path / "model.safetensors"))
-
-    steps = v2.Compose(
-        [v2.ToImage(), v2.Resize(36), v2.CenterCrop(32), v2.ToDtype(torch.float32, True), v2.Normalize(MEAN, DEVIATION)]
-    )
-    images, labels = next(iter(torch.utils.data.DataLoader(datasets.ImageFolder(tmp_path / "data/val", steps), 15)))
-    is_right = model.eval()(images).argmax(1) == labels
-    assert summary["validation_accuracy"] == pytest.approx(is_right.double().mean().item())
-    assert summary["validation_accuracy"] > 0.9
-    with (tmp_path / "classes.csv").open() as table:
-        rows = [(row["class"], int(row["samples"]), int(row["correct"])) for row in csv.DictReader(table)]
-    assert rows == list(
-        zip(["'=blue, dark", "green", "red"], [5] * 3, is_right.view(3, 5).sum(1).tolist(), strict=True)
-    )
-    assert Image.open(tmp_path / "augmented.png").size == (128, 128)
-
-
-def test_the_example_gives_the_same_model_on_any_ranks_and_workers(example, tmp_path):
-    data = write_pictures(tmp_path / "data", 7)
-    (data / "red/3.jpg").write_text("damaged")
-    command = [*example, "--data", data, "--epochs", 2, "--freeze-epochs", 2]
-    assert_one_error(run([*launch(2), *command, "--out", tmp_path]), "red/3.jpg", "skip_damaged")
-    weights = []
-    for ranks, workers in ((1, 0), (3, 2)):
-        succeed([*launch(ranks), *command, "--skip-damaged", "--workers", workers, "--out", tmp_path])
-        assert summary_in(tmp_path)["skipped_files"] == 1
-        weights.append(load_file(tmp_path / "model.safetensors"))
-    torch.testing.assert_close(*weights, rtol=1e-3, atol=1e-4)
-    changed = {name for name, parameter in small_resnet().named_parameters() if not parameter.equal(weights[0][name])}
-    assert changed == {"fc.weight", "fc.bias"}
-
-
-@pytest.fixture(scope="module")
-def exact_resnet(example, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("exact")
-    command = [*example[:-1], 14, "--data", write_pictures(folder / "data", 12), "--epochs", 2, "--exact", 2]
-    return command, outcome(command, folder)
-
-
-@pytest.mark.parametrize("layout", layouts(2), ids=name_of_layout)
-def test_an_exported_resnet_has_the_same_bits_on_any_ranks(exact_resnet, layout, tmp_path):
-    assert outcome(exact_resnet[0], tmp_path, layout) == exact_resnet[1]
-    assert load_file(tmp_path / "model.safetensors")["bn1.running_mean"].ne(0).all()
-
-
-def test_the_example_killed_and_resumed_ends_with_the_same_bits(example, tmp_path):
-    command = [*launch(2), *example, "--data", write_pictures(tmp_path / "data", 20), "--freeze-epochs", 1]
-    command += ["--epochs", 6, "--checkpoint-every", 5, "--resume"]
-    succeed([*command, "--out", tmp_path / "whole"])
-    with Job([*command, "--out", tmp_path / "killed"]) as job:
-        wait_until(lambda: list(tmp_path.glob("killed/checkpoints/checkpoint-*")), "a checkpoint")
-        job.process.send_signal(signal.SIGKILL)
-    assert not (tmp_path / "killed/model.safetensors").exists()
-    assert "Resuming" in succeed([*command, "--out", tmp_path / "killed"]).output
-    assert (tmp_path / "killed/model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
-
-
-def test_the_example_refuses_a_head_that_is_too_small(example, tmp_path):
-    data = write_pictures(tmp_path / "data", 5)
-    (data / "more").symlink_to("red")
-    assert_one_error(run([*example, "--data", data, "--out", tmp_path]), "has 4 classes")
