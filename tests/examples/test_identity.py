@@ -132,4 +132,4 @@ def test_a_resume_with_another_rate_says_so_and_uses_it(texts):
     output = succeed([*command, "--max-iters", 6, "--lr", 0.004, "--resume"], cwd=texts).output
     assert "a change in --lr: 0.001 in the saved run, and 0.004 in this one" in output
     # The fifth step of six, on a cosine from the new peak to a tenth of it.
-    assert float(re.search(r"The learning rate in use is (\S+)", output)[1]) == pytest.approx(0.0004 + 0.0036 / 4)
+    assert float(re.search(r"The learning rate in use is ([\d.]+)", output)[1]) == pytest.approx(0.0004 + 0.0036 / 4)
