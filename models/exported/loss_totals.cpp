@@ -401,12 +401,14 @@ LossTotals find_loss_totals(const Program& program) {
     flow.set_input(held.place,
                    {.is_early = !is_parameter && !flow.is_written(held.place), .has_gradient = is_parameter});
   }
-  // A graph without parameters is a loss by itself, whose first input is a model's predictions.
-  bool is_trained = std::ranges::count(program.held, HeldInput::Kind::Parameter, &HeldInput::kind) == 0;
+  // A graph without parameters is a loss by itself. It runs only after the model, whose predictions are its first
+  // input.
+  const bool is_loss = std::ranges::count(program.held, HeldInput::Kind::Parameter, &HeldInput::kind) == 0;
+  bool is_trained = is_loss;
   for (const UserInput& input : program.check.inputs()) {
     const bool has_rows = !input.is_integer && sizes.dimension_in(input.meta, true) != RowSizes::kNoRows;
     flow.set_input(input.place, {.kind = has_rows ? RowFlow::Rows : RowFlow::Common,
-                                 .is_early = !is_trained,
+                                 .is_early = !is_loss,
                                  .has_data = has_rows,
                                  .has_gradient = is_trained});
     is_trained = false;
