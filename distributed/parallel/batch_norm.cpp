@@ -1,16 +1,13 @@
-// LibTorch's own kernels for a synchronised batch norm exist only for CUDA, so this is made of ordinary operators.
-
 #include <lockstep/distributed/parallel/batch_norm.h>
 
 #include <ATen/ops/batch_norm.h>
-#include <ATen/ops/stack.h>
-#include <ATen/ops/var_mean.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/core/widen.h>
 #include <lockstep/distributed/collectives/dispatch.h>
 #include <lockstep/distributed/parallel/autograd_collectives.h>
+#include <lockstep/kernels/batch_norm_passes.h>
 
 namespace lockstep::detail {
 namespace {
@@ -27,34 +24,18 @@ struct Statistics : torch::CustomClassHolder {
   Statistics(const World& ranks, const at::Tensor& input);
 };
 
-std::vector<int64_t> all_but_channels(const at::Tensor& input) {
-  std::vector<int64_t> axes{0};
-  for (int64_t axis = 2; axis < input.dim(); ++axis) axes.push_back(axis);
-  return axes;
-}
-
-/// A value for each channel, shaped to broadcast against `input`.
-at::Tensor per_channel(const at::Tensor& values, const at::Tensor& input) {
-  std::vector<int64_t> shape(input.dim(), 1);
-  shape[1] = input.size(1);
-  return values.reshape(shape);
-}
-
 /// The ranks exchange means and variances, since sums of squares would cancel for values far from 0.
 Statistics::Statistics(const World& ranks, const at::Tensor& input) : world(ranks.labelled("SyncBatchNorm")), count(0) {
   const int64_t channels = input.size(1);
   const int64_t own_count = input.numel() / channels;
   const at::Tensor values = at_least_float32(input.detach());
-  const at::Tensor own = values.new_zeros({3, channels}, at::kDouble);
+  const at::Tensor all = values.new_zeros({world.size(), 3, channels}, at::kDouble);
   if (own_count > 0) {
-    const auto [own_variance, own_mean] = at::var_mean(values, all_but_channels(input), /*correction=*/at::Scalar(0));
+    const at::Tensor own = all[world.rank()];
     own[0].fill_(own_count);
-    own[1].copy_(own_mean);
-    own[2].copy_(own_variance);
+    own.slice(0, 1).copy_(channel_moments(values));
   }
 
-  const at::Tensor all = own.new_empty({world.size(), 3, channels});
-  all[world.rank()].copy_(own);
   const auto gather = [&](Group& group, const Call& call) {
     struct Count {
       int64_t values;
@@ -112,27 +93,21 @@ class Normalise : public autograd::Function<Normalise> {
   static autograd::variable_list backward(autograd::AutogradContext* context, autograd::variable_list upstream) {
     if (c10::GradMode::is_enabled()) fail("SyncBatchNorm has no second derivative");
     const autograd::variable_list saved = context->get_saved_variables();
-    const at::Tensor& input = saved[0];
-    const auto& statistics = static_cast<const Statistics&>(*context->saved_data["statistics"].toCapsule());
-    const at::Tensor inverse_deviation = statistics.variance.add(context->saved_data["eps"].toDouble()).rsqrt();
-
+    const at::Tensor input = at_least_float32(saved[0]);
     const at::Tensor gradient = at_least_float32(upstream[0]);
-    const at::Tensor normal =
-        at_least_float32(input).sub(per_channel(statistics.mean, input)).mul_(per_channel(inverse_deviation, input));
-    const at::Tensor bias_gradient = gradient.sum(all_but_channels(input));
-    const at::Tensor weight_gradient = gradient.mul(normal).sum(all_but_channels(input));
+    const auto& statistics = static_cast<const Statistics&>(*context->saved_data["statistics"].toCapsule());
+    const at::Tensor variance = statistics.variance.add(context->saved_data["eps"].toDouble());
+    const at::Tensor deviation = variance.sqrt();
+    const at::Tensor sums = channel_gradient_sums(gradient, input, statistics.mean);
 
     at::Tensor input_gradient;
     if (context->needs_input_grad(0)) {
-      const at::Tensor means =
-          sum_gradients(statistics.world.labelled("SyncBatchNorm's backward"),
-                        at::stack({bias_gradient, weight_gradient}).div_(std::max(statistics.count, 1.0)));
-      input_gradient = normal.mul_(per_channel(means[1].neg(), input))
-                           .add_(gradient)
-                           .sub_(per_channel(means[0], input))
-                           .mul_(per_channel(inverse_deviation.mul(saved[1]), input));
+      const at::Tensor means = sum_gradients(statistics.world.labelled("SyncBatchNorm's backward"),
+                                             sums.div(std::max(statistics.count, 1.0)));
+      input_gradient = batch_norm_input_gradient(gradient, input, statistics.mean, /*slope=*/means[1].div(variance),
+                                                 /*offset=*/means[0], /*scale=*/saved[1].div(deviation));
     }
-    return {input_gradient, weight_gradient, bias_gradient, {}, {}};
+    return {input_gradient, sums[1].div(deviation), sums[0].clone(), {}, {}};
   }
 };
 

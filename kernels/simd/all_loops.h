@@ -1,14 +1,28 @@
 #pragma once
 
 #include <lockstep/kernels/simd/attention_loops.h>
+#include <lockstep/kernels/simd/batch_norm_loops.h>
 #include <lockstep/kernels/simd/loops.h>
 #include <lockstep/kernels/simd/windows_loops.h>
 #include <lockstep/kernels/simd/winograd_loops.h>
 
 namespace lockstep::detail::simd::HWY_NAMESPACE {
 
-inline constexpr Loops kLoops{kLanes,    multiply,        gelu,         gelu_backward, largest,     exponentials,
-                              attend,    attend_backward, copy_patches, add_patches,   find_maxima, add_rows,
-                              to_planes, from_planes};
+inline constexpr Loops kLoops{kLanes,
+                              multiply,
+                              gelu,
+                              gelu_backward,
+                              largest,
+                              exponentials,
+                              attend,
+                              attend_backward,
+                              copy_patches,
+                              add_patches,
+                              find_maxima,
+                              add_rows,
+                              to_planes,
+                              from_planes,
+                              add_centred_products,
+                              batch_norm_backward};
 
 }  // namespace lockstep::detail::simd::HWY_NAMESPACE

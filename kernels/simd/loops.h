@@ -49,6 +49,15 @@ struct Loops {
   /// Its transpose, for outputs and for the other gradients. Tiles of inputs overlap, so they are added to `images`.
   /// The others are written there, plus any `bias` for each channel.
   void (*from_planes)(const Tiling& tiling, float* images, const Planes& planes, const float* bias);
+
+  /// Over consecutive rows, adds each channel's `factors` to the first row of `sums`, and its
+  /// `factors * (values - centre)` to the second.
+  void (*add_centred_products)(const float* factors, const float* values, const float* centres, int64_t rows,
+                               int64_t channels, double* sums);
+
+  /// `batch_norm_input_gradient` of consecutive rows. The rows of `terms` are the mean, slope, offset and scale.
+  void (*batch_norm_backward)(const float* gradients, const float* inputs, const float* terms, int64_t rows,
+                              int64_t channels, float* results);
 };
 
 /// Each is null if this processor cannot run it.

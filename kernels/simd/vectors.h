@@ -27,7 +27,7 @@ HWY_INLINE Vector splat(float value) {
 
 /// Of `count` elements, as many as fit. The other lanes are 0, and their memory need not exist.
 template <class Tag = Floats>
-HWY_INLINE hn::Vec<Tag> load(const float* source, int64_t count = kLanes) {
+HWY_INLINE hn::Vec<Tag> load(const hn::TFromD<Tag>* source, int64_t count = kLanes) {
   const Tag tag;
   if (HWY_LIKELY(count >= static_cast<int64_t>(hn::Lanes(tag)))) return hn::LoadU(tag, source);
   return hn::MaskedLoad(hn::FirstN(tag, count), tag, source);

@@ -38,7 +38,7 @@ void expect_match(const std::vector<int64_t>& shape, const nn::BatchNormOptions&
   plain->to(at::kDouble);
   Synchronised synchronised(world(), options);
   for (const auto& parameters : {plain->parameters(), synchronised->parameters()}) {
-    for (size_t i = 0; i < parameters.size(); ++i) parameters[i].detach().copy_(seeded({kChannels}, i));
+    for (size_t i = 0; i < parameters.size(); ++i) parameters[i].detach().copy_(seeded({shape[1]}, i));
   }
   synchronised->to(world().device());
 
@@ -84,10 +84,13 @@ TEST(RanksSyncBatchNorm, TakesChannelsLastInput) {
   const nn::BatchNormOptions usual(kChannels);
   expect_match<SyncBatchNorm2d, nn::BatchNorm2d>({9, kChannels, 4, 2}, usual, 0, at::MemoryFormat::ChannelsLast);
   expect_match<SyncBatchNorm3d, nn::BatchNorm3d>({9, kChannels, 2, 3, 2}, usual, 0, at::MemoryFormat::ChannelsLast3d);
+  expect_match<SyncBatchNorm2d, nn::BatchNorm2d>({9, 37, 11, 7}, 37, 0, at::MemoryFormat::ChannelsLast);
 }
 
 TEST(RanksSyncBatchNorm, KeepsItsPrecisionFarFromZero) {
-  expect_match<SyncBatchNorm1d, nn::BatchNorm1d>({9, kChannels, 4}, nn::BatchNormOptions(kChannels).momentum(1), 3000);
+  const nn::BatchNormOptions latest = nn::BatchNormOptions(kChannels).momentum(1);
+  expect_match<SyncBatchNorm1d, nn::BatchNorm1d>({9, kChannels, 4}, latest, 3000);
+  expect_match<SyncBatchNorm2d, nn::BatchNorm2d>({9, kChannels, 8, 8}, latest, 3000, at::MemoryFormat::ChannelsLast);
 }
 
 TEST(RanksSyncBatchNorm, TakesSixteenBitInputAndRefusesWhatDoesNotFit) {
@@ -105,6 +108,14 @@ TEST(RanksSyncBatchNorm, TakesSixteenBitInputAndRefusesWhatDoesNotFit) {
   EXPECT_TRUE(close(own.grad(), share_of(whole.grad()), 0.02));
   EXPECT_TRUE(throws([&] { norm(on_device(seeded({2, 4}, 1))); }, {"SyncBatchNorm1d", "C = 3", "float32[2, 4]"}));
   EXPECT_TRUE(throws([&] { norm(on_device(own_rows(seeded({1, kChannels}, 1)))); }, {"more than one value"}));
+}
+
+TEST(RanksSyncBatchNorm, TakesAGradientWithoutMemory) {
+  SyncBatchNorm1d norm(world(), kChannels);
+  norm->to(world().device());
+  const at::Tensor own = on_device(share_of(seeded({9, kChannels}, 1))).clone().requires_grad_();
+  norm(own).sgn().sum().backward();
+  EXPECT_TRUE(close(own.grad(), own.new_zeros(own.sizes())));
 }
 
 TEST(RanksSyncBatchNorm, TrainsAsOneProcessDoesEvenOnRanksWithoutRowsOrWeight) {

@@ -5,6 +5,8 @@
 #include <ATen/ops/max_pool2d_with_indices.h>
 #include <torch/csrc/autograd/autograd.h>
 
+#include <lockstep/kernels/batch_norm_passes.h>
+
 #include "kernels/checks.h"
 
 namespace lockstep::testing {
@@ -133,6 +135,40 @@ TEST(OperatorsMaxPool, ChoosesAsLibTorchDoesAmongTiesNansAndInfinities) {
   }
   EXPECT_GT(calls, 150);
   EXPECT_THROW(at::max_pool2d(channels_last({4, 8, 6, 6}, 1), 3, 1, 2), c10::Error);
+}
+
+TEST(OperatorsBatchNorm, PassesMatchFloat64ForAnyWidthAndGradientLayout) {
+  for (const int64_t channels : {1, 3, 8, 21, 64, 70}) {
+    const at::Tensor input = channels_last({5, channels, 19, 13}, 1).add_(2);
+    const at::Tensor gradient = channels % 2 == 0 ? channels_last(input.sizes(), 2) : seeded(input.sizes(), 2);
+    const at::Tensor terms = seeded({4, channels}, 3);
+    const auto passes = [&](at::ScalarType type) {
+      const Tensors each = terms.to(type).unbind();
+      return Tensors{
+          detail::channel_moments(input.to(type)),
+          detail::channel_gradient_sums(gradient.to(type), input.to(type), each[0]).div(5 * 19 * 13),
+          detail::batch_norm_input_gradient(gradient.to(type), input.to(type), each[0], each[1], each[2], each[3])};
+    };
+    const int64_t calls_before = detail::replaced_calls;
+    const Tensors actual = passes(at::kFloat);
+    const Tensors expected = passes(at::kDouble);
+    EXPECT_EQ(detail::replaced_calls - calls_before, 3);
+    EXPECT_TRUE(close(actual[0], expected[0], 1e-12)) << channels;
+    EXPECT_TRUE(close(wide(actual[1]), expected[1], 1e-7)) << channels;
+    EXPECT_TRUE(close(wide(actual[2]), expected[2], 1e-6)) << channels;
+    EXPECT_EQ(actual[2].strides(), input.strides());
+  }
+}
+
+TEST(OperatorsBatchNorm, MomentsHoldForManyValuesFarFromZero) {
+  const at::Tensor input = seeded({400'000, 3}, 1).add_(1e6);
+  input[0][1] = 0;  // The loop measures from the first row.
+  input.select(1, 2).fill_(123456.7);
+  const at::Tensor moments = detail::channel_moments(input);
+  const at::Tensor expected = detail::channel_moments(wide(input));
+  EXPECT_TRUE(close(moments[0], expected[0], 1e-6));
+  EXPECT_TRUE(close(moments[1].slice(0, 0, 2).div(expected[1].slice(0, 0, 2)), moments.new_ones({2}), 1e-7));
+  EXPECT_EQ(moments[1][2].item<double>(), 0);
 }
 
 }  // namespace
