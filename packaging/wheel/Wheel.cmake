@@ -17,7 +17,7 @@ install(TARGETS lockstep_shared EXPORT LockstepTargets INCLUDES DESTINATION "${C
 
 # The whole of conda-forge's libarchive would bring libraries that reading a tar file does not need, one under the GPL.
 if(LibArchive_LIBRARY MATCHES "\\.a$")
-  set_property(TARGET LibArchive::LibArchive APPEND PROPERTY INTERFACE_LINK_LIBRARIES zstd lzma bz2 iconv)
+  set_property(TARGET LibArchive::LibArchive APPEND PROPERTY INTERFACE_LINK_LIBRARIES zstd -l:liblzma.so.5 bz2 iconv)
 endif()
 
 set(cuda_release "")
@@ -36,7 +36,7 @@ if(TARGET lockstep_cuda)
   list(APPEND beside_pytorch ${module})
 endif()
 
-# It comes first, so the programs take nothing from the static libraries.
+# It comes first, so GNU ld takes nothing from the static libraries. mold would.
 foreach(program lockstep_tools lockstep_job)
   get_target_property(libraries ${program} LINK_LIBRARIES)
   set_property(TARGET ${program} PROPERTY LINK_LIBRARIES lockstep_shared ${libraries})

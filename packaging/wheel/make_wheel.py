@@ -20,6 +20,12 @@ FROM_PYTORCH = ["libtorch*", "libc10*", "libgomp.so*", "libcudart.so*", "libnvrt
 COMPILED_IN = ["CLI/CLI.hpp", "nlohmann/json.hpp", "hwy/highway.h", "include/archive.h"]
 
 
+def quietly(*command: str | Path) -> None:
+    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+    if result.returncode != 0:
+        sys.exit(result.stdout)
+
+
 def compile_wheel(folder: Path) -> Path:
     settings = {"cmake.define.LOCKSTEP_PYTORCH": sys.executable}
     if IS_CONDA:
@@ -30,9 +36,10 @@ def compile_wheel(folder: Path) -> Path:
 
 def bundle_libraries(wheel: Path, folder: Path) -> Path:
     """auditwheel also gives it the tag of the oldest systems that have all the symbols it uses."""
-    command = ["auditwheel", "repair", "--wheel-dir", str(folder), *(f"--exclude={name}" for name in FROM_PYTORCH)]
-    variables = os.environ | {"AUDITWHEEL_LD_LIBRARY_PATH": str(ENVIRONMENT / "lib")}
-    subprocess.run([*command, wheel], env=variables, check=True)
+    os.environ["AUDITWHEEL_LD_LIBRARY_PATH"] = str(ENVIRONMENT / "lib")
+    flags = [f"--exclude={name}" for name in FROM_PYTORCH]
+    flags.append("--disable-isa-ext-check")  # conda-forge's C runtime asks for x86-64-v2, as NumPy does.
+    quietly("auditwheel", "repair", "--wheel-dir", folder, *flags, wheel)
     (bundled,) = folder.iterdir()
     return bundled
 
@@ -72,7 +79,7 @@ def main(destination: Path) -> None:
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         wheel = bundle_libraries(compile_wheel(scratch), scratch / "bundled")
-        subprocess.run(["wheel", "unpack", "--dest", scratch / "unpacked", wheel], check=True)
+        quietly("wheel", "unpack", "--dest", scratch / "unpacked", wheel)
         (contents,) = (scratch / "unpacked").iterdir()
         add_licences(contents)
         forget_environment(contents)
