@@ -102,10 +102,10 @@ int64_t count_steps(const Job& job, int64_t steps_in_epoch) {
 Schedule schedule_of(const Job& job, int64_t steps) {
   const auto warmup = job.get<double>("warmup");
   const auto rising = static_cast<int64_t>(warmup < 1 ? warmup * static_cast<double>(steps) : warmup);
-  if (rising >= steps) job.refuse("warmup", "the whole run has only " + std::to_string(steps) + " steps");
+  const int64_t falling = std::max<int64_t>(steps - rising, 1);  // A short trial may end within its warm-up.
   const auto name = job.get<std::string>("schedule");
-  const Schedule rest = name == "cosine"   ? Schedule::cosine(1, 0, steps - rising)
-                        : name == "linear" ? Schedule::linear(1, 0, steps - rising)
+  const Schedule rest = name == "cosine"   ? Schedule::cosine(1, 0, falling)
+                        : name == "linear" ? Schedule::linear(1, 0, falling)
                                            : Schedule(1.0);
   return rest.with_warm_up(rising);
 }
