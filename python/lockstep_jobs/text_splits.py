@@ -46,7 +46,12 @@ def read_splits(job: Mapping[str, Any]) -> Splits:
         reader.notes.append(f"{origin} {_names(sorted({text.place.file for text in validation}))}.")
         known = {fold(text.text) for text in train}
         if seen := sum(fold(text.text) in known for text in validation):
-            reader.notes.append(f"{seen:,} of the validation texts are also trained on, which flatters the scores.")
+            effect = (
+                "so the scores are those of the training data"
+                if seen == len(validation)
+                else "which flatters the scores"
+            )
+            reader.notes.append(f"{seen:,} of the {len(validation):,} validation texts are also trained on, {effect}.")
     else:
         share = _USUAL_SHARE if asked is None else float(asked)
         train, validation = hold_out(train, share, job.get("seed", 0))
@@ -80,7 +85,8 @@ def hold_out(texts: Sequence[Text], share: float, seed: int) -> tuple[list[Text]
     met = 0
     for members in sorted(by_class.values(), key=len):
         met += len(members)
-        held.update(members[: min(max(round(share * met), 1) - len(held), len(members) - 1)])
+        wanted = max(round(share * met), 1 if met == len(key_by_draw) else 0)
+        held.update(members[: min(wanted - len(held), len(members) - 1)])
     if not held:
         raise JobError(
             "no class has two different texts, so none can be kept for validation. Add more, or set validation="
@@ -98,9 +104,6 @@ def _names(files: Sequence[Path]) -> str:
 def _describe(classes: Sequence[str], train: Sequence[Text]) -> str:
     counts = Counter(text.key for text in train)
     each = [f"{shown(name)} {counts[key_of(name)]:,}" for name in classes[:_MOST_CLASSES_SHOWN]]
-    rest = (
-        f", and {min(counts.values()):,} to {max(counts.values()):,} in each of the others"
-        if classes[len(each) :]
-        else ""
-    )
-    return f"Texts to train on, by class: {', '.join(each)}{rest}."
+    if rest := [counts[key_of(name)] for name in classes[_MOST_CLASSES_SHOWN:]]:
+        each.append(f"and {min(rest):,} to {max(rest):,} in each of {len(rest):,} more")
+    return f"Texts to train on, by class: {', '.join(each)}."

@@ -81,7 +81,7 @@ class TextTables:
         if text is None:
             raise JobError(f"{row.place} has {shown(row.cells[self._text])} as its text, which must be a string")
         if label is None:
-            label = "[]"
+            label = "[]"  # Refused as a list once it is needed, which it is not to predict.
         return Text(
             row.place, text, label, key_of(label), [key_of(each.get(self._label, "")) for each in row.as_lines] or ()
         )

@@ -196,6 +196,13 @@ def test_the_split_is_stratified_and_seeded_and_keeps_equal_texts_together(write
     assert len(splits(shuffled, validation=0.25).validation) == 100
 
 
+def test_the_training_data_may_also_validate(write):
+    file = write("a.csv", table())
+    found = splits(file, validation=str(file))
+    assert pairs(found.train) == pairs(found.validation) == sorted(ROWS)
+    assert "the scores are those of the training data" in found.notes[-1]
+
+
 def test_a_folder_has_its_own_splits_and_shards(write, tmp_path):
     write("data/Train-00000-of-00002.csv", table(ROWS[:8]))
     write("data/train/more.jsonl", json_lines(ROWS[8:16]))
@@ -216,7 +223,7 @@ def test_a_folder_has_its_own_splits_and_shards(write, tmp_path):
     write("data/dev.tsv", table([ROWS[0], ("new", "GOOD")], delimiter="\t"))
     found = splits(tmp_path)
     assert (found.share, pairs(found.validation)) == (None, [("new", "good"), ROWS[0]])
-    assert "1 of the validation texts are also trained on, which flatters the scores." in found.notes
+    assert "1 of the 2 validation texts are also trained on, which flatters the scores." in found.notes
     assert "Not used: 'test.csv', 'sample_submission.csv'." in found.notes
 
     other = write("other.csv", table([("a", "good"), ("b", 7)]))

@@ -3,12 +3,12 @@
 import csv
 import io
 import json
+import re
 import shutil
 
 import pytest
 import torch
 import transformers
-from report_page import Page
 from safetensors.torch import load_file, save_file
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoModelForSequenceClassification as Classifier
@@ -18,6 +18,7 @@ import jobs
 from lockstep_jobs import huggingface, text_classification
 from lockstep_jobs.errors import JobError
 from lockstep_jobs.text_models import TextModel
+from report_page import Page
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -30,12 +31,13 @@ TEXTS = [
     for second in words.split()
 ]
 
-# The last is labelled wrongly, so the report shows it.
+# One of the last two must be a mistake, which the report shows.
 VALIDATION = [
     ("cat", "animals"),
     ("tea [SEP] <s> <|endoftext|>", "food, drink"),
     ("fog " * 99, MARKUP),
     (f"dog {MARKUP}", MARKUP),
+    (f"dog {MARKUP}", "animals"),
 ]
 
 
@@ -138,11 +140,11 @@ def test_transformers_scores_the_result_as_the_summary_does(run):
 
 
 def test_what_is_cut_is_counted_and_users_text_stays_text(run):
-    assert "1 of 52 texts are cut to max_length, which is 24 tokens." in run.job.output
+    assert "1 of 53 texts are cut to max_length, which is 24 tokens." in run.job.output
     assert "\x1b" not in run.job.output
     page = Page(run.out / "report.html")
     assert "dog <script>alert(1)</script>" in page.text
-    assert "line 5 of 'validation.csv'" in page.text
+    assert re.search(r"line [56] of 'validation.csv'", page.text)
 
 
 def test_in_exact_mode_sharding_and_recomputation_leave_the_bits_of_one_rank(run, train, data, pretrained, tmp_path):
