@@ -39,6 +39,7 @@ std::vector<Setting> settings_of_words(std::span<const std::string> words) {
     if (std::exchange(previous, setting.key) == setting.key && (previous == "data" || previous == "validation"))
       throw Error("the command line has ", quote(previous), " twice. Give one, and put a pattern in quotes");
     settings.push_back(setting);
+    if (word.starts_with('-')) break;  // It will be refused as a key, which says more than its value would.
   }
   return settings;
 }

@@ -98,21 +98,30 @@ class SettingCollector final : public YAML::EventHandler {
   std::map<std::string, std::string> places_;
 };
 
+/// Refuses by name the blanks that look like spaces, and that YAML does not take for them.
+std::vector<std::string> checked_lines_of(std::string_view text, const std::filesystem::path& file) {
+  // yaml-cpp overlooks a quote that is never closed if the text ends with a line break.
+  text = text.substr(0, text.find_last_not_of(" \t\r\n") + 1);
+  std::vector<std::string> lines = detail::split(text, text.find('\n') == std::string_view::npos ? '\r' : '\n');
+  for (int64_t index = 0; index < std::ssize(lines); ++index) {
+    const std::string& line = lines[index];
+    const size_t start = line.find_first_not_of(" \t\r");
+    if (start == std::string::npos || line[start] == '#') continue;
+    if (line.find('\t') < start)
+      throw Error(line_of_job_file(index, file), ": it is indented with a tab, and YAML allows only spaces");
+    if (line.find("\u00a0") == start || line.find(":\u00a0") != std::string::npos)
+      throw Error(line_of_job_file(index, file), ": it has a no-break space, as web pages do. Type a plain one");
+  }
+  return lines;
+}
+
 }  // namespace
 
 std::vector<Setting> settings_in(std::string_view text, const std::filesystem::path& file) {
   if (text.find('\0') != std::string_view::npos)
     throw Error(quote(file.string()), " is not text in UTF-8, as a job file must be");
-  // yaml-cpp overlooks a quote that is never closed if the text ends with a line break.
-  text = text.substr(0, text.find_last_not_of(" \t\r\n") + 1);
-  const std::vector<std::string> lines = detail::split(text, '\n');
-  for (int64_t index = 0; index < std::ssize(lines); ++index) {
-    const size_t start = lines[index].find_first_not_of(" \t\r");
-    if (start != std::string::npos && lines[index][start] != '#' && lines[index].find('\t') < start)
-      throw Error(line_of_job_file(index, file), ": it is indented with a tab, and YAML allows only spaces");
-  }
-
-  std::istringstream stream{std::string(text)};
+  const std::vector<std::string> lines = checked_lines_of(text, file);
+  std::istringstream stream(detail::join(lines, "\n"));
   SettingCollector collector(file);
   try {
     YAML::Parser parser(stream);

@@ -25,11 +25,7 @@ void check_ranks_have_one_job(const World& world, const Job& job) {
     if (key.kind == Key::Kind::PathOrShare && word.starts_with('/')) word = "a path";
     identity.set(key.name, printable(word));
   }
-  try {
-    detail::check_same_identity(world, identity, "Give all of them the same job");
-  } catch (const detail::SharedError& error) {
-    throw SharedMistake(error.what());
-  }
+  detail::check_same_identity(world, identity, "Give all of them the same job");
 }
 
 /// Whether a folder that rank 0 does not see needs its prepared/. Throws if the job may not have that folder.
@@ -89,7 +85,8 @@ void run_patiently(const World& world, const std::function<void()>& work) {
   }
   const std::vector<std::string> all = ranks.all_gather(mistake);
   for (int rank = 0; rank < world.size(); ++rank) {
-    if (!all[rank].empty()) throw SharedMistake(rank == 0 ? "" : detail::concat("on rank ", rank, ", "), all[rank]);
+    if (!all[rank].empty())
+      throw detail::SharedError((rank == 0 ? "" : detail::concat("on rank ", rank, ", ")) + all[rank], rank);
   }
 }
 

@@ -6,18 +6,12 @@
 
 namespace lockstep::jobs {
 
-/// The user's mistake, which is thrown on all ranks together.
-class SharedMistake : public Error {
- public:
-  using Error::Error;
-};
-
 /// Runs `work` on this rank, for however long it takes, while any rank that is done sleeps. It calls no collective. If
-/// it throws an Error on any rank, all throw the first as a SharedMistake. A collective.
+/// it throws an Error on any rank, all throw the first as a SharedError. A collective.
 void run_patiently(const World& world, const std::function<void()>& work);
 
 /// `set_up_run` for ranks that a launcher has started. Rank 0 prepares, and sends prepared/ to the nodes that do not
-/// see its folder. Returns false if the job has finished. A collective.
+/// see its folder. Returns false if the job has finished, and throws a mistake on all ranks as a SharedError.
 bool set_up_run_jointly(const World& world, const Job& job, std::optional<RunLock>& lock);
 
 }  // namespace lockstep::jobs

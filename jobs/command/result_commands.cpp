@@ -48,7 +48,8 @@ ResultRequest result_request_in(const CommandWords& words) {
   for (auto word = words.begin(); word != words.end(); ++word) {
     const bool is_setting = word < plain && (word->starts_with("device=") || word->starts_with("batch_size="));
     if (word < plain && word->starts_with("--"))
-      throw Error("there is no flag ", quote(*word), ". The keys are device=VALUE and batch_size=VALUE");
+      throw Error("there is no flag ", quote(*word),
+                  ". The keys are device=VALUE and batch_size=VALUE. After --, every word is an input");
     if (word != plain) (is_setting ? request.settings : request.sources).push_back(*word);
   }
   if (request.sources.empty()) throw Error("name the folder of a finished run");

@@ -26,7 +26,8 @@ std::string token_prefix() {
 
 }  // namespace
 
-RunLock::RunLock(const RunFolder& run, const std::string& token) : run_(run), has_made_folder_(!exists(run.root)) {
+RunLock::RunLock(const RunFolder& run, const std::string& token) : run_(run), existing_(run.root) {
+  while (!exists(existing_)) existing_ = existing_.parent_path();
   const std::filesystem::path path = file_in(run);
   const auto try_to_take = [&] {
     if (detail::first_line_of(path) == token) return true;
@@ -54,10 +55,10 @@ RunLock::RunLock(const RunFolder& run, const std::string& token) : run_(run), ha
 
 RunLock::~RunLock() {
   std::error_code error;
-  if (!is_held() || !has_made_folder_) return;
+  if (!is_held() || existing_ == run_.root) return;
   if (std::distance(std::filesystem::directory_iterator(run_.root, error), {}) != 1) return;
   std::filesystem::remove(file_in(run_), error);
-  std::filesystem::remove(run_.root, error);
+  for (std::filesystem::path made = run_.root; made != existing_; made = made.parent_path()) rmdir(made.c_str());
 }
 
 void RunLock::keep_across_exec() const {

@@ -15,7 +15,7 @@ class RunLock {
   RunLock(const RunLock&) = delete;
   RunLock& operator=(const RunLock&) = delete;
 
-  /// It removes the folder if it has made it, and nothing came into it.
+  /// It removes the folders that it has made, if nothing came into them.
   ~RunLock();
 
   /// False if another rank of the job holds it.
@@ -29,7 +29,7 @@ class RunLock {
 
  private:
   RunFolder run_;
-  bool has_made_folder_;
+  std::filesystem::path existing_;  ///< The run's folder or the nearest one above it, before this made any.
   detail::Descriptor file_;
 };
 

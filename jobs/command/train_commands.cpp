@@ -44,32 +44,36 @@ int join_launched_ranks(const CommandWords& words, const std::function<void(cons
   } catch (const Error& error) {
     mistake = error.what();
   }
-  bool is_told = false;
+  bool has_met = false;
   std::optional<RunLock> lock;
   const int status = run(job ? world_options_of(*job) : WorldOptions{.device = DeviceKind::Cpu}, [&](World& world) {
+    has_met = true;
     try {
       run_patiently(world, [&] {
-        if (mistake) throw Error(*mistake);
+        if (mistake) throw Error(*std::exchange(mistake, std::nullopt));
       });
-      if (job->at("ranks").is_number() && job->get<int>("ranks") != world.local_size())
-        log::info("The launcher has started the ranks, so ranks=", job->get<int>("ranks"), " does not count");
-      if (set_up_run_jointly(world, *job, lock)) then(world, *job);
-    } catch (const SharedMistake& error) {
+      if (!set_up_run_jointly(world, *job, lock)) return;
+    } catch (const detail::SharedError& error) {
+      // The status for a mistake would end an elastic job, which can go on without a newcomer that fails.
+      if (error.origin != 0 && detail::detect_launch().is_elastic) throw;
       if (world.local_rank() == 0) print_mistake(error.what());
-      is_told = true;
-      world.barrier();
+      mistake = error.what();
+      return;
     }
+    if (job->at("ranks").is_number() && job->get<int>("ranks") != world.local_size())
+      log::info("The launcher has started the ranks, so ranks=", job->get<int>("ranks"), " does not count");
+    then(world, *job);
   });
-  if (mistake && !is_told) print_mistake(*mistake);
-  return mistake || is_told ? kExitUsage : status;
+  if (mistake && !has_met) print_mistake(*mistake);
+  return mistake && has_met ? kExitUsage : status;
 }
 
-[[noreturn]] void become_launcher(int ranks, const CommandWords& words) {
-  CommandWords command{beside_this_program("lockstep"),     "launch", "--standalone", "-n", std::to_string(ranks),
-                       beside_this_program("lockstep-job"), "rank"};
-  command.insert(command.end(), words.begin(), words.end());
-  become_command(command);
-  detail::fail_with_errno("cannot run ", quote(command.front()), ", which must be beside this program");
+/// The ranks read the run's own job file, since the user's may have been edited during the preparation.
+[[noreturn]] void become_launcher(int ranks, const RunFolder& folder) {
+  const std::string launcher = beside_this_program("lockstep");
+  become_command({launcher, "launch", "--standalone", "-n", std::to_string(ranks), beside_this_program("lockstep-job"),
+                  "rank", folder.job()});
+  detail::fail_with_errno("cannot run ", quote(launcher), ", which must be beside this program");
 }
 
 }  // namespace
@@ -85,7 +89,7 @@ int train_command(const CommandWords& words) {
   const int ranks = ranks_for(job, prepared);
   if (ranks == 1) return run(world_options_of(job), [&](World& world) { train(world, job, prepared); });
   lock->keep_across_exec();
-  become_launcher(ranks, words);
+  become_launcher(ranks, {job.path("out")});
 }
 
 int rank_command(const CommandWords& words) {
