@@ -109,7 +109,8 @@ class ImageClassification final : public Task {
   static void refuse_validation_as_class(const Job& job, const PictureSet& train, const PictureSet& validation) {
     const std::string inside = validation.root.lexically_relative(train.root).string() + '/';
     const auto is_inside = [&](const Picture& it) { return it.holder.empty() && it.name.starts_with(inside); };
-    if (std::ranges::any_of(train.pictures, is_inside))
+    // To score all of the training data is a way to check a set-up.
+    if (std::ranges::any_of(train.pictures, is_inside) && !std::ranges::all_of(train.pictures, is_inside))
       job.refuse("validation", "it lies among the pictures to train on. Move it out of the folder that data names");
   }
 

@@ -7,11 +7,10 @@ from typing import Any
 from .labels import fold
 
 
-def spell_classes(request: dict[str, Any], _folder: Path) -> dict[str, Any]:
-    """For each of the `names`, a tidy spelling, and a key that all spellings of its class have."""
-    tidy = [" ".join(unicodedata.normalize("NFC", name).lstrip("\ufeff").split()) for name in request["names"]]
-    # In a set of letters, 'a' and 'A' are two classes.
-    return {"tidy": tidy, "keys": [name if len(name) == 1 else fold(name.replace("_", " ")) for name in tidy]}
+def normalize_names(request: dict[str, Any], _folder: Path) -> dict[str, Any]:
+    """Each of the `names` in Unicode's composed form, and also without its case."""
+    composed = [unicodedata.normalize("NFC", name).lstrip("\ufeff") for name in request["names"]]
+    return {"composed": composed, "folded": [fold(name) for name in composed]}
 
 
 def export_model(request: dict[str, Any], folder: Path) -> dict[str, Any]:

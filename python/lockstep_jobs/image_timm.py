@@ -28,7 +28,7 @@ with torch.no_grad():
 
 # What a result keeps of its source's configuration. The rest tells of the first weights: where they lay, their labels,
 # and a larger size and crop to test them at, with which timm would score differently.
-_KEPT = "input_size fixed_input_size interpolation crop_pct crop_mode mean std first_conv classifier license".split()
+_KEPT = ("fixed_input_size", "interpolation", "crop_pct", "crop_mode", "first_conv", "classifier", "license")
 
 
 def load(name: str, arguments: dict[str, Any], classes: list[str], side: int | None, template: Path) -> ImageModel:

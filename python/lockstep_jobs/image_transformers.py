@@ -49,7 +49,7 @@ def describe(processor: Any, channels: int) -> Preprocessing:
 
     def process(pixels: torch.Tensor) -> torch.Tensor:
         try:
-            return processor(functional.to_pil_image(pixels), return_tensors="pt")["pixel_values"][0].double()
+            return torch.as_tensor(processor(functional.to_pil_image(pixels))["pixel_values"][0]).double()
         except Exception as error:
             raise JobError(f"the model's {name} fails on a picture: {error}") from error
 

@@ -1,8 +1,11 @@
 """Pictures as people keep them, with a model that is already exported."""
 
 import io
+import json
 import os
+import resource
 import shutil
+import signal
 import zipfile
 
 import numpy as np
@@ -10,6 +13,7 @@ import pytest
 import torch
 from PIL import Image
 
+import jobs
 import lockstep_export
 from picture_files import command, evaluate, new_picture, predict, prepare, refusal, train, write_tar, write_tree
 from report_page import Page
@@ -139,6 +143,8 @@ def test_the_validation_is_a_share_or_another_folder(prepared, refused, tmp_path
     assert prepared({}, out="named", validation=write_tree(tmp_path / "other", {"dog": 1}))["validation"] == [
         "dog/0.png"
     ]
+    same = prepared({}, out="same", validation=tmp_path / "photos/train")
+    assert "The scores are those of the training data" in same["notes"]
     inner = write_tree(tmp_path / "mixed", FEW | under("cat/held", FEW)) / "cat/held"
     assert "among the pictures to train on" in refused({}, data=tmp_path / "mixed", validation=inner)
 
@@ -197,6 +203,34 @@ def test_shards_train_to_the_same_bits_as_folders_on_any_ranks_and_from_another_
     assert len({(tmp_path / out / "model/model.safetensors").read_bytes() for out in "ab"}) == 1
     for data in (moved / "val-{0..1}.tar*", tmp_path / "folders"):
         assert evaluate(tmp_path / "b", data)["validation_loss"] == pytest.approx(expected["validation_loss"], 1e-5)
+
+
+def test_killed_and_run_again_it_ends_with_the_same_bits_and_needs_no_python(model, tmp_path):
+    keys = {"model": model, "data": write_tree(tmp_path / "photos", PETS), "batch_size": 4, "max_steps": 300}
+    train(tmp_path / "whole", **keys)
+    words, no_python = command("train", tmp_path / "killed", checkpoint_every=7, **keys), {"LOCKSTEP_PYTHON": "false"}
+    with jobs.Job(words, no_python) as job:
+        jobs.wait_until(lambda: list(tmp_path.glob("killed/checkpoints/checkpoint-*")), lambda: job.output)
+        job.process.send_signal(signal.SIGKILL)
+    assert "Resuming" in jobs.succeed(words, no_python).output
+    assert len({(tmp_path / out / "model/model.safetensors").read_bytes() for out in ("whole", "killed")}) == 1
+
+
+def test_imagenets_21843_classes_need_no_table_of_all_their_pairs(tmp_path):
+    classes, picture = 21843, new_picture()
+    entries = {f"train/n{label}/0.png": picture + b"%d" % label for label in range(classes)} | {
+        "val/n7": 1,
+        "val/n8": 1,
+    }
+    network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(12, classes))
+    lockstep_export.export(network, torch.randn(2, 3, 2, 2), tmp_path / "model.pt2", check=False)
+    keys = {"model": tmp_path / "model.pt2", "data": write_tree(tmp_path / "photos", entries), "max_steps": 2}
+    job = jobs.succeed(
+        command("train", tmp_path / "out", device="cpu", **keys),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (3 << 30, 3 << 30)),
+    )
+    assert len(json.loads((tmp_path / "out/summary.json").read_text())["classes"]) == classes
+    assert len(job.output) < 5000
 
 
 def arrow(points_left, generator):

@@ -71,6 +71,10 @@ void note_copies(const PictureSet& train, const PictureSet& validation, PictureN
   for (const Picture& picture : validation.pictures) {
     if (originals.contains(picture.checksum)) leaked.push_back(pair_of(picture, *originals.at(picture.checksum)));
   }
+  if (leaked.size() == validation.pictures.size()) {
+    notes.emplace_back("The scores are those of the training data, which has every picture of the validation.");
+    return;
+  }
   note_any(notes,
            "The scores will be too good, since training has a copy of " + std::to_string(leaked.size()) +
                " of the validation's " + number_of_pictures(std::ssize(validation.pictures)),

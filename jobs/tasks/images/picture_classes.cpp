@@ -1,6 +1,8 @@
 #include <lockstep/jobs/tasks/images/picture_classes.h>
 
 #include <algorithm>
+#include <cctype>
+#include <sstream>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
@@ -17,8 +19,18 @@ struct ClassSpellings {
   std::vector<std::string> keys;
 };
 
+std::string with_single_spaces(const std::string& name) {
+  std::istringstream words(name);
+  std::string tidy;
+  for (std::string word; words >> word;) tidy += (tidy.empty() ? "" : " ") + word;
+  return tidy;
+}
+
 ClassSpellings spellings_of(const std::vector<std::string>& names, const PictureSet& set, const Python& python) {
+  ClassSpellings spellings{names, names};
+  bool is_ascii = true;
   for (const std::string& name : names) {
+    is_ascii = is_ascii && std::ranges::all_of(name, [](unsigned char byte) { return byte < 0x80; });
     try {
       static_cast<void>(Json(name).dump());
     } catch (const Json::type_error&) {
@@ -26,8 +38,19 @@ ClassSpellings spellings_of(const std::vector<std::string>& names, const Picture
                   quote(set.root.string()), " is not in UTF-8, as happens with zip files from Windows. Rename it");
     }
   }
-  const Json answer = python("spell_classes", {{"names", names}}, set.store);
-  return {answer.at("tidy"), answer.at("keys")};
+  if (!is_ascii) {
+    const Json answer = python("normalize_names", {{"names", names}}, set.store);
+    spellings = {answer.at("composed"), answer.at("folded")};
+  }
+  for (size_t place = 0; place < names.size(); ++place) {
+    const std::string& tidy = spellings.tidy[place] = with_single_spaces(spellings.tidy[place]);
+    std::string& key = spellings.keys[place];
+    for (char& byte : key) byte = byte == '_' ? ' ' : static_cast<char>(std::tolower(byte & 0xFF));
+    // In a set of letters, 'a' and 'A' are two classes.
+    const bool is_letter = std::ranges::count_if(tidy, [](char byte) { return (byte & 0xC0) != 0x80; }) == 1;
+    key = is_letter ? tidy : with_single_spaces(key);
+  }
+  return spellings;
 }
 
 void relabel(PictureSet& set, const std::vector<int64_t>& labels, std::vector<std::string> classes) {

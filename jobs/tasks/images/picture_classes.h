@@ -1,7 +1,7 @@
 #pragma once
 
 // Folders whose names differ only in case, spacing or Unicode form are one class. Python, which has Unicode's tables,
-// tells which those are.
+// is called only for names that are not in ASCII.
 
 #include <lockstep/jobs/task.h>
 #include <lockstep/jobs/tasks/images/picture_notes.h>
