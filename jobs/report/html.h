@@ -35,6 +35,6 @@ Html html(const char* pattern, const Parts&... parts) {
 }
 
 /// A user's text, cut after about `most_bytes`. Its direction of writing does not affect what stands around it.
-Html user_text(std::string_view text, size_t most_bytes = 200);
+Html user_text(std::string_view text, size_t most_bytes = 120);
 
 }  // namespace lockstep::jobs

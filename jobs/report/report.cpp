@@ -37,6 +37,11 @@ std::string without_home(std::string text) {
   return text;
 }
 
+/// The last part of an absolute path, or any other name as it is.
+std::string short_name(const std::filesystem::path& name) {
+  return name.is_absolute() ? (name / "").parent_path().filename() : name;
+}
+
 Html page_section(const char* title, const std::string& explanation, const Html& content) {
   return html("<section><h2>{}</h2>\n<p>{}</p>\n{}</section>\n", title, explanation, content);
 }
@@ -91,11 +96,11 @@ Html accuracy_tiles(const Json& summary, const std::vector<ClassResult>& classes
     recalls += result.recall();
     ++scored;
   }
-  return html("{}{}",
-              score_tile("Validation accuracy", percentage(accuracy),
-                         "Always guessing the largest class: " + percentage(largest / samples)),
-              score_tile("Balanced accuracy", percentage(recalls / scored),
-                         "Mean recall of " + grouped(scored) + (scored == 1 ? " class" : " classes")));
+  return html(
+      "{}{}",
+      score_tile("Validation accuracy", percentage(accuracy), "Largest class: " + percentage(largest / samples)),
+      score_tile("Balanced accuracy", percentage(recalls / scored),
+                 "Mean recall of " + grouped(scored) + (scored == 1 ? " class" : " classes")));
 }
 
 Html headline(const Json& summary, const std::vector<ClassResult>& classes) {
@@ -106,8 +111,9 @@ Html headline(const Json& summary, const std::vector<ClassResult>& classes) {
               accuracy_tiles(summary, classes),
               score_tile("Validation loss", significant(number_in(summary, "validation_loss")),
                          "On " + counted(number_in(summary, "validation_samples"), "sample")),
-              score_tile("Training", time_span(number_in(summary, "train_seconds")),
-                         counted(steps, "step") + " on " + counted(number_in(summary, "train_samples"), "sample")),
+              score_tile("Training time", time_span(number_in(summary, "train_seconds")),
+                         counted(number_in(summary, "epochs"), "epoch") + " over " +
+                             counted(number_in(summary, "train_samples"), "sample")),
               grouped(number_in(summary, "best_step")), grouped(steps));
 }
 
@@ -153,8 +159,8 @@ Html classes_section(const std::vector<ClassResult>& classes) {
                           " Recall is how many of a class's validation samples were found, and precision is how often "
                           "its prediction was right.",
                       html(R"(<table><thead><tr><th>Class</th><th class="number">Samples</th>
-<th class="number">Recall</th><th class="bar"></th><th class="number">Precision</th><th>Most often taken for</th></tr>
-</thead>{}</table>)",
+<th class="number">Recall</th><th class="bar"></th><th class="number">Precision</th>
+<th class="label">Confused with</th></tr></thead>{}</table>)",
                            rows));
 }
 
@@ -163,7 +169,7 @@ Html mistaken_pictures(const std::vector<Mistake>& mistakes) {
   for (const Mistake& mistake : mistakes) {
     const std::string png = mistake.exhibit.picture.defined() ? png_bytes(mistake.exhibit.picture) : "";
     cards += html(R"(<figure><img alt="" src="data:image/png;base64,{}"><figcaption>Labelled <b>{}</b>
-<div class="wrong">Taken for <b>{}</b>, {}</div><small>{}</small></figcaption></figure>
+<div class="wrong">Taken for <b>{}</b> ({})</div><small>{}</small></figcaption></figure>
 )",
                   YAML::EncodeBase64(reinterpret_cast<const unsigned char*>(png.data()), png.size()),
                   user_text(mistake.target), user_text(mistake.prediction), percentage(mistake.size),
@@ -181,7 +187,8 @@ Html mistaken_rows(const std::vector<Mistake>& mistakes, bool has_classes) {
     rows += html("<tr>{}<td>{}</td><td class=\"wrong\">{}</td>{}</tr>\n", sample, user_text(target),
                  user_text(prediction), number_cell(has_classes ? percentage(size) : significant(size)));
   }
-  return html(R"(<table><thead><tr><th>Sample</th><th>{}</th><th>Prediction</th><th class="number">{}</th></tr></thead>
+  return html(R"(<table><thead><tr><th>Sample</th><th class="label">{}</th><th class="label">Prediction</th>
+<th class="number">{}</th></tr></thead>
 {}</table>)",
               has_classes ? "Label" : "Target", has_classes ? "Probability" : "Mean absolute error", rows);
 }
@@ -192,8 +199,8 @@ Html mistakes_section(const Json& summary, const std::vector<Mistake>& mistakes)
   const bool has_pictures =
       std::ranges::any_of(mistakes, [](const Mistake& mistake) { return mistake.exhibit.picture.defined(); });
   return page_section("Worst mistakes",
-                      has_classes ? "The validation samples on which the model was surest of a wrong class. Wrong "
-                                    "labels often show up here."
+                      has_classes ? "The misjudged validation samples with the highest loss, and the probability of "
+                                    "each wrong class. Wrong labels often show up here."
                                   : "The validation samples with the largest errors.",
                       has_pictures ? mistaken_pictures(mistakes) : mistaken_rows(mistakes, has_classes));
 }
@@ -217,7 +224,7 @@ Html time_section(const Json& summary) {
   }
   const double rate = number_in(summary, "samples_per_second");
   return page_section("Where the time went",
-                      time_span(total) + " in all. Training took " +
+                      time_span(total) + " in all. Training ran at " +
                           (rate < 100 ? significant(rate, 3) : grouped(rate)) + " samples a second.",
                       html("<table>{}</table>", rows));
 }
@@ -230,7 +237,8 @@ Html keys_section(const Job& job) {
     const std::string text = value.is_string()         ? without_home(value)
                              : value.is_number_float() ? significant(value, 10)
                                                        : value.dump();
-    items += html("<div title=\"{}\"><dt>{}</dt><dd>{}</dd></div>\n", key.help, key.name, user_text(text, 1000));
+    items += html(R"(<div class="{}" title="{}"><dt>{}</dt><dd>{}</dd></div>)", text.size() > 20 ? "long" : "short",
+                  key.help, key.name, user_text(text, 1000));
   }
   return page_section("Job", "With every default filled in, as in job.yaml.",
                       html(R"(<dl class="keys">{}</dl>)", items));
@@ -240,8 +248,8 @@ Html keys_section(const Job& job) {
 
 std::string report_page(const Job& job, const Json& summary, const std::vector<Mistake>& mistakes) {
   const auto classes = classes_worst_first(summary);
-  const std::string model = without_home(summary.at("model"));
-  const std::string data = (job.path("data") / "").parent_path().filename().string();
+  const std::string model = short_name(job.path("model"));
+  const std::string data = short_name(job.path("data"));
   const Html header =
       html("<header><h1>{} on {}</h1>\n<p>{} · {} · {} on {} in {} · Lockstep {}</p></header>\n", user_text(model),
            user_text(data), summary.value("task", ""), counted(number_in(summary, "parameters"), "parameter"),

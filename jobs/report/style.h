@@ -33,7 +33,7 @@ figure, tr, dl > div { break-inside: avoid; }
 .scores, .charts, .gallery { display: grid; gap: .75rem; }
 .scores > div, figure { background: var(--card); border-radius: .5rem; padding: .8rem 1rem; min-width: 0; }
 .scores { grid-template-columns: repeat(auto-fit, minmax(9.5rem, 1fr)); margin: 1.5rem 0 .9rem; }
-.scores b { font-size: 1.7rem; font-weight: 600; line-height: 1.3; }
+.scores b { font-size: clamp(1.2rem, 4vw, 1.7rem); font-weight: 600; line-height: 1.3; }
 
 .charts { grid-template-columns: repeat(auto-fit, minmax(min(18rem, 100%), 1fr)); }
 .chart figcaption { display: flex; flex-wrap: wrap; align-items: baseline; gap: 0 .7rem; }
@@ -56,26 +56,33 @@ figure, tr, dl > div { break-inside: avoid; }
 .gallery { grid-template-columns: repeat(auto-fill, minmax(9.5rem, 1fr)); font-size: .9em; }
 .gallery figure { padding: .6rem; }
 .gallery img { display: block; width: 100%; aspect-ratio: 1; object-fit: contain; margin-bottom: .5rem; }
+.gallery small { margin-top: .2rem; word-break: break-all; }
 
 table { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: .4rem clamp(.25rem, 1vw, .7rem); border-bottom: 1px solid var(--rule); text-align: left; }
 th { font-size: .85em; font-weight: 500; vertical-align: bottom; }
+td, figcaption { overflow: hidden; }
 td { vertical-align: top; }
 th:first-child, td:first-child { padding-left: 0; }
 .number { text-align: right; }
 td.number { white-space: nowrap; }
-.passage { width: 62%; }
+.passage { width: 58%; }
+.label { min-width: 11em; }
 .bar { width: 28%; vertical-align: middle; }
 .bar div { height: .5rem; border-radius: .25rem; }
 .bar div { background: linear-gradient(to right, var(--training) var(--share), var(--rule) 0); }
 
-.keys { columns: 19rem; column-gap: 2.5rem; font: .87em/1.5 ui-monospace, monospace; }
+.keys { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(18rem, 100%), 1fr)); grid-auto-flow: dense; }
+.keys { column-gap: 2.5rem; font: .87em/1.5 ui-monospace, monospace; }
+.keys .long { grid-column: 1 / -1; }
 .keys div { display: grid; grid-template-columns: 11.5em 1fr; padding: .25rem 0; border-bottom: 1px solid var(--rule); }
 
 @media screen and (max-width: 36rem) {
-  table { font-size: .87em; }
+  h1 { font-size: 1.3rem; }
+  table { font-size: .8em; }
   .bar { display: none; }
-  .passage { width: 45%; }
+  .passage { width: 40%; }
+  .label { min-width: 0; }
 }
 @media print {
   :root { font-size: 12px; }
