@@ -26,7 +26,12 @@ void check_place_of_run(const Job& job) {
   const fs::path out = weakly_canonical(job.path("out"));
   if (exists(out) && !is_directory(out)) job.refuse("out", "it is a file, and a run needs a folder");
   for (const Key& key : job.keys()) {
-    if (key.name == "out" || !job.has(key.name) || !is_path_value(key, job.at(key.name))) continue;
+    if (key.name == "out" || !job.has(key.name)) continue;
+    // A name on the Hub would stand for the run's folder as soon as that exists.
+    const bool is_name = key.kind == Key::Kind::NameOrPath && key.choices.empty();
+    if (is_name && weakly_canonical(absolute(job.path(key.name))) == out)
+      job.refuse("out", "it would be taken for the job's " + key.name + ". Give the run a folder of another name");
+    if (!is_path_value(key, job.at(key.name))) continue;
     const fs::path within = out.lexically_relative(weakly_canonical(job.path(key.name)));
     if (within == ".") job.refuse("out", "it is also the job's " + key.name + ". Give the run a folder of its own");
     if (*within.begin() != ".." && key.name != "model" && &task_of(job) == &image_classification())

@@ -144,6 +144,10 @@ def test_a_run_among_the_pictures_is_refused(here):
     assert not Path("d/run").exists()
 
 
+def test_a_run_that_would_pass_for_its_model_is_refused(here):
+    assert_mistake(run([*TRAIN, "model=gpt2", "out=gpt2"]), "it would be taken for the job's model")
+
+
 def test_a_second_command_is_refused_until_the_first_is_killed_and_then_resumes(here):
     with Job([*ENDLESS, "ranks=2"]) as first:
         wait_until(lambda: list(here.glob("out/checkpoints/checkpoint-*")), lambda: first.output)
