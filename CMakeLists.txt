@@ -10,7 +10,7 @@ include(CMakeDependentOption)
 cmake_dependent_option(LOCKSTEP_WITH_KERNELS "Build the CPU kernels that replace some of LibTorch's" ON
   "CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64" OFF)
 option(LOCKSTEP_BUILD_JOBS "Build `lockstep train` and the other commands for job files" ${PROJECT_IS_TOP_LEVEL})
-option(LOCKSTEP_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+cmake_dependent_option(LOCKSTEP_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL} LOCKSTEP_BUILD_JOBS OFF)
 option(LOCKSTEP_BUILD_EXAMPLES "Build the examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_INSTALL "Add the rules that install Lockstep" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_UNITY_BUILD "Compile the sources of each layer as one, which is several times faster" ON)

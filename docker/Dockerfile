@@ -21,7 +21,7 @@ FROM system AS cuda
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 RUN ./run --cuda setup
 COPY --chown=10001:10001 . .
-RUN ./run --cuda build gpu_check lockstep_job
+RUN ./run --cuda build gpu_check
 CMD ["./run", "gpu-check"]
 
 FROM system AS cpu

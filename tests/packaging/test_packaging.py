@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -65,6 +66,13 @@ def test_the_starter_builds_against_the_archive(installed, tmp_path):
     assert not names_the_checkout(build / "compile_commands.json")
     assert_trains_on_two_ranks(installed / "bin/lockstep", build)
     assert "all-reduce" in succeed([installed / "bin/lockstep", "doctor"]).output.lower()
+
+
+def test_the_installed_command_finds_its_python_packages(installed, tmp_path):
+    (tmp_path / "texts.csv").write_text("text,label\n")
+    job = ["task=text-classification", "model=unused", "data=texts.csv", "out=run"]
+    variables = {"PYTHONPATH": "", "LOCKSTEP_PYTHON": sys.executable}
+    assert "no labelled text" in run([installed / "bin/lockstep", "train", *job], variables, cwd=tmp_path).output
 
 
 @pytest.mark.alone
