@@ -96,6 +96,9 @@ Recipe draw_recipe(SampleRandom& random) {
       .global_batch_size = 7 + random.below(20), .shuffle = true, .workers = static_cast<int>(random.below(2))};
   if (recipe.loading.workers == 0)
     recipe.loading.on_device = [](const at::Tensor& inputs) { return inputs + at::rand_like(inputs) / 10; };
+  if (random.below(2) == 0) {
+    for (int64_t index = 0; index < NoisySamples::size(); ++index) recipe.loading.tokens.push_back(random.below(9));
+  }
   return recipe;
 }
 
@@ -250,6 +253,21 @@ TEST_F(Exact, MetricsInALoopOfOnesOwnGiveTheBitsOfAnEnginesOnOneRank) {
   EXPECT_TRUE(close(without_update.compute(world()).tensor(), expected.narrow(0, 0, 4), 0));
 }
 
+TEST_F(Exact, PutsABatchLongestFirstAndCutsItByThePieceSize) {
+  const at::Tensor rows = at::arange(2 * piece_size() + 1);
+  const std::vector<int64_t> tokens(rows.data_ptr<int64_t>(), rows.data_ptr<int64_t>() + rows.numel());
+  const DataLoader loader(world(), TensorDataset(rows),
+                          {.global_batch_size = 99, .micro_batch_size = 99, .tokens = tokens});
+  int64_t number = world().rank();
+  (*loader.in_pieces().pass(0).begin()).for_each([&](const Batch& batch) {
+    EXPECT_TRUE(close(batch.inputs, rows.flip(0).slice(0, number * piece_size(), (number + 1) * piece_size())));
+    number += world().size();
+  });
+  EXPECT_GE(number, 3);
+  EXPECT_TRUE(close(
+      predict(DataParallel(world(), Net()), loader, [](const Batch& batch) { return batch.inputs; }).tensor(), rows));
+}
+
 TEST_F(Exact, RefusesByNameWhatCannotBeExact) {
   DataParallel model(world(), Net());
   SGD optimizer(model, {.lr = 0.1});
@@ -273,6 +291,8 @@ TEST_F(Exact, RefusesByNameWhatCannotBeExact) {
   EXPECT_TRUE(throws([&] { trainer.run(std::vector{Batch{inputs}}); }, {"exact mode needs a DataLoader"}));
   trainer.on(Event::IterationCompleted, [&] { trainer.batch(); });
   EXPECT_TRUE(throws([&] { trainer.run(loader); }, {"a rank's batch is in pieces"}));
+  EXPECT_TRUE(throws([&] { DataLoader(world(), TensorDataset(inputs), {.micro_batch_size = piece_size() - 1}); },
+                     {"micro_batch_size", detail::concat("pieces of ", piece_size())}));
   SupervisedEngine own(world(), [](const Batch& /*batch*/) { return SupervisedOutput(); });
   EXPECT_TRUE(throws([&] { own.attach("mean", Average()); }, {"'mean'", "only to a supervised engine"}));
 }
@@ -318,6 +338,228 @@ TEST(RanksPieces, OutsideExactModeTheShareIsOnePiece) {
     pieces.for_each([&](const Batch& batch) { seen.push_back(batch.inputs); });
   ASSERT_EQ(seen.size(), 1);
   EXPECT_TRUE(close(seen[0], own_rows(inputs)));
+}
+
+/// Sequences with a class at each position. A few are long enough to be worth a piece of their own on a GPU.
+struct UnevenSequences {
+  static constexpr int64_t kBatch = 12;
+
+  /// Its last batch is one sample.
+  [[nodiscard]] static int64_t size() { return 2 * kBatch + 1; }
+  [[nodiscard]] static int64_t length_of(int64_t index) { return index % 9 == 4 ? 900 + index : 1 + index * 37 % 120; }
+
+  [[nodiscard]] static Batch get(int64_t index) {
+    return {seeded({length_of(index), Net::kInputs}, index), at::arange(length_of(index)).add(index).remainder(5)};
+  }
+
+  [[nodiscard]] static DataLoader<Batch> loader(std::optional<int64_t> micro_batch_size, bool by_tokens) {
+    DataLoaderOptions options{.global_batch_size = kBatch, .micro_batch_size = micro_batch_size};
+    for (int64_t index = 0; by_tokens && index < size(); ++index) options.tokens.push_back(length_of(index));
+    return {world(), UnevenSequences(), options, PadCollate()};
+  }
+
+  /// The mean loss over the tokens of `count` samples from `first` on, with no padding.
+  [[nodiscard]] static at::Tensor loss(const Tower& tower, int64_t first, int64_t count) {
+    std::vector<at::Tensor> inputs, targets;
+    for (int64_t index = first; index < std::min(first + count, size()); ++index) {
+      inputs.push_back(get(index).inputs);
+      targets.push_back(get(index).targets);
+    }
+    return at::cross_entropy_loss(tower.forward(at::cat(inputs)), at::cat(targets));
+  }
+
+  /// After an epoch of plain LibTorch.
+  [[nodiscard]] static Tower trained(int64_t samples_in_step = kBatch) {
+    Tower tower;
+    std::vector<at::Tensor> parameters = tower.parameters();
+    std::erase_if(parameters, [&](const at::Tensor& it) { return it.is_same(tower.tied); });
+    parameters.push_back(tower.tied);  // It has two names, and would be updated twice.
+    torch::optim::SGD plain(parameters, kRate);
+    for (int64_t first = 0; first < size(); first += samples_in_step) {
+      plain.zero_grad();
+      loss(tower, first, samples_in_step).backward();
+      plain.step();
+    }
+    return tower;
+  }
+
+  static constexpr double kRate = 0.1;
+};
+
+/// A step function for UnevenSequences.
+auto tagging_by(const DataParallel<Tower>& model, int64_t most_rows = UnevenSequences::kBatch) {
+  return [model, most_rows](const Batch& batch) {
+    EXPECT_LE(batch.sample_count(), most_rows);
+    if (model.holds_collectives()) model.world().labelled("the model's own").barrier();
+    const at::Tensor logits = model(batch.inputs.flatten(0, 1));
+    return StepResult{logits, batch.targets.flatten(), CrossEntropy()(logits, batch.targets.flatten())};
+  };
+}
+
+/// Each is a micro_batch_size, and whether there are tokens.
+constexpr std::array<std::pair<std::optional<int64_t>, bool>, 4> kWaysToCut{
+    {{1, false}, {5, false}, {std::nullopt, true}, {2, true}}};
+
+TEST(RanksPieces, TrainAsOneProcessDoesOnTheWholeBatch) {
+  const std::array references{UnevenSequences::trained(), UnevenSequences::trained(2 * UnevenSequences::kBatch)};
+  for (int choice = 0; const auto& [most_rows, by_tokens] : kWaysToCut) {
+    const DataLoader loader = UnevenSequences::loader(most_rows, by_tokens);
+    for (const Sharding sharding : kShardings) {
+      SCOPED_TRACE(++choice);
+      const bool accumulates = choice % 2 == 0;
+      const DataParallel model = sharded_tower({.holds_collectives = choice % 4 == 1, .sharding = sharding});
+      SGD optimizer(model, {.lr = UnevenSequences::kRate});
+      auto trainer = supervised_trainer(model, optimizer, tagging_by(model, most_rows.value_or(99)),
+                                        {.accumulation_steps = accumulates ? 2 : 1});
+      EXPECT_EQ(trainer.run(loader).iteration, 3);
+      EXPECT_EQ(trainer.state().samples, UnevenSequences::size());
+      expect_same_weights(model, references.at(accumulates ? 1 : 0), 1e-5);
+    }
+  }
+}
+
+TEST(RanksPieces, AStepInFloat16IsScaledAndSkippedAsAWhole) {
+  const DataParallel model(world(), Net());
+  SGD optimizer(model, {.lr = 0.5});
+  const at::Tensor inputs = seeded({20, Net::kInputs}, 1);
+  const at::Tensor targets = at::arange(20).remainder(Net::kOutputs);
+  inputs[3][0] = INFINITY;
+  inputs[3][1] = -INFINITY;
+  supervised_trainer(model, optimizer, cross_entropy,
+                     {.precision = Precision::Float16, .scaler = {.initial_scale = 64}})
+      .run(DataLoader(world(), TensorDataset(inputs, targets), {.global_batch_size = 10, .micro_batch_size = 2}));
+  const Net reference;
+  at::cross_entropy_loss(reference.forward(inputs.slice(0, 10)), targets.slice(0, 10)).backward();
+  torch::optim::SGD(reference.parameters(), 0.5).step();
+  expect_same_weights(model, reference, 2e-3);
+}
+
+TEST(RanksPieces, MetricsAndPredictionsAreThoseOfWholeBatches) {
+  const Tower reference;
+  const auto loss_of = [&](int64_t first, int64_t count = UnevenSequences::kBatch) {
+    return UnevenSequences::loss(reference, first, count).item<double>();
+  };
+  std::vector<at::Tensor> firsts;
+  for (int64_t index = 0; index < UnevenSequences::size(); ++index)
+    firsts.push_back(reference.forward(UnevenSequences::get(index).inputs[0]));
+
+  const DataParallel model = sharded_tower({});
+  auto evaluator = supervised_evaluator(model, tagging_by(model));
+  evaluator.attach("loss", Loss(cross_entropy));
+  evaluator.attach("running", RunningAverage(Loss(cross_entropy), 0.5));
+  evaluator.attach("own", OwnLoss());
+  const OutputStore& store = evaluator.attach("store", OutputStore(), [](const SupervisedOutput& output) {
+    return output.targets.defined() ? output.targets.masked_select(output.targets.ge(0)) : at::Tensor();
+  });
+  const at::Tensor in_order = (evaluator.run(UnevenSequences::loader({}, false)), at::cat(store.gather()));
+  for (const auto& [most_rows, by_tokens] : kWaysToCut) {
+    const DataLoader loader = UnevenSequences::loader(most_rows, by_tokens);
+    const auto& metrics = evaluator.run(loader).metrics;
+    EXPECT_NEAR(metrics.at("loss"), loss_of(0, 99), 1e-5);
+    EXPECT_NEAR(metrics.at("own"), loss_of(0, 99), 1e-5);
+    EXPECT_NEAR(metrics.at("running"), (loss_of(0) + loss_of(12)) / 4 + loss_of(24) / 2, 1e-5);
+    const at::Tensor stored = at::cat(store.gather());
+    EXPECT_TRUE(by_tokens ? close(stored.bincount(), in_order.bincount()) : close(stored, in_order));
+    const auto of_first_token = [&](const Batch& batch) { return model(batch.inputs.select(1, 0)); };
+    EXPECT_TRUE(close(predict(model, loader, of_first_token).tensor(), at::stack(firsts), 1e-5));
+  }
+}
+
+TEST(RanksPieces, AResumeMayCutOtherwiseAndSoMayALoopOfOnesOwn) {
+  const Tower reference = UnevenSequences::trained();
+  const TemporaryFolder folder;
+  for (const int64_t iteration : {1, 2, 3}) {
+    const DataParallel model = sharded_tower({});
+    SGD optimizer(model, {.lr = UnevenSequences::kRate});
+    auto trainer = supervised_trainer(model, optimizer, tagging_by(model));
+    trainer.attach(Checkpointer({.folder = folder.path(), .resume = true}));
+    const DataLoader loader = UnevenSequences::loader(iteration == 1 ? std::optional(2) : std::nullopt, iteration == 3);
+    EXPECT_EQ(trainer.run(loader, {.max_iterations = iteration}).resumed, iteration > 1);
+    if (iteration == 3) expect_same_weights(model, reference, 1e-5);
+  }
+
+  DataParallel model = sharded_tower({});
+  SGD optimizer(model, {.lr = UnevenSequences::kRate});
+  for (const Pieces<Batch>& pieces : UnevenSequences::loader(3, true).in_pieces()) {
+    pieces.for_each([&](const Batch& batch) {
+      const WeightedLoss loss = tagging_by(model, 3)(batch).loss.value();
+      model.accumulate(loss.mean, loss.weight.value());
+    });
+    model.backward({}, 0);
+    optimizer.step();
+    optimizer.zero_grad();
+  }
+  expect_same_weights(model, reference, 1e-5);
+}
+
+TEST(RanksPieces, TokensGiveEvenWorkAndLittlePadding) {
+  constexpr int64_t kSamples = 120;
+  const int64_t scale = world().device().is_cpu() ? 1 : 40;
+  std::vector<int64_t> tokens;
+  for (int64_t index = 0; index < kSamples; ++index) tokens.push_back(scale * (20 + 2400 / (4 + index * 53 % 100)));
+  const at::Tensor lengths = at::tensor(tokens);
+  const auto pieces_of = [](const at::Tensor& rows, const std::vector<int64_t>& counts) {
+    std::vector<at::Tensor> own;
+    const DataLoader loader(world(), TensorDataset(rows), {.global_batch_size = kSamples, .tokens = counts});
+    (*loader.in_pieces().pass(0).begin()).for_each([&](const Batch& batch) { own.push_back(batch.inputs.cpu()); });
+    EXPECT_EQ(world().all_reduce(std::ssize(own), ReduceOp::Max), std::ssize(own));
+    return own;
+  };
+  int64_t padded = 0;
+  const std::vector<at::Tensor> pieces = pieces_of(lengths, tokens);
+  for (const at::Tensor& piece : pieces) padded += piece.numel() > 0 ? piece.numel() * piece.max().item<int64_t>() : 0;
+  // Shares of equal rows would each be padded to about 7 times their tokens.
+  EXPECT_LT(world().all_reduce(padded, ReduceOp::Max) * world().size(), 1.25 * lengths.sum().item<double>());
+  EXPECT_LT(std::ssize(pieces), 20);
+
+  // Where no cut saves padding, none is made.
+  const std::vector<at::Tensor> alike = pieces_of(lengths, std::vector<int64_t>(kSamples, 500));
+  ASSERT_EQ(alike.size(), 1);
+  EXPECT_TRUE(close(alike[0], own_rows(lengths)));
+}
+
+TEST(RanksPieces, KnowTheSampleBeforeThemInTheBatch) {
+  struct Partners {
+    [[nodiscard]] static int64_t size() { return 7; }
+    [[nodiscard]] static Batch fetch(const detail::ShareRequest& request) {
+      const auto first = static_cast<double>(request.indices.front());
+      return {at::full({1}, first), at::full({1}, request.before ? static_cast<double>(request.before(1)) : 0.0)};
+    }
+  };
+  const DataLoader loader(world(), Partners(), {.global_batch_size = 7, .micro_batch_size = 1});
+  (*loader.in_pieces().pass(0).begin()).for_each([&](const Batch& batch) {
+    EXPECT_TRUE(close(batch.targets.cpu(), batch.inputs.cpu().add(6).remainder(7)));
+  });
+}
+
+TEST(RanksPieces, WhatCannotTakeThemIsRefusedByName) {
+  const TensorDataset rows(seeded({8, Net::kInputs}, 1));
+  const auto load = [&](const DataLoaderOptions& options) { return [=] { DataLoader(world(), rows, options); }; };
+  EXPECT_TRUE(throws(load({.micro_batch_size = 0}), {"micro_batch_size", "not 0"}));
+  EXPECT_TRUE(throws(load({.tokens = {1, 2}}), {"2 counts of tokens for 8 samples"}));
+  EXPECT_TRUE(throws(load({.tokens = {1, 2, -3, 4, 5, 6, 7, 8}}), {"sample 2", "-3 tokens"}));
+  const auto decode = [](const TarSample& /*sample*/, SampleRandom& /*random*/) { return Batch(); };
+  EXPECT_TRUE(throws([&] { ShardLoader(world(), TarShards(), decode, {.micro_batch_size = 2}); },
+                     {"micro_batch_size", "ShardLoader"}));
+
+  DataLoader loader(world(), rows, {.global_batch_size = 8, .micro_batch_size = 1});
+  EXPECT_TRUE(throws([&] { loader.begin(); }, {"micro_batch_size", "in_pieces()"}));
+  SupervisedEngine own(world(), [](const Batch& /*batch*/) { return SupervisedOutput(); });
+  EXPECT_TRUE(throws([&] { own.run(loader); }, {"micro_batch_size", "in_pieces()"}));
+
+  const DataParallel model = sharded_tower({});
+  SGD optimizer(model, {.lr = 0.1});
+  const auto train = [&](const std::function<at::Tensor(const Batch&)>& step, const DataLoader<Batch>& data) {
+    return [&, step, data] { supervised_trainer(model, optimizer, step).run(data); };
+  };
+  const auto summed = [&](const Batch& batch) { return model(batch.inputs).sum(); };
+  const auto teaching = [&](const Batch& batch) { return model->frozen.mul_(0.9), mean_square(model(batch.inputs)); };
+  EXPECT_TRUE(throws(train(summed, loader), {"a sum", "pieces"}));
+  EXPECT_TRUE(throws(train(teaching, loader), {"'frozen'", "micro_batch_size"}));
+  if (world().size() == 1) return;
+  EXPECT_TRUE(throws(load({.micro_batch_size = 1 + world().rank()}), {"micro_batch_size 2", "micro_batch_size 1"}));
+  EXPECT_TRUE(throws(load({.tokens = std::vector<int64_t>(8, world().rank())}), {"tokens of checksum"}));
+  EXPECT_TRUE(throws(train(summed, DataLoader(World::alone(), rows, {.micro_batch_size = 1})), {"the same World"}));
 }
 
 }  // namespace

@@ -415,6 +415,26 @@ TEST(RanksCheckpoints, ASignalAfterTheLastIterationIsNotSwallowed) {
   EXPECT_EQ(saved_iterations(folder.path()), (Counts{30}));
 }
 
+TEST(RanksCheckpoints, ASignalDuringAStartedHandlerIsCaught) {
+  const TemporaryFolder folder;
+  for (const int64_t iteration : {1, 2}) {
+    Training training({.folder = folder.path(), .resume = true});
+    training.trainer.on(Event::Started, on_rank_zero, [] { EXPECT_EQ(raise(SIGTERM), 0); });
+    EXPECT_THROW(training.run(), Stopped);
+    EXPECT_EQ(saved_iterations(folder.path()).size(), iteration);
+  }
+  // It cuts a validation short there too.
+  {
+    Training training({.folder = folder.path(), .resume = true});
+    auto evaluator = supervised_evaluator(training.model);
+    evaluator.on(Event::IterationStarted.once(1), on_rank_zero, [] { EXPECT_EQ(raise(SIGTERM), 0); });
+    training.trainer.on(Event::Started, [&] { evaluator.run(training.loader); });
+    EXPECT_THROW(training.run(), Stopped);
+    EXPECT_LT(evaluator.state().iteration, 10);
+  }
+  expect_resumes_exactly(folder.path(), 2);
+}
+
 TEST(RanksCheckpoints, ASignalBeforeAnInterruptStopsTheContinuedRun) {
   const TemporaryFolder folder;
   Training training({.folder = folder.path()});

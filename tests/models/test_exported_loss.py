@@ -131,10 +131,12 @@ def many(tmp_path_factory):
         (3, 1, []),
         (2, 2, ["--shard", "parameters", "--recompute"]),
         (2, 2, ["--device", "cuda"]),
+        (None, 1, ["--micro-batch-size", 3]),
+        (3, 2, ["--micro-batch-size", 1, "--device", "cuda"]),
     ],
 )
 def test_terms_with_different_counts_are_those_of_the_whole_batch(many, ranks, accumulate, flags):
-    variables = {"SIMULATED_GPUS": 2} if "cuda" in flags else None
+    variables = {"SIMULATED_GPUS": ranks} if "cuda" in flags else None
     found, expected = assert_trains_as_eager(
         *many, tagged(), *flags, accumulate=accumulate, ranks=ranks, variables=variables
     )
@@ -171,8 +173,9 @@ def test_each_rule_gives_the_whole_batch_and_is_named(tmp_path, loss, rule):
 def test_counting_does_not_make_a_gpus_host_wait(tmp_path):
     path = save(Tagger(lambda _, x, y: entropy(x, y) + x.square().mean() + x.sum() / x.numel()), tmp_path)
     fields = {name: each[:12] for name, each in tagged().items()}
-    waits = results(path, fields, *TRAIN, "--device", "cuda", ranks=2, variables={"SIMULATED_GPUS": 2})["host_waits"]
-    assert waits[0] == waits[2]
+    for flags in ([], ["--micro-batch-size", 1]):
+        found = results(path, fields, *TRAIN, *flags, "--device", "cuda", ranks=2, variables={"SIMULATED_GPUS": 2})
+        assert found["host_waits"][0] == found["host_waits"][2]
 
 
 def balance(_, logits, labels):
@@ -209,6 +212,7 @@ def test_a_balance_term_is_refused_wherever_a_batch_is_divided_unless_rows_are_c
         job = start(path, tagged(), *TRAIN, *flags, ranks=ranks)
         assert_one_error(job, "aten.mul.Tensor", "test_exported_loss.py", "loss_weight", "loss_counts_by_rows")
         assert "Started" not in job.output
+    assert_one_error(start(path, tagged(), *TRAIN, "--micro-batch-size", 2), "loss_weight", "loss_counts_by_rows")
     assert_trains_as_eager(path, model, tagged())
 
     halves = [model(**{name: each[rows] for name, each in tagged().items()})["loss"] for rows in ([0, 1], [2, 3])]

@@ -27,6 +27,7 @@ struct Settings {
   std::string batch_norm = "per-rank";
   std::string precision = "fp32";
   std::optional<int64_t> batch_size;
+  std::optional<int64_t> micro_batch_size;
   std::optional<int64_t> max_iterations;
   int64_t accumulate = 1;
   double lr = 0.1;
@@ -95,8 +96,9 @@ lockstep::TensorDataset dataset_of(const TensorMap& tensors) {
 
 /// An epoch in order, and then the predictions and the loss in evaluation mode.
 TensorMap train(const Model& model, const Settings& settings) {
-  const lockstep::DataLoader loader(model.world(), dataset_of(lockstep::load_safetensors(settings.data).tensors),
-                                    {.global_batch_size = *settings.batch_size});
+  const lockstep::DataLoader loader(
+      model.world(), dataset_of(lockstep::load_safetensors(settings.data).tensors),
+      {.global_batch_size = *settings.batch_size, .micro_batch_size = settings.micro_batch_size});
   torch::optim::SGD libtorchs(model.parameters(), torch::optim::SGDOptions(settings.lr).momentum(0.9));
   const auto chosen = [&]() -> std::unique_ptr<lockstep::Optimizer> {
     if (settings.optimizer == "torch") return std::make_unique<lockstep::TorchOptimizer>(model, libtorchs);
@@ -150,6 +152,7 @@ int main(int argc, char** argv) {
   flags.add("--batch-norm", settings.batch_norm, "Mode", {"per-rank", "synchronized", "frozen"});
   flags.add("--precision", settings.precision, "Of the forward pass", {"fp32", "bf16", "fp16"});
   flags.add("--batch-size", settings.batch_size, "Train in such batches, rather than call once", 1);
+  flags.add("--micro-batch-size", settings.micro_batch_size, "The most rows at once", 1);
   flags.add("--max-iters", settings.max_iterations, "Stop early", 1);
   flags.add("--accumulate", settings.accumulate, "Iterations in a step", 1);
   flags.add("--lr", settings.lr, "Of SGD", 0);
