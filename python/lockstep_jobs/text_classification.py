@@ -55,11 +55,14 @@ def prepare(request: dict[str, Any], folder: Path) -> dict[str, Any]:
         "clip": 1.0,
         "batch_size": batch_size,
         "epochs": min(max(epochs, 3 if model.is_pretrained else 10), 20),
-        "max_length": max_length,
     }
+    if "max_length" not in request:  # Texts that are cut to a given one do not show the default.
+        defaults["max_length"] = max_length
+    if splits.usual_share:
+        defaults["validation"] = splits.usual_share
     return {
         "classes": splits.classes,
-        "defaults": defaults | ({"validation": splits.share} if splits.share else {}),
+        "defaults": defaults,
         "head": model.head,
         "pretrained": model.is_pretrained,
         "notes": splits.notes + notes,

@@ -20,7 +20,7 @@ class Splits(NamedTuple):
     classes: list[str]
     train: list[Text]
     validation: list[Text]
-    share: float | None  # If the validation texts were taken from the others.
+    usual_share: float | None  # What is held out if the job does not say, unless the data has its own split.
     notes: list[str]
 
 
@@ -41,8 +41,8 @@ def read_splits(job: Mapping[str, Any]) -> Splits:
         validation = reader.to_score(reader.read(own, needs_labels="validation" in files), classes)
         used = used + own
 
+    usual_share = None if own and (asked is not None or validation) else _USUAL_SHARE
     if validation:
-        share = None
         reader.notes.append(f"{origin} {_names(sorted({text.place.file for text in validation}))}.")
         known = {fold(text.text) for text in train}
         if seen := sum(fold(text.text) in known for text in validation):
@@ -58,7 +58,7 @@ def read_splits(job: Mapping[str, Any]) -> Splits:
         reader.notes.append(f"{origin} {100 * share:g}% of each class, with equal texts on one side.")
     if unused := sorted(set(found) - {*used, *(text.place.file for text in validation)}):
         reader.notes.append(f"Not used: {_names(unused)}.")
-    return Splits(classes, train, validation, share, [_describe(classes, train), *reader.notes])
+    return Splits(classes, train, validation, usual_share, [_describe(classes, train), *reader.notes])
 
 
 def read_to_score(reader: TextTables, path: Path, classes: Sequence[str]) -> list[Text]:

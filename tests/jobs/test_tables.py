@@ -213,16 +213,18 @@ def test_a_folder_has_its_own_splits_and_shards(write, tmp_path):
     (tmp_path / "data/loop").symlink_to(tmp_path)
 
     write("data/test.csv", table([[text] for text, _ in ROWS[16:]], ["text"]))
-    assert (splits(tmp_path).share, rows_of(tmp_path)) == (0.1, sorted(ROWS[:16]))
+    assert (splits(tmp_path).usual_share, rows_of(tmp_path)) == (0.1, sorted(ROWS[:16]))
     write("data/test.csv", table([(text, -1) for text, _ in ROWS[16:]]))
-    assert (splits(tmp_path).share, rows_of(tmp_path)) == (0.1, sorted(ROWS[:16]))
+    assert (splits(tmp_path).usual_share, rows_of(tmp_path)) == (0.1, sorted(ROWS[:16]))
     write("data/test.csv", table(ROWS[16:]))
     assert pairs(splits(tmp_path).validation) == sorted(ROWS[16:])
     assert rows_of(tmp_path, validation=0.5) == sorted(ROWS[:16])
+    assert splits(tmp_path, validation=0.5).usual_share is None
+    assert splits(tmp_path / "data/train", validation=0.5).usual_share == 0.1
 
     write("data/dev.tsv", table([ROWS[0], ("new", "GOOD")], delimiter="\t"))
     found = splits(tmp_path)
-    assert (found.share, pairs(found.validation)) == (None, [("new", "good"), ROWS[0]])
+    assert (found.usual_share, pairs(found.validation)) == (None, [("new", "good"), ROWS[0]])
     assert "1 of the 2 validation texts are also trained on, which flatters the scores." in found.notes
     assert "Not used: 'test.csv', 'sample_submission.csv'." in found.notes
 
