@@ -100,6 +100,17 @@ void narrow_lstm_early(Node& node) {
   };
 }
 
+/// `squeeze()` would also drop the rows of a share of one, so it keeps to the dimensions that it dropped at export.
+void keep_squeezed_rank(Node& node, const Graph& graph) {
+  if (node.target != "aten.squeeze.default" || node.inputs[0].kind != Operand::Kind::Value) return;
+  std::vector<int64_t> dropped;
+  for (int64_t dimension = 0; const Size& size : graph.values[node.inputs[0].value].meta.sizes) {
+    if (size.is_fixed && size.example == 1) dropped.push_back(dimension);
+    ++dimension;
+  }
+  node.run = [dropped](const Node&, Stack& stack, const Call&) { stack = {stack[0].toTensor().squeeze(dropped)}; };
+}
+
 /// A functional graph has `copy` for an assignment to a slice, and that has no derivative.
 void make_copy_differentiable(Node& node) {
   if (node.target != "aten.copy.default") return;
@@ -123,6 +134,7 @@ void make_portable(Graph& graph) {
     keep_type_when_moving(node, graph);
     narrow_lstm_early(node);
     make_copy_differentiable(node);
+    keep_squeezed_rank(node, graph);
     follow_type_with_limits(node);
     // A PyTorch without cuDNN notes that here. LibTorch has its own switch.
     if (Operand* cudnn = node.argument("cudnn_enabled")) *cudnn = Operand::of(at::globalContext().userEnabledCuDNN());
