@@ -1,7 +1,6 @@
 // Any model, on arrays.
 
 #include <algorithm>
-#include <array>
 
 #include <lockstep/data/splits.h>
 #include <lockstep/formats/safetensors.h>
@@ -39,10 +38,8 @@ std::vector<std::vector<int64_t>> split_rows(const Job& job, const ArrayRows& ro
 }
 
 std::optional<LossFile> loss_file_of(const Job& job) {
-  const std::string loss = job.find<std::string>("loss").value_or("own");
-  if (std::ranges::count(std::array{"mse", "l1", "cross_entropy", "own"}, loss) > 0) return std::nullopt;
-  if (!loss.ends_with(".pt2")) job.refuse("loss", "it must be mse, l1, cross_entropy, own, or a .pt2 file");
-  return LossFile(loss);
+  if (!job.has("loss") || !job.path("loss").is_absolute()) return std::nullopt;
+  return LossFile(job.path("loss"));
 }
 
 /// The job's own file, or else one that Python exports on the first rows.
@@ -86,8 +83,12 @@ Json notes_on(const Json& facts, const ArrayRows& rows, int64_t training, int64_
 class Supervised final : public Task {
  public:
   [[nodiscard]] std::vector<Key> keys() const override {
-    return {{"loss", Key::Kind::NameOrPath, Key::Changes::Preparation,
-             "mse, l1, cross_entropy, own (the model returns it), or a .pt2 file of predictions and targets"}};
+    return {{"loss",
+             Key::Kind::NameOrPath,
+             Key::Changes::Preparation,
+             "What to minimise: one of these (own: the model returns it), or a .pt2 file of predictions and targets",
+             {},
+             {"mse", "l1", "cross_entropy", "own"}}};
   }
 
   [[nodiscard]] Json prepare(const Job& job, const std::filesystem::path& folder, const Python& python) const override {

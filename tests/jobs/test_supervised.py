@@ -49,6 +49,11 @@ class WithOwnLoss(nn.Module):
         return {"loss": functional.cross_entropy(logits, labels, label_smoothing=0.1), "logits": logits}
 
 
+class Squeezing(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).squeeze()
+
+
 def masked_error(predictions, targets, mask):
     return ((predictions - targets.nan_to_num()).square() * mask).sum() / mask.sum()
 
@@ -73,6 +78,7 @@ def two_counts(predictions, targets, mask):
 MODULES = {
     "three": (nn.Linear(6, 3), [X]),
     "one": (nn.Linear(6, 1), [X]),
+    "squeezing": (Squeezing(6, 1), [X]),
     "pixels": (nn.Conv2d(2, 3, 1), [PICTURES]),
     "tagger": (nn.Embedding(7, 3), [IDS]),
     "with_loss": (WithOwnLoss(), [X, VALUES, LABELS]),
@@ -234,7 +240,7 @@ MISTAKES = {
     "big-endian": ("three", None, GOOD | {"x": X.numpy().astype(">f4")}, "x.npy'.*not little-endian"),
     "objects": ("three", None, GOOD | {"targets": np.array([{}] * ROWS)}, "targets.npy'.*astype"),
     "few rows": ("three", None, {"x": X[:2], "targets": VALUES[:2]}, "2 rows are too few"),
-    "unknown loss": ("three", "mae", GOOD, "loss=mae .*must be mse, l1"),
+    "unknown loss": ("three", "mae", GOOD, "loss=mae.*must be one of mse, l1"),
     "no own loss": ("three", "own", GOOD, "loss=own .*the model returns none"),
     "root": ("three", "root_of_mean", GOOD, "root_of_mean.pt2' would depend on how a batch is divided"),
     "two counts": ("three", "two_counts", GOOD | {"mask": MASK}, "two_counts.pt2' would depend on how a batch"),
@@ -285,6 +291,14 @@ def test_a_tenth_is_held_out_by_the_seed(tmp_path, train, exported):
         assert (pairs - summary["validation_loss"]).abs().min() < 1e-5
         losses.add(summary["validation_loss"])
     assert len(losses) == 2
+
+
+def test_a_squeezed_output_keeps_a_share_of_one_row(tmp_path, train, exported):
+    data = save(tmp_path / "data", x=X, targets=VALUES[:, 0])
+    run = train(tmp_path / "out", model=exported("squeezing"), data=data, validation=data, batch_size=19, epochs=1)
+    model = Squeezing(6, 1)
+    model.load_state_dict(load_file(run.weights))
+    assert run.summary["validation_loss"] == pytest.approx(functional.mse_loss(model(X), VALUES[:, 0]).item(), rel=1e-5)
 
 
 def test_a_model_with_its_own_loss_predicts_without_targets(tmp_path, train, exported):
