@@ -13,7 +13,10 @@ cp -r "$root/tests/fixtures/exported" "$folder/fixtures"
 tar --create --exclude __pycache__ --directory "$root" python scripts/gpu_check.py scripts/gpu_checks |
   tar --extract --directory "$folder"
 cp "$root"/benchmarks/{contest,findings,gpu,peer,workloads}.py "$folder/benchmarks"
-for program in gpu_tests gpu_scenario simulated_train_images train_images bench_training lockstep{,-tools}; do
+# A program with the simulated GPU is the plain one unless SIMULATED_GPUS is set, so the archive needs only that.
+ln --symbolic simulated_train_images "$folder/bin/train_images"
+ln --symbolic . "$folder/bin/simulated"
+for program in gpu_tests gpu_scenario simulated_train_images simulated/lockstep-job bench_training lockstep{,-tools}; do
   strip -o "$folder/bin/$program" "$bin/$program"
   while read -r name _ path; do
     path=${path% (0x*}

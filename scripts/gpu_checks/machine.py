@@ -35,6 +35,7 @@ def _names_of_gpus() -> list[str]:
 
 class Machine:
     def __init__(self, programs: Path, scratch: Path, logs: Path, simulated_gpus: int) -> None:
+        self.programs = programs
         self.scratch = scratch
         self.logs = logs
         self.simulated = simulated_gpus > 0

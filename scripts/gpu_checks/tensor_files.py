@@ -24,6 +24,7 @@ def save_tensors(tensors: Tensors, path: Path) -> None:
         entries[name] = {"dtype": names[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
         start = end
     header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)  # So that the tensors can be mapped.
     path.write_bytes(b"".join([len(header).to_bytes(8, "little"), header, *map(bytes_of, tensors.values())]))
 
 

@@ -4,16 +4,19 @@ A draw holds if it ends with one process's weights and loss, or if a feature is 
 """
 
 import argparse
+import dataclasses
+import json
 import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file, save_file
 
 import lockstep_export
-from draws import Draw
-from jobs import run
+from draws import Draw, JobDraw
+from jobs import Job, run, wait_until
 from real_models import inputs_of
 from reference import assert_follows_eager
 
@@ -25,6 +28,13 @@ REFUSALS = {
     "an optimizer of torch::optim needs whole gradients": lambda draw: (
         draw.optimizer == "torch" and any(it.sharding != "optimizer" for it in draw.layouts)
     ),
+}
+JOB_REFUSALS = {
+    "exact mode computes each piece of a batch by itself": lambda draw: (
+        draw.piece_size and draw.batch_norm == "synchronized"
+    ),
+    "To hold fewer, lower 'exact'": lambda draw: draw.micro_batch_size < draw.piece_size,
+    "batch norms need a rank's whole share": lambda draw: draw.micro_batch_size and draw.batch_norm == "synchronized",
 }
 
 
@@ -56,23 +66,65 @@ def try_draw(draw, folder):
     return None
 
 
+def run_until_saved(command, variables, out):
+    """Kills all of the job's processes once it has a checkpoint, unless it ends before."""
+    with Job(command, variables) as job:
+        wait_until(
+            lambda: job.process.poll() is not None or any(out.glob("checkpoints/checkpoint-*")), "a checkpoint", 300
+        )
+        return job
+
+
+def try_job_draw(draw, folder):
+    """As `try_draw`."""
+    model, _ = files_for(draw, folder)
+    arrays = {
+        "targets" if key == "labels" else key: each.contiguous().clone() for key, each in draw.case.fields.items()
+    }
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        out, files = Path(scratch, "out"), [Path(scratch, f"{part}.safetensors") for part in ("data", "validation")]
+        for file in files:
+            save_file(arrays, file)
+        *killed, (command, variables) = draw.jobs(model, *files, out)
+        for earlier in killed:
+            job = run_until_saved(*earlier, out)
+        if not killed or job.status <= 0:
+            resumes = bool(killed) and not (out / "summary.json").exists()
+            job = run(command, variables, timeout=300)
+        if job.status != 0:
+            refusal = next(
+                (words for words, applies in JOB_REFUSALS.items() if words in job.output and applies(draw)), None
+            )
+            assert refusal, job.output
+            assert "Training for" not in job.output, f"it was refused only in training: {job.output}"
+            return refusal
+        assert ("Resuming from" in job.output) == resumes, job.output
+        summary = json.loads((out / "summary.json").read_text())
+        assert summary["steps"] == draw.step_count
+        found = load_file(out / "model/model.safetensors") | {"the loss": torch.tensor(summary["validation_loss"])}
+        assert_follows_eager(dataclasses.replace(draw, step_count=summary["best_step"]), found)
+    return None
+
+
 def main():
     parser = argparse.ArgumentParser(prog="./run combinations", description=__doc__)
     parser.add_argument("count", type=int, nargs="?", default=60)
+    parser.add_argument("--jobs", action="store_true", help="draw the keys of `lockstep train` instead")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--first", type=int, default=0, help="the number of the first draw, to try one again")
     parser.add_argument("--keep", type=Path, help="a folder in which the exported models stay for the next run")
     arguments = parser.parse_args()
     if arguments.count < 1:
         parser.error("count must be 1 or more")
+    kind, try_one = (JobDraw, try_job_draw) if arguments.jobs else (Draw, try_draw)
     refusals, failures = Counter(), 0
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.keep or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
         for number in range(arguments.first, arguments.first + arguments.count):
-            draw = Draw.numbered(arguments.seed, number)
+            draw = kind.numbered(arguments.seed, number)
             try:
-                refusal = try_draw(draw, folder)
+                refusal = try_one(draw, folder)
                 refusals.update([refusal] if refusal else [])
                 print(f"{number:>4} {'refused' if refusal else 'matched'} {draw}", flush=True)
             except (AssertionError, lockstep_export.ExportError) as reason:

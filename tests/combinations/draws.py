@@ -3,9 +3,10 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 from architectures import SAMPLES, VARIANTS, case_of
-from jobs import ON_NODES, launch
+from jobs import ON_NODES, launch, simulated_train
 
 SHARDINGS = ["optimizer", "gradients", "parameters"]
 
@@ -49,6 +50,8 @@ class Draw:
     operators: str
     on_gpu: bool
     layouts: tuple  # A second one resumes after the first step.
+
+    adam_options: ClassVar = {"eps": 0.01}
 
     @classmethod
     def numbered(cls, seed, number):
@@ -119,3 +122,63 @@ class Draw:
         model = f"{self.architecture.__name__} ({self.variant})"
         layouts = ", then ".join(map(str, self.layouts))
         return f"{model} {' '.join(self.flags)}, operators {self.operators}, {layouts}"
+
+
+@dataclass(frozen=True)
+class JobDraw(Draw):
+    """The same through `lockstep train`, which is killed if it has a second layout.
+
+    Each step takes all the samples, so that a job's shuffling does not matter.
+    """
+
+    micro_batch_size: int | None
+    step_count: int = 6
+
+    adam_options: ClassVar = {"weight_decay": 0}
+
+    @classmethod
+    def numbered(cls, seed, number):
+        chance = random.Random(f"job {seed} {number}")
+        drawn = vars(Draw.numbered(f"job {seed}", number))
+        # A job's loss scale starts so high that float16 would skip most of these few steps. With its usual epsilon,
+        # AdamW makes a whole step of a gradient that is only bfloat16's noise, and the judge allows for no such thing.
+        precision, optimizer = chance.choice([("fp32", "sgd"), ("fp32", "adamw"), ("bf16", "sgd")])
+        own = {"precision": precision, "optimizer": optimizer}
+        layouts = tuple(Layout.draw(chance) for _ in range(chance.choice([1, 2, 2])))
+        return cls(**drawn | own | {"layouts": layouts}, micro_batch_size=chance.choice([None, None, 4, 13]))
+
+    @property
+    def rate(self):
+        return self.case.rate / (200 if self.optimizer == "adamw" else 1)
+
+    @property
+    def steps(self):
+        return [[slice(0, SAMPLES)]] * self.step_count
+
+    def keys(self, layout):
+        values = {
+            "optimizer": self.optimizer,
+            "precision": self.precision,
+            "clip": self.clip,
+            "exact": self.piece_size,
+            "micro_batch_size": self.micro_batch_size,
+            "batch_norm": self.batch_norm,
+            "device": "cuda" if self.on_gpu else None,
+            "ranks": len(layout.nodes),
+            "shard": layout.sharding,
+            "recompute": "true" if "--recompute" in layout.flags else None,
+        }
+        return [f"{key}={value}" for key, value in values.items() if value is not None]
+
+    def jobs(self, model, data, validation, out):
+        job = ["task=supervised", f"model={model}", f"data={data}", f"validation={validation}", f"out={out}"]
+        job += [f"batch_size={SAMPLES}", f"max_steps={self.step_count}", f"lr={self.rate}", "weight_decay=0"]
+        job += ["schedule=constant", "warmup=0", "checkpoint_every=1", "timeout=120"]
+        for layout in self.layouts:
+            gpus = {"SIMULATED_GPUS": len(layout.nodes)} if self.on_gpu else {}
+            program = simulated_train() if self.on_gpu else ["lockstep", "train"]
+            yield [*program, *job, *self.keys(layout)], {"LOCKSTEP_OPERATORS": self.operators} | gpus
+
+    def __str__(self):
+        jobs = ", killed, then ".join(" ".join(self.keys(layout)) for layout in self.layouts)
+        return f"lockstep train of {self.architecture.__name__} ({self.variant}), operators {self.operators}, {jobs}"

@@ -31,7 +31,8 @@ def evaluate(model, fields, draw):
     if draw.architecture is not two_terms:
         return loss_of(model, fields)
     batches = [{name: each[rows] for name, each in fields.items()} for step in draw.steps for rows in step]
-    return sum(loss_of(model, batch) * len(batch["labels"]) for batch in batches) / len(fields["labels"])
+    rows = sum(len(batch["labels"]) for batch in batches)
+    return sum(loss_of(model, batch) * len(batch["labels"]) for batch in batches) / rows
 
 
 def train(draw, precision):
@@ -41,7 +42,7 @@ def train(draw, precision):
     fields = {name: each.to(real) if each.is_floating_point() else each for name, each in case.fields.items()}
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if draw.optimizer == "adamw":
-        optimizer = torch.optim.AdamW(trained, draw.rate, eps=0.01)
+        optimizer = torch.optim.AdamW(trained, draw.rate, **draw.adam_options)
     else:
         optimizer = torch.optim.SGD(trained, draw.rate, momentum=0.9)
     scaler = torch.amp.GradScaler("cpu", LOSS_SCALE, enabled=precision == "fp16")

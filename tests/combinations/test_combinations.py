@@ -4,8 +4,8 @@ import dataclasses
 
 import pytest
 
-from combinations import try_draw
-from draws import Draw
+from combinations import try_draw, try_job_draw
+from draws import Draw, JobDraw
 from reference import assert_follows_eager, train
 
 pytestmark = pytest.mark.timeout(600)
@@ -19,6 +19,11 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("number", range(12))
 def test_a_draw_follows_eager_pytorch_or_is_refused_by_name(folder, number):
     try_draw(Draw.numbered(0, number), folder)
+
+
+@pytest.mark.parametrize("number", range(4))
+def test_so_does_a_draw_of_a_jobs_keys(folder, number):
+    try_job_draw(JobDraw.numbered(0, number), folder)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

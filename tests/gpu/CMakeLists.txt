@@ -27,8 +27,18 @@ get_target_property(libraries train_images LINK_LIBRARIES)
 target_link_libraries(simulated_train_images PRIVATE simulated_gpu ${libraries})
 add_dependencies(simulated_train_images train_images)
 
+# The same for `lockstep train`. It starts its ranks by their program's name, so it has a folder of its own.
+lockstep_program(simulated_job $<TARGET_OBJECTS:lockstep_job>)
+get_target_property(libraries lockstep_job LINK_LIBRARIES)
+target_link_libraries(simulated_job PRIVATE simulated_gpu ${libraries})
+add_dependencies(simulated_job lockstep_job)
+set(folder "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/simulated")
+set_target_properties(simulated_job PROPERTIES OUTPUT_NAME lockstep-job RUNTIME_OUTPUT_DIRECTORY "${folder}")
+file(MAKE_DIRECTORY "${folder}")
+file(CREATE_LINK ../lockstep "${folder}/lockstep" SYMBOLIC)
+
 add_custom_target(gpu_check)
-add_dependencies(gpu_check gpu_tests gpu_scenario simulated_train_images train_images bench_training lockstep_cli)
+add_dependencies(gpu_check gpu_tests gpu_scenario simulated_job simulated_train_images train_images bench_training)
 
 # It reports itself as skipped where there is no GPU.
 set(gpu_tests $<TARGET_FILE:gpu_tests> --gtest_brief=1 --timeout 60)

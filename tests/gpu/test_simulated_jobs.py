@@ -4,10 +4,11 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
+import lockstep_export
 from idx_files import write_subset
-from jobs import MPIRUN, Job, assert_one_error, launch, run, succeed, torchrun
+from jobs import MPIRUN, Job, assert_one_error, launch, run, simulated_train, succeed, torchrun
 
 
 def gpus(count):
@@ -81,4 +82,34 @@ def test_the_example_trains_and_resumes_on_gpus_as_on_the_cpu(tmp_path):
     train(tmp_path / "mixed", 2, 0, 6)
     summary, weights = train(tmp_path / "mixed", 2, 2, 9)
     assert summary["test_accuracy"] == on_cpu["test_accuracy"]
+    torch.testing.assert_close(weights, expected, rtol=0, atol=1e-5)
+
+
+class MaskedError(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scales", torch.tensor([1.0, 2.0, 3.0]))
+
+    def forward(self, predictions, targets, known):
+        return ((predictions - targets).square() * self.scales * known).sum() / known.sum()
+
+
+def test_a_job_takes_a_rank_for_each_gpu_and_trains_as_on_the_cpu(tmp_path):
+    torch.manual_seed(0)
+    inputs, targets = torch.randn(60, 5), torch.randn(60, 3)
+    known = (torch.rand(60, 3) < 0.4).index_fill(0, torch.arange(0, 60, 2), False)
+    save_file({"inputs": inputs, "targets": targets, "known": known}, tmp_path / "data.safetensors")
+    lockstep_export.export(torch.nn.Linear(5, 3), inputs, tmp_path / "model.pt2", check=False)
+    lockstep_export.export(MaskedError(), (inputs[:, :3], targets, known), tmp_path / "loss.pt2", check=False)
+    keys = ["task=supervised", "model=model.pt2", "loss=loss.pt2", "data=data.safetensors", "batch_size=8", "epochs=2"]
+
+    def train(out, count, *more):
+        succeed([*simulated_train(), *keys, "optimizer=sgd", f"out={out}", *more], gpus(count), cwd=tmp_path)
+        summary = json.loads((tmp_path / out / "summary.json").read_text())
+        return summary, load_file(tmp_path / out / "model/model.safetensors")
+
+    on_cpu, expected = train("cpu", 0, "ranks=1")
+    summary, weights = train("gpus", 3)
+    assert (on_cpu["device"], summary["device"], summary["ranks"]) == ("cpu", "simulated", 3)
+    assert summary["validation_loss"] == pytest.approx(on_cpu["validation_loss"], rel=1e-5)
     torch.testing.assert_close(weights, expected, rtol=0, atol=1e-5)

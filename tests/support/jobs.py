@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -24,6 +25,11 @@ CORES = len({(cpu / "topology/thread_siblings_list").read_text() for cpu in CPUS
 
 def launch(ranks, *flags):
     return ["lockstep", "launch", "-n", ranks, *flags]
+
+
+def simulated_train():
+    """`lockstep train`, with as many simulated GPUs as SIMULATED_GPUS says."""
+    return [Path(shutil.which("lockstep")).parent / "simulated/lockstep-job", "train"]
 
 
 def torchrun(ranks, *flags):
