@@ -1,6 +1,8 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
+#include <string>
 
 namespace lockstep::jobs {
 
@@ -18,5 +20,11 @@ struct RunFolder {
   /// It is written last.
   [[nodiscard]] std::filesystem::path summary() const { return root / "summary.json"; }
 };
+
+/// Has `fill` write into an empty folder, which takes the place of `folder` only when it is whole and on the disk.
+void replace_folder(const std::filesystem::path& folder, const std::function<void(const std::filesystem::path&)>& fill);
+
+/// As short as it can be from the current folder.
+std::string shown_path(const std::filesystem::path& path);
 
 }  // namespace lockstep::jobs

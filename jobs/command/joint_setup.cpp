@@ -108,7 +108,7 @@ bool set_up_run_jointly(const World& world, const Job& job, std::optional<RunLoc
   if (!world.all_reduce(lacks)) return true;
   log::info("Sending ", quote(shown_path(run.prepared())), " to the nodes that do not see it");
   if (lacks) {
-    replace_prepared(run, [&](const fs::path& folder) { broadcast_folder(world, folder); });
+    replace_folder(run.prepared(), [&](const fs::path& folder) { broadcast_folder(world, folder); });
   } else {
     broadcast_folder(world, leads ? std::optional(run.prepared()) : std::nullopt);
   }

@@ -107,7 +107,7 @@ RunRecord prepare_anew(const Job& job, const Json& preparation, const RunFolder&
   log::info("Preparing ", quote(shown_path(run.root)));
   const auto start = std::chrono::steady_clock::now();
   RunRecord record;
-  replace_prepared(run, [&](const fs::path& folder) {
+  replace_folder(run.prepared(), [&](const fs::path& folder) {
     record.facts = task_of(job).prepare(job, folder, python_for(job));
     record.facts.update(facts_of_model(job, Prepared{folder}.model_file()));
     record.facts["seconds"] = Seconds(std::chrono::steady_clock::now() - start).count();
@@ -139,6 +139,10 @@ void set_up_run(const Job& job, const std::string& token, std::optional<RunLock>
 
   lock.emplace(run, token);
   std::optional<RunRecord> record = usable_record(job, preparation, run);  // Another command may have ended meanwhile.
+  if (record && is_finished_run(run)) {
+    lock.reset();
+    return tell_of_finished_run(run);
+  }
   if (!record) record = prepare_anew(job, preparation, run);
   const Prepared prepared{run.prepared(), record->facts};
   Job filled = job;

@@ -20,8 +20,10 @@ constexpr Seconds kPatienceForLock{2};
 /// NFS keeps the lock of a dead node for a lease of 90 s.
 constexpr Seconds kPatienceForLease{120};
 
+/// A container that is started again on another machine has the same host name, but another boot.
 std::string token_prefix() {
-  return detail::first_line_of("/proc/sys/kernel/hostname") + ' ';
+  return detail::concat(detail::first_line_of("/proc/sys/kernel/hostname"), ' ',
+                        detail::first_line_of("/proc/sys/kernel/random/boot_id"), ' ');
 }
 
 }  // namespace

@@ -1,9 +1,5 @@
 #include <lockstep/jobs/command/run_state.h>
 
-#include <unistd.h>
-
-#include <c10/util/ScopeExit.h>
-
 #include <lockstep/core/digest.h>
 #include <lockstep/core/file.h>
 #include <lockstep/formats/checkpoint_format.h>
@@ -135,34 +131,6 @@ void protect_saved_run(const RunFolder& run, const std::vector<std::string>& cha
 void write_job_file(const Job& job, const RunFolder& run) {
   const std::string yaml = job.to_yaml(run.root);
   write_file(run.job(), detail::concat(kJobFileMark, Digest().add(yaml).text(), '\n', yaml));
-}
-
-void replace_prepared(const RunFolder& run, const std::function<void(const fs::path&)>& fill) {
-  const fs::path partial = run.root / detail::concat(detail::kPartialPrefix, "prepared");
-  const fs::path former = run.root / detail::concat(detail::kPartialPrefix, "former");
-  const auto clear = [&] {
-    std::error_code ignored;
-    for (const fs::path& folder : {partial, former}) fs::remove_all(folder, ignored);
-  };
-  clear();
-  const auto at_end = c10::make_scope_exit(clear);
-  prepare_folder(partial);
-  fill(partial);
-  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(partial)) {
-    if (entry.is_directory()) {
-      detail::sync_folder(entry);
-    } else if (fsync(detail::InputFile(entry).descriptor()) != 0) {
-      detail::fail_with_errno("cannot write ", quote(entry.path().string()));
-    }
-  }
-  if (exists(run.prepared())) fs::rename(run.prepared(), former);
-  fs::rename(partial, run.prepared());
-  detail::sync_folder(run.root);
-}
-
-std::string shown_path(const fs::path& path) {
-  const fs::path relative = fs::absolute(path).lexically_relative(fs::current_path());
-  return printable((*relative.begin() == ".." ? path : relative).string());
 }
 
 }  // namespace lockstep::jobs

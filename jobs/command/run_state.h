@@ -45,10 +45,4 @@ void protect_saved_run(const RunFolder& run, const std::vector<std::string>& cha
 /// With a mark by which it is known for ours.
 void write_job_file(const Job& job, const RunFolder& run);
 
-/// Has `fill` make a new prepared/ in an empty folder, which takes the old one's place only when it is whole.
-void replace_prepared(const RunFolder& run, const std::function<void(const std::filesystem::path&)>& fill);
-
-/// As short as it can be from the current folder.
-std::string shown_path(const std::filesystem::path& path);
-
 }  // namespace lockstep::jobs

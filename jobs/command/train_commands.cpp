@@ -62,6 +62,7 @@ int join_launched_ranks(const CommandWords& words, const std::function<void(cons
     }
     if (job->at("ranks").is_number() && job->get<int>("ranks") != world.local_size())
       log::info("The launcher has started the ranks, so ranks=", job->get<int>("ranks"), " does not count");
+    world.set_seed(world.seed());  // Trying the model may have drawn from rank 0's generator.
     then(world, *job);
   });
   if (mistake && !has_met) print_mistake(*mistake);

@@ -55,7 +55,7 @@ void fill_defaults(Job& job, const Prepared& prepared) {
     if (job.has("head_lr") && job.at("head_lr") != job.values().value("lr", defaults["lr"]))
       job.refuse("head_lr", "this job gives the model no new head. Set 'lr' alone");
     defaults.erase("head_lr");
-  } else if (job.has("lr")) {
+  } else if (job.find<double>("lr") > 0) {
     defaults["head_lr"] = job.at("lr");
   } else {
     defaults.emplace("head_lr", Json(defaults["lr"]));

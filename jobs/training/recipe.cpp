@@ -22,9 +22,9 @@ BatchNormMode batch_norm_of(const World& world, const Job& job, const Prepared& 
   const int64_t share = (job.get<int64_t>("batch_size") - 1) / world.size() + 1;
   if (job.find<int64_t>("micro_batch_size").value_or(share) < share) {
     job.refuse("micro_batch_size",
-               "this model's batch norms need a rank's whole share of " + std::to_string(share) +
-                   " samples at once. Add batch_norm=frozen, which keeps the model's statistics, or batch_norm=local, "
-                   "which takes those of each micro-batch. Or lower batch_size instead");
+               "this model's batch norms need a rank's whole share at once, so raise it to " + std::to_string(share) +
+                   ". A new run can instead have a lower batch_size, or batch_norm=frozen, which keeps the model's "
+                   "statistics, or batch_norm=local, which takes those of each micro-batch");
   }
   return world.size() > 1 ? BatchNormMode::Synchronized : BatchNormMode::PerRank;
 }

@@ -37,14 +37,22 @@ bool Record::has_validated(int64_t step) const {
   return !validations_.empty() && validations_.back().at("step") == step;
 }
 
-const Json& Record::best_validation() const {
+bool Record::take_latest_if_better() {
   const auto badness = [](const Json& point) {
     const auto number = [&](const char* name, double otherwise) {
       return point.value(name, Json()).is_number() ? point[name].get<double>() : otherwise;
     };
     return std::pair(-number("accuracy", 0), number("loss", INFINITY));
   };
-  return *std::ranges::min_element(validations_.get_ref<const Json::array_t&>(), {}, badness);
+  const bool is_better = best_.is_null() || badness(validations_.back()) < badness(best_);
+  if (is_better) best_ = validations_.back();
+  return is_better;
+}
+
+void Record::set_best(int64_t step) {
+  for (const Json& point : validations_) {
+    if (point.at("step") == step) best_ = point;
+  }
 }
 
 Json Record::curves(const Schedule& learning_rate) const {

@@ -16,8 +16,11 @@ class Record {
   void add_validation(const State& evaluation);
   [[nodiscard]] bool has_validated(int64_t step) const;
 
-  /// By accuracy if there is one, and then by loss. Of equals it is the first.
-  [[nodiscard]] const Json& best_validation() const;
+  /// Makes the latest validation the one to beat if it beats that, by any accuracy and then by loss.
+  bool take_latest_if_better();
+
+  /// After a resume, the one to beat is that of the best checkpoint that is still there.
+  void set_best(int64_t step);
 
   [[nodiscard]] Json curves(const Schedule& learning_rate) const;
   [[nodiscard]] Json seconds() const;
@@ -32,6 +35,7 @@ class Record {
   int64_t steps_in_point_ = 1;
   at::Tensor loss_sums_;  ///< On the device, so that no step waits for it.
   Json validations_ = Json::array();
+  Json best_;
 
   Clock::time_point made_ = Clock::now();
   Clock::time_point started_;

@@ -1,6 +1,7 @@
 #include <lockstep/jobs/training/results.h>
 
 #include <lockstep/core/file.h>
+#include <lockstep/core/log.h>
 #include <lockstep/formats/weights.h>
 #include <lockstep/jobs/run_folder.h>
 
@@ -9,13 +10,16 @@ namespace lockstep::jobs {
 void write_model(const Job& job, const Prepared& prepared, const Model& model) {
   namespace fs = std::filesystem;
   const RunFolder run{job.path("out")};
-  const fs::path draft = run.root / ".partial-model";
-  fs::remove_all(draft);
-  if (const fs::path beside = prepared.folder / "model"; exists(beside))
-    fs::copy(beside, draft, fs::copy_options::recursive);
-  save_weights(model, draft / run.weights().filename());
-  fs::remove_all(run.model());
-  fs::rename(draft, run.model());
+  if (exists(run.model()) && !fs::is_empty(run.model())) {  // The user may have made it since the run began.
+    fs::path aside = run.model();
+    while (exists(aside)) aside += ".former";
+    fs::rename(run.model(), aside);
+    log::warning("there already was a ", quote(shown_path(run.model())), ", which is now ", quote(shown_path(aside)));
+  }
+  replace_folder(run.model(), [&](const fs::path& folder) {
+    if (exists(prepared.folder / "model")) fs::copy(prepared.folder / "model", folder, fs::copy_options::recursive);
+    save_weights(model, folder / run.weights().filename());
+  });
 }
 
 void write_summary(const Job& job, const Json& summary, const std::vector<Mistake>& mistakes) {

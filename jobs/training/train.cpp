@@ -36,6 +36,13 @@ Checkpointer checkpointer_of(const Job& job, const State& trainer) {
                        .keep_best = best});
 }
 
+/// 0 if there is none, as when it was damaged, or lost with a node.
+int64_t step_of_best_checkpoint(const World& world, const Job& job) {
+  std::optional<ScoredCheckpoint> best;
+  if (world.rank() == 0) best = best_checkpoint(RunFolder{job.path("out")}.checkpoints());
+  return world.broadcast(best ? best->iteration : 0);
+}
+
 void log_to_trackers(const Job& job, SupervisedEngine& trainer, SupervisedEngine& evaluator) {
   const std::filesystem::path out = job.path("out");
   const Logger logger(*trainer.world(),
@@ -74,11 +81,14 @@ Json fit(const Job& job, const Prepared& prepared, const Model& model, const Cri
   log_to_trackers(job, trainer, evaluator);
 
   const auto validate = [&] {
-    if (record.has_validated(state.iteration) || handlers.stop_on_nan.diverged_at()) return;
-    record.add_validation(evaluator.run(validation));
-    if (record.best_validation().at("step") == state.iteration) trainer.fire(kImproved);
-    if (state.iteration == steps) trainer.request_save();
+    if (handlers.stop_on_nan.diverged_at()) return;
+    if (!record.has_validated(state.iteration)) {
+      record.add_validation(evaluator.run(validation));
+      if (state.iteration == steps) trainer.request_save();
+    }
+    if (record.take_latest_if_better()) trainer.fire(kImproved);
   };
+  trainer.on(Event::Started, "validation", [&] { record.set_best(step_of_best_checkpoint(model.world(), job)); });
   trainer.on(Event::EpochCompleted.every(epochs_between_validations(steps, training.size())) | Event::Completed,
              "validation", validate);
 
@@ -104,9 +114,9 @@ void announce_result(const Job& job, const Json& summary) {
   std::ostringstream scores;
   scores << std::setprecision(4) << "loss " << score("validation_loss");
   if (summary.contains("validation_accuracy")) scores << ", accuracy " << score("validation_accuracy");
-  const RunFolder run{std::filesystem::proximate(job.path("out"))};
+  const RunFolder run{job.path("out")};
   log::info("The best validation was after step ", summary["best_step"], ": ", scores.str(), ". That model is in ",
-            quote(run.model().string()), ", and the report is ", quote(run.report().string()));
+            quote(shown_path(run.model())), ", and the report is ", quote(shown_path(run.report())));
 }
 
 }  // namespace

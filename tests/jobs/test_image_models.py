@@ -76,6 +76,13 @@ def test_timm_scores_what_we_reported_at_another_size(data, tmp_path):
         assert (config["input_size"], config["crop_pct"], config["mean"]) == ((3, SIDE, SIDE), 0.8, [0.2, 0.5, 0.7])
 
 
+def test_a_rate_of_0_trains_only_the_head_and_small_exact_pieces_freeze_batch_norms(data, tmp_path):
+    before = save_timm(tmp_path / "source", "test_resnet", CLASSES).state_dict()
+    train(tmp_path / "out", model=tmp_path / "source", data=data, image_size=SIDE, epochs=2, lr=0, exact=2)
+    after = load_file(tmp_path / "out/model/model.safetensors")
+    assert {name for name in before if not before[name].equal(after[name])} == {"fc.weight", "fc.bias"}
+
+
 def test_transformers_scores_what_we_reported(data, tmp_path):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     config = transformers.ViTConfig(image_size=SIDE, patch_size=8, **sizes)

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import signal
 
 import numpy as np
@@ -102,7 +103,8 @@ def test_the_recipe_is_that_of_eager_pytorch(tmp_path, train, keys, rows, name):
 
 def test_the_result_has_the_best_weights_and_not_the_last(tmp_path, train, keys, rows):
     halfway = save_rows(tmp_path / "validation", rows[0], rows[1] * 0.3)
-    run = train(tmp_path / "out", **(keys | {"validation": halfway}), epochs=20, lr=0.05, schedule="constant")
+    job = keys | {"validation": halfway, "epochs": 20, "lr": 0.05, "schedule": "constant"}
+    run = train(tmp_path / "out", **job)
     losses = [point["loss"] for point in run.summary["curves"]["validation"]]
     assert 1 < run.summary["best_step"] == 1 + np.argmin(losses) < 20
 
@@ -112,6 +114,24 @@ def test_the_result_has_the_best_weights_and_not_the_last(tmp_path, train, keys,
     assert (min(losses), run.summary["validation_loss"]) == pytest.approx((loss, loss), rel=1e-5)
     last = max((tmp_path / "out/checkpoints").glob("checkpoint-*"))
     assert json.loads((last / "manifest.json").read_text())["iteration"] == 20
+
+    # Without that checkpoint, it ends with the best weights that it still has, and keeps a model/ that it finds.
+    (best,) = run.out.glob(f"checkpoints/*-iteration-{run.summary['best_step']}")
+    shutil.rmtree(best)
+    (run.out / "summary.json").unlink()
+    (run.out / "model/card.md").write_text("mine")
+    run = train(run.out, **job)
+    assert run.summary["validation_loss"] == pytest.approx(losses[run.summary["best_step"] - 1], rel=1e-5)
+    assert (run.out / "model.former/card.md").read_text() == "mine"
+
+
+def test_preparing_under_a_launcher_leaves_the_dropout_masks_alone(
+    tmp_path, train, train_command, small_model, class_data
+):
+    job = {"model": small_model, "data": class_data, "epochs": 2, "ranks": 2}
+    jobs.succeed([*jobs.launch(2), *train_command(tmp_path / "joined", **job)])
+    alone = train(tmp_path / "alone", **job)
+    assert (tmp_path / "joined/model/model.safetensors").read_bytes() == alone.weights.read_bytes()
 
 
 def test_a_run_that_ends_within_an_epoch_is_validated_there(tmp_path, train, keys):
