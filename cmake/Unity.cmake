@@ -2,7 +2,8 @@
 # private names must therefore differ. CMake leaves out a source that has flags of its own.
 
 # The largest targets are halved, for two cores and less memory. These folders are their second halves.
-set(lockstep_second_halves "^(distributed/(arithmetic|exact|optim|parallel|replicated|sharding|step)|tests/(handlers|loggers))/")
+set(lockstep_second_halves
+  "^(distributed/(arithmetic|exact|optim|parallel|replicated|sharding|step)|jobs/(command|report)|tests/(handlers|loggers))/")
 
 function(lockstep_unite_sources target)
   get_target_property(sources ${target} SOURCES)

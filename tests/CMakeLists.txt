@@ -48,8 +48,8 @@ add_subdirectory(ignite)
 add_subdirectory(loggers)
 
 # Only compiled here. scripts/fuzz.sh links them, with Clang.
-add_library(fuzz_readers OBJECT fuzz/exported_model.cpp fuzz/readers.cpp)
-set_source_files_properties(fuzz/exported_model.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+add_library(fuzz_readers OBJECT fuzz/exported_model.cpp fuzz/job_file.cpp fuzz/readers.cpp)
+set_source_files_properties(fuzz/exported_model.cpp fuzz/job_file.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 lockstep_configure(fuzz_readers)
 target_compile_options(fuzz_readers PRIVATE -O0)
 target_link_libraries(fuzz_readers PRIVATE lockstep::core nlohmann_json::nlohmann_json ZLIB::ZLIB)
