@@ -6,7 +6,8 @@
 build_wheel() {
   install_requirements "$root/packaging/wheel/requirements.txt" "the tools that build wheels"
   say "Building the wheel"
-  (cd "$root" && python packaging/wheel/make_wheel.py build/dist)
+  # Python would otherwise set LC_CTYPE, which ccache counts as a difference.
+  (cd "$root" && PYTHONCOERCECLOCALE=0 python packaging/wheel/make_wheel.py build/dist)
 }
 
 build_conda_package() {
