@@ -74,7 +74,7 @@ Json value_of_kind(const Key& key, const Setting& setting) {
     case Key::Kind::Path:
       return full_path_of(setting);
     case Key::Kind::PathOrShare:
-      if (const auto share = finite_number_in(text); share > 0 && share < 1) return *share;
+      if (const double share = finite_number_in(text).value_or(0); share > 0 && share < 1) return share;
       if (text.find_first_not_of("0123456789.%-") == std::string::npos && !is_meant_as_path(setting))
         throw Error("a share must be above 0 and below 1, such as 0.2");
       return full_path_of(setting);

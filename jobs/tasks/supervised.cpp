@@ -46,7 +46,7 @@ std::optional<LossFile> loss_file_of(const Job& job) {
 std::filesystem::path exported_file(const Job& job, const Arrays& arrays, const std::optional<LossFile>& loss,
                                     const Prepared& prepared, const Python& python) {
   const auto model = job.get<std::string>("model");
-  if (model.ends_with(".pt2")) return model;
+  if (model.ends_with(".pt2")) return job.path("model");
   if (model.find(".py:") == std::string::npos)
     job.refuse("model", "this task needs a .pt2 file, or a function that returns a module, as in model.py:build");
   Safetensors example;

@@ -291,7 +291,7 @@ class DataLayout {
 }  // namespace
 
 fs::path root_of_pictures(const fs::path& data) {
-  const fs::path whole = fs::absolute(data).lexically_normal();
+  fs::path whole = fs::absolute(data).lexically_normal();
   if (fs::is_directory(whole) && whole.has_filename()) return whole;
   shards_matching(data);  // It throws if there is nothing.
   fs::path root = whole.parent_path();
