@@ -16,6 +16,20 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr uint64_t kMostJobFileBytes = 65536;
+constexpr const char* kCommandLine = "the command line";
+
+/// Starts a comment that lists them as KEY=VALUE, so that one whose value is edited no longer counts.
+constexpr std::string_view kDefaultsMark = "# Defaults that are chosen anew if the command line changes the job:";
+
+std::vector<Setting> settings_of_file(const fs::path& file) {
+  const std::string text = read_file(file, kMostJobFileBytes);
+  std::vector<Setting> settings = settings_in(text, file);
+  const size_t start = std::min(text.find(kDefaultsMark), text.size());
+  const auto defaults = detail::split(text.substr(start, text.find_first_of("\r\n", start) - start), ' ');
+  for (Setting& setting : settings)
+    setting.is_default = std::ranges::count(defaults, setting.key + '=' + setting.text) > 0;
+  return settings;
+}
 
 std::vector<Setting> settings_of_words(std::span<const std::string> words) {
   std::vector<Setting> settings;
@@ -25,12 +39,12 @@ std::vector<Setting> settings_of_words(std::span<const std::string> words) {
     const fs::path file = fs::is_directory(words[0], unknown) ? RunFolder{words[0]}.job() : fs::path(words[0]);
     if (!fs::exists(file, unknown))
       throw Error("there is no job file ", quote(file.string()), ". Give one, or words of the form KEY=VALUE");
-    settings = settings_in(read_file(file, kMostJobFileBytes), file);
+    settings = settings_of_file(file);
     words = words.subspan(1);
   }
   for (std::string previous; const std::string& word : words) {
     const size_t sign = word.find('=');
-    const Setting setting{.key = word.substr(0, sign), .text = word.substr(sign + 1), .place = "the command line"};
+    const Setting setting{.key = word.substr(0, sign), .text = word.substr(sign + 1), .place = kCommandLine};
     if (sign == std::string::npos && !word.starts_with('-')) {
       throw Error(quote(word), " is not of the form KEY=VALUE, with no space around the sign. A job file comes first, ",
                   "and a value with spaces goes in quotes");
@@ -55,7 +69,13 @@ std::vector<Key> keys_of_task(const std::string& task) {
   return keys;
 }
 
-/// Also other readers than ours must take a number for a number, and text for text.
+/// Also other readers than ours must take a number for a number.
+std::string yaml_word_for(const Json& value) {
+  std::string text = word_for(value);
+  if (value.is_number_float() && text.find('.') == std::string::npos) text.insert(text.find('e'), ".0");
+  return text;
+}
+
 void emit_value(YAML::Emitter& yaml, const Json& value) {
   if (value.is_object()) {
     yaml << YAML::BeginMap;
@@ -63,8 +83,7 @@ void emit_value(YAML::Emitter& yaml, const Json& value) {
     yaml << YAML::EndMap;
     return;
   }
-  std::string text = word_for(value);
-  if (value.is_number_float() && text.find('.') == std::string::npos) text.insert(text.find('e'), ".0");
+  const std::string text = yaml_word_for(value);
   if (value.is_string() && (truth_of(text) || text.find_first_of("0123456789+-=<") == 0)) yaml << YAML::DoubleQuoted;
   yaml << text;
 }
@@ -79,7 +98,11 @@ Job Job::parse(std::span<const std::string> words) {
   Job job;
   job.keys_ = keys_of_task(latest.contains("task") ? latest["task"].text : "");
   for (const Setting& setting : settings) {
-    if (std::ranges::count(job.keys_, setting.key, &Key::name) == 0) refuse_unknown_key(setting, job.keys_);
+    const auto key = std::ranges::find(job.keys_, setting.key, &Key::name);
+    if (key == job.keys_.end()) refuse_unknown_key(setting, job.keys_);
+    // A rate that suited one model or optimizer does not suit another.
+    if (setting.place == kCommandLine && key->changes != Key::Changes::Nothing)
+      std::erase_if(latest, [](const auto& entry) { return entry.second.is_default; });
   }
   if (latest.contains("data")) {
     const fs::path data = fs::path(latest["data"].text + '/').lexically_normal().parent_path();
@@ -94,7 +117,7 @@ Job Job::parse(std::span<const std::string> words) {
       continue;
     }
     const Setting& setting = given->second;
-    job.origins_[key.name] = {setting.place, setting.text.find_first_of("/~") != 0};
+    if (!setting.is_default) job.origins_[key.name] = {setting.place, setting.text.find_first_of("/~") != 0};
     job.values_[key.name] = setting.text;
     try {
       job.values_[key.name] = value_for(key, setting);
@@ -128,9 +151,12 @@ void Job::refuse(const std::string& key, const std::string& reason) const {
 std::string Job::to_yaml(const fs::path& folder) const {
   const fs::path base = fs::weakly_canonical(folder);
   Json nested = Json::object();
+  std::string defaults(kDefaultsMark);
   for (const Key& key : keys_) {
     if (!has(key.name)) continue;
     Json value = at(key.name);
+    if (key.default_value.is_null() && !origins_.contains(key.name))
+      defaults += ' ' + key.name + '=' + yaml_word_for(value);
     if (key.name == "out" && fs::weakly_canonical(path("out")) == base) {
       value = ".";
     } else if (is_path_value(key, value) && origins_.contains(key.name) && origins_.at(key.name).is_relative_path) {
@@ -143,7 +169,7 @@ std::string Job::to_yaml(const fs::path& folder) const {
   }
   YAML::Emitter yaml;
   emit_value(yaml, nested);
-  return detail::concat(yaml.c_str(), '\n');
+  return detail::concat(yaml.c_str(), '\n', defaults, '\n');
 }
 
 }  // namespace lockstep::jobs

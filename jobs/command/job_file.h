@@ -15,6 +15,7 @@ struct Setting {
   bool is_null = false;
   std::string place;
   std::filesystem::path folder;  ///< Where a relative path starts.
+  bool is_default = false;       ///< Whether a run has filled it in, and nobody has edited it.
 };
 
 /// Those of a job file's `text`, with dots in the names of nested keys. Throws, naming the line, for what is not one

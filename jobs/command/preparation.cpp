@@ -103,7 +103,9 @@ Json facts_of_model(const Job& job, const fs::path& file, BatchNormMode mode = B
 }
 
 RunRecord prepare_anew(const Job& job, const Json& preparation, const RunFolder& run) {
-  for (const std::string& key : absent_sources_in(preparation)) job.refuse(key, "there is no such file or folder");
+  for (const std::string& key : absent_sources_in(preparation))
+    job.refuse(key, exists(run.prepared()) ? "there is no such file or folder, and this job needs a new preparation"
+                                           : "there is no such file or folder");
   log::info("Preparing ", quote(shown_path(run.root)));
   const auto start = std::chrono::steady_clock::now();
   RunRecord record;
@@ -149,8 +151,12 @@ void set_up_run(const Job& job, const std::string& token, std::optional<RunLock>
   fill_defaults(filled, prepared);
   if (const std::vector<std::string> absent = absent_sources_in(preparation); !absent.empty()) {
     // A task refuses to open its samples without a source that it still needs.
-    for (const Split split : {Split::Train, Split::Validation})
-      static_cast<void>(task_of(job).open(filled, prepared, split));
+    try {
+      for (const Split split : {Split::Train, Split::Validation})
+        static_cast<void>(task_of(job).open(filled, prepared, split));
+    } catch (const Error& error) {
+      throw Error(error.what(), ". If the data has moved, name its place with data= or validation=");
+    }
     log::info("Going by what was prepared, since this is not here: ", detail::join(absent));
   }
   record->training = keys_that_change(filled, Key::Changes::Training);

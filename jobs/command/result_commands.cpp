@@ -1,6 +1,7 @@
 // The commands that use a finished run.
 
 #include <algorithm>
+#include <array>
 #include <iostream>
 
 #include <lockstep/core/exit_status.h>
@@ -46,10 +47,12 @@ ResultRequest result_request_in(const CommandWords& words) {
   ResultRequest request;
   const auto plain = std::ranges::find(words, "--");
   for (auto word = words.begin(); word != words.end(); ++word) {
-    const bool is_setting = word < plain && (word->starts_with("device=") || word->starts_with("batch_size="));
+    const auto is_its_key = [&](const char* key) { return word->starts_with(key); };
+    const bool is_setting =
+        word < plain && std::ranges::any_of(std::array{"device=", "batch_size=", "skip_damaged="}, is_its_key);
     if (word < plain && word->starts_with("--"))
       throw Error("there is no flag ", quote(*word),
-                  ". The keys are device=VALUE and batch_size=VALUE. After --, every word is an input");
+                  ". The keys are device, batch_size and skip_damaged, as KEY=VALUE. After --, every word is an input");
     if (word != plain) (is_setting ? request.settings : request.sources).push_back(*word);
   }
   if (request.sources.empty()) throw Error("name the folder of a finished run");

@@ -81,7 +81,8 @@ std::vector<std::string> changed_keys(const Json& then, const Json& now) {
     const Json before = then.value(key, Json());
     const Json after = now.value(key, Json());
     if (is_same_setting(before, after)) continue;
-    changes.push_back(phrase_for(before) == phrase_for(after)
+    changes.push_back(phrase_for(before) == phrase_for(after) ||
+                              (before.contains("checksum") && after.contains("checksum"))
                           ? key + " had other contents"
                           : detail::concat(key, " was ", phrase_for(before), " and is now ", phrase_for(after)));
   }

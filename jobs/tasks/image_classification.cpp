@@ -37,7 +37,7 @@ class ImageClassification final : public Task {
       validation = find_validation_pictures(job.path("validation"), folder, notes);
       refuse_validation_as_class(job, train, *validation);
     }
-    inspect(validation ? std::vector{&train, &*validation} : std::vector{&train}, job, "skip_damaged=true", notes);
+    inspect(validation ? std::vector{&train, &*validation} : std::vector{&train}, job, notes);
     settle_classes(train, python, notes);
 
     Json defaults = {{"batch_size", kBatchSize}};
@@ -80,7 +80,7 @@ class ImageClassification final : public Task {
     PictureSet set = data.is_labelled ? find_validation_pictures(data.sources[0], data.scratch, notes)
                                       : find_unlabelled_pictures(data.sources);
     if (data.is_labelled) adopt_classes(set, prepared.classes(), python);
-    inspect({&set}, job, "", notes);
+    inspect({&set}, job, notes);
     for (const std::string& note : notes) log::info(note);
     return plain_samples(std::move(set), preprocessing_of(prepared));
   }
@@ -114,9 +114,7 @@ class ImageClassification final : public Task {
       job.refuse("validation", "it lies among the pictures to train on. Move it out of the folder that data names");
   }
 
-  /// `way_out` is the key with which to leave out what is damaged, if the command takes keys.
-  static void inspect(const std::vector<PictureSet*>& sets, const Job& job, const std::string& way_out,
-                      PictureNotes& notes) {
+  static void inspect(const std::vector<PictureSet*>& sets, const Job& job, PictureNotes& notes) {
     constexpr size_t kMostNamed = 30;
     std::vector<std::string> faults;
     for (PictureSet* set : sets) std::ranges::move(remove_damaged_pictures(*set), std::back_inserter(faults));
@@ -125,7 +123,7 @@ class ImageClassification final : public Task {
     const bool leaves_some = std::ranges::none_of(sets, [](const PictureSet* set) { return set->pictures.empty(); });
     if (leaves_some && job.get<bool>("skip_damaged")) return note_any(notes, "Skipped " + count, faults);
     throw Error(count, " cannot be read. Convert or remove such files",
-                leaves_some && !way_out.empty() ? ", or leave them out with " + way_out : "", ":\n  ",
+                leaves_some ? ", or leave them out with skip_damaged=true" : "", ":\n  ",
                 first_few_of(faults, kMostNamed, "\n  "));
   }
 };

@@ -110,6 +110,7 @@ class Supervised final : public Task {
     const Trial trial(model, objective.get());
     const ArrayRows rows(facts["columns"], arrays, /*is_labelled=*/true);
     trial.check(rows, /*training=*/true);
+    if (facts["loss"] == "cross_entropy") trial.check_logits(rows, facts.value("class_dim", 1));
     if (loss) trial.check_shares(rows, *loss);
     if (held_out) trial.check(ArrayRows(facts["columns"], *held_out, /*is_labelled=*/true), /*training=*/false);
 

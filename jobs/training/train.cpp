@@ -77,6 +77,8 @@ Json fit(const Job& job, const Prepared& prepared, const Model& model, const Cri
   record.watch(trainer, steps);
   trainer.attach(Scheduler(schedule, {.relative = true}));
   trainer.attach(checkpointer_of(job, state));
+  const int64_t period = epochs_between_validations(steps, training.size());
+  trainer.attach(ProgressBar({.close = period > 1 ? Event::Completed : Event::EpochCompleted}));
   const DefaultHandlers handlers = attach_defaults(trainer);
   log_to_trackers(job, trainer, evaluator);
 
@@ -89,8 +91,7 @@ Json fit(const Job& job, const Prepared& prepared, const Model& model, const Cri
     if (record.take_latest_if_better()) trainer.fire(kImproved);
   };
   trainer.on(Event::Started, "validation", [&] { record.set_best(step_of_best_checkpoint(model.world(), job)); });
-  trainer.on(Event::EpochCompleted.every(epochs_between_validations(steps, training.size())) | Event::Completed,
-             "validation", validate);
+  trainer.on(Event::EpochCompleted.every(period) | Event::Completed, "validation", validate);
 
   log::info("Training for ", steps, " steps of ", job.get<int64_t>("batch_size"), " samples, on ", model.world());
   trainer.run(training, {.max_epochs = (steps - 1) / training.size() + 1, .max_iterations = steps});

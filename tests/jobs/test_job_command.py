@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 
 import lockstep_jobs
 from elastic import ElasticJob
@@ -121,6 +122,19 @@ def test_a_job_that_saved_nothing_gives_way_and_its_preparation_is_reused(here, 
     assert "Preparing" in succeed([*PREPARE, "lr=0.5"]).output
     assert "Preparing" not in succeed([*TRAIN, "ranks=1"]).output
     assert weights_in("out") == weights_in(finished / "out")
+
+
+def test_a_changed_job_gets_its_own_defaults_but_keeps_an_edited_one(here):
+    def filled(folder):
+        return yaml.safe_load(Path(folder, "job.yaml").read_text())
+
+    succeed([*PREPARE, "out=first"])
+    succeed([*PREPARE, "out=fresh", "optimizer=sgd"])
+    succeed(["lockstep", "prepare", "first"])
+    Path("first/job.yaml").write_text(Path("first/job.yaml").read_text().replace("warmup: 0.1", "warmup: 0.3"))
+    assert filled("first")["lr"] != filled("fresh")["lr"]
+    succeed(["lockstep", "prepare", "first", "optimizer=sgd"])
+    assert filled("first") == filled("fresh") | {"warmup": 0.3}
 
 
 def test_the_filled_job_file_repeats_the_run_on_the_default_ranks(copied):

@@ -335,3 +335,10 @@ def test_a_function_is_exported_and_its_results_are_the_modules(tmp_path, train)
     job = jobs.run(["lockstep", "predict", run.out, tmp_path / "gaps.npy"])
     assert job.status != 0
     assert re.search("row 6 of .*gaps.npy' holds nan", job.output), job.output
+
+
+def test_a_model_that_ends_in_a_softmax_is_refused(tmp_path, train_command, class_data):
+    model = torch.nn.Sequential(torch.nn.Linear(6, 3), torch.nn.Softmax(1))
+    lockstep_export.export(model, torch.randn(2, 6), tmp_path / "model.pt2", check=False)
+    job = jobs.run(train_command(tmp_path / "out", model=tmp_path / "model.pt2", data=class_data))
+    assert (job.status, "Remove its last softmax" in job.output) == (2, True)

@@ -65,7 +65,8 @@ Arrays::Arrays(std::filesystem::path source) : path(std::move(source)), by_name(
       throw Error(array.place, " has the shape ", array.values.sizes(), ", but needs a row for each sample");
     if (array.values.size(0) != first.values.size(0)) {
       throw Error(first.place, " has ", first.values.size(0), " rows, but ", array.place, " has ", array.values.size(0),
-                  ". Each array needs one row for each sample, along its first dimension");
+                  ". Each array needs one row for each sample, along its first dimension. Splits go in folders "
+                  "named train and validation");
     }
   }
 }

@@ -100,6 +100,12 @@ void Trial::check(const ArrayRows& rows, bool training) const {
   model_.eval();
 }
 
+void Trial::check_logits(const ArrayRows& rows, int64_t class_dim) const {
+  const at::Tensor scores = predictions_of(model_, first_rows_of(rows)).detach();
+  if (scores.lt(0).any().item<bool>() || scores.sum(class_dim).sub(1).abs().gt(1e-5).any().item<bool>()) return;
+  throw Error("the model returns probabilities, but cross_entropy takes logits. Remove its last softmax");
+}
+
 void Trial::check_shares(const ArrayRows& rows, const LossFile& loss) const {
   // Running the model on all rows would take as long as an epoch, so a few predictions stand in for all.
   const at::Tensor few = predictions_of(model_, first_rows_of(rows)).detach();

@@ -16,6 +16,9 @@ class Trial {
   /// Leaves the model in evaluation mode.
   void check(const ArrayRows& rows, bool training) const;
 
+  /// Throws if the model ends in a softmax, which cross entropy would apply a second time.
+  void check_logits(const ArrayRows& rows, int64_t class_dim) const;
+
   /// Checks on all rows that the loss can be put together from the shares of a batch.
   void check_shares(const ArrayRows& rows, const LossFile& loss) const;
 
