@@ -41,6 +41,7 @@ add_subdirectory(engine)
 add_subdirectory(handlers)
 add_subdirectory(trackers)
 add_subdirectory(launch)
+target_link_libraries(lockstep_distributed PRIVATE rt)  # Before glibc 2.34, it has the timers and shared memory.
 
 add_library(lockstep INTERFACE)
 add_library(lockstep::lockstep ALIAS lockstep)
