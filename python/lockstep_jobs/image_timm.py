@@ -103,7 +103,7 @@ def _settle_head(module: Any, classes: list[str], trained: object) -> list[str]:
             if rows is not None:
                 weight.copy_(weight[rows])
             elif weight.dim() > 1:
-                weight.normal_(std=0.01)
+                weight.normal_(std=0.02)
             else:
                 weight.zero_()
     return [name for name, _ in head]

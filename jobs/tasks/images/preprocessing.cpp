@@ -11,14 +11,6 @@ Interpolation interpolation_of(const Preprocessing& steps) {
   return steps.interpolation == "bicubic" ? Interpolation::Bicubic : Interpolation::Bilinear;
 }
 
-/// The height and width of the largest part of the image that has the proportions of `resize`, unless it is squashed.
-std::array<double, 2> part_that_is_seen(const Preprocessing& steps, const Image& image) {
-  const std::array whole{static_cast<double>(image.height()), static_cast<double>(image.width())};
-  if (!steps.keeps_proportions) return whole;
-  const double ratio = static_cast<double>(steps.resize[1]) / static_cast<double>(steps.resize[0]);
-  return {std::min(whole[0], whole[1] / ratio), std::min(whole[1], whole[0] * ratio)};
-}
-
 Transform resizing_of(const Preprocessing& steps) {
   const auto [height, width] = steps.resize;
   const Interpolation interpolation = interpolation_of(steps);
@@ -41,16 +33,13 @@ std::vector<Transform> centre_view_of(const Preprocessing& steps) {
   return {resizing_of(steps), steps.crop_rounds_down ? Transform(crop_rounding_down) : CenterCrop{size}};
 }
 
-/// The area and the proportions are drawn around those that the validation sees. torchvision draws them around a
-/// square, and so would always take the same middle of a wide picture.
+/// As in timm. But if the validation squashes pictures, the crop's proportions are drawn around the picture's own.
 Transform random_view_of(const Preprocessing& steps, double least_area) {
   return [=](Image& image, SampleRandom& random) {
-    const auto [height, width] = part_that_is_seen(steps, image);
-    const double ratio = width / height;
-    const RandomResizedCrop crop{1, {least_area, 1}, {ratio * 3 / 4, ratio * 4 / 3}};
-    const Region part = crop.choose(std::llrint(std::ceil(height)), std::llrint(std::ceil(width)), random);
-    RandomCrop{{part.height, part.width}}(image, random);
-    image.resize(steps.size[0], steps.size[1], interpolation_of(steps));
+    const ImageSize size(steps.size[0], steps.size[1]);
+    const ImageSize shape = steps.keeps_proportions ? size : ImageSize(image.height(), image.width());
+    const double ratio = static_cast<double>(shape.width) / static_cast<double>(shape.height);
+    RandomResizedCrop{size, {least_area, 1}, {ratio * 3 / 4, ratio * 4 / 3}, interpolation_of(steps)}(image, random);
   };
 }
 
