@@ -440,6 +440,7 @@ TEST(RanksPieces, MetricsAndPredictionsAreThoseOfWholeBatches) {
     return UnevenSequences::loss(reference, first, count).item<double>();
   };
   std::vector<at::Tensor> firsts;
+  firsts.reserve(UnevenSequences::size());
   for (int64_t index = 0; index < UnevenSequences::size(); ++index)
     firsts.push_back(reference.forward(UnevenSequences::get(index).inputs[0]));
 
@@ -495,8 +496,8 @@ TEST(RanksPieces, AResumeMayCutOtherwiseAndSoMayALoopOfOnesOwn) {
 TEST(RanksPieces, TokensGiveEvenWorkAndLittlePadding) {
   constexpr int64_t kSamples = 120;
   const int64_t scale = world().device().is_cpu() ? 1 : 40;
-  std::vector<int64_t> tokens;
-  for (int64_t index = 0; index < kSamples; ++index) tokens.push_back(scale * (20 + 2400 / (4 + index * 53 % 100)));
+  std::vector<int64_t> tokens(kSamples);
+  for (int64_t index = 0; index < kSamples; ++index) tokens[index] = scale * (20 + 2400 / (4 + index * 53 % 100));
   const at::Tensor lengths = at::tensor(tokens);
   const auto pieces_of = [](const at::Tensor& rows, const std::vector<int64_t>& counts) {
     std::vector<at::Tensor> own;

@@ -6,9 +6,9 @@ import re
 import numpy as np
 import pytest
 import torch
-from report_page import Page
 
 import lockstep_export
+from report_page import Page
 
 CLASSES = 60
 
