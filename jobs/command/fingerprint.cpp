@@ -1,7 +1,5 @@
 #include <lockstep/jobs/command/fingerprint.h>
 
-#include <glob.h>
-
 #include <algorithm>
 #include <set>
 
@@ -12,6 +10,7 @@
 #include <lockstep/formats/checkpoint_format.h>
 #include <lockstep/jobs/command/run_state.h>
 #include <lockstep/jobs/command/values.h>
+#include <lockstep/jobs/tasks/images/shard_index.h>
 
 namespace lockstep::jobs {
 namespace {
@@ -51,10 +50,7 @@ struct SourceFiles {
 
   void add_pattern(const std::string& pattern) {
     for (const fs::path& shard : expand_shards(pattern)) {
-      glob_t found{};
-      if (glob(shard.c_str(), 0, nullptr, &found) == 0)
-        others.insert(others.end(), found.gl_pathv, found.gl_pathv + found.gl_pathc);
-      globfree(&found);
+      for (const fs::path& file : paths_matching(shard)) others.push_back(file);
     }
   }
 };

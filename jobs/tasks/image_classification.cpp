@@ -59,8 +59,7 @@ class ImageClassification final : public Task {
     facts["classes"] = train.classes;
     facts["defaults"].update(defaults);
     for (const Json& note : facts["notes"]) notes.push_back(note);
-    // Files' names need not be in UTF-8, as JSON must.
-    facts["notes"] = Json::parse(Json(notes).dump(-1, ' ', false, Json::error_handler_t::replace));
+    facts["notes"] = notes;
     return facts;
   }
 

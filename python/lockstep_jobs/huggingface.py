@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from .errors import JobError
+from .heads import start_head
 from .hub import loading
 from .labels import rows_for
 
@@ -46,15 +47,7 @@ def classifier(auto_class: Any, source: str, classes: Sequence[str]) -> tuple[An
 
     new = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     _check_backbone(model, new - scoring, source)
-    with torch.no_grad():
-        for name in sorted(scoring - new):
-            weight = model.get_parameter(name)
-            if rows is not None:
-                weight.copy_(weight[rows])
-            elif weight.dim() > 1:
-                weight.normal_(std=0.02)
-            else:
-                weight.zero_()
+    start_head(map(model.get_parameter, sorted(scoring - new)), rows)
     return model, [name for name, _ in model.named_parameters() if name in new or name in scoring]
 
 

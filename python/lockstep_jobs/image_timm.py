@@ -11,6 +11,7 @@ import timm
 import torch
 
 from .errors import JobError
+from .heads import start_head
 from .hub import loading
 from .image_preprocessing import ImageModel, Preprocessing
 from .labels import rows_for
@@ -97,13 +98,6 @@ def _settle_head(module: Any, classes: list[str], trained: object) -> list[str]:
     ]
     rows = rows_for(classes, trained) if isinstance(trained, list | tuple) else None
     weights = {weight for layer in layers for weight in layer.parameters()}
-    head = [(name, weight) for name, weight in module.named_parameters() if weight in weights]
-    with torch.no_grad():
-        for _, weight in head:
-            if rows is not None:
-                weight.copy_(weight[rows])
-            elif weight.dim() > 1:
-                weight.normal_(std=0.02)
-            else:
-                weight.zero_()
-    return [name for name, _ in head]
+    head = {name: weight for name, weight in module.named_parameters() if weight in weights}
+    start_head(head.values(), rows)
+    return list(head)

@@ -79,15 +79,20 @@ bool is_named_as_tar(const fs::path& file) {
   return file.extension() == ".tar" || file.extension() == ".tgz" || file.stem().extension() == ".tar";
 }
 
+std::vector<fs::path> paths_matching(const fs::path& pattern) {
+  glob_t found{};
+  const auto release = c10::make_scope_exit([&] { globfree(&found); });
+  if (glob(pattern.c_str(), 0, nullptr, &found) != 0) return {};
+  return {found.gl_pathv, found.gl_pathv + found.gl_pathc};
+}
+
 std::vector<fs::path> shards_matching(const fs::path& pattern) {
   if (fs::exists(pattern)) return {pattern};
   std::vector<fs::path> shards;
   for (const fs::path& expanded : expand_shards(pattern)) {
-    glob_t found{};
-    const auto release = c10::make_scope_exit([&] { globfree(&found); });
-    if (glob(expanded.c_str(), 0, nullptr, &found) != 0)
-      throw Error("there is no file or folder ", quote(expanded.string()));
-    shards.insert(shards.end(), found.gl_pathv, found.gl_pathv + found.gl_pathc);
+    const std::vector<fs::path> found = paths_matching(expanded);
+    if (found.empty()) throw Error("there is no file or folder ", quote(expanded.string()));
+    shards.insert(shards.end(), found.begin(), found.end());
   }
   return shards;
 }

@@ -10,6 +10,9 @@ namespace lockstep::jobs {
 
 bool is_named_as_tar(const std::filesystem::path& file);
 
+/// As the shell expands `*`, or none.
+std::vector<std::filesystem::path> paths_matching(const std::filesystem::path& pattern);
+
 /// The files that a path stands for, which may have ranges such as {00..15}, and `*`. It throws if one is missing.
 std::vector<std::filesystem::path> shards_matching(const std::filesystem::path& pattern);
 
