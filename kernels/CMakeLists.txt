@@ -1,4 +1,4 @@
-lockstep_layer(kernels batch_norm_passes.cpp convolution_guard.cpp)
+lockstep_layer(kernels batch_norm_passes.cpp convolution_guard.cpp narrow_product.cpp)
 target_link_libraries(lockstep_kernels PUBLIC lockstep::core PRIVATE OpenMP::OpenMP_CXX)
 
 if(NOT LOCKSTEP_WITH_KERNELS)

@@ -42,7 +42,18 @@ struct GraphRewrites {
   /// The model's own loss is computed as `lockstep::cross_entropy` is, so do not edit the logits before backward.
   bool cross_entropy = true;
 
-  static GraphRewrites none() { return {false, false, false, false}; }
+  // On the CPU, each of these takes one pass over the memory in forward and one in backward, and keeps less in between.
+  bool norms = true;      ///< An RMS norm.
+  bool rotations = true;  ///< A rotary embedding.
+  bool gates = true;      ///< An activation times another tensor, as in SwiGLU.
+
+  /// A LoRA's result is scaled and added to its layer's within the product.
+  bool adapters = true;
+
+  /// A frozen 16-bit weight of a float32 model is never kept in float32.
+  bool narrow_weights = true;
+
+  static GraphRewrites none() { return {false, false, false, false, false, false, false, false, false}; }
 };
 
 struct ExportedModelOptions {

@@ -83,18 +83,6 @@ std::vector<HeldInput> unused_weights(const Program& program, StoredTensors weig
   return unused;
 }
 
-void rewrite_for_speed(Program& program, const GraphRewrites& wanted) {
-  const auto apply = [&](bool is_wanted, const char* name, const auto& rewrite) {
-    if (const int64_t places = is_wanted ? rewrite(program.graph) : 0; places > 0)
-      program.rewritten.push_back(concat(name, " (", places, ')'));
-  };
-  apply(wanted.activations, "activations", fuse_activations);
-  apply(wanted.unused_positions, "unused_positions", skip_unused_positions);
-  apply(wanted.attention_masks, "attention_masks",
-        [&](Graph& graph) { return simplify_attention_masks(graph, program.held); });
-  apply(wanted.cross_entropy, "cross_entropy", fuse_cross_entropies);
-}
-
 /// Returns whether the program has a batch norm that uses a batch's statistics.
 bool prepare_to_run(Program& program, const ExportedModelOptions& options) {
   if (options.batch_norm == BatchNormMode::Frozen) freeze_batch_norms(program);

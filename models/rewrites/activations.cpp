@@ -83,22 +83,6 @@ std::optional<Node> operator_for(const Formula& formula, const Graph& graph) {
   return std::nullopt;
 }
 
-/// Of the `doubtful` nodes, those whose results nothing needs.
-void remove_unused(Graph& graph, const std::set<size_t>& doubtful) {
-  std::vector<bool> is_used(graph.values.size());
-  const auto use = [&](ValueId id) { is_used[id] = true; };
-  for (const Operand& output : graph.outputs) output.for_each_value(use);
-  std::vector<Node> kept;
-  for (size_t place = graph.nodes.size(); place-- > 0;) {
-    Node& node = graph.nodes[place];
-    if (doubtful.contains(place) && !is_used[node.outputs[0]]) continue;
-    for (const Operand& input : node.inputs) input.for_each_value(use);
-    kept.push_back(std::move(node));
-  }
-  std::ranges::reverse(kept);
-  graph.nodes = std::move(kept);
-}
-
 }  // namespace
 
 int64_t fuse_activations(Graph& graph) {

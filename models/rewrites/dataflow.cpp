@@ -1,5 +1,6 @@
 #include <lockstep/models/rewrites/dataflow.h>
 
+#include <algorithm>
 #include <unordered_map>
 
 #include <lockstep/models/exported/interpreter.h>
@@ -16,6 +17,21 @@ ValueId renumbered(ValueId id, NewIds& ids) {
 void renumber(Operand& operand, NewIds& ids) {
   operand.value = renumbered(operand.value, ids);
   for (Operand& element : operand.elements) renumber(element, ids);
+}
+
+bool is_whole_slice(const Node& node) {
+  if (node.target != "aten.slice.Tensor") return false;
+  const auto is = [&](const char* name, int64_t bound) {
+    return node.argument(name)->is_none() || node.argument(name)->constant == bound;
+  };
+  return is("start", 0) && is("end", INT64_MAX) && is("step", 1);
+}
+
+bool changed_nothing(const Node& conversion, const Graph& graph) {
+  if (conversion.inputs[0].kind != Operand::Kind::Value || !conversion.argument("copy")->is(false)) return false;
+  const TensorMeta& from = graph.values[conversion.inputs[0].value].meta;
+  const TensorMeta& to = graph.values[conversion.outputs[0]].meta;
+  return from.type == to.type && from.device == to.device && conversion.argument("memory_format")->is_none();
 }
 
 }  // namespace
@@ -42,6 +58,40 @@ Dataflow::Dataflow(const Graph& graph) : aliases_(graph), makers_(graph.values.s
 std::optional<size_t> Dataflow::pure_maker(ValueId value) const {
   const std::optional<size_t> place = makers_[value];
   return place && is_plain_[*place] && !aliases_.last_write(value) ? place : std::nullopt;
+}
+
+const Node* Makers::of(const Operand& operand, std::string_view name) const {
+  const std::optional<size_t> place = operand.value == kNoValue ? std::nullopt : flow_.pure_maker(operand.value);
+  return place && graph_.nodes[*place].is(name) ? &graph_.nodes[*place] : nullptr;
+}
+
+Operand Makers::behind_no_ops(Operand operand) const {
+  for (;;) {
+    const Node* const slice = of(operand, "aten::slice");
+    const Node* const conversion = of(operand, "aten::to");
+    if (slice != nullptr && is_whole_slice(*slice)) {
+      operand = slice->inputs[0];
+    } else if (conversion != nullptr && changed_nothing(*conversion, graph_)) {
+      operand = conversion->inputs[0];
+    } else {
+      return operand;
+    }
+  }
+}
+
+void remove_unused(Graph& graph, const std::set<size_t>& doubtful) {
+  std::vector<bool> is_used(graph.values.size());
+  const auto use = [&](ValueId id) { is_used[id] = true; };
+  for (const Operand& output : graph.outputs) output.for_each_value(use);
+  std::vector<Node> kept;
+  for (size_t place = graph.nodes.size(); place-- > 0;) {
+    Node& node = graph.nodes[place];
+    if (doubtful.contains(place) && !is_used[node.outputs[0]]) continue;
+    for (const Operand& input : node.inputs) input.for_each_value(use);
+    kept.push_back(std::move(node));
+  }
+  std::ranges::reverse(kept);
+  graph.nodes = std::move(kept);
 }
 
 Graph graph_of(std::vector<Node> nodes, const std::vector<ValueId>& inputs, const std::vector<ValueId>& outputs) {

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <optional>
+#include <set>
+#include <string_view>
 #include <vector>
 
 #include <lockstep/models/exported/aliases.h>
@@ -40,6 +42,26 @@ class Dataflow {
   std::vector<std::optional<size_t>> vmap_starts_;
   std::vector<int64_t> uses_;
 };
+
+/// Follows values back to the nodes that make them, for a rewrite that looks for a pattern.
+class Makers {
+ public:
+  Makers(const Graph& graph, const Dataflow& flow) : graph_(graph), flow_(flow) {}
+
+  /// The `pure_maker` of this operand, if it calls that operator, such as "aten::mul". Otherwise null.
+  [[nodiscard]] const Node* of(const Operand& operand, std::string_view name) const;
+
+  /// What the operand was before any whole slices, and conversions to the type that it had at export. Under autocast,
+  /// such a conversion may still widen it.
+  [[nodiscard]] Operand behind_no_ops(Operand operand) const;
+
+ private:
+  const Graph& graph_;
+  const Dataflow& flow_;
+};
+
+/// Removes those of the `doubtful` nodes whose results nothing needs. Each must have one result, and no other effect.
+void remove_unused(Graph& graph, const std::set<size_t>& doubtful);
 
 /// A graph of some of another's nodes, ready to run. Its values are numbered anew, so its cost is only its own size.
 Graph graph_of(std::vector<Node> nodes, const std::vector<ValueId>& inputs, const std::vector<ValueId>& outputs);
