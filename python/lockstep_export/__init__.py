@@ -9,5 +9,6 @@ python -m lockstep_export convert weights.pth weights.safetensors
 from .conversion import convert
 from .errors import ExportError
 from .exporting import export
+from .widening import in_float32
 
-__all__ = ["ExportError", "convert", "export"]
+__all__ = ["ExportError", "convert", "export", "in_float32"]

@@ -71,10 +71,7 @@ def other_batch(example: Inputs, programs: Sequence[ExportedProgram]) -> Inputs:
 def longer_batches(batch: Inputs, programs: Sequence[ExportedProgram]) -> list[Inputs]:
     """The batch, repeated along its other dynamic dimensions as far as the graphs admit. The longest comes first."""
     leaves, structure = tree_flatten(batch)
-    dynamic = [
-        [dimension for dimension, size in enumerate(shape) if dimension > 0 and not isinstance(size, int)]
-        for shape in _traced_shapes(programs[0], len(leaves))
-    ]
+    dynamic = _dynamic_dimensions(programs[0], len(leaves))
     room = [
         (_REALISTIC_LENGTH / max(math.prod(leaf.shape[each] for each in dimensions), 1)) ** (1 / len(dimensions))
         for leaf, dimensions in zip(leaves, dynamic, strict=True)
@@ -91,6 +88,33 @@ def longer_batches(batch: Inputs, programs: Sequence[ExportedProgram]) -> list[I
         batches.append(structure.unflatten(repeated))
         times //= 2
     return [*(each for each in batches if all(_admits(program, each) for program in programs)), batch]
+
+
+def check_lengths(example: Inputs, program: ExportedProgram, longest: int) -> None:
+    """It tries the short lengths, and those around the powers of 2, which are where models change their path."""
+    leaves, structure = tree_flatten(example)
+    dynamic = _dynamic_dimensions(program, len(leaves))
+    around_powers = (2**power + offset for power in range(4, longest.bit_length()) for offset in (-1, 0, 1))
+    for length in sorted(each for each in {*range(2, 15), *around_powers, longest} if each <= longest):
+        resized = [
+            torch.empty([length if at in dimensions else size for at, size in enumerate(leaf.shape)], device="meta")
+            if dimensions
+            else leaf
+            for leaf, dimensions in zip(leaves, dynamic, strict=True)
+        ]
+        if not _admits(program, structure.unflatten(resized)):
+            raise ExportError(
+                f"the model takes another path for a length of {length} than for {describe_sizes(example)}, and a "
+                "graph has only one. Remove its branch on the length"
+            )
+
+
+def _dynamic_dimensions(program: ExportedProgram, count: int) -> list[list[int]]:
+    """Of each leaf of the inputs, apart from its rows."""
+    return [
+        [dimension for dimension, size in enumerate(shape) if dimension > 0 and not isinstance(size, int)]
+        for shape in _traced_shapes(program, count)
+    ]
 
 
 def _traced_shapes(program: ExportedProgram, count: int) -> list[Sequence[Any]]:

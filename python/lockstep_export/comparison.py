@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +14,7 @@ from .errors import ExportError, summary_of
 from .model_state import Snapshot
 from .modes import Modes
 from .rehearsal import CHANGE, GRADIENT, Findings, Pass, Rehearsal
-from .traits import find_traits
+from .traits import count_narrow_arithmetic, find_traits
 
 # A difference is put down to rounding if it is within so many times the model's own, in one of so many tries.
 _NOISE_FACTOR, _NOISE_TRIES = 3, 3
@@ -42,7 +42,9 @@ class Comparison:
         self._check_steps(batch)
         takes_one_row = varies_rows and self._check_one_row(with_rows(example, 1))
         longer = longer_batches(batch, programs)
-        self._check_autocast([with_rows(each, 1) for each in longer] if takes_one_row else longer, autocast_askers)
+        longer = [with_rows(each, 1) for each in longer] if takes_one_row else longer
+        if len(longer) == 1 or not self._is_plainly_alike_under_autocast(longer[-1]):
+            self._check_autocast(longer, autocast_askers)
 
     def _check_steps(self, batch: Inputs) -> None:
         """The second round shows what the first has left behind, such as a cache that is stale."""
@@ -75,10 +77,22 @@ class Comparison:
                 )
         return is_alike
 
+    def _is_plainly_alike_under_autocast(self, short: Inputs) -> bool:
+        """A long batch is slow, and shows more only if the graphs compute in bfloat16 what the model does not."""
+        passes = _under_autocast(short)
+        expected: list[Findings] = []
+        try:
+            in_model = count_narrow_arithmetic(lambda: expected.extend(self._rehearsal.of_model(passes)))
+            actual: list[Findings] = []
+            in_graphs = count_narrow_arithmetic(lambda: actual.extend(self._rehearsal.of_graphs(passes)))
+        except Exception:
+            return False
+        return in_graphs <= in_model and not self._find_difference(passes, expected, iter(actual))
+
     def _check_autocast(self, batches: list[Inputs], askers: Sequence[str]) -> None:
         """On the first batch that the model can take: a table of positions may be too short for the others."""
         for batch in batches:
-            passes = [Pass(training, batch, after_step=training, autocast=True) for training in (True, False)]
+            passes = _under_autocast(batch)
             if expected := self._if_model_can(passes):
                 break
         if not expected or not (found := self._find_difference(passes, expected)):
@@ -97,10 +111,12 @@ class Comparison:
         except Exception:
             return []
 
-    def _find_difference(self, passes: Sequence[Pass], expected: list[Findings]) -> _Difference | None:
+    def _find_difference(
+        self, passes: Sequence[Pass], expected: list[Findings], actual: Iterator[Findings] | None = None
+    ) -> _Difference | None:
         rounding = max(self._rounding, torch.finfo(torch.bfloat16).eps if passes[0].autocast else 0)
         distances: dict[tuple[int, str], float] = {}
-        actual = self._rehearsal.of_graphs(passes)
+        actual = actual or self._rehearsal.of_graphs(passes)
         for place, (step, wanted) in enumerate(zip(passes, expected, strict=True)):
             try:
                 found = next(actual)
@@ -121,6 +137,10 @@ class Comparison:
                 if noise < math.inf and distances[place, name] <= _NOISE_FACTOR * noise:
                     del distances[place, name]
         return next((_Difference(passes[place], name) for place, name in distances), None)
+
+
+def _under_autocast(batch: Inputs) -> list[Pass]:
+    return [Pass(training, batch, after_step=training, autocast=True) for training in (True, False)]
 
 
 def _least_tolerances(findings: Findings, rounding: float) -> dict[str, float]:

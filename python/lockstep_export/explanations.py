@@ -20,6 +20,7 @@ _WAYS_OUT = {
         "mask in the dataset"
     ),
     r"(?i)layerdrop|skip_the_layer|to_drop": "LayerDrop skips layers at random. Load the model with layerdrop=0",
+    r"frozen matrix of 16 bits": "in_float32 takes such weights to be constant. Convert that module with float()",
     r"assignment to \.data": "Give the tensor its final shape and type before the export",
     r"Constraints violated|ConstraintViolation": (
         "The model works for only some sizes. Take that dimension out of `dynamic`, or give torch.export's "

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .archive import replacing, save
-from .batches import Inputs, count_rows, dynamic_sizes, with_rows
+from .batches import Inputs, check_lengths, count_rows, dynamic_sizes, with_rows
 from .comparison import Comparison
 from .errors import ExportError
 from .explanations import explaining
@@ -18,6 +18,7 @@ from .model_state import Snapshot, keeping_state
 from .modes import Modes, Part, as_in_training, find_eval_effects
 from .python_state import check_python_state
 from .tracing import Tracer
+from .traits import modes_are_alike
 
 
 def export(
@@ -27,6 +28,7 @@ def export(
     kwargs: Mapping[str, Any] | None = None,
     *,
     dynamic: Sequence[int] = (),
+    longest: int = 0,
     dynamic_shapes: Any = None,
     keep_in_eval: Part | Sequence[Part] = (),
     check: bool = True,
@@ -35,7 +37,8 @@ def export(
 
     `args` and `kwargs` are an example batch. A mapping in place of `args` is taken as `kwargs`. The batch size is
     dynamic, and so are the dimensions in `dynamic` of every input that has them, such as `[1]` for a text's length.
-    For anything else, give torch.export's own `dynamic_shapes`.
+    For anything else, give torch.export's own `dynamic_shapes`. With `longest`, it raises ExportError if the graphs
+    would refuse a length from 2 up to that.
 
     All of the model trains, whatever mode it is in, except the modules or dotted names in `keep_in_eval`.
 
@@ -60,10 +63,14 @@ def export(
                 check_python_state(modes, training, example)
             start.restore()
         effects = find_eval_effects(modes, start)
+        has_one_graph = check and not effects.computes and modes_are_alike(modes, start, example)
         tracer = Tracer(modes, start, effects, example, shapes)
 
         def write(claims_autocast: bool) -> None:
-            programs = {training: tracer.trace(training, claims_autocast) for training in (True, False)}
+            programs = {True: tracer.trace(True, claims_autocast)}
+            programs[False] = programs[True] if has_one_graph else tracer.trace(False, claims_autocast)
+            for program in dict.fromkeys(programs.values()):
+                check_lengths(example, program, longest)
             with explaining("the model's graph cannot be saved"):
                 save(programs[True], programs[False], partial, list(inspect.signature(model.forward).parameters))
             if check:

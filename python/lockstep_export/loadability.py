@@ -29,7 +29,6 @@ VMAP = {
 _STRIDED = 7
 
 _WAYS_OUT = {
-    "grouped_mm": 'Load the model with experts_implementation="batched_mm"',
     "flex_attention": 'Use scaled_dot_product_attention, as attn_implementation="sdpa" does',
 }
 _OTHERWISE = "Write it with PyTorch's own operators. If your C++ program registers it too, export with check=False"

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from .widening import narrow_weights
+
 Holder = dict[Any, Any] | list[Any] | set[Any] | deque[Any]
 
 # By its dotted name, each number's holder, key and value.
@@ -160,8 +162,9 @@ class Snapshot:
     def __init__(self, model: torch.nn.Module, earlier: "Snapshot | None" = None) -> None:
         self.attributes = Attributes(model)
         self.tensors: dict[int, _KeptTensor] = {}
+        read_only = set(map(id, narrow_weights(model)))
         for key, tensor in self.attributes.tensors.items():
-            if _can_be_kept(tensor):
+            if key not in read_only and _can_be_kept(tensor):
                 known = earlier.tensors.get(key) if earlier else None
                 is_same = known and known.values.dtype == tensor.dtype and torch.equal(known.values, tensor)
                 values = known.values if known and is_same else tensor.detach().clone()

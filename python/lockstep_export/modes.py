@@ -58,7 +58,7 @@ def find_eval_effects(modes: Modes, start: Snapshot) -> EvalEffects:
     """It goes by the writes and not by the values, since merging a new adapter adds zero."""
     versions = {key: kept.tensor._version for key, kept in start.tensors.items()}
     before = named_state(modes.model)
-    with explaining("the model's eval() cannot be traced"), TraceableIdioms():
+    with explaining("the model's eval() cannot be traced"), TraceableIdioms(modes.model):
         modes.switch(training=False)
     written = {key for key, kept in start.tensors.items() if kept.tensor._version != versions[key]}
     after = named_state(modes.model)

@@ -16,6 +16,7 @@ from .digests import Digest, digest
 from .model_state import Snapshot, default_generators
 from .modes import Modes, in_mode, named_state
 from .traits import Traits
+from .widening import narrow_weights, widen
 
 OUTPUT, GRADIENT, CHANGE = "the output", "the gradient of ", "the change of "
 
@@ -41,13 +42,15 @@ class Rehearsal:
 
     def __init__(self, modes: Modes, start: Snapshot, programs: dict[bool, ExportedProgram], traits: Traits) -> None:
         self._modes, self._model, self._start, self._traits = modes, modes.model, start, traits
-        self._graphs = {training: _as_lockstep_runs(program) for training, program in programs.items()}
+        graphs = {program: _as_lockstep_runs(program) for program in dict.fromkeys(programs.values())}
+        self._graphs = {training: graphs[program] for training, program in programs.items()}
+        self._read_only = set(map(id, narrow_weights(self._model)))
 
     def of_model(self, passes: Sequence[Pass], rounding: float = 0.0, seed: int = 0) -> Iterator[Findings]:
         """With `rounding`, each weight is first off by up to that fraction, in a way that depends on `seed`."""
         self._start.restore()
         if rounding:
-            _disturb(list(self._model.parameters()), rounding, seed)
+            _disturb([each for each in self._model.parameters() if id(each) not in self._read_only], rounding, seed)
         for each in passes:
             self._modes.switch(each.training)
             # A graph may hold in float32 what autocast narrows in the model, and random numbers depend on the type.
@@ -81,7 +84,8 @@ class Rehearsal:
         return found
 
     def _digest_state(self) -> Findings:
-        return {name: digest(tensor) for name, tensor in named_state(self._model).items()}
+        state = named_state(self._model)
+        return {name: digest(tensor) for name, tensor in state.items() if id(tensor) not in self._read_only}
 
 
 def _gradients(outputs: list[torch.Tensor], trained: dict[str, torch.nn.Parameter]) -> Findings:
@@ -134,14 +138,15 @@ def _as_lockstep_runs(program: ExportedProgram) -> torch.nn.Module:
 
 
 def _free_of_traced_types(module: GraphModule) -> None:
-    """Under autocast Lockstep skips export's assertions of types, and narrows the limits of float32."""
+    """Under autocast Lockstep narrows the limits of float32. It keeps no widened weight for backward."""
     for name, child in module.named_children():
         if isinstance(child, GraphModule):
             setattr(module, name, own := copy.deepcopy(child))  # The program has the same one.
             _free_of_traced_types(own)
-    for node in list(module.graph.nodes):
-        if node.target is torch.ops.aten._assert_tensor_metadata.default:
-            module.graph.erase_node(node)
+    for node in module.graph.nodes:
+        is_cast = node.target is torch.ops.aten.to.dtype and node.args[1:] == (torch.float32,) and not node.kwargs
+        if is_cast and node.all_input_nodes[0].op == "get_attr":
+            node.target, node.args = widen, node.args[:1]
         elif node.op == "call_function" and any(map(_is_float_limit, node.args)):
             node.target = _following_type(node.target)
     module.recompile()

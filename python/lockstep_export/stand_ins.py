@@ -1,29 +1,40 @@
 """What the model meets while it is traced, in place of the parts of PyTorch that tracing would lose."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from .errors import is_the_models, source_line
+from .widening import is_widened, narrow_weights
 
 _DATA: Any = torch.Tensor.data
 _LESS = (torch.Tensor.__lt__, torch.Tensor.lt, torch.lt)
+_WRITERS = re.compile(r"\w*[a-z]_|__i(add|sub|mul|truediv|div|pow)__|__set(item)?__")
 
 
 class TraceableIdioms(TorchFunctionMode):
-    """Puts operators in place of `.data`, which is none, and settles a LayerDrop whose probability is 0."""
+    """Puts operators in place of `.data`, which is none, and settles a LayerDrop whose probability is 0.
 
-    def __init__(self) -> None:
+    It refuses a write to one of the model's `narrow_weights`, which would reach only a widened copy.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
+        self._read_only = {weight.untyped_storage() for weight in narrow_weights(model)}
         self._drawn: torch.Tensor | None = None
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        for tensor in tree_leaves(args[:1]) if self._read_only and _WRITERS.fullmatch(func.__name__) else ():
+            if isinstance(tensor, torch.Tensor) and (is_widened(tensor) or tensor.untyped_storage() in self._read_only):
+                raise TypeError("it writes to a frozen matrix of 16 bits")
         if func == _DATA.__get__:
             return args[0].detach()
         if func == _DATA.__set__:

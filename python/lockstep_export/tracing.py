@@ -2,11 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+import gc
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
+from torch._export.utils import _disable_aten_to_metadata_assertions
+from torch.export import ExportedProgram, ShapesCollection
 from torch.utils._pytree import tree_leaves
 
 from .batches import Inputs
@@ -15,7 +18,9 @@ from .explanations import explaining
 from .model_state import Attributes, Snapshot
 from .modes import EvalEffects, Modes, in_mode, named_state
 from .stand_ins import TraceableIdioms, claiming_autocast
+from .tidying import tidy
 from .traits import find_traits
+from .widening import narrow_weights
 
 
 class Tracer:
@@ -28,11 +33,12 @@ class Tracer:
     def trace(self, training: bool, claims_autocast: bool) -> ExportedProgram:
         failure = f"{in_mode(training)}, the model cannot be traced"
         with explaining(failure, lambda: self._line_that_fixes_a_size(training) or self._line_that_differentiates()):
-            return self._export(training, claims_autocast, self._modes.model.forward)
+            return tidy(self._export(training, claims_autocast, self._modes.model.forward))
 
     def _export(self, training: bool, claims_autocast: bool, forward: Callable[..., Any]) -> ExportedProgram:
         model = self._modes.model
         switches_within = not training and self._effects.computes
+        own_type = _own_type(model)
 
         # In here the model has export's fake tensors, and export's own code is outside.
         @functools.wraps(forward)
@@ -40,20 +46,26 @@ class Tracer:
             with contextlib.ExitStack() as stack:
                 # Export objects to tensors that are left in attributes. The comparison tells if they mattered.
                 stack.callback(Attributes(model).restore)
-                stack.enter_context(TraceableIdioms())
+                stack.enter_context(TraceableIdioms(model))
                 if switches_within:
                     self._switch_on_copies()
                 if claims_autocast:
-                    stack.enter_context(claiming_autocast(_own_type(model), self.autocast_askers))
+                    stack.enter_context(claiming_autocast(own_type, self.autocast_askers))
                 return forward(*args, **kwargs)
 
-        try:
+        if isinstance(self._shapes, ShapesCollection):
+            vars(traced)["__signature__"] = _naming(self._example[1], inspect.signature(forward))
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._start.restore)
+            # Under autocast the types are others, so Lockstep would skip those assertions.
+            stack.enter_context(_disable_aten_to_metadata_assertions())
+            if gc.isenabled():  # It would look through the growing graph again and again.
+                stack.callback(gc.enable)
+                gc.disable()
             if not training and not switches_within:
                 self._modes.switch(training=False)
             model.forward = traced
             return torch.export.export(model, *self._example, dynamic_shapes=self._shapes)
-        finally:
-            self._start.restore()
 
     def _line_that_fixes_a_size(self, training: bool) -> str | None:
         """Export says only afterwards that a dynamic size has become a constant, so this traces once more."""
@@ -99,6 +111,14 @@ class Tracer:
         put(copies)
 
 
+def _naming(keywords: Iterable[str], signature: inspect.Signature) -> inspect.Signature:
+    """With a parameter for each keyword, since export cannot match dynamic sizes to those that go to `**kwargs`."""
+    own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    named = {each.name for each in own}
+    further = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in keywords if name not in named]
+    return signature.replace(parameters=own + further) if further else signature
+
+
 def _place_of(model: torch.nn.Module, name: str) -> tuple[torch.nn.Module, dict[str, Any], str]:
     path, _, attribute = name.rpartition(".")
     owner = model.get_submodule(path)
@@ -106,4 +126,5 @@ def _place_of(model: torch.nn.Module, name: str) -> tuple[torch.nn.Module, dict[
 
 
 def _own_type(model: torch.nn.Module) -> torch.dtype:
-    return next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
+    types = (weight.dtype for weight in model.parameters() if weight.is_floating_point())
+    return torch.float32 if narrow_weights(model) else next(types, torch.float32)

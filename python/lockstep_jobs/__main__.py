@@ -1,5 +1,6 @@
 """Answers one call from `lockstep`. Standard input is a file, which holds the request and then takes the reply."""
 
+import gc
 import importlib
 import json
 import os
@@ -13,7 +14,17 @@ from .errors import JobError
 # What pip calls the modules that the tasks import.
 _PACKAGES = {"PIL": "pillow"} | {
     name: name
-    for name in ("huggingface_hub", "numpy", "pyarrow", "safetensors", "timm", "torch", "torchvision", "transformers")
+    for name in (
+        "huggingface_hub",
+        "numpy",
+        "peft",
+        "pyarrow",
+        "safetensors",
+        "timm",
+        "torch",
+        "torchvision",
+        "transformers",
+    )
 }
 
 # With these, libraries take the process for a rank: they wait for others, or divide the model among them.
@@ -67,10 +78,12 @@ def _main() -> None:
         file.seek(0)
         call = json.load(file)
         _set_environment()
+        gc.set_threshold(100_000)  # Imports and exports make millions of objects, nearly all of which last.
         reply = json.dumps(_reply(**call), ensure_ascii=False, allow_nan=False)
         file.seek(0)
         file.truncate()
         file.write(reply)
+    gc.freeze()  # Python would look through them all again as it ends.
 
 
 if __name__ == "__main__":

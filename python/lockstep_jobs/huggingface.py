@@ -31,8 +31,7 @@ def classifier(auto_class: Any, source: str, classes: Sequence[str]) -> tuple[An
                 f"the model {source!r} does not suit this task: transformers has no {auto_class.__name__} for its "
                 f"kind, {config.model_type!r}"
             )
-        if getattr(config, "quantization_config", None):
-            raise JobError(f"the model {source!r} is quantized, and cannot be trained. Name the one it was made from")
+        refuse_quantized(config, source)
         rows = rows_for(classes, [name for _, name in sorted((config.id2label or {}).items())])
         name_classes(config, classes)
         model, report = auto_class.from_pretrained(
@@ -49,6 +48,11 @@ def classifier(auto_class: Any, source: str, classes: Sequence[str]) -> tuple[An
     _check_backbone(model, new - scoring, source)
     start_head(map(model.get_parameter, sorted(scoring - new)), rows)
     return model, [name for name, _ in model.named_parameters() if name in new or name in scoring]
+
+
+def refuse_quantized(config: Any, source: str) -> None:
+    if any(getattr(config, name, None) for name in ("quantization_config", "quantization")):  # The second is MLX's.
+        raise JobError(f"the model {source!r} is quantized, and cannot be trained. Name the one it was made from")
 
 
 def name_classes(config: Any, classes: Sequence[str]) -> None:
