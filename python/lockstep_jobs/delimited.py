@@ -50,7 +50,7 @@ def read(file: Path, columns: Columns) -> Iterator[Row]:
                 f"text that holds {header.delimiter!r} or a line break in double quotes, and delete what is no row"
             )
         if not all(position < len(cells) and fold(cells[position]) == title for position, title in titles.items()):
-            yield Row(place, pick(cells), [pick(each) for each in as_lines])
+            yield Row(place, pick(cells), header.names, [pick(each) for each in as_lines])
 
 
 def _find_header(file: Path, lines: _Lines, columns: Columns) -> tuple[_Header, Place]:

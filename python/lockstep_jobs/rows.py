@@ -1,5 +1,6 @@
 """What the readers of all kinds of table share: rows, their places, and columns by name."""
 
+import contextlib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -31,6 +32,9 @@ class Row(NamedTuple):
 
     # By the names that were asked for. A column that the row lacks is left out.
     cells: dict[str, Any]
+
+    # Of all its columns.
+    names: Sequence[str]
 
     # If quotes join several lines that could each be a row, the cells that those rows would have.
     as_lines: Sequence[dict[str, Any]] = ()
@@ -77,9 +81,22 @@ def listed(values: Sequence[object], most: int = 10) -> str:
     return ", ".join(map(shown, values[:most])) + (f" and {len(values) - most} more" if len(values) > most else "")
 
 
+def names_of(files: Sequence[Path]) -> str:
+    return listed([file.name for file in files], 3)
+
+
+@contextlib.contextmanager
+def reading(file: Path) -> Iterator[None]:
+    """Turns a failure to read it into a JobError."""
+    try:
+        yield
+    except OSError as error:
+        raise JobError(f"cannot read {str(file)!r}: {error.strerror or error}") from error
+
+
 def lines_of(file: Path) -> Iterator[tuple[int, str]]:
     """With their numbers. Each kind of line end becomes a line feed."""
-    with file.open(encoding="utf-8", errors="surrogateescape") as lines:
+    with reading(file), file.open(encoding="utf-8", errors="surrogateescape") as lines:
         for number, line in enumerate(lines, 1):
             if _NOT_TEXT.search(line):
                 raise JobError(

@@ -11,7 +11,9 @@ from typing import Any
 
 from . import delimited
 from .errors import JobError
-from .rows import Columns, Place, Row, lines_of, listed
+from .rows import Columns, Place, Row, lines_of, listed, names_of, reading
+
+TEXT_SUFFIXES = ("", ".txt")
 
 _KINDS = "CSV, TSV, JSON Lines or Parquet"
 _SPLITS = {
@@ -22,17 +24,18 @@ _SPLITS = {
 
 
 def read(file: Path, columns: Columns) -> Iterator[Row]:
-    reader = delimited.read if file.suffix.lower() in ("", ".txt") else READERS.get(file.suffix.lower())
+    reader = delimited.read if file.suffix.lower() in TEXT_SUFFIXES else READERS.get(file.suffix.lower())
     if reader is None:
         raise JobError(f"{str(file)!r} is a {file.suffix} file, and a table must be {_KINDS}. Unpack or save it as one")
-    try:
+    with reading(file):
         yield from reader(file, columns)
-    except OSError as error:
-        raise JobError(f"cannot read {str(file)!r}: {error.strerror or error}") from error
 
 
-def splits_of(path: Path) -> dict[str, list[Path]]:
-    """The tables at `path` by the split that their names give: "train", "validation", "test", or else ""."""
+def splits_of(path: Path, or_texts: bool = False) -> dict[str, list[Path]]:
+    """The tables at `path` by the split that their names give: "train", "validation", "test", or else "".
+
+    With `or_texts`, a folder without tables may have .txt files.
+    """
     if not path.is_dir():
         return {"": [path]}
     try:
@@ -40,20 +43,41 @@ def splits_of(path: Path) -> dict[str, list[Path]]:
     except OSError as error:
         raise JobError(f"cannot read {error.filename!r}: {error.strerror}") from error
     tables = sorted(file for file in files if file.suffix.lower() in READERS)
+    if or_texts and not tables and (texts := [file for file in files if file.suffix.lower() == ".txt"]):
+        # A story's title may have such a word as "train" by chance.
+        named = [_split_named_by(file.relative_to(path)) for file in texts]
+        return _grouped(texts, named) if all(named) else {"": texts}
     if not tables:
         others = listed(sorted(file.name for file in files), 3) or "no files"
         raise JobError(f"the folder {str(path)!r} has no table in {_KINDS}. It has {others}")
 
     # Beside other tables, a .json file describes them.
     tables = [file for file in tables if file.suffix.lower() != ".json"] or tables
-    splits = defaultdict(list)
-    for file in tables:
-        splits[_split_named_by(file.relative_to(path))].append(file)
+    splits = _grouped(tables, [_split_named_by(file.relative_to(path)) for file in tables])
     for shards in splits.values():
         by_stem = {shard.with_suffix(""): shard for shard in shards}
         if twin := next((shard for shard in shards if by_stem[shard.with_suffix("")] != shard), None):
             other = by_stem[twin.with_suffix("")]
             raise JobError(f"{str(twin)!r} and {other.name!r} seem to be one table in two forms. Name or keep only one")
+    return splits
+
+
+def to_train_on(splits: dict[str, list[Path]], path: Path) -> list[Path]:
+    """Of the splits of `path`."""
+    if files := splits.get("train") or splits.get(""):
+        return files
+    found = sorted(file for files in splits.values() for file in files)
+    raise JobError(f"the folder {str(path)!r} has nothing to train on, but only {names_of(found)}")
+
+
+def to_score(splits: dict[str, list[Path]]) -> list[Path]:
+    return next(splits[split] for split in ("validation", "test", "", "train") if split in splits)
+
+
+def _grouped(files: list[Path], names: list[str]) -> dict[str, list[Path]]:
+    splits = defaultdict(list)
+    for file, name in zip(files, names, strict=True):
+        splits[name].append(file)
     return dict(splits)
 
 
@@ -88,7 +112,7 @@ def _read_json(file: Path, columns: Columns) -> Iterator[Row]:
         names = tuple(value)
         cells = {name: value[names[position]] for name, position in among(names).items()}
         first, lacking = first or (names, place), lacking - cells.keys()
-        yield Row(place, cells)
+        yield Row(place, cells, names)
     if first and lacking:
         columns.check(*first)
 
@@ -121,14 +145,15 @@ def _read_parquet(file: Path, columns: Columns) -> Iterator[Row]:
     try:
         with pyarrow.parquet.ParquetFile(file, pre_buffer=False) as table:
             schema = table.schema_arrow
-            positions = columns.check(schema.names, repr(str(file)))
-            stored = {name: schema.names[position] for name, position in positions.items()}
+            names = schema.names
+            positions = columns.check(names, repr(str(file)))
+            stored = {name: names[position] for name, position in positions.items()}
             classes = {name: _class_names(schema, column) for name, column in stored.items()}
             batches = table.iter_batches(1024, columns=sorted(set(stored.values())))
             for number, row in enumerate(itertools.chain.from_iterable(batch.to_pylist() for batch in batches), 1):
                 cells = {name: row[column] for name, column in stored.items()}
-                cells |= {name: names.get(cells[name]) for name, names in classes.items() if names}
-                yield Row(Place(file, number, "row"), cells)
+                cells |= {name: labels.get(cells[name]) for name, labels in classes.items() if labels}
+                yield Row(Place(file, number, "row"), cells, names)
     except (pyarrow.ArrowException, ValueError) as error:
         raise JobError(f"cannot read {str(file)!r} as Parquet: {error}") from error
 

@@ -2,36 +2,43 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from .errors import JobError
 from .labels import key_of
 from .rows import Place, lines_of
-from .tables import READERS, splits_of
+from .tables import READERS, TEXT_SUFFIXES, splits_of
 from .text_tables import Text, TextTables, check_quotes
 
 
 def read_to_predict(reader: TextTables, sources: Sequence[str], classes: Sequence[str]) -> list[Text]:
-    texts = [text for number, source in enumerate(sources, 1) for text in _texts_of(reader, source, number)]
+    inputs = inputs_of(sources, lambda file: file.suffix.lower() not in TEXT_SUFFIXES)
+    texts = [
+        text
+        for each in inputs
+        for text in (reader.read([each], needs_labels=False) if isinstance(each, Path) else [each])
+    ]
     check_quotes(texts, set(map(key_of, classes)))
     if not texts:
         raise JobError("there is no text in what was given")
     return texts
 
 
-def _texts_of(reader: TextTables, source: str, number: int) -> Iterator[Text]:
-    path = Path(source)
-    if not os.path.exists(source):
-        if _looks_like_a_path(source):
-            raise JobError(
-                f"there is no file {source!r}. If that is a text, give it in a file or on standard input, as -"
-            )
-        yield Text(Place(Path("the command"), number, "argument"), source)
-    elif path.is_dir() or path.suffix.lower() not in ("", ".txt"):
-        yield from reader.read(sorted(file for files in splits_of(path).values() for file in files), needs_labels=False)
-    else:
-        yield from (Text(Place(path, count), line.rstrip("\n")) for count, line in lines_of(path) if line.strip())
+def inputs_of(sources: Sequence[str], is_table: Callable[[Path], bool]) -> Iterator[Text | Path]:
+    """Each argument or line that is a text, and each file that is a table."""
+    for number, source in enumerate(sources, 1):
+        path = Path(source)
+        if not os.path.exists(source):
+            if _looks_like_a_path(source):
+                raise JobError(
+                    f"there is no file {source!r}. If that is a text, give it in a file or on standard input, as -"
+                )
+            yield Text(Place(Path("the command"), number, "argument"), source)
+        elif path.is_dir() or is_table(path):
+            yield from sorted(file for files in splits_of(path).values() for file in files)
+        else:
+            yield from (Text(Place(path, count), line.rstrip("\n")) for count, line in lines_of(path) if line.strip())
 
 
 def _looks_like_a_path(source: str) -> bool:

@@ -21,10 +21,13 @@ _TEXTS_AT_ONCE = 256
 
 def load_tokenizer(source: str) -> Any:
     """It pads at the end, and a text that spells a special token stays text. Both are saved with it."""
+    return open_tokenizer(source, split_special_tokens=True, padding_side="right")
+
+
+def open_tokenizer(source: str, **options: Any) -> Any:
+    """With a token to pad with."""
     with loading(source, "tokenizer of"):
-        tokenizer = AutoTokenizer.from_pretrained(
-            source, trust_remote_code=False, split_special_tokens=True, padding_side="right"
-        )
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False, **options)
     # Without its files, transformers makes one that knows only the special tokens.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
         raise JobError(f"{source!r} has no tokenizer's files. Save them there, or name others with tokenizer=")
