@@ -14,6 +14,7 @@ Turn = dict[str, Any]
 LEADING_COLUMNS = ("messages", "conversations", "prompt", "instruction", "text")
 COLUMNS = Columns((), (*LEADING_COLUMNS, "completion", "input", "output", "history", "system", "tools"))
 
+_ANSWERS = {"prompt": "completion", "instruction": "output"}
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -75,34 +76,38 @@ def pair(place: Place, prompt: str) -> Chat:
 
 
 def _example_of(row: Row, cells: dict[str, Any], needs_answer: bool) -> Example:
-    present = [name for name in LEADING_COLUMNS if name in cells]
-    # In a spreadsheet of several kinds of row, the cells of the other kinds are empty.
-    kind = next((name for name in present if cells[name] != ""), present[0] if present else None)
-    if kind is None:
-        if "text" in row.cells:
-            return Document(row.place, "")
-        raise _BadRow(
-            f"has {listed([name for name in row.names if name in cells or name not in row.cells]) or 'nothing'}, but a "
-            "row must have 'messages', 'conversations', 'prompt' and 'completion', 'instruction' and 'output', or "
-            "'text'"
-        )
+    kind = _kind_of(row, cells)
     if kind == "text":
-        return Document(row.place, _text(cells["text"], "its text"))
-
-    if kind in ("messages", "conversations"):
-        turns = _turns(cells[kind], kind)
-    else:
-        answer = "completion" if kind == "prompt" else "output"
+        return Document(row.place, _text(cells.get("text", ""), "its text"))
+    if answer := _ANSWERS.get(kind, ""):
         if needs_answer and answer not in cells:
             raise _BadRow(f"has {kind!r} but no {answer!r}")
         turns = _turns_or_text(cells[kind], kind, "user") if kind == "prompt" else _instruction(cells)
         turns = [turn | {"weight": 0} if is_learnt(turn) else turn for turn in turns]
         turns += _turns_or_text(cells[answer], answer, "assistant") if answer in cells else []
+    else:
+        turns = _turns(cells[kind], kind)
     if cells.get("system") and not any(turn["role"] == "system" for turn in turns):
         turns = [{"role": "system", "content": _text(cells["system"], "its system")}, *turns]
     tools = [_with_function(_parsed(tool), "its tools") for tool in _list(cells.get("tools", ""), "tools")] or None
-    is_pair = kind == "prompt" and isinstance(cells[kind], str) and turns[0]["role"] == "user" and not tools
-    return Chat(row.place, turns, tools, is_pair and not isinstance(cells.get("completion"), list))
+    is_bare = (
+        not tools and not cells.get("system") and not any(isinstance(cells.get(each), list) for each in (kind, answer))
+    )
+    return Chat(row.place, turns, tools, is_pair=kind == "prompt" and is_bare)
+
+
+def _kind_of(row: Row, cells: dict[str, Any]) -> str:
+    """Data sets repeat a row in other forms, and a spreadsheet of several kinds of row has empty cells."""
+    kinds = [name for name in LEADING_COLUMNS if name in cells]
+    if "instruction" in cells and "completion" not in cells:
+        kinds = [name for name in kinds if name != "prompt"]
+    if kinds or "text" in row.cells:
+        return next((name for name in kinds if cells[name] != ""), kinds[0] if kinds else "text")
+    names = [name for name in row.names if name in cells or name not in row.cells]
+    raise _BadRow(
+        f"has {listed(names) or 'nothing'}, but a row must have 'messages', 'conversations', 'prompt' and "
+        "'completion', 'instruction' and 'output', or 'text'"
+    )
 
 
 def _instruction(cells: dict[str, Any]) -> list[Turn]:
@@ -178,8 +183,9 @@ def _text(value: Any, where: str) -> str:
 
 
 def _is_text_parts(value: object) -> bool:
-    return isinstance(value, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in value
+    parts = value if isinstance(value, list) and value else [None]
+    return all(
+        isinstance(each, dict) and each.get("type") == "text" and isinstance(each.get("text"), str) for each in parts
     )
 
 

@@ -72,6 +72,7 @@ def test_each_kind_of_row_gives_the_same_chat_from_each_kind_of_file(tmp_path):
         {"prompt": "Add.\n\n2, 2", "completion": "4", "system": "Be brief."},
     ]
     only_in_json = [
+        {"instruction": "Add.", "input": "2, 2", "output": 4, "system": "Be brief.", "prompt": "ignored"},
         {
             "messages": turns(
                 system, {"role": "user", "content": parts, "name": None}, {"role": "assistant", "content": 4}
@@ -89,7 +90,7 @@ def test_each_kind_of_row_gives_the_same_chat_from_each_kind_of_file(tmp_path):
         writer.writerows({k: v if isinstance(v, str) else json.dumps(v) for k, v in row.items()} for row in rows)
 
     expected = turns(system, "Add.\n\n2, 2", "4")
-    assert turns_in(write_rows(tmp_path / "a.jsonl", rows + only_in_json)) == [expected] * 6
+    assert turns_in(write_rows(tmp_path / "a.jsonl", rows + only_in_json)) == [expected] * 7
     write_rows(tmp_path / "a.txt", rows)
     for name in ("a.json", "a.parquet", "a.csv", "a.txt"):
         assert turns_in(tmp_path / name) == [expected] * 4
@@ -109,6 +110,12 @@ def test_each_way_to_write_a_call_gives_the_same_turn(tmp_path):
     other = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": {"x": 1}}}]}
     pyarrow.parquet.write_table(pyarrow.table({"messages": [expected, [other]]}), tmp_path / "a.parquet")
     assert turns_in(tmp_path / "a.parquet")[0] == expected
+
+
+@pytest.mark.parametrize("result", [[], [{"text": "Blue.", "page": 3}], {"colour": "blue"}])
+def test_a_tools_result_that_is_no_text_becomes_json(tmp_path, result):
+    file = write_rows(tmp_path / "a.jsonl", [{"messages": [{"role": "tool", "content": result}]}])
+    assert turns_in(file) == [[{"role": "tool", "content": json.dumps(result)}]]
 
 
 def test_alpacas_history_is_not_learnt(prepare):
@@ -154,7 +161,7 @@ def test_the_data_is_checked_before_anything_slow_is_imported(tmp_path):
 def test_a_prompt_is_a_users_turn_if_there_is_a_template(prepare, tmp_path):
     assert prepare(PAIRS).texts[0].endswith("user\n0 is{<|im_end|>}\n{<|im_start|>}assistant\n« a number{<|im_end|>}»")
     assert prepare(PAIRS, template="none").texts[0] == "0 is« a number{<|im_end|>}»"
-    assert prepare(PAIRS, "base").texts[0] == "{<s>}0 is« a number{</s>}»"
+    assert prepare([*PAIRS, {"prompt": 5, "completion": 6}], "base").texts[0] == "{<s>}0 is« a number{</s>}»"
     file = tmp_path / "own.jinja"
     file.write_text(tokenizer_of("zephyr").chat_template)
     own = prepare(PAIRS, "base", template=str(file))
