@@ -29,7 +29,6 @@ PLAIN_TEMPLATE = (
 TODAY = datetime.datetime(2024, 7, 26)
 ASKS_DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
-_ADVICE = "Give another with template="
 _SECRET = secrets.token_hex(8)
 _ANCHOR = re.compile(f"{_SECRET}(\\d+)_")
 _ATOM = re.compile(r"<[^<>\s]*>|\w+|.", re.DOTALL)
@@ -55,7 +54,7 @@ class ChatTemplate:
             self._opening, self._header = self._find_opening(before_first, before_last)
             self.ends = self._find_ends(after_first, after_last)
         except _Unfit as error:
-            raise JobError(f"the chat template {error}. {_ADVICE}") from None
+            raise JobError(f"the chat template {error}. Give another with template=") from None
         self._end = any_of(self.ends)
         self._takes_system = False
         with contextlib.suppress(_Unfit):
@@ -103,7 +102,7 @@ class ChatTemplate:
         if closed == opened and before_answers[0].strip() != opened.strip():
             raise _Unfit("does not open the assistant's turn for add_generation_prompt")
         start = 0 if closed == opened else _shared(closed, opened)
-        header = opened[start : min(_shared(opened, each) for each in before_answers)].partition("<think>")[0]
+        header = re.split("</?think>", opened[start : min(_shared(opened, each) for each in before_answers)])[0]
         if not header.strip():
             raise _Unfit("opens an answer in a prompt unlike in a chat, so its turns cannot be told apart")
         return opened[start:], header

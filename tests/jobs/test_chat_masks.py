@@ -135,6 +135,17 @@ def test_what_a_prompt_has_of_a_thought_is_not_learnt():
     ]
 
 
+def test_an_answer_may_have_a_thought_where_prompts_have_an_empty_one():
+    opening = "{{ '<think></think>' if message.role == 'assistant' and '<think>' not in message.content }}"
+    template = CHATML.replace("assistant\n", "assistant\n<think></think>").replace(
+        "{{ message.c", opening + "{{ message.c"
+    )
+    assert answers_of(encoder_of(template), messages=turns("sky?", "Blue.", "coal?", "<think>Down.</think>Black.")) == [
+        "Blue.{<|im_end|>}",
+        "Down.{</think>}Black.{<|im_end|>}",
+    ]
+
+
 def test_calls_of_tools_are_learnt_and_their_results_are_not():
     messages, call = turns("sky?", CALL, RESULT, CALL, RESULT, "Blue."), '{"name": "look", "arguments": {"at": "sky"}}'
     assert answers_of(encoder_of("mistral"), messages=messages) == [call + "{</s>}"] * 2 + ["Blue.{</s>}"]
