@@ -95,7 +95,7 @@ def check_lengths(example: Inputs, program: ExportedProgram, longest: int) -> No
     leaves, structure = tree_flatten(example)
     dynamic = _dynamic_dimensions(program, len(leaves))
     around_powers = (2**power + offset for power in range(4, longest.bit_length()) for offset in (-1, 0, 1))
-    for length in sorted(each for each in {*range(2, 15), *around_powers, longest} if each <= longest):
+    for length in sorted(each for each in {*range(2, 15), *around_powers, longest} if 2 <= each <= longest):
         resized = [
             torch.empty([length if at in dimensions else size for at, size in enumerate(leaf.shape)], device="meta")
             if dimensions

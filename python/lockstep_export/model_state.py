@@ -136,13 +136,13 @@ def default_generators(model: torch.nn.Module) -> list[torch.Generator]:
 class _KeptTensor:
     tensor: torch.Tensor
     memory: torch.Tensor
-    values: torch.Tensor
+    values: torch.Tensor | None  # None if nothing writes to it.
     requires_grad: bool
 
     def restore(self) -> None:
         if not self.tensor.is_set_to(self.memory):
             self.tensor.data = self.memory
-        if not torch.equal(self.memory, self.values):
+        if self.values is not None and not torch.equal(self.memory, self.values):
             self.memory.copy_(self.values)
         if self.tensor.requires_grad != self.requires_grad:
             self.tensor.requires_grad_(self.requires_grad)
@@ -164,10 +164,12 @@ class Snapshot:
         self.tensors: dict[int, _KeptTensor] = {}
         read_only = set(map(id, narrow_weights(model)))
         for key, tensor in self.attributes.tensors.items():
-            if key not in read_only and _can_be_kept(tensor):
-                known = earlier.tensors.get(key) if earlier else None
-                is_same = known and known.values.dtype == tensor.dtype and torch.equal(known.values, tensor)
-                values = known.values if known and is_same else tensor.detach().clone()
+            if key in read_only:
+                self.tensors[key] = _KeptTensor(tensor, tensor.data, None, tensor.requires_grad)
+            elif _can_be_kept(tensor):
+                known = earlier.tensors[key].values if earlier and key in earlier.tensors else None
+                is_same = known is not None and known.dtype == tensor.dtype and torch.equal(known, tensor)
+                values = known if is_same else tensor.detach().clone()
                 self.tensors[key] = _KeptTensor(tensor, tensor.data, values, tensor.requires_grad)
 
         kinds = (torch.Generator, *python_generator_types())

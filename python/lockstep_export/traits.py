@@ -80,7 +80,7 @@ def count_narrow_arithmetic(run: Callable[[], object]) -> Counter[str]:
     """How often each operator computes a result in bfloat16."""
     counts: Counter[str] = Counter()
 
-    class Counting(TorchDispatchMode):
+    class Counting(TorchDispatchMode):  # type: ignore[no-untyped-call]
         def __torch_dispatch__(
             self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
         ) -> Any:

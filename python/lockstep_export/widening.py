@@ -29,10 +29,11 @@ def in_float32(model: torch.nn.Module) -> Iterator[None]:
                 stack.callback(_convert, tensor, tensor.dtype)
                 _convert(tensor, torch.float32)
         for module in model.modules():
-            reports_type = isinstance(getattr(type(module), "dtype", None), property)
+            kind: Any = type(module)
+            reports_type = isinstance(getattr(kind, "dtype", None), property)  # As that of its first parameter.
             if reports_type or any(weight.dtype in _NARROW for weight in module.parameters(recurse=False)):
-                stack.callback(setattr, module, "__class__", type(module))
-                module.__class__ = _widening(type(module), reports_type)
+                stack.callback(setattr, module, "__class__", kind)
+                module.__class__ = _widening(kind, reports_type)
         if narrow_weights(model):
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_save, lambda restore: restore()))
         yield
