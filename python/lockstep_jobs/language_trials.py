@@ -33,10 +33,7 @@ def export(model: Any, source: str, max_length: int, path: Path) -> bool:
         try:
             lockstep_export.export(model, example, path, dynamic=[1], longest=max_length)
         except lockstep_export.ExportError as error:
-            raise JobError(
-                f"the model {source!r} cannot be exported for samples of any length, so Lockstep cannot train it. "
-                f"Choose another, unless you can change its code: {error}"
-            ) from error
+            raise JobError(f"the model {source!r} cannot be exported, so Lockstep cannot train it: {error}") from error
         return False
 
 
@@ -89,7 +86,7 @@ def _run(model: Any, tokens: torch.Tensor, **keywords: Any) -> Any:
 
 def _tokens(model: Any, lengths: list[int]) -> tuple[torch.Tensor, ...]:
     """From the middle of the vocabulary, since the special ones are at its ends."""
-    size = model.get_input_embeddings().num_embeddings
+    size = model.config.get_text_config().vocab_size
     return torch.randint(size // 4, size // 2 + 1, (sum(lengths),), generator=torch.Generator()).split(lengths)
 
 

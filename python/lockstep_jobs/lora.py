@@ -73,7 +73,7 @@ def continued_lora(model: Any, job: Mapping[str, Any], saved: SavedModel) -> tup
     differing = [key for key in ("lora.r", "lora.alpha") if keys[key] != defaults[key]]
     if _split(_listed(_split(keys["lora.targets"]))) != _split(defaults["lora.targets"]):
         differing.append("lora.targets")
-    for key in differing:
+    if key := next(iter(differing), None):
         raise JobError(
             f"{key} is {keys[key]}, but the model {saved.source!r} is an adapter with {defaults[key]}. Give that, or "
             "start a new adapter on a model that was made with merge=true"

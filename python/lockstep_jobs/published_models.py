@@ -37,7 +37,7 @@ def without_balance_loss(model: Any) -> Any:
     return model
 
 
-class Checkpoint:
+class PublishedModel:
     """A whole model in a folder, or one commit of it on the Hub. Its weights are fetched only when they are needed."""
 
     def __init__(self, source: str, revision: str | None = None) -> None:

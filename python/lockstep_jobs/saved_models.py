@@ -11,7 +11,7 @@ import transformers
 from . import factories
 from .errors import JobError
 from .hub import loading
-from .published_models import Checkpoint, find_file, without_balance_loss
+from .published_models import PublishedModel, find_file, without_balance_loss
 
 _ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -36,7 +36,7 @@ class SavedModel:
             is_whole = Path(source).is_file() or Path(source, "config.json").is_file()
             adapter_file = None if is_whole else find_file(source, _ADAPTER_CONFIG)
             self.adapter: Any = peft.PeftConfig.from_pretrained(adapter_file.parent) if adapter_file else None
-        self.base = self._base_of(adapter_file) if adapter_file else Checkpoint(source)
+        self.base = self._base_of(adapter_file) if adapter_file else PublishedModel(source)
         self.config = self.base.config
 
     def load_whole(self) -> Any:
@@ -64,14 +64,16 @@ class SavedModel:
         if not self.base.revision:
             (folder / _BASE_DIGEST).write_text(self.base.digest() + "\n")
 
-    def _base_of(self, file: Path) -> Checkpoint:
-        if self.adapter.peft_type != peft.PeftType.LORA:
-            raise JobError(f"the adapter {self.source!r} is no LoRA. Merge it into its model with peft, and name that")
+    def _base_of(self, file: Path) -> PublishedModel:
+        # Other ways to start a LoRA, such as PiSSA, rewrite the model's own weights as it is loaded.
+        is_lora = self.adapter.peft_type == peft.PeftType.LORA
+        if not is_lora or self.adapter.init_lora_weights not in (True, False, "gaussian"):
+            raise JobError(f"the adapter {self.source!r} is no plain LoRA. Merge it with peft, and name that model")
         name, digest = self.adapter.base_model_name_or_path or "", file.with_name(_BASE_DIGEST)
         advice = f"If it has moved, set base_model_name_or_path in '{file}'"
         if not name or (Path(name).is_absolute() and not Path(name).exists()):
             raise JobError(f"the adapter {self.source!r} is for the model {name!r}, which is gone. {advice}")
-        base = Checkpoint(name, self.adapter.revision)
+        base = PublishedModel(name, self.adapter.revision)
         if digest.is_file() and digest.read_text().strip() != base.digest():
             raise JobError(
                 f"the model {name!r} has changed since the adapter {self.source!r} was trained on it. Put its files "

@@ -17,7 +17,7 @@ from .language_trials import logits_of
 # Rows are twins if their distance is under this share of a usual row's distance from the mean.
 _TWIN_DISTANCE = 0.25
 
-# A token is told from its twins if its logit is higher by this where it belongs.
+# A token is told from its twins if its logit is higher by this anywhere in a sample. Tuned models have such twins too.
 _CLEAR_MARGIN = 3.0
 
 _SAMPLES, _ROWS_AT_ONCE, _CONTEXT = 1000, 4096, 128
@@ -44,8 +44,9 @@ def tokens_to_train(model: Any, tokenizer: Any, split: Path) -> list[int]:
             if len(places := ((tokens == token) & learnt).nonzero())
         )
         with lockstep_export.in_float32(model):
-            logits = logits_of(model, tokens[max(place - _CONTEXT, 0) : max(place, 1)])[-1]
-        if logits[token] - torch.cat([logits[twins], logits.mean()[None]]).max() < _CLEAR_MARGIN:
+            logits = logits_of(model, tokens[max(place - _CONTEXT, 0) : place + 1])
+        rivals = logits[:, twins].amax(1) if twins.any() else logits.mean(1)
+        if (logits[:, token] - rivals).max() < _CLEAR_MARGIN:
             return sorted(special & {token for tokens, _ in samples for token in tokens.tolist()})
     return []
 

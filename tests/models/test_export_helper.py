@@ -4,7 +4,9 @@ import contextlib
 import copy
 import random
 import re
+import weakref
 from pathlib import Path
+from unittest import mock
 
 import numpy
 import pytest
@@ -473,16 +475,100 @@ def test_a_lora_in_bfloat16_is_no_false_alarm(path):
     assert results(path, inputs)["output.loss"].item() == pytest.approx(model(**inputs).loss.item(), rel=0.01)
 
 
-def test_experts_that_only_python_runs_are_refused_with_the_way_out(path):
+def test_experts_run_as_grouped_products(path):
     import transformers
 
-    def mixtral(**options):
-        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
-        config = transformers.MixtralConfig(vocab_size=7, num_hidden_layers=1, num_local_experts=3, **sizes, **options)
-        return transformers.MixtralForCausalLM(config)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(
+        vocab_size=7, num_hidden_layers=1, num_local_experts=3, use_cache=False, **sizes
+    )
+    model = transformers.MixtralForCausalLM(config)
+    lockstep_export.export(model, {"input_ids": text(4)}, path, dynamic=[1])
+    assert b"aten._grouped_mm" in path.read_bytes()
+    assert_same_call(path, model, {"input_ids": text(9)})
 
-    with pytest.raises(lockstep_export.ExportError, match='experts_implementation="batched_mm"'):
-        lockstep_export.export(mixtral(), {"input_ids": text(4)}, path)
-    model = mixtral(experts_implementation="batched_mm", use_cache=False)
-    lockstep_export.export(model, {"input_ids": text(4)}, path)
-    assert_same_call(path, model, {"input_ids": text(4)})
+
+def test_keywords_that_go_to_kwargs_have_dynamic_sizes(path):
+    class Passing(nn.Embedding):
+        def forward(self, ids, **others):
+            return super().forward(ids) * others["position_ids"][..., None]
+
+    model = Passing(7, 3)
+    export(model, path, {"position_ids": text(4) + 1, "ids": text(4)}, dynamic=[1])
+    assert_same_call(path, model, {"ids": text(9), "position_ids": text(9) + 1})
+
+
+def test_a_length_that_the_graph_would_refuse_is_told(path):
+    class Chunking(nn.Embedding):
+        def forward(self, ids):
+            return super().forward(ids) * (2 if ids.shape[1] > 100 else 1)
+
+    assert_refused(Chunking(7, 3), path, "a length of 127", example=text(4), dynamic=[1], longest=1000)
+    export(Chunking(7, 3), path, text(4), dynamic=[1], longest=100)
+
+
+@pytest.mark.parametrize(("dropout", "traces"), [(0.0, 1), (0.5, 2)])
+def test_modes_that_are_alike_are_traced_once(path, dropout, traces):
+    model = nn.Sequential(nn.Linear(3, 5), nn.Dropout(dropout))
+    with mock.patch.object(torch.export, "export", wraps=torch.export.export) as tracing:
+        export(model, path)
+    assert tracing.call_count == traces
+    fields = {"input": vectors()["x"], "labels": vectors()["labels"]}
+    predictions = results(path, fields, "--batch-size", ROWS, "--lr", 0)["predictions"]
+    torch.testing.assert_close(predictions, model.eval()(fields["input"]))
+
+
+class Borrowing(nn.Module):
+    """It has frozen matrices in two types, one that is tied, and one that is read from outside its module."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.head = nn.Embedding(7, 64), nn.Linear(64, 7)
+        self.mixing, self.exact, self.trained = (nn.Linear(64, 64) for _ in range(3))
+        self.head.weight = self.words.weight
+        self.bfloat16().requires_grad_(False)
+        self.exact = nn.Linear(64, 64).requires_grad_(False)
+        self.trained.requires_grad_(True)
+
+    def forward(self, ids):
+        x = self.trained(self.words(ids).to(self.head.weight.dtype))
+        return self.head(self.exact(x @ self.mixing.weight + self.mixing.bias))
+
+
+def test_in_float32_only_frozen_matrices_keep_16_bits(path):
+    model = Borrowing()
+    types = {name: weight.dtype for name, weight in model.state_dict().items()}
+    with lockstep_export.in_float32(model):
+        export(model, path, text(4), dynamic=[1])
+    assert {name: weight.dtype for name, weight in model.state_dict().items()} == types
+    assert type(model.words) is nn.Embedding
+
+    saved = torch.export.load(path).state_dict
+    narrow = {name for name, weight in saved.items() if weight.dtype == torch.bfloat16}
+    assert narrow == {"words.weight", "head.weight", "mixing.weight"}
+    assert_same_call(path, model.float(), (text(9),))
+
+
+def test_in_float32_no_widened_copy_waits_for_backward():
+    model, copies = Borrowing(), []
+    expected = eager_call(copy.deepcopy(model).float(), (text(4),))["gradient.trained.weight"]
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            copies.extend([weakref.ref(result.untyped_storage())] if func is torch.Tensor.float else [])
+            return result
+
+    with lockstep_export.in_float32(model):
+        with Watching():
+            output = model(text(4))
+        assert [each() for each in copies] == [None] * 4
+        [gradient] = torch.autograd.grad(output.flatten() @ torch.arange(output.numel()).cos(), model.trained.weight)
+    torch.testing.assert_close(gradient, expected)
+
+
+@pytest.mark.parametrize("make", [Merging, lambda: Taught(in_place), lambda: Taught(assigning)])
+def test_in_float32_a_write_to_a_frozen_matrix_is_refused(path, make):
+    model = make().bfloat16()
+    with lockstep_export.in_float32(model), pytest.raises(lockstep_export.ExportError, match="Convert that module"):
+        lockstep_export.export(model, vectors(2)["x"], path)
