@@ -63,6 +63,28 @@ std::unique_ptr<Source> make_piece_source(const LoaderBase& loader, std::shared_
   return std::make_unique<PieceSource>(loader, convert);
 }
 
+DealtDivision::DealtDivision(const World& world, const DataLoaderOptions& options, bool packs)
+    : Division(world),
+      tokens_(options.tokens),
+      most_rows_(options.micro_batch_size.value_or(INT64_MAX)),
+      most_tokens_(options.micro_batch_tokens.value_or(INT64_MAX)),
+      packs_(packs) {}
+
+std::vector<DealtDivision::Cut> DealtDivision::in_turn(const std::vector<std::vector<Cut>>& of_ranks) {
+  std::vector<Cut> cuts;
+  for (size_t rank = 0; rank < of_ranks.size(); ++rank) {
+    for (size_t number = rank; const Cut& piece : of_ranks[rank]) {
+      cuts.resize(std::max(cuts.size(), number + 1));
+      cuts[std::exchange(number, number + of_ranks.size())] = piece;
+    }
+  }
+  return cuts;
+}
+
+int64_t DealtDivision::most_rows_of(int64_t length) const {
+  return std::clamp<int64_t>(most_tokens_ / std::max<int64_t>(length, 1), 1, most_rows_);
+}
+
 AnyPieces DealtDivision::load(const Sampler& sampler, int64_t epoch, int64_t batch, bool /*may_draw*/,
                               c10::function_ref<std::shared_ptr<void>(const ShareRequest&)> read) const {
   ShareRequest request = sampler.request_rows(epoch, batch, 0, sampler.rows_of(epoch, batch));
@@ -79,7 +101,10 @@ AnyPieces DealtDivision::load(const Sampler& sampler, int64_t epoch, int64_t bat
     request.before = [&, count = std::ssize(order)](int64_t places) {
       return order[(own.start + count - places % count) % count];
     };
-    pieces.detail_rounds.push_back({number, derive_seed(request.batch_seed, number), /*is_filler=*/own.rows == 0});
+    pieces.detail_rounds.push_back({.number = number,
+                                    .seed = derive_seed(request.batch_seed, number),
+                                    .is_filler = own.rows == 0,
+                                    .is_packed = packs_});
     pieces.detail_batches.push_back(read(request));
   }
   return pieces;

@@ -18,8 +18,8 @@ class DealtDivision : public Division {
     int64_t rows = 0;
   };
 
-  /// With `tokens`, which has a count for each sample of the dataset, a batch is put longest first before it is cut.
-  DealtDivision(const World& world, std::vector<int64_t> tokens) : Division(world), tokens_(std::move(tokens)) {}
+  /// With the options' `tokens`, a batch is put longest first before it is cut.
+  DealtDivision(const World& world, const DataLoaderOptions& options, bool packs);
 
   [[nodiscard]] bool has_several_pieces() const override { return true; }
 
@@ -38,15 +38,25 @@ class DealtDivision : public Division {
   void check_metric(const std::string& /*name*/) const override {}
 
  protected:
-  /// The pieces of the batch of these samples, by their numbers. Every rank gets the same.
-  [[nodiscard]] virtual std::vector<Cut> cut(const std::vector<int64_t>& indices) const = 0;
+  /// The pieces of the batch of these samples, by their numbers. It may reorder the samples. Every rank gets the same.
+  [[nodiscard]] virtual std::vector<Cut> cut(std::vector<int64_t>& indices) const = 0;
+
+  /// Numbers the pieces so that each rank is dealt its own.
+  static std::vector<Cut> in_turn(const std::vector<std::vector<Cut>>& of_ranks);
+
+  /// How many rows of this length a piece may have.
+  [[nodiscard]] int64_t most_rows_of(int64_t length) const;
 
   std::vector<int64_t> tokens_;
+  int64_t most_rows_;
+  int64_t most_tokens_;
+  bool packs_;
 };
 
 // Each takes a loader's options, which have been checked.
 
-std::shared_ptr<const Division> make_exact_division(const World& world, const DataLoaderOptions& options);
+std::shared_ptr<const Division> make_exact_division(const World& world, const DataLoaderOptions& options, bool packs);
+std::shared_ptr<const Division> make_packed_division(const World& world, const DataLoaderOptions& options);
 std::shared_ptr<const Division> make_division_by_rows(const World& world, const DataLoaderOptions& options);
 std::shared_ptr<const Division> make_division_by_tokens(const World& world, const DataLoaderOptions& options);
 

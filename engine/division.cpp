@@ -10,8 +10,14 @@
 namespace lockstep::detail {
 
 std::shared_ptr<const Division> Division::asked_for(const World& world, const DataLoaderOptions& options,
-                                                    int64_t samples) {
+                                                    int64_t samples, bool packs) {
   const std::vector<int64_t>& tokens = options.tokens;
+  if (tokens.empty() && samples > 0 && (packs || options.micro_batch_tokens)) {
+    fail("a DataLoader ", packs ? "that packs its samples" : "with micro_batch_tokens",
+         " needs the option 'tokens', with the length of each sample");
+  }
+  if (options.micro_batch_tokens.value_or(1) < 1)
+    fail("DataLoader's micro_batch_tokens must be 1 or more, not ", options.micro_batch_tokens.value_or(1));
   if (!options.micro_batch_size && tokens.empty()) return nullptr;
   if (options.micro_batch_size.value_or(1) < 1)
     fail("DataLoader's micro_batch_size must be 1 or more, not ", options.micro_batch_size.value_or(1));
@@ -20,12 +26,14 @@ std::shared_ptr<const Division> Division::asked_for(const World& world, const Da
   const auto wrong = std::ranges::find_if(tokens, [](int64_t count) { return count < 0 || count > INT32_MAX; });
   if (wrong != tokens.end()) fail("sample ", wrong - tokens.begin(), " cannot have ", *wrong, " tokens");
 
-  if (world.exact()) return make_exact_division(world, options);
+  if (world.exact()) return make_exact_division(world, options, packs);
+  if (packs) return make_packed_division(world, options);
   return tokens.empty() ? make_division_by_rows(world, options) : make_division_by_tokens(world, options);
 }
 
 std::shared_ptr<const Division> Division::of(const World& world, std::shared_ptr<const Division> asked) {
-  if (!asked) return world.exact() ? make_exact_division(world, {}) : std::make_shared<const Division>(world);
+  if (!asked)
+    return world.exact() ? make_exact_division(world, {}, /*packs=*/false) : std::make_shared<const Division>(world);
   if (asked->ranks_ != world.size() || asked->rank_ != world.rank())
     fail("a DataLoader with a micro_batch_size or tokens needs the same World as the model");
   return asked;

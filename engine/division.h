@@ -47,9 +47,10 @@ class Division {
  public:
   using Action = c10::function_ref<void()>;
 
-  /// The one that a loader's `micro_batch_size` and `tokens` ask for, or null if it has neither.
+  /// The one that a loader's `micro_batch_size` and `tokens` ask for, or null if it has neither. `packs` says whether
+  /// its collate function does.
   static std::shared_ptr<const Division> asked_for(const World& world, const DataLoaderOptions& options,
-                                                   int64_t samples);
+                                                   int64_t samples, bool packs);
 
   /// The one that the data has `asked` for, or else the one that `world` has chosen.
   static std::shared_ptr<const Division> of(const World& world, std::shared_ptr<const Division> asked = nullptr);

@@ -19,19 +19,20 @@ namespace {
 
 class ExactDivision final : public DealtDivision {
  public:
-  ExactDivision(const World& world, const DataLoaderOptions& options)
-      : DealtDivision(world, options.tokens),
+  ExactDivision(const World& world, const DataLoaderOptions& options, bool packs)
+      : DealtDivision(world, options, packs),
         mode_(world.exact().value()),
         group_(&Dispatch::group(world)),
         device_(world.device()) {
-    if (const int64_t most = options.micro_batch_size.value_or(mode_.piece_size); most < mode_.piece_size) {
-      fail("DataLoader's micro_batch_size is ", most, ", but exact mode computes pieces of ", mode_.piece_size,
+    if (most_rows_ < mode_.piece_size) {
+      fail("DataLoader's micro_batch_size is ", most_rows_, ", but exact mode computes pieces of ", mode_.piece_size,
            " rows. Leave it out, or make the pieces smaller");
     }
   }
 
   [[nodiscard]] std::vector<int64_t> piece_sizes(int64_t rows) const override {
-    return {std::min(rows, mode_.piece_size), rows % mode_.piece_size};
+    if (packs_) return {0, 1};
+    return {std::min(rows, mode_.piece_size), most_tokens_ < INT64_MAX ? 1 : rows % mode_.piece_size};
   }
 
   [[nodiscard]] AnyPieces load(const Sampler& sampler, int64_t epoch, int64_t batch, bool may_draw,
@@ -104,10 +105,13 @@ class ExactDivision final : public DealtDivision {
   }
 
  private:
-  [[nodiscard]] std::vector<Cut> cut(const std::vector<int64_t>& indices) const override {
+  /// A piece's first sample is its longest.
+  [[nodiscard]] std::vector<Cut> cut(std::vector<int64_t>& indices) const override {
     std::vector<Cut> cuts;
-    for (int64_t start = 0; start < std::ssize(indices); start += mode_.piece_size)
-      cuts.push_back({start, std::min(std::ssize(indices) - start, mode_.piece_size)});
+    for (int64_t start = 0; start < std::ssize(indices); start += cuts.back().rows) {
+      const int64_t most = most_rows_of(tokens_.empty() ? 0 : tokens_[indices[start]]);
+      cuts.push_back({start, std::min({std::ssize(indices) - start, mode_.piece_size, most})});
+    }
     return cuts;
   }
 
@@ -118,8 +122,8 @@ class ExactDivision final : public DealtDivision {
 
 }  // namespace
 
-std::shared_ptr<const Division> make_exact_division(const World& world, const DataLoaderOptions& options) {
-  return std::make_shared<const ExactDivision>(world, options);
+std::shared_ptr<const Division> make_exact_division(const World& world, const DataLoaderOptions& options, bool packs) {
+  return std::make_shared<const ExactDivision>(world, options, packs);
 }
 
 }  // namespace lockstep::detail

@@ -9,6 +9,7 @@
 #include <ranges>
 
 #include <lockstep/distributed/data_parallel.h>
+#include <lockstep/engine/data/batch.h>
 #include <lockstep/engine/data/for_each_tensor.h>
 #include <lockstep/engine/engine.h>
 
@@ -32,7 +33,7 @@ struct ShareCounts;
 /// One rank's share of a batch, and the work to do on it.
 template <class Result>
 struct MicroBatch {
-  int64_t rows = 0;
+  int64_t rows = 0;  ///< Its samples, also where they are packed in one row.
   bool has_tensors = false;
 
   /// Uploads the batch, and calls the function.
@@ -40,6 +41,10 @@ struct MicroBatch {
 
   /// If there are any, the step must add them up before `run`.
   std::shared_ptr<ShareCounts> counts = {};
+
+  /// The batch, if it is packed, and the work on another that is on the rank's device. Both are for a PackingTrial.
+  std::optional<Batch> packed = {};
+  std::function<Result(const Batch&)> run_on = {};
 };
 
 /// The result holds a copy of `batch`, and refers to `function`.
@@ -54,6 +59,10 @@ MicroBatch<Result> micro_batch(AnyBatch batch, Function& function, at::Device de
   // A range that holds no tensors, such as a vector of texts, is one of samples.
   if constexpr (std::ranges::sized_range<AnyBatch> && !requires { batch.sample_count(); }) {
     if (made.rows == 0 && (!made.has_tensors || !FieldsOfTensors<AnyBatch>)) made.rows = std::ranges::ssize(batch);
+  }
+  if constexpr (std::same_as<AnyBatch, Batch>) {
+    if (batch.packing) made.packed = batch;
+    made.run_on = [&function](Batch other) -> Result { return function(other); };
   }
   made.run = [batch = std::move(batch), &function, device]() -> Result {
     AnyBatch local = batch;

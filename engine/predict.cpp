@@ -12,7 +12,10 @@
 namespace lockstep::detail {
 
 Predictor::Predictor(DataParallelBase model, const LoaderBase& loader, Precision precision)
-    : model_(std::move(model)), forward_(model_, precision), modes_(model_.detail_module().modes()) {
+    : model_(std::move(model)),
+      forward_(model_, precision),
+      packing_trial_(model_, precision),
+      modes_(model_.detail_module().modes()) {
   forward_.expect(Division::of(model_.world(), loader.detail_division()), {});
   model_.eval();
 }
@@ -23,6 +26,7 @@ Predictor::~Predictor() {
 
 void Predictor::add(const MicroBatch<TensorTree>& batch) {
   const c10::NoGradGuard no_grad;
+  packing_trial_.check(batch);
   TensorTree outputs;
   forward_.run(/*round=*/own_pieces_.size(), batch.rows, batch.has_tensors, [&] { outputs = batch.run(); });
 
@@ -32,7 +36,8 @@ void Predictor::add(const MicroBatch<TensorTree>& batch) {
     if (output.dim() == 0) continue;
     if (output.size(0) != batch.rows) {
       fail("predict needs a row for each sample, but the output ", quote(name), " is ", describe(output), " for ",
-           batch.rows, " samples. Give it a function that chooses or reshapes the outputs");
+           batch.rows, batch.packed ? " packed" : "",
+           " samples. Give it a function that chooses or reshapes the outputs");
     }
     own.metadata[concat(own.tensors.size())] = name;
     own.tensors.emplace(concat(own.tensors.size()), forward_.as_prediction(output));

@@ -7,6 +7,7 @@
 #include <lockstep/engine/forward_pass.h>
 #include <lockstep/engine/micro_batch.h>
 #include <lockstep/engine/model_call.h>
+#include <lockstep/engine/packing_trial.h>
 
 namespace lockstep {
 
@@ -35,6 +36,7 @@ class Predictor {
 
   DataParallelBase model_;
   ForwardPass forward_;
+  PackingTrial packing_trial_;
   std::string modes_;
   std::vector<std::string> own_pieces_;  ///< Of the present batch, encoded.
   std::vector<int64_t> order_;           ///< The sample of each row so far, unless they come in order.

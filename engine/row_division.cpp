@@ -9,7 +9,7 @@ namespace {
 
 class RowDivision final : public DealtDivision {
  public:
-  RowDivision(const World& world, int64_t most_rows) : DealtDivision(world, {}), most_rows_(most_rows) {}
+  RowDivision(const World& world, const DataLoaderOptions& options) : DealtDivision(world, options, /*packs=*/false) {}
 
   [[nodiscard]] std::vector<int64_t> piece_sizes(int64_t rows) const override {
     return {rows / piece_count(rows), (rows - 1) / piece_count(rows) + 1};
@@ -20,21 +20,19 @@ class RowDivision final : public DealtDivision {
     return static_cast<int>(((rows - 1) / ranks_ / most_rows_ + 1) * ranks_);
   }
 
-  [[nodiscard]] std::vector<Cut> cut(const std::vector<int64_t>& indices) const override {
+  [[nodiscard]] std::vector<Cut> cut(std::vector<int64_t>& indices) const override {
     const auto pieces = Partition::even(std::ssize(indices), piece_count(std::ssize(indices)));
     std::vector<Cut> cuts(pieces.parts());
     for (int number = 0; number < pieces.parts(); ++number)
       cuts[number] = {pieces.start(number), pieces.length(number)};
     return cuts;
   }
-
-  int64_t most_rows_;
 };
 
 }  // namespace
 
 std::shared_ptr<const Division> make_division_by_rows(const World& world, const DataLoaderOptions& options) {
-  return std::make_shared<const RowDivision>(world, options.micro_batch_size.value());
+  return std::make_shared<const RowDivision>(world, options);
 }
 
 }  // namespace lockstep::detail

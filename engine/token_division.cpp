@@ -20,8 +20,7 @@ constexpr int64_t kTokensForAPieceOnGpu = 2048;
 class TokenDivision final : public DealtDivision {
  public:
   TokenDivision(const World& world, const DataLoaderOptions& options)
-      : DealtDivision(world, options.tokens),
-        most_rows_(options.micro_batch_size.value_or(INT64_MAX)),
+      : DealtDivision(world, options, /*packs=*/false),
         cost_of_piece_(world.device().is_cpu() ? kTokensForAPieceOnCpu : kTokensForAPieceOnGpu) {}
 
   /// Only the bounds, since the rest depends on which samples meet.
@@ -39,7 +38,7 @@ class TokenDivision final : public DealtDivision {
   /// By the number of rows, from 0 to all that it has.
   using Share = std::vector<Grouping>;
 
-  [[nodiscard]] int64_t pieces_for(int64_t rows) const { return (rows - 1) / most_rows_ + 1; }
+  [[nodiscard]] int64_t pieces_for(int64_t rows, int64_t length) const { return (rows - 1) / most_rows_of(length) + 1; }
 
   /// As many of the first `lengths` as cost at most `budget`.
   [[nodiscard]] Share longest_share(std::span<const int64_t> lengths, int64_t budget) const {
@@ -50,7 +49,8 @@ class TokenDivision final : public DealtDivision {
       Grouping best{.cost = INT64_MAX};
       for (const int64_t start : starts) {
         const int64_t rows = row + 1 - start;
-        const int64_t cost = share[start].cost + rows * lengths[start] + pieces_for(rows) * cost_of_piece_;
+        const int64_t cost =
+            share[start].cost + rows * lengths[start] + pieces_for(rows, lengths[start]) * cost_of_piece_;
         if (cost < best.cost) best = {cost, start};
       }
       if (best.cost > budget) break;
@@ -82,12 +82,13 @@ class TokenDivision final : public DealtDivision {
     return shares_within(lengths, enough);
   }
 
-  /// Longest first, for a share that begins at the batch's row `first`.
-  [[nodiscard]] std::vector<Cut> pieces_of(const Share& share, int64_t first) const {
+  /// Longest first, for a share that begins at the row `first` of a batch of these `lengths`.
+  [[nodiscard]] std::vector<Cut> pieces_of(const Share& share, int64_t first, std::span<const int64_t> lengths) const {
     std::vector<Cut> cuts;
     for (int64_t end = std::ssize(share) - 1; end > 0; end = share[end].last_group) {
       const int64_t start = share[end].last_group;
-      const auto group = Partition::even(end - start, static_cast<int>(pieces_for(end - start)));
+      const auto group =
+          Partition::even(end - start, static_cast<int>(pieces_for(end - start, lengths[first + start])));
       for (int piece = group.parts() - 1; piece >= 0; --piece)
         cuts.push_back({first + start + group.start(piece), group.length(piece)});
     }
@@ -95,22 +96,17 @@ class TokenDivision final : public DealtDivision {
     return cuts;
   }
 
-  [[nodiscard]] std::vector<Cut> cut(const std::vector<int64_t>& indices) const override {
+  [[nodiscard]] std::vector<Cut> cut(std::vector<int64_t>& indices) const override {
     std::vector<int64_t> lengths(indices.size());
     std::ranges::transform(indices, lengths.begin(), [&](int64_t index) { return tokens_[index]; });
-    std::vector<Cut> cuts;
-    int64_t first = 0;
-    for (size_t rank = 0; const Share& share : even_shares(lengths)) {
-      for (size_t number = rank++; const Cut& piece : pieces_of(share, first)) {
-        cuts.resize(std::max(cuts.size(), number + 1));
-        cuts[std::exchange(number, number + ranks_)] = piece;
-      }
+    std::vector<std::vector<Cut>> cuts;
+    for (int64_t first = 0; const Share& share : even_shares(lengths)) {
+      cuts.push_back(pieces_of(share, first, lengths));
       first += std::ssize(share) - 1;
     }
-    return cuts;
+    return in_turn(cuts);
   }
 
-  int64_t most_rows_;
   int64_t cost_of_piece_;
 };
 

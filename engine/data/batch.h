@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -11,14 +12,22 @@
 
 namespace lockstep {
 
-/// Inputs and their targets, with a sample in each row. A default-constructed one has no samples. A structured binding
-/// takes the first two members.
+/// How samples lie end to end in one row. See PackCollate.
+struct Packing {
+  std::vector<int64_t> lengths;  ///< Of the samples, in order, as `split_with_sizes` takes them.
+  bool tries_model = true;
+};
+
+/// Inputs and their targets, with a sample in each row unless they are packed. A default-constructed one has no
+/// samples. A structured binding takes the first two members.
 struct Batch {
   at::Tensor inputs;
   at::Tensor targets;
 
   /// For a model of several inputs: those after `inputs`, or all of them, by position or by name.
   TensorTree fields = {};
+
+  std::optional<Packing> packing = {};
 
   /// Takes the targets from the field named "labels", "targets", "label" or "target". Of two or more fields without
   /// names, it takes the last.
@@ -30,7 +39,10 @@ struct Batch {
   /// What a model is called with: `inputs` if it is defined, and then each of `fields`.
   [[nodiscard]] TensorTree arguments() const;
 
-  [[nodiscard]] int64_t sample_count() const { return inputs.defined() ? inputs.size(0) : fields.sample_count(); }
+  [[nodiscard]] int64_t sample_count() const {
+    if (packing) return std::ssize(packing->lengths);
+    return inputs.defined() ? inputs.size(0) : fields.sample_count();
+  }
 
   /// See `upload`.
   [[nodiscard]] Batch to(at::Device device) const {
@@ -66,6 +78,9 @@ namespace detail {
 
 /// Stacks each tensor of the samples, which must all have the same ones.
 Batch stack(const std::vector<Batch>& samples);
+
+/// The same, but joins them along their first dimension, in one row.
+Batch join_in_one_row(const std::vector<Batch>& samples);
 
 /// A batch of no samples, with the shapes and types of this one.
 Batch without_rows(Batch batch);

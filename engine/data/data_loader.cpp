@@ -10,11 +10,12 @@ namespace lockstep::detail {
 namespace {
 
 /// The ranks must agree on this, but a resume need not.
-std::string describe_pieces(const DataLoaderOptions& options) {
+std::string describe_pieces(const DataLoaderOptions& options, bool packs) {
   Digest tokens;
   for (const int64_t count : options.tokens) tokens.add(count);
   return concat(options.micro_batch_size ? concat(", micro_batch_size ", *options.micro_batch_size) : "",
-                options.tokens.empty() ? "" : ", tokens of " + tokens.text());
+                options.micro_batch_tokens ? concat(", micro_batch_tokens ", *options.micro_batch_tokens) : "",
+                packs ? ", packed" : "", options.tokens.empty() ? "" : ", tokens of " + tokens.text());
 }
 
 }  // namespace
@@ -26,9 +27,9 @@ LoaderBase::LoaderBase(const World& world, int64_t samples, const DataLoaderOpti
       load_(std::move(load)),
       route_(std::move(route)),
       division_(std::make_shared<const Division>(world)),
-      asked_division_(Division::asked_for(world, options, samples)),
+      asked_division_(Division::asked_for(world, options, samples, traits.packs)),
       division_in_pieces_(Division::of(world, asked_division_)) {
-  const std::string terms = identity() + describe_pieces(options);
+  const std::string terms = identity() + describe_pieces(options, traits.packs);
   if (const auto other = find_dissent(world.labelled("DataLoader's check of the dataset"), terms)) {
     fail("rank ", other->rank, "'s DataLoader has ", other->text, ", but rank 0's has ", other->text_of_rank_zero,
          ". Every rank needs the whole dataset and the same options");

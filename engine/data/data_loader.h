@@ -40,11 +40,12 @@ class LoaderBase {
  protected:
   using Load = std::function<std::shared_ptr<void>(const ShareRequest&)>;
 
-  /// How to tell the dataset from another.
+  /// How to tell the dataset from another, and what its batches are.
   struct Traits {
     DataIdentity::Content identity;  ///< Its own, if it has one.
     void (*add_batch)(Digest& digest, void* batch);
     std::vector<std::string> classes;
+    bool packs;  ///< Its collate function.
   };
 
   LoaderBase(const World& world, int64_t samples, const DataLoaderOptions& options, Load load, Delivery::Route route,
@@ -173,13 +174,14 @@ class DataLoader : public detail::LoaderBase {
             // Without workers a dataset may draw from the global generator, and a resume must repeat the order
             // of the draws.
             detail::route_for<BatchType>(world, options, options.workers > 0 || std::same_as<Dataset, TensorDataset>),
-            traits_of(std::shared_ptr<Dataset>(held, &held->first))) {}
+            traits_of<Collate>(std::shared_ptr<Dataset>(held, &held->first))) {}
 
-  template <class Dataset>
+  template <class Collate, class Dataset>
   static Traits traits_of(const std::shared_ptr<Dataset>& dataset) {
     Traits traits{
         .add_batch = [](Digest& digest, void* batch) { detail::add_batch_to(digest, *static_cast<BatchType*>(batch)); },
-        .classes = detail::classes_of(*dataset)};
+        .classes = detail::classes_of(*dataset),
+        .packs = requires { requires Collate::kPacks; }};
     if constexpr (detail::HasIdentity<Dataset>)
       traits.identity = [dataset] { return std::string(dataset->identity()); };
     return traits;

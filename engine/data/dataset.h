@@ -90,6 +90,14 @@ Batch as_batch(const Sample& sample) {
   }
 }
 
+template <TensorSample Sample>
+std::vector<Batch> as_batches(const std::vector<Sample>& samples) {
+  std::vector<Batch> converted;
+  converted.reserve(samples.size());
+  for (const Sample& sample : samples) converted.push_back(as_batch(sample));
+  return converted;
+}
+
 /// A batch of images in channels-last. Each is copied in as it comes, while it is in the cache.
 class ImageStack {
  public:
@@ -112,10 +120,7 @@ struct DefaultCollate {
   template <class Sample>
   auto operator()(std::vector<Sample>&& samples) const {
     if constexpr (TensorSample<Sample>) {
-      std::vector<Batch> converted;
-      converted.reserve(samples.size());
-      for (const Sample& sample : samples) converted.push_back(as_batch(sample));
-      return stack(converted);
+      return stack(as_batches(samples));
     } else {
       return std::move(samples);
     }

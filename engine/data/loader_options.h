@@ -51,7 +51,7 @@ struct DataLoaderOptions {
   /// differs on purpose.
   bool compare_data = true;
 
-  // With either of these, a rank computes its share of a batch in several pieces, each loaded and collated by itself.
+  // With any of these, a rank computes its share of a batch in several pieces, each loaded and collated by itself.
   // The batches, the steps and the gradient stay the same but for rounding and dropout, so a resume may change them.
   // The model runs once for each piece, though: a batch norm takes the statistics of its piece, or of the ranks'
   // present pieces if it is synchronised. Supervised engines and `predict` take such a loader as it is. A loop or a
@@ -61,12 +61,16 @@ struct DataLoaderOptions {
   std::optional<int64_t> micro_batch_size = {};
 
   /// One count for each sample. The ranks then get equal work in place of equal rows, and compute it in pieces of like
-  /// length, so that little is padding. Outputs come in the order of the pieces, except from `predict`. In exact mode a
-  /// batch is only put longest first before it is cut.
+  /// length, so that little is padding, or with PackCollate in one piece. Outputs come in the order of the pieces,
+  /// except from `predict`. In exact mode a batch is only put longest first before it is cut.
   ///
   /// `lengths` saves padding by choosing which samples make a batch, and this leaves that choice alone. With both,
   /// `lengths` chooses the batches and this divides them.
   std::vector<int64_t> tokens = {};
+
+  /// With `tokens`: the most that a rank computes at once, padding included, to save memory. A longer sample is a piece
+  /// by itself.
+  std::optional<int64_t> micro_batch_tokens = {};
 };
 
 namespace detail {

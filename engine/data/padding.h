@@ -27,10 +27,7 @@ struct PadCollate {
 
   template <detail::TensorSample Sample>
   Batch operator()(const std::vector<Sample>& samples) const {
-    std::vector<Batch> converted;
-    converted.reserve(samples.size());
-    for (const Sample& sample : samples) converted.push_back(detail::as_batch(sample));
-    return detail_pad(std::move(converted));
+    return detail_pad(detail::as_batches(samples));
   }
 
   [[nodiscard]] Batch detail_pad(std::vector<Batch> samples) const;

@@ -172,7 +172,7 @@ ShardLoaderBase::ShardLoaderBase(const World& world, TarShards shards, const Dat
     fail(
         "drop_last, weights and lengths do not go with a ShardLoader, which does not know its samples before it reads "
         "them");
-  if (options.micro_batch_size || !options.tokens.empty()) {
+  if (options.micro_batch_size || options.micro_batch_tokens || !options.tokens.empty()) {
     fail(
         "micro_batch_size and tokens do not go with a ShardLoader, which has no global batches to cut into pieces. To "
         "save memory, use smaller batches and the trainer's accumulation_steps");

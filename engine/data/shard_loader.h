@@ -63,8 +63,8 @@ using DecodedBy = std::invoke_result_t<Decode&, const TarSample&, SampleRandom&>
 /// and also across a resume on others. The ranks read different shards, and share those that are left over. So which
 /// samples meet in a batch depends on the rank count, and a pass's last batches may be short.
 ///
-/// Making one is a collective. Of the options, `drop_last`, `weights`, `lengths`, `micro_batch_size` and `tokens` need
-/// a DataLoader.
+/// Making one is a collective. Of the options, `drop_last`, `weights`, `lengths`, `micro_batch_size`, `tokens` and
+/// `micro_batch_tokens` need a DataLoader.
 template <class BatchType>
 class ShardLoader : public detail::ShardLoaderBase {
  public:

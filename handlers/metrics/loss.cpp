@@ -37,6 +37,11 @@ void Loss::accumulate(const at::Tensor& predictions, const at::Tensor& targets) 
     detail::fail(name(), " needs a function that returns the batch's mean, but it returned ",
                  detail::describe(loss.mean));
   }
+  if (const detail::Piece* const piece = detail::InPiece::current();
+      !loss.weight && piece != nullptr && piece->is_packed) {
+    detail::fail(name(), " cannot count packed samples by their rows. Its function must return a mean and what it is ",
+                 "the mean of, as WeightedLoss(mean, count)");
+  }
   const at::Tensor weight =
       loss.weight.value_or(predictions.dim() > 0 ? predictions.size(0) : 1).tensor(loss.mean.device());
   add("sum", weighted(loss.mean, weight));

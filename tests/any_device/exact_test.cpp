@@ -6,6 +6,7 @@
 #include <lockstep/distributed/parallel/fingerprint.h>
 #include <lockstep/distributed/sync_batch_norm.h>
 
+#include "any_device/packed_texts.h"
 #include "support/sharded.h"
 
 namespace lockstep::testing {
@@ -170,6 +171,18 @@ TEST_F(Exact, KeepsItsBitsAcrossAResumeOnOtherRanksWithinAnEpoch) {
     if (world().rank() == 0) expect_same_tensors(outcome_of(recipe, alone, folder), expected, 0);
     world().barrier();
   }
+}
+
+TEST_F(Exact, PackedSamplesGiveOneRanksBits) {
+  const auto trained = [](const World& ranks, Sharding sharding) {
+    const DataParallel model(ranks, [] { return Speaker(Leak::None, 0.3); }, {.sharding = sharding});
+    AdamW optimizer(model, {.lr = 0.01});
+    supervised_trainer(model, optimizer, Speaker::loss)
+        .run(Texts::loader({.shuffle = true, .micro_batch_tokens = 60}, ranks), {.max_epochs = 2});
+    return copies_of(weights_of(model));
+  };
+  const TensorMap expected = trained(lone(), Sharding::Optimizer);
+  for (const Sharding sharding : kShardings) expect_same_tensors(trained(world(), sharding), expected, 0);
 }
 
 TEST_F(Exact, AddsThePiecesGradientsInTheirOrder) {
