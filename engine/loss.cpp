@@ -10,6 +10,8 @@
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/core/widen.h>
 #include <lockstep/kernels/kernels.h>
+#include <lockstep/kernels/linear_cross_entropy.h>
+#include <lockstep/torch_internals/host_copy.h>
 
 namespace lockstep {
 namespace {
@@ -24,6 +26,27 @@ WeightedLoss cross_entropy(const at::Tensor& logits, const at::Tensor& targets) 
   detail::require_clear_classes(logits, targets, {}, "cross_entropy (for options, see CrossEntropy)");
   at::Tensor mean = detail::mean_cross_entropy(logits, targets, kIgnoredTarget);
   if (targets.is_floating_point()) return {std::move(mean), position_count(logits)};
+  return {std::move(mean), targets.ne(kIgnoredTarget).sum()};
+}
+
+WeightedLoss linear_cross_entropy(const at::Tensor& features, const at::Tensor& weight, const at::Tensor& bias,
+                                  const at::Tensor& targets) {
+  using detail::describe;
+  if (features.dim() == 0 || weight.dim() != 2 || weight.size(1) != features.size(-1)) {
+    detail::fail("linear_cross_entropy needs features [..., width] and a weight [classes, width], but got ",
+                 describe(features), " and ", describe(weight));
+  }
+  if (bias.defined() && !bias.sizes().equals({weight.size(0)}))
+    detail::fail("linear_cross_entropy needs a bias for each of ", weight.size(0), " classes, but got ",
+                 describe(bias));
+  if (targets.scalar_type() != at::kLong || targets.sizes() != features.sizes().slice(0, features.dim() - 1)) {
+    detail::fail("linear_cross_entropy needs an int64 target for each position of the features ", describe(features),
+                 ", but got ", describe(targets));
+  }
+  const at::Tensor on_host = detail::host_copy_of(targets);
+  at::Tensor mean = detail::mean_linear_cross_entropy(features.reshape({targets.numel(), weight.size(1)}),
+                                                      {weight, bias}, targets.flatten(),
+                                                      on_host.defined() ? on_host.flatten() : on_host, kIgnoredTarget);
   return {std::move(mean), targets.ne(kIgnoredTarget).sum()};
 }
 

@@ -28,6 +28,12 @@ inline constexpr int64_t kIgnoredTarget = -100;
 /// For classes along another, use CrossEntropy.
 WeightedLoss cross_entropy(const at::Tensor& logits, const at::Tensor& targets);
 
+/// `cross_entropy` of a linear layer's logits, which never exist whole and are skipped at ignored targets. `features`
+/// is [..., width], `weight` [classes, width], `bias` [classes] or undefined, and `targets` has a class for each
+/// position of `features`. A 16-bit `weight` is taken in the type of `features`.
+WeightedLoss linear_cross_entropy(const at::Tensor& features, const at::Tensor& weight, const at::Tensor& bias,
+                                  const at::Tensor& targets);
+
 struct CrossEntropyOptions {
   /// How much each class counts, in one dimension. Undefined for 1 each.
   at::Tensor class_weights;

@@ -10,10 +10,14 @@ ModelCall call_through(Forward forward) {
   }};
 }
 
-ModelCall call_of(const DataParallel<ExportedModel>& model) {
+ModelCall call_of_exported(const ExportedModel& model) {
   return {
-      [model](const Batch& batch) { return model->run(model->detail_with_targets(batch.arguments(), batch.targets)); },
-      model.module()};
+      [model](const Batch& batch) { return model.run(model.detail_with_targets(batch.arguments(), batch.targets)); },
+      model};
+}
+
+ModelCall call_of(const DataParallel<ExportedModel>& model) {
+  return call_of_exported(model.module());
 }
 
 std::vector<at::Tensor> positional_arguments(const Batch& batch) {

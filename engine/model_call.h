@@ -28,6 +28,7 @@ struct ModelCall {
 ModelCall call_through(Forward forward);
 
 /// A model that returns its own loss also gets the targets.
+ModelCall call_of_exported(const ExportedModel& model);
 ModelCall call_of(const DataParallel<ExportedModel>& model);
 
 /// The batch's arguments, which must be tensors without names: C++ does not know those of a function's parameters.

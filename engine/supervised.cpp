@@ -9,6 +9,7 @@
 #include <lockstep/core/autocast.h>
 #include <lockstep/distributed/step/step.h>
 #include <lockstep/engine/forward_pass.h>
+#include <lockstep/engine/packing_trial.h>
 #include <lockstep/torch_internals/loss_terms.h>
 
 namespace lockstep::detail {
@@ -31,11 +32,11 @@ bool divides_batches(const SupervisedStep& step, const Division& division) {
   return step.accumulates() || division.has_several_pieces();
 }
 
-/// How much a piece's loss counts that a program has given without a weight. That is by `rows`, unless its autograd
+/// How much a piece's loss counts that a program has given without a weight. That is by its rows, unless its autograd
 /// graph shows better: LibTorch's mean cross entropy counts by what it has divided by, and for a sum or a sum over a
 /// count, which are no means over the rows, it throws.
-Weight weight_of_bare_loss(const at::Tensor& loss, int64_t rows) {
-  if (!loss.defined() || !loss.requires_grad()) return rows;
+Weight weight_of_bare_loss(const at::Tensor& loss, const MicroBatch<StepResult>& piece) {
+  if (!loss.defined()) return piece.rows;
   if (const SummedTerm term = find_summed_term(loss); term != SummedTerm::None) {
     fail("the loss has a term that is ", term == SummedTerm::Sum ? "a sum" : "a sum divided by a tensor",
          ", and comes without a weight, so it would depend on how a batch is divided among ranks, pieces or ",
@@ -43,7 +44,12 @@ Weight weight_of_bare_loss(const at::Tensor& loss, int64_t rows) {
          "count it by rows all the same, give those as its weight");
   }
   if (const at::Tensor count = targets_counted_by(loss); count.defined()) return count;
-  return rows;
+  if (piece.packed) {
+    fail("the loss of a packed batch comes without a weight, and its one row says nothing of how much it counts. ",
+         "Return a mean and what it is the mean of, as WeightedLoss(mean, count) or as the model's output ",
+         "'loss_weight'");
+  }
+  return piece.rows;
 }
 
 /// The result of the step function, or nothing if the model is skipped. The loss has its weight.
@@ -51,7 +57,7 @@ StepResult run_step(ForwardPass& forward, const MicroBatch<StepResult>& batch, s
   StepResult result;
   forward.run(round, batch.rows, batch.has_tensors, [&] { result = batch.run(); });
   if (result.loss && !result.loss->weight)
-    result.loss->weight = is_divided ? weight_of_bare_loss(result.loss->mean, batch.rows) : batch.rows;
+    result.loss->weight = is_divided ? weight_of_bare_loss(result.loss->mean, batch) : batch.rows;
   return result;
 }
 
@@ -86,12 +92,16 @@ at::Tensor predictions_in(const ExportedModel::Result& result, bool are_needed) 
 /// Without `loss`, the model's own counts.
 StepResult result_of(const ExportedModel::Result& called, const Batch& batch, const LossFunction& loss, bool training) {
   StepResult result{.targets = batch.targets};
-  // A language model's logits are large, and backward would hold them for nothing.
   if (loss || !training) result.predictions = predictions_in(called, /*are_needed=*/loss || !called.loss.defined());
   if (loss) {
     result.loss = loss(result.predictions, batch.targets);
   } else if (called.loss.defined()) {
-    result.loss.emplace(called.loss, called.loss_weight.defined() ? Weight(called.loss_weight) : batch.sample_count());
+    result.loss.emplace(called.loss);
+    if (called.loss_weight.defined()) {
+      result.loss->weight = called.loss_weight;
+    } else if (!batch.packing) {
+      result.loss->weight = batch.sample_count();
+    }
   }
   return result;
 }
@@ -101,12 +111,17 @@ StepResult result_of(const ExportedModel::Result& called, const Batch& batch, co
 MicroBatch<StepResult> counted_part(const ExportedModel& model, Batch batch, at::Device device, bool training,
                                     bool waits) {
   MicroBatch<StepResult> part{batch.sample_count(), has_tensor(batch)};
-  for_each_tensor(batch, [&](at::Tensor& tensor) { tensor = upload(waits ? tensor.clone() : tensor, device); });
+  if (waits) for_each_tensor(batch, [](at::Tensor& tensor) { tensor = tensor.clone(); });
+  if (batch.packing) part.packed = batch;
+  for_each_tensor(batch, [&](at::Tensor& tensor) { tensor = upload(tensor, device); });
   const TensorTree arguments = model.detail_with_targets(batch.arguments(), batch.targets);
   part.counts = std::make_shared<ShareCounts>(model.detail_count_size(training),
                                               [model, arguments] { return model.detail_counts(arguments); });
   part.run = [model, arguments, batch = std::move(batch), counts = part.counts, training] {
-    return result_of(model.detail_run_share(arguments, counts->totals, counts->scale), batch, nullptr, training);
+    StepResult result =
+        result_of(model.detail_run_share(arguments, counts->totals, counts->scale), batch, nullptr, training);
+    result.loss->weight = batch.sample_count();
+    return result;
   };
   return part;
 }
@@ -193,6 +208,7 @@ class TrainingStep final : public SupervisedStep {
   }
 
   [[nodiscard]] bool accumulates() const override { return options_.accumulation_steps > 1; }
+  [[nodiscard]] bool keeps_predictions() const override { return options_.keeps_predictions; }
 
   SupervisedOutput run(EngineBase& engine, const StepBatch& batch) override {
     const State& state = engine.state();
@@ -262,6 +278,7 @@ class TrainingStep final : public SupervisedStep {
 
   SupervisedOutput add_part(const StepBatch& batch, size_t round, bool last) {
     const MicroBatch<StepResult>& part = batch.parts[round];
+    packing_trial_.check(part);
     StepResult result = run_step(forward_, part, round, divides_batches(*this, *batch.division));
     if (part.rows > 0 && !result.loss) fail("a trainer's step function must return a loss");
     if (!options_.keeps_predictions) result.predictions.reset();
@@ -306,6 +323,7 @@ class TrainingStep final : public SupervisedStep {
   std::shared_ptr<void> owner_;
   TrainerOptions options_;
   ForwardPass forward_;
+  PackingTrial packing_trial_{model_, options_.precision};
   std::optional<GradScaler> scaler_;
   TorchOptimizer* line_searcher_ = nullptr;  ///< The optimizer, if it needs `step_batches_` evaluated again.
   std::vector<StepBatch> step_batches_;      ///< For that, or while they wait for the step's counts.
@@ -313,8 +331,13 @@ class TrainingStep final : public SupervisedStep {
 
 class EvaluationStep final : public SupervisedStep {
  public:
-  EvaluationStep(DataParallelBase model, Precision precision)
-      : model_(std::move(model)), precision_(precision), forward_(model_, precision) {}
+  EvaluationStep(DataParallelBase model, Precision precision, bool keeps_predictions)
+      : model_(std::move(model)),
+        precision_(precision),
+        keeps_predictions_(keeps_predictions),
+        forward_(model_, precision) {}
+
+  [[nodiscard]] bool keeps_predictions() const override { return keeps_predictions_; }
 
   void attach_to(EngineBase& evaluator) override {
     evaluator.set_uneven_data(UnevenData::EmptyBatches);
@@ -338,7 +361,9 @@ class EvaluationStep final : public SupervisedStep {
     if (needs_counts(batch)) add_up_counts(model_.world(), {&batch, 1}, precision_);
     const auto evaluate = [&](size_t round, bool /*ends_batch*/) {
       const MicroBatch<StepResult>& part = batch.parts[round];
+      packing_trial_.check(part);
       StepResult result = run_step(forward_, part, round, divides_batches(*this, *batch.division));
+      if (!keeps_predictions_) result.predictions.reset();
       return output_of(result, part.rows, forward_);
     };
     return batch.division->run(batch.rounds, evaluate, [] {});
@@ -347,7 +372,9 @@ class EvaluationStep final : public SupervisedStep {
  private:
   DataParallelBase model_;
   Precision precision_;
+  bool keeps_predictions_;
   ForwardPass forward_;
+  PackingTrial packing_trial_{model_, precision_};
   std::string modes_;  ///< Those to go back to, during a run.
 };
 
@@ -374,12 +401,17 @@ std::shared_ptr<SupervisedStep> training_step(const DataParallelBase& model, Opt
   return std::make_shared<TrainingStep>(model, optimizer, std::move(owner), options);
 }
 
-std::shared_ptr<SupervisedStep> evaluation_step(const DataParallelBase& model, Precision precision) {
-  return std::make_shared<EvaluationStep>(model, precision);
+std::shared_ptr<SupervisedStep> evaluation_step(const DataParallelBase& model, Precision precision,
+                                                bool keeps_predictions) {
+  return std::make_shared<EvaluationStep>(model, precision, keeps_predictions);
 }
 
 SupervisedEngine make_batch_engine(const DataParallelBase& model, const std::shared_ptr<SupervisedStep>& step,
                                    ModelCall call, LossFunction loss, bool training) {
+  // A language model's logits are large, and a trainer has no use for them beside the model's own loss.
+  if (!loss && call.exported && call.exported->returns_loss() && (training || !step->keeps_predictions()))
+    call = call_of_exported(call.exported->only_loss());
+
   // Whether batches are divided depends on each run's loader too.
   const auto divides_own_loss = [step, is_own = !loss && call.exported](const Division& division) {
     return is_own && divides_batches(*step, division);
@@ -404,9 +436,11 @@ SupervisedEngine make_batch_engine(const DataParallelBase& model, const std::sha
                                                                                       const Division& division) {
     if (!divides_own_loss(division)) return micro_batch<StepResult>(batch, *plain, device);
     check_loss(division);
-    if (exported->detail_count_size(training) > 0)
-      return counted_part(*exported, batch, device, training, /*waits=*/step->accumulates());
-    return micro_batch<StepResult>(batch, refusal.empty() ? *plain : *without_loss, device);
+    if (exported->detail_count_size(training) == 0)
+      return micro_batch<StepResult>(batch, refusal.empty() ? *plain : *without_loss, device);
+    MicroBatch<StepResult> part = counted_part(*exported, batch, device, training, /*waits=*/step->accumulates());
+    part.run_on = *plain;
+    return part;
   };
   SupervisedEngine engine = make_engine_of_parts<Batch>(model.world(), step, part_of);
   check_loss(*engine.detail_division());

@@ -74,6 +74,10 @@ struct TrainerOptions {
 struct EvaluatorOptions {
   Forward forward;
   Precision precision = Precision::Float32;
+
+  /// Whether the output has the predictions. Without them only OwnLoss has something to read, and an exported model
+  /// computes only its loss.
+  bool keeps_predictions = true;
 };
 
 /// Stands in for the loss function of an exported model that returns its own loss.
@@ -107,12 +111,15 @@ class SupervisedStep {
 
   /// Whether a step takes several batches.
   [[nodiscard]] virtual bool accumulates() const { return false; }
+
+  [[nodiscard]] virtual bool keeps_predictions() const = 0;
 };
 
 /// `owner` keeps an adapter alive, if `optimizer` is one.
 std::shared_ptr<SupervisedStep> training_step(const DataParallelBase& model, Optimizer& optimizer,
                                               std::shared_ptr<void> owner, const TrainerOptions& options);
-std::shared_ptr<SupervisedStep> evaluation_step(const DataParallelBase& model, Precision precision);
+std::shared_ptr<SupervisedStep> evaluation_step(const DataParallelBase& model, Precision precision,
+                                                bool keeps_predictions);
 
 template <class AnyOptimizer>
 std::shared_ptr<SupervisedStep> training_step(const DataParallelBase& model, AnyOptimizer& optimizer,
@@ -129,7 +136,7 @@ std::shared_ptr<SupervisedStep> training_step(const DataParallelBase& model, Any
 template <class Module>
 std::shared_ptr<SupervisedStep> evaluation_step(const DataParallel<Module>& model, const EvaluatorOptions& options) {
   if constexpr (requires { model->detail_check_mode(false); }) model->detail_check_mode(false);
-  return evaluation_step(model, options.precision);
+  return evaluation_step(model, options.precision, options.keeps_predictions);
 }
 
 /// `part_of` makes a MicroBatch of each piece, given the run's Division too.
@@ -194,7 +201,8 @@ SupervisedEngine supervised_trainer(const DataParallel<Module>& model, AnyOptimi
 }
 
 /// The same for a model that returns its own loss, and gets the targets as its labels. A step's loss is that of all its
-/// samples as one batch. Where the batch is divided, it throws for a loss that cannot be had from the parts.
+/// samples as one batch. Where the batch is divided, it throws for a loss that cannot be had from the parts. The model
+/// runs as its `only_loss()`, so the output has no predictions.
 template <class AnyOptimizer>
 SupervisedEngine supervised_trainer(const DataParallel<ExportedModel>& model, AnyOptimizer& optimizer,
                                     OwnLossTag /*loss*/ = kOwnLoss, const TrainerOptions& options = {}) {

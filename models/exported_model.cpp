@@ -9,6 +9,7 @@
 #include <lockstep/core/error.h>
 #include <lockstep/core/log.h>
 #include <lockstep/core/tensor_text.h>
+#include <lockstep/formats/mapped_weights.h>
 #include <lockstep/models/exported/model_file.h>
 #include <lockstep/models/exported/modes.h>
 #include <lockstep/torch_internals/tensors.h>
@@ -54,7 +55,7 @@ class ExportedModel::Root final : public torch::nn::Module, public detail::Batch
   [[nodiscard]] const Program& program() const { return program(is_training()); }
   [[nodiscard]] const std::vector<std::string>& non_persistent() const { return non_persistent_; }
 
-  Result run(const TensorTree& inputs, LossCounts step) const {
+  Result run(const TensorTree& inputs, LossCounts step, bool only_loss) const {
     const bool is_whole =
         std::ranges::all_of(parts_, [&](const auto& it) { return it.second->is_training() == is_training(); });
     if (!is_whole)
@@ -63,9 +64,15 @@ class ExportedModel::Root final : public torch::nn::Module, public detail::Batch
     const Program& chosen = program();
     const auto counts = std::make_shared<LossCounts>(std::move(step));
     const std::vector<at::Tensor> outputs = naming_model([&] {
-      return run_program(chosen, flatten(chosen.parameters, inputs), device_, batch_norm_, shared_from_this(), counts);
+      return run_program(chosen, flatten(chosen.parameters, inputs), device_, batch_norm_, shared_from_this(), counts,
+                         only_loss);
     });
-    Result result{unflatten(chosen.results, outputs), chosen.loss ? outputs[*chosen.loss] : at::Tensor()};
+    detail::MappedFiles files;
+    for (const HeldInput& held : chosen.held) files.add(held.tensor);
+    files.check();
+    Result result;
+    if (!only_loss || !chosen.loss) result.outputs = unflatten(chosen.results, outputs);
+    if (chosen.loss) result.loss = outputs[*chosen.loss];
     if (chosen.loss_rule.weight_output) result.loss_weight = outputs[*chosen.loss_rule.weight_output];
     if (!counts->noted.empty()) result.loss_weight = counts->noted.front();
     return result;
@@ -201,11 +208,18 @@ ExportedModel::ExportedModel(const std::filesystem::path& path, const ExportedMo
     : root_(std::make_shared<Root>(path, options)) {}
 
 ExportedModel::Result ExportedModel::run(const TensorTree& inputs) const {
-  return root_->run(inputs, {});
+  return root_->run(inputs, {}, gives_only_loss_);
 }
 
 bool ExportedModel::returns_loss() const {
   return root_->program().loss.has_value();
+}
+
+ExportedModel ExportedModel::only_loss() const {
+  if (!returns_loss()) fail("only_loss() needs a model that returns its own loss. Export it with its labels");
+  ExportedModel same = *this;
+  same.gives_only_loss_ = true;
+  return same;
 }
 
 std::vector<TensorInfo> ExportedModel::inputs() const {
@@ -285,7 +299,7 @@ std::vector<at::Tensor> ExportedModel::detail_counts(const TensorTree& inputs) c
 
 ExportedModel::Result ExportedModel::detail_run_share(const TensorTree& inputs, at::Tensor totals,
                                                       at::Tensor scale) const {
-  return root_->run(inputs, {std::move(totals), std::move(scale)});
+  return root_->run(inputs, {std::move(totals), std::move(scale)}, gives_only_loss_);
 }
 
 detail::BatchNormHook& ExportedModel::detail_batch_norm_hook() const {

@@ -35,11 +35,12 @@ struct GraphRewrites {
   /// Where only one position of a sequence is read, as in BERT and ViT, the layers before that compute only that one.
   bool unused_positions = true;
 
-  /// Attention skips a mask that hides nothing, and takes a causal one as `is_causal`. On a GPU that allows flash
-  /// attention, whose dropout draws other masks.
+  /// Attention skips what its mask hides, so a packed row costs what its samples cost, and grouped queries share their
+  /// keys. On a GPU that allows flash attention, whose dropout draws other masks.
   bool attention_masks = true;
 
   /// The model's own loss is computed as `lockstep::cross_entropy` is, so do not edit the logits before backward.
+  /// Where only the loss is wanted, the layer before it joins it, as in `lockstep::linear_cross_entropy`.
   bool cross_entropy = true;
 
   // On the CPU, each of these takes one pass over the memory in forward and one in backward, and keeps less in between.
@@ -123,6 +124,10 @@ class ExportedModel {
   [[nodiscard]] Result run(const TensorTree& inputs) const;
   [[nodiscard]] bool returns_loss() const;
 
+  /// The same model, whose `run` leaves `outputs` empty. A language model then skips its output layer where there is no
+  /// label, and its logits never exist whole. Throws if the model returns no loss.
+  [[nodiscard]] ExportedModel only_loss() const;
+
   /// Those of the present mode, in order.
   [[nodiscard]] std::vector<TensorInfo> inputs() const;
   [[nodiscard]] std::vector<TensorInfo> outputs() const;
@@ -174,6 +179,7 @@ class ExportedModel {
  private:
   class Root;
   std::shared_ptr<Root> root_;
+  bool gives_only_loss_ = false;
 };
 
 }  // namespace lockstep

@@ -13,6 +13,7 @@
 #include <lockstep/models/exported/modes.h>
 #include <lockstep/models/exported/program.h>
 #include <lockstep/models/exported/stored_tensors.h>
+#include <lockstep/models/rewrites/dataflow.h>
 #include <lockstep/models/rewrites/rewrites.h>
 
 namespace lockstep::detail::exported {
@@ -83,11 +84,26 @@ std::vector<HeldInput> unused_weights(const Program& program, StoredTensors weig
   return unused;
 }
 
-/// Returns whether the program has a batch norm that uses a batch's statistics.
-bool prepare_to_run(Program& program, const ExportedModelOptions& options) {
-  if (options.batch_norm == BatchNormMode::Frozen) freeze_batch_norms(program);
-  const bool has_batch_norm = route_batch_norms(program, options.batch_norm == BatchNormMode::Synchronized);
-  choose_loss_rule(program, options.loss_counts_by_rows);
+/// Drops the outputs beside the loss and its weight, and the nodes that only those need. What writes or draws random
+/// numbers stays.
+void keep_only_loss(Program& program) {
+  Graph& graph = program.graph;
+  for (size_t place = 0; place < graph.outputs.size(); ++place) {
+    if (place != program.loss && place != program.loss_rule.weight_output) graph.outputs[place] = {};
+  }
+  const Dataflow flow(graph);
+  std::set<size_t> without_effect;
+  for (size_t place = 0; place < graph.nodes.size(); ++place) {
+    const Node& node = graph.nodes[place];
+    bool stays = !flow.is_plain(place) || node.op->hasTag(at::Tag::nondeterministic_seeded);
+    for (const Operand& input : node.inputs)
+      input.for_each_value([&](ValueId id) { stays = stays || std::ranges::binary_search(flow.writes(id), place); });
+    if (!stays) without_effect.insert(place);
+  }
+  remove_unused(graph, without_effect);
+}
+
+void rewrite_and_plan(Program& program, const ExportedModelOptions& options) {
   rewrite_for_speed(program, options.rewrites);
   make_portable(program.graph);
   plan_lifetimes(program.graph);
@@ -98,6 +114,25 @@ bool prepare_to_run(Program& program, const ExportedModelOptions& options) {
     if (held.kind != HeldInput::Kind::Parameter) buffers.push_back(program.graph.inputs[held.place]);
   }
   if (options.recompute) plan_recomputation(program.graph, buffers);
+}
+
+/// Returns whether the program has a batch norm that uses a batch's statistics.
+bool prepare_to_run(Program& program, const ExportedModelOptions& options) {
+  if (options.batch_norm == BatchNormMode::Frozen) freeze_batch_norms(program);
+  const bool has_batch_norm = route_batch_norms(program, options.batch_norm == BatchNormMode::Synchronized);
+  choose_loss_rule(program, options.loss_counts_by_rows);
+  std::optional<Program> for_loss;
+  if (program.loss && program.graph.outputs.size() > (program.loss_rule.weight_output ? 2 : 1)) for_loss = program;
+  rewrite_and_plan(program, options);
+  if (for_loss) {
+    keep_only_loss(*for_loss);
+    rewrite_and_plan(*for_loss, options);
+    program.loss_graph = std::move(for_loss->graph);
+    for (const std::string& rewrite : for_loss->rewritten) {
+      if (std::ranges::count(program.rewritten, rewrite) == 0)
+        program.rewritten.push_back(rewrite + " for the loss alone");
+    }
+  }
   return has_batch_norm;
 }
 

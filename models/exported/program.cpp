@@ -196,11 +196,12 @@ std::vector<std::pair<std::string, TensorMeta>> tensor_outputs(const Program& pr
 
 std::vector<at::Tensor> run_program(const Program& program, std::vector<at::Tensor> inputs, c10::Device device,
                                     const BatchNormFunction& batch_norm, std::shared_ptr<const void> owner,
-                                    std::shared_ptr<LossCounts> counts) {
+                                    std::shared_ptr<LossCounts> counts, bool only_loss) {
+  const Graph& graph = only_loss && program.loss_graph ? *program.loss_graph : program.graph;
   const Call call{device, program.check.check(inputs), batch_norm, std::move(owner), std::move(counts)};
   const VmapScope vmap;
   std::vector<at::Tensor> outputs;
-  for (c10::IValue& output : run_graph(program.graph, graph_inputs(program, std::move(inputs)), call)) {
+  for (c10::IValue& output : run_graph(graph, graph_inputs(program, std::move(inputs)), call)) {
     if (output.isScalar()) output = c10::scalar_to_tensor(output.toScalar());
     outputs.push_back(output.isTensor() ? std::move(output).toTensor() : at::Tensor());
   }

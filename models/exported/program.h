@@ -45,6 +45,9 @@ struct Program {
   std::optional<size_t> loss;
   LossRule loss_rule;
 
+  /// Like `graph`, but with None for all outputs beside the loss and its weight. Nothing if there are no such outputs.
+  std::optional<Graph> loss_graph;
+
   /// The `GraphRewrites` that changed it, each with its number of places: "activations (6)".
   std::vector<std::string> rewritten;
 
@@ -59,11 +62,12 @@ Program read_program(const Json& json, const Json& signature, std::vector<std::s
 /// The path and the type of each of the caller's outputs that is a tensor.
 std::vector<std::pair<std::string, TensorMeta>> tensor_outputs(const Program& program);
 
-/// The graph's outputs, with numbers as tensors of no dimensions, for the flat `inputs` of a caller. See `Call` for the
-/// rest.
+/// The graph's outputs, with numbers as tensors of no dimensions, for the flat `inputs` of a caller. With `only_loss`,
+/// the others may be undefined. See `Call` for the rest.
 std::vector<at::Tensor> run_program(const Program& program, std::vector<at::Tensor> inputs, c10::Device device,
                                     const BatchNormFunction& batch_norm, std::shared_ptr<const void> owner = nullptr,
-                                    std::shared_ptr<LossCounts> counts = std::make_shared<LossCounts>());
+                                    std::shared_ptr<LossCounts> counts = std::make_shared<LossCounts>(),
+                                    bool only_loss = false);
 
 /// What the loss's rule counts in those inputs, but for their rows. It runs only the little that these depend on.
 std::vector<at::Tensor> count_for_loss(const Program& program, std::vector<at::Tensor> inputs, c10::Device device);

@@ -1,3 +1,5 @@
+#include <lockstep/models/rewrites/cross_entropy.h>
+
 #include <ATen/core/Reduction.h>
 
 #include <lockstep/kernels/kernels.h>
@@ -12,13 +14,13 @@ void take_mean_cross_entropy(const Node& node, Stack& stack, const Call& /*call*
   stack = {mean_cross_entropy(stack[0].toTensor(), stack[1].toTensor(), ignored)};
 }
 
+}  // namespace
+
 bool is_plain_mean_cross_entropy(const Node& node) {
   return node.is("aten::cross_entropy_loss") && node.argument("weight")->is_none() &&
          node.argument("reduction")->constant == int64_t{at::Reduction::Mean} &&
          node.argument("label_smoothing")->constant == 0.0 && node.inputs[0].value != kNoValue;
 }
-
-}  // namespace
 
 int64_t fuse_cross_entropies(Graph& graph) {
   const Dataflow flow(graph);

@@ -31,11 +31,11 @@ def save_stock(model, path, args=(), kwargs=None, decomposed=False, **options):
     return path
 
 
-def start(path, inputs, *flags, ranks=None, variables=None):
+def start(path, inputs, *flags, ranks=None, variables=None, prefix=()):
     folder = path.parent
     save_file({name: each.contiguous().clone() for name, each in by_path(inputs).items()}, folder / "data.safetensors")
     command = ["exported_job", "--model", path, "--data", folder / "data.safetensors", "--out", folder, *flags]
-    return run([*(launch(ranks) if ranks else []), *command], variables)
+    return run([*prefix, *(launch(ranks) if ranks else []), *command], variables)
 
 
 def results(path, inputs, *flags, **options):

@@ -28,6 +28,7 @@ struct Settings {
   std::string precision = "fp32";
   std::optional<int64_t> batch_size;
   std::optional<int64_t> micro_batch_size;
+  std::optional<int64_t> micro_batch_tokens;
   std::optional<int64_t> max_iterations;
   int64_t accumulate = 1;
   double lr = 0.1;
@@ -44,6 +45,7 @@ struct Settings {
   bool overlap_parameters = false;
   bool shard_within_node = false;
   bool no_predictions = false;
+  bool only_loss = false;
   bool watch = false;
 };
 
@@ -68,7 +70,8 @@ TensorMap call(Model& model, const Settings& settings) {
   at::manual_seed(0);
   std::optional<lockstep::Autocast> autocast(std::in_place, model.world().device(),
                                              lockstep::parse_precision(settings.precision));
-  const TensorTree outputs = model(inputs);
+  const TensorTree outputs =
+      settings.only_loss ? TensorTree({{"loss", model->only_loss().run(inputs).loss}}) : model(inputs);
   autocast.reset();
 
   TensorMap found;
@@ -94,11 +97,32 @@ lockstep::TensorDataset dataset_of(const TensorMap& tensors) {
   return lockstep::TensorDataset(tensors.contains("0") ? nested(tensors) : TensorTree(tensors));
 }
 
+/// The rows of a file, each cut to its length.
+struct Sequences {
+  TensorMap tensors;
+
+  [[nodiscard]] int64_t size() const { return tensors.at("lengths").size(0); }
+  [[nodiscard]] int64_t length(int64_t row) const { return tensors.at("lengths")[row].item<int64_t>(); }
+  [[nodiscard]] lockstep::Batch get(int64_t row) const {
+    return {tensors.at("input_ids")[row].slice(0, 0, length(row)), tensors.at("labels")[row].slice(0, 0, length(row))};
+  }
+};
+
+/// Samples that come with their "lengths" are packed.
+lockstep::DataLoader<lockstep::Batch> loader_of(const lockstep::World& world, const Settings& settings) {
+  const TensorMap tensors = lockstep::load_safetensors(settings.data).tensors;
+  lockstep::DataLoaderOptions options{.global_batch_size = *settings.batch_size,
+                                      .micro_batch_size = settings.micro_batch_size,
+                                      .micro_batch_tokens = settings.micro_batch_tokens};
+  if (!tensors.contains("lengths")) return {world, dataset_of(tensors), options};
+  const Sequences sequences{tensors};
+  for (int64_t row = 0; row < sequences.size(); ++row) options.tokens.push_back(sequences.length(row));
+  return {world, sequences, options, lockstep::PackCollate()};
+}
+
 /// An epoch in order, and then the predictions and the loss in evaluation mode.
 TensorMap train(const Model& model, const Settings& settings) {
-  const lockstep::DataLoader loader(
-      model.world(), dataset_of(lockstep::load_safetensors(settings.data).tensors),
-      {.global_batch_size = *settings.batch_size, .micro_batch_size = settings.micro_batch_size});
+  const lockstep::DataLoader loader = loader_of(model.world(), settings);
   torch::optim::SGD libtorchs(model.parameters(), torch::optim::SGDOptions(settings.lr).momentum(0.9));
   const auto chosen = [&]() -> std::unique_ptr<lockstep::Optimizer> {
     if (settings.optimizer == "torch") return std::make_unique<lockstep::TorchOptimizer>(model, libtorchs);
@@ -114,7 +138,7 @@ TensorMap train(const Model& model, const Settings& settings) {
   auto trainer = model->returns_loss()
                      ? lockstep::supervised_trainer(model, optimizer, lockstep::kOwnLoss, options)
                      : lockstep::supervised_trainer(model, optimizer, lockstep::cross_entropy, options);
-  auto evaluator = lockstep::supervised_evaluator(model);
+  auto evaluator = lockstep::supervised_evaluator(model, {.keeps_predictions = !settings.only_loss});
   if (model->returns_loss()) {
     evaluator.attach("loss", lockstep::OwnLoss());
   } else {
@@ -153,6 +177,7 @@ int main(int argc, char** argv) {
   flags.add("--precision", settings.precision, "Of the forward pass", {"fp32", "bf16", "fp16"});
   flags.add("--batch-size", settings.batch_size, "Train in such batches, rather than call once", 1);
   flags.add("--micro-batch-size", settings.micro_batch_size, "The most rows at once", 1);
+  flags.add("--micro-batch-tokens", settings.micro_batch_tokens, "The most packed tokens at once", 1);
   flags.add("--max-iters", settings.max_iterations, "Stop early", 1);
   flags.add("--accumulate", settings.accumulate, "Iterations in a step", 1);
   flags.add("--lr", settings.lr, "Of SGD", 0);
@@ -169,6 +194,7 @@ int main(int argc, char** argv) {
   flags.add("--overlap-parameters", settings.overlap_parameters, "With the next forward pass");
   flags.add("--shard-within-node", settings.shard_within_node, "And repeat that on each");
   flags.add("--no-predictions", settings.no_predictions, "After training, give only the loss");
+  flags.add("--only-loss", settings.only_loss, "Call and evaluate without the other outputs");
   flags.add("--watch", settings.watch, "Log the calls of attention");
   return lockstep::run(argc, argv, flags, [&](const lockstep::World& world) {
     using enum lockstep::BatchNormMode;
