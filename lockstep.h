@@ -22,6 +22,7 @@
 #include <lockstep/engine/data/dataset_views.h>
 #include <lockstep/engine/data/idx.h>
 #include <lockstep/engine/data/mixing.h>
+#include <lockstep/engine/data/packing.h>
 #include <lockstep/engine/data/padding.h>
 #include <lockstep/engine/data/shard_loader.h>
 #include <lockstep/engine/dataflow/benchmark.h>

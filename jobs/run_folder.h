@@ -14,10 +14,12 @@ struct RunFolder {
   [[nodiscard]] std::filesystem::path prepared() const { return root / "prepared"; }
   [[nodiscard]] std::filesystem::path checkpoints() const { return root / "checkpoints"; }
   [[nodiscard]] std::filesystem::path model() const { return root / "model"; }
-  [[nodiscard]] std::filesystem::path weights() const { return model() / "model.safetensors"; }
   [[nodiscard]] std::filesystem::path report() const { return root / "report.html"; }
 
-  /// It is written last.
+  /// Where a merged model keeps the adapter that it was made from.
+  [[nodiscard]] std::filesystem::path merged_adapter() const { return model() / "adapter"; }
+
+  /// It is written after the model.
   [[nodiscard]] std::filesystem::path summary() const { return root / "summary.json"; }
 };
 

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,8 +24,9 @@ struct Prepared {
   ///   head        the names of the parameters that are new to a pretrained model
   ///   pretrained  whether the others have been trained
   ///   notes       sentences for the start of the run and for its report, such as how many texts are cut
+  ///   result      a `file` in model/, and in `names` the tensors that go there, each with its name in that file
   ///
-  /// The command adds `parameters` (their number), `has_batch_norm` and `seconds`.
+  /// The command adds the numbers of `parameters` and `trained_parameters`, `has_batch_norm` and `seconds`.
   Json facts;
 
   [[nodiscard]] std::filesystem::path model_file() const { return folder / "model.pt2"; }
@@ -72,13 +74,21 @@ struct NewData {
   std::filesystem::path scratch;
 };
 
-/// One kind of job. Only `prepare` and `read` may call Python, and they run in one process for all ranks.
+struct Completion {
+  std::string prompt;
+  std::string text;
+};
+
+/// One kind of job. Its functions that may call Python run in one process for all ranks.
 class Task {
  public:
   virtual ~Task() = default;
 
   /// Beside those of every job.
   [[nodiscard]] virtual std::vector<Key> keys() const = 0;
+
+  /// Throws if the values of those do not go together.
+  virtual void check(const Job& /*job*/) const {}
 
   /// Fills the empty `folder`, and returns its `Prepared::facts`. It throws for any mistake in the model or the data,
   /// and reads only those keys that change the preparation.
@@ -90,10 +100,24 @@ class Task {
   /// Treats new data just as the validation data was treated.
   [[nodiscard]] virtual std::unique_ptr<Samples> read(const Job& job, const Prepared& prepared, const NewData& data,
                                                       const Python& python) const = 0;
+
+  /// What a finished run's model writes for these prompts. Nothing, if it predicts in one forward pass.
+  [[nodiscard]] virtual std::optional<std::vector<Completion>> generate(const Job& /*job*/,
+                                                                        const Prepared& /*prepared*/,
+                                                                        const NewData& /*prompts*/,
+                                                                        const Python& /*python*/) const {
+    return std::nullopt;
+  }
+
+  /// Does what is left once the run has its model/, which it may replace. Returns more entries for the summary.
+  [[nodiscard]] virtual Json finish(const Job& /*job*/, const Prepared& /*prepared*/, const Python& /*python*/) const {
+    return Json::object();
+  }
 };
 
 const Task& image_classification();
 const Task& text_classification();
+const Task& language_model();
 const Task& supervised();
 
 /// By the name that the key `task` gives, in the order of the manual.

@@ -48,7 +48,14 @@ std::string our_name_for(const std::string& name) {
       {"ranks", {"n", "gpus", "devices", "nproc_per_node", "world_size"}},
       {"recompute", {"gradient_checkpointing", "grad_checkpointing"}},
       {"log", {"report_to", "logger"}},
-      {"checkpoint_every", {"save_steps"}}};
+      {"checkpoint_every", {"save_steps"}},
+      {"max_length", {"max_seq_length", "sequence_len", "cutoff_len"}},
+      {"template", {"chat_template", "chat_template_path"}},
+      {"merge", {"lora.merge", "merge_lora"}},
+      {"lora.r", {"lora_r", "lora_rank", "lora.rank"}},
+      {"lora.alpha", {"lora.lora_alpha"}},
+      {"lora.dropout", {"lora.lora_dropout"}},
+      {"lora.targets", {"target_modules", "lora_target", "lora_target_modules", "lora.target_modules"}}};
   for (const auto& [ours, theirs] : others) {
     if (std::ranges::count(theirs, name) > 0) return ours;
   }

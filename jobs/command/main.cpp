@@ -32,7 +32,7 @@ Does all of a job that needs Python. The folder `out` can then be copied to mach
 constexpr std::string_view kPredictHelp = R"(Usage: lockstep predict RUN INPUT... [device=cpu] [batch_size=N]
 
 Prints, as CSV, what the model of a finished run predicts. RUN is its folder, and the inputs are of its task's kind:
-pictures, texts or arrays. After --, every word is an input.
+pictures, texts, prompts or arrays. A language model takes max_new_tokens=N too. After --, every word is an input.
 )";
 
 constexpr std::string_view kEvaluateHelp = R"(Usage: lockstep evaluate RUN [DATA] [device=cpu] [batch_size=N]

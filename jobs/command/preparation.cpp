@@ -7,6 +7,7 @@
 #include <lockstep/jobs/command/python.h>
 #include <lockstep/jobs/command/run_state.h>
 #include <lockstep/jobs/command/values.h>
+#include <lockstep/jobs/training/recipe.h>
 #include <lockstep/jobs/training/training.h>
 #include <lockstep/models/exported_model.h>
 #include <lockstep/trackers/backends/built_in.h>
@@ -96,7 +97,7 @@ Json facts_of_model(const Job& job, const fs::path& file, BatchNormMode mode = B
   for (const at::Tensor& parameter : model.parameters()) parameters += parameter.numel();
   const bool has_batch_norm =
       mode == BatchNormMode::PerRank || model.detail_batch_norm_hook().wants_synchronized_batch_norm();
-  return {{"parameters", parameters}, {"has_batch_norm", has_batch_norm}};
+  return {{"parameters", parameters}, {"trained_parameters", count_trained(model)}, {"has_batch_norm", has_batch_norm}};
 } catch (const Error& error) {
   if (mode == BatchNormMode::PerRank) job.refuse("model", error.what());
   return facts_of_model(job, file, BatchNormMode::PerRank);  // It may have one that cannot be synchronised.
@@ -119,6 +120,12 @@ RunRecord prepare_anew(const Job& job, const Json& preparation, const RunFolder&
   return record;
 }
 
+void merge_finished_run(Job job, const Prepared& prepared) {
+  fill_defaults(job, prepared);
+  static_cast<void>(task_of(job).finish(job, prepared, python_for(job)));
+  write_job_file(job, {job.path("out")});
+}
+
 void tell_of_finished_run(const RunFolder& run) {
   const Json summary = Json::parse(read_file(run.summary(), UINT32_MAX), nullptr, /*allow_exceptions=*/false);
   std::string scores;
@@ -135,13 +142,16 @@ void tell_of_finished_run(const RunFolder& run) {
 void set_up_run(const Job& job, const std::string& token, std::optional<RunLock>& lock) {
   const RunFolder run{job.path("out")};
   check_place_of_run(job);
+  task_of(job).check(job);
   const Json preparation = keys_that_change(job, Key::Changes::Preparation);
-  if (usable_record(job, preparation, run) && is_finished_run(run)) return tell_of_finished_run(run);
+  if (usable_record(job, preparation, run) && is_finished_run(run) && !awaits_merge(job))
+    return tell_of_finished_run(run);
   check_trackers_of(job);
 
   lock.emplace(run, token);
   std::optional<RunRecord> record = usable_record(job, preparation, run);  // Another command may have ended meanwhile.
   if (record && is_finished_run(run)) {
+    if (awaits_merge(job)) merge_finished_run(job, {run.prepared(), record->facts});
     lock.reset();
     return tell_of_finished_run(run);
   }

@@ -31,11 +31,12 @@ int64_t memory_limit() {
   }
 }
 
-/// Each has LibTorch, the weights and their gradients. Half of the memory is left for what the ranks divide.
+/// Each has LibTorch, the trained weights and their gradients. Half of the memory is left for what the ranks divide.
 int64_t ranks_within_memory(const Prepared& prepared) {
   constexpr int64_t kBytesOfProcess = int64_t{256} << 20U;
   constexpr int64_t kBytesOfParameter = 8;
-  return memory_limit() / 2 / (kBytesOfProcess + kBytesOfParameter * prepared.facts.at("parameters").get<int64_t>());
+  const auto trained = prepared.facts.at("trained_parameters").get<int64_t>();
+  return memory_limit() / 2 / (kBytesOfProcess + kBytesOfParameter * trained);
 }
 
 int64_t divided_up(int64_t count, int64_t divisor) {

@@ -6,6 +6,7 @@
 
 #include <lockstep/core/exit_status.h>
 #include <lockstep/distributed/startup/launch_info.h>
+#include <lockstep/formats/csv.h>
 #include <lockstep/jobs/command/commands.h>
 #include <lockstep/jobs/command/python.h>
 #include <lockstep/jobs/command/ranks.h>
@@ -49,10 +50,12 @@ ResultRequest result_request_in(const CommandWords& words) {
   for (auto word = words.begin(); word != words.end(); ++word) {
     const auto is_its_key = [&](const char* key) { return word->starts_with(key); };
     const bool is_setting =
-        word < plain && std::ranges::any_of(std::array{"device=", "batch_size=", "skip_damaged="}, is_its_key);
+        word < plain &&
+        std::ranges::any_of(std::array{"device=", "batch_size=", "skip_damaged=", "max_new_tokens="}, is_its_key);
     if (word < plain && word->starts_with("--"))
       throw Error("there is no flag ", quote(*word),
-                  ". The keys are device, batch_size and skip_damaged, as KEY=VALUE. After --, every word is an input");
+                  ". The keys are device, batch_size, skip_damaged and max_new_tokens, as KEY=VALUE. "
+                  "After --, every word is an input");
     if (word != plain) (is_setting ? request.settings : request.sources).push_back(*word);
   }
   if (request.sources.empty()) throw Error("name the folder of a finished run");
@@ -75,21 +78,52 @@ Job job_of_finished(const ResultRequest& request) {
   return Job::parse(words);
 }
 
-using ResultUse = std::function<void(const World&, const Job&, const Prepared&, const Samples&)>;
+/// A finished run, with the data that a command names.
+class FinishedRun {
+ public:
+  FinishedRun(const ResultRequest& request, bool is_labelled)
+      : job_(job_of_finished(request)),
+        prepared_(prepared_in({job_.path("out")})),
+        data_{request.sources, is_labelled, scratch_.path()} {
+    gpus_for(job_);
+  }
 
-int use_finished_run(const ResultRequest& request, bool is_labelled, const ResultUse& use) {
-  const ScratchFolder scratch;
-  const Job job = job_of_finished(request);
-  const Prepared prepared = prepared_in({job.path("out")});
-  gpus_for(job);
-  WorldOptions options = world_options_of(job);
-  options.exact.reset();  // It would keep to one core.
-  const World world(options);
-  const std::unique_ptr<Samples> samples =
-      request.sources.empty()
-          ? task_of(job).open(job, prepared, Split::Validation)
-          : task_of(job).read(job, prepared, {request.sources, is_labelled, scratch.path()}, python_for(job));
-  use(world, job, prepared, *samples);
+  void print_predictions() const {
+    const auto completions = task_of(job_).generate(job_, prepared_, data_, python_for(job_));
+    if (completions) {
+      std::cout << "input,prediction,score\n";
+      for (const auto& [prompt, text] : *completions) std::cout << csv_cell(prompt) << ',' << csv_cell(text) << ",\n";
+    } else {
+      const World world = lone_world();
+      predict(world, job_, prepared_, *samples(), std::cout);
+    }
+  }
+
+  void print_scores() const {
+    const World world = lone_world();
+    std::cout << evaluate(world, job_, prepared_, *samples()).dump(2, ' ', false, Json::error_handler_t::replace)
+              << '\n';
+  }
+
+ private:
+  [[nodiscard]] World lone_world() const {
+    WorldOptions options = world_options_of(job_);
+    options.exact.reset();  // It would keep to one core.
+    return World(options);
+  }
+
+  [[nodiscard]] std::unique_ptr<Samples> samples() const {
+    return data_.sources.empty() ? task_of(job_).open(job_, prepared_, Split::Validation)
+                                 : task_of(job_).read(job_, prepared_, data_, python_for(job_));
+  }
+
+  ScratchFolder scratch_;
+  Job job_;
+  Prepared prepared_;
+  NewData data_;
+};
+
+int flush_results() {
   if (!std::cout.flush()) throw std::runtime_error("cannot write the standard output");
   return kExitSuccess;
 }
@@ -99,7 +133,8 @@ int use_finished_run(const ResultRequest& request, bool is_labelled, const Resul
 int predict_command(const CommandWords& words) {
   const ResultRequest request = result_request_in(words);
   if (request.sources.empty()) throw Error("there is nothing to predict. Use: lockstep predict RUN INPUT...");
-  return use_finished_run(request, false, [](const auto&... given) { predict(given..., std::cout); });
+  FinishedRun(request, /*is_labelled=*/false).print_predictions();
+  return flush_results();
 }
 
 int evaluate_command(const CommandWords& words) {
@@ -112,9 +147,8 @@ int evaluate_command(const CommandWords& words) {
     if (data.starts_with("data=") || data.starts_with("validation=")) data.erase(0, data.find('=') + 1);
     data = value_for({"data", Key::Kind::Path}, {.text = data});
   }
-  return use_finished_run(request, true, [](const auto&... given) {
-    std::cout << evaluate(given...).dump(2, ' ', false, Json::error_handler_t::replace) << '\n';
-  });
+  FinishedRun(request, /*is_labelled=*/true).print_scores();
+  return flush_results();
 }
 
 }  // namespace lockstep::jobs

@@ -5,6 +5,7 @@
 #include <lockstep/formats/checkpoint_format.h>
 #include <lockstep/jobs/command/run_lock.h>
 #include <lockstep/jobs/command/values.h>
+#include <lockstep/jobs/training/results.h>
 
 namespace lockstep::jobs {
 namespace {
@@ -101,7 +102,7 @@ bool is_run_folder(const RunFolder& run) {
 }
 
 bool is_finished_run(const RunFolder& run) {
-  return exists(run.summary()) && exists(run.weights());
+  return exists(run.summary()) && exists(trained_weights_in(run, prepared_in(run)));
 }
 
 void protect_users_files(const RunFolder& run) {
@@ -122,7 +123,7 @@ void protect_users_files(const RunFolder& run) {
 
 void protect_saved_run(const RunFolder& run, const std::vector<std::string>& changes) {
   if (changes.empty() || !has_saved_work(run)) return;
-  const bool has_loadable_model = exists(run.model() / "config.json");
+  const bool has_loadable_model = exists(run.model() / "config.json") || exists(run.model() / "adapter_config.json");
   throw Error(quote(shown_path(run.root)), " holds the work of another job: ", detail::join(changes, "; "),
               ". Choose another out",
               has_loadable_model ? ", with model=" + shown_path(run.model()) + " to go on from its weights" : "",

@@ -8,6 +8,7 @@ namespace lockstep::jobs {
 const std::vector<std::pair<std::string, const Task*>>& tasks() {
   static const std::vector<std::pair<std::string, const Task*>> all{{"image-classification", &image_classification()},
                                                                     {"text-classification", &text_classification()},
+                                                                    {"language-model", &language_model()},
                                                                     {"supervised", &supervised()}};
   return all;
 }

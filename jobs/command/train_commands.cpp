@@ -24,7 +24,10 @@ Prepared complete_job(Job& job) {
 
 void train_prepared_job(const World& world, Job job) {
   const Prepared prepared = complete_job(job);
-  train(world, job, prepared);
+  Results results = train(world, job, prepared);
+  run_patiently(world, [&] {
+    if (world.rank() == 0) conclude(job, prepared, std::move(results), python_for(job));
+  });
 }
 
 void tell_what_is_prepared(const Job& job) {
@@ -88,7 +91,7 @@ int train_command(const CommandWords& words) {
   if (!lock) return kExitSuccess;
   const Prepared prepared = complete_job(job);
   const int ranks = ranks_for(job, prepared);
-  if (ranks == 1) return run(world_options_of(job), [&](World& world) { train(world, job, prepared); });
+  if (ranks == 1) return run(world_options_of(job), [&](World& world) { train_prepared_job(world, job); });
   lock->keep_across_exec();
   become_launcher(ranks, {job.path("out")});
 }

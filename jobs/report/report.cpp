@@ -205,6 +205,26 @@ Html mistakes_section(const Json& summary, const std::vector<Mistake>& mistakes)
                       has_pictures ? mistaken_pictures(mistakes) : mistaken_rows(mistakes, has_classes));
 }
 
+Html answers_section(const Json& summary) {
+  Html rows;
+  for (const Json& answer : summary.value("answers", Json::array())) {
+    const auto cell = [&](const char* key) { return html("<td>{}</td>", user_text(answer.value(key, ""), 1500)); };
+    rows += html("<tr>{}{}{}{}</tr>\n", cell("prompt"), cell("before"), cell("after"), cell("expected"));
+  }
+  if (rows.markup().empty()) return {};
+  return page_section("Answers", "To prompts from the validation data, by always taking the likeliest token.",
+                      html(R"(<table class="answers"><thead><tr><th>Prompt</th><th>Before training</th>
+<th>After training</th><th>In the data</th></tr></thead>
+{}</table>)",
+                           rows));
+}
+
+std::string parameter_count(const Json& summary) {
+  const double all = number_in(summary, "parameters");
+  const double trained = number_in(summary, "trained_parameters");
+  return counted(all, "parameter") + (trained < all ? ", " + grouped(trained) + " of them trained" : "");
+}
+
 Html time_section(const Json& summary) {
   constexpr std::array<std::pair<const char*, const char*>, 6> kPhases{
       {{"preparing", "Preparing the model and the data"},
@@ -250,11 +270,10 @@ std::string report_page(const Job& job, const Json& summary, const std::vector<M
   const auto classes = classes_worst_first(summary);
   const std::string model = short_name(job.path("model"));
   const std::string data = short_name(job.path("data"));
-  const Html header =
-      html("<header><h1>{} on {}</h1>\n<p>{} · {} · {} on {} in {} · Lockstep {}</p></header>\n", user_text(model),
-           user_text(data), summary.value("task", ""), counted(number_in(summary, "parameters"), "parameter"),
-           counted(number_in(summary, "ranks"), "rank"), summary.value("device", ""), summary.value("precision", ""),
-           version());
+  const Html header = html("<header><h1>{} on {}</h1>\n<p>{} · {} · {} on {} in {} · Lockstep {}</p></header>\n",
+                           user_text(model), user_text(data), summary.value("task", ""), parameter_count(summary),
+                           counted(number_in(summary, "ranks"), "rank"), summary.value("device", ""),
+                           summary.value("precision", ""), version());
   return html(R"(<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy"
@@ -262,11 +281,11 @@ std::string report_page(const Job& job, const Json& summary, const std::vector<M
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{} on {}</title>
 <style>{}</style></head>
-<body>{}{}{}{}{}{}{}{}</body></html>
+<body>{}{}{}{}{}{}{}{}{}</body></html>
 )",
               model, data, html(kReportStyle), header, headline(summary, classes), notes_section(summary),
               curves_section(summary), classes_section(classes), mistakes_section(summary, mistakes),
-              time_section(summary), keys_section(job))
+              answers_section(summary), time_section(summary), keys_section(job))
       .markup();
 }
 

@@ -67,6 +67,8 @@ th:first-child, td:first-child { padding-left: 0; }
 .number { text-align: right; }
 td.number { white-space: nowrap; }
 .passage { width: 58%; }
+.answers { table-layout: fixed; font-size: .9em; }
+.answers td { white-space: pre-wrap; }
 .label { min-width: 11em; }
 .bar { width: 28%; vertical-align: middle; }
 .bar div { height: .5rem; border-radius: .25rem; }

@@ -1,12 +1,8 @@
 // Python reads the tables and tokenizes them: see python/lockstep_jobs/text_classification.py.
 
-#include <algorithm>
-#include <iostream>
-#include <iterator>
-
-#include <lockstep/core/file.h>
 #include <lockstep/core/log.h>
 #include <lockstep/jobs/task.h>
+#include <lockstep/jobs/tasks/texts/standard_input.h>
 #include <lockstep/jobs/tasks/texts/text_file.h>
 
 namespace lockstep::jobs {
@@ -44,15 +40,10 @@ class TextClassification final : public Task {
 
   [[nodiscard]] std::unique_ptr<Samples> read(const Job& job, const Prepared& prepared, const NewData& data,
                                               const Python& python) const override {
-    std::vector<std::string> sources = data.sources;
-    if (const auto dash = std::ranges::find(sources, "-"); dash != sources.end()) {
-      *dash = data.scratch / "standard input";
-      write_file(*dash, std::string(std::istreambuf_iterator<char>(std::cin), {}));
-    }
     const Json request{{"job", job.values()},
                        {"classes", prepared.classes()},
                        {"tokenizer", (prepared.folder / "model").string()},
-                       {"sources", sources},
+                       {"sources", with_standard_input(data)},
                        {"is_labelled", data.is_labelled}};
     const Json result = python("read", request, data.scratch);
     for (const Json& note : result.at("notes")) log::info(note.get<std::string>());

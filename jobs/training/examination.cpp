@@ -57,11 +57,14 @@ class ExaminerOfModel : public Examiner {
     return model_.world().rank() == 0 ? all : TensorTree();
   }
 
-  [[nodiscard]] Json metrics(const Samples& samples) const {
-    SupervisedEngine evaluator = criterion_.evaluator(model_, {});
-    const State& state = evaluator.run(batches_in_order(model_.world(), job_, samples));
+  [[nodiscard]] Json scores_of(const Samples& samples, Json metrics) const {
+    if (metrics.empty()) {
+      SupervisedEngine evaluator = criterion_.evaluator(model_, {});
+      const State& state = evaluator.run(batches_in_order(model_.world(), job_, samples));
+      for (const auto& [name, value] : state.metrics) metrics[name] = static_cast<double>(value);
+    }
     Json scores;
-    for (const auto& [name, value] : state.metrics) scores["validation_" + name] = static_cast<double>(value);
+    for (const auto& [name, value] : metrics.items()) scores["validation_" + name] = value;
     scores["validation_samples"] = samples.size();
     return scores;
   }
@@ -80,7 +83,7 @@ class ClassExaminer final : public ExaminerOfModel {
   ClassExaminer(const Job& job, const Model& model, const Criterion& criterion, std::vector<std::string> classes)
       : ExaminerOfModel(job, model, criterion), classes_(std::move(classes)) {}
 
-  [[nodiscard]] Findings examine(const Samples& samples) const override {
+  [[nodiscard]] Findings examine(const Samples& samples, const Json& /*metrics*/) const override {
     const TensorTree all = collect(samples, [](const at::Tensor& logits, const at::Tensor& targets) {
       TensorTree row = likeliest(logits);
       row.add("label", targets);
@@ -157,8 +160,8 @@ class ValueExaminer final : public ExaminerOfModel {
  public:
   using ExaminerOfModel::ExaminerOfModel;
 
-  [[nodiscard]] Findings examine(const Samples& samples) const override {
-    Findings findings{metrics(samples)};
+  [[nodiscard]] Findings examine(const Samples& samples, const Json& metrics) const override {
+    Findings findings{scores_of(samples, metrics)};
     if (loss() != "mse" && loss() != "l1")
       return findings;  // Only these say that a prediction should equal its target.
     const TensorTree all = collect(samples, [](const at::Tensor& predictions, const at::Tensor& targets) {

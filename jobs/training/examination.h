@@ -19,7 +19,8 @@ class Examiner {
  public:
   virtual ~Examiner() = default;
 
-  [[nodiscard]] virtual Findings examine(const Samples& samples) const = 0;
+  /// `metrics` are the evaluator's on these samples, or empty if they are not known.
+  [[nodiscard]] virtual Findings examine(const Samples& samples, const Json& metrics) const = 0;
 
   /// Writes the columns input, prediction and score.
   virtual void tabulate(const Samples& samples, std::ostream& csv) const = 0;

@@ -85,6 +85,12 @@ Model model_to_train(const World& world, const Job& job, const Prepared& prepare
   return {world, load, {.channels_last = true, .sharding = parse_sharding(job.get<std::string>("shard"))}};
 }
 
+int64_t count_trained(const ExportedModel& model) {
+  int64_t count = 0;
+  for (const at::Tensor& parameter : model.parameters()) count += parameter.requires_grad() ? parameter.numel() : 0;
+  return count;
+}
+
 std::unique_ptr<Optimizer> optimizer_of(const Job& job, const Prepared& prepared, const Model& model) {
   const auto name = job.get<std::string>("optimizer");
   if (name == "sgd") return optimizer_with(SGDOptions{.momentum = 0.9}, job, prepared, model);

@@ -14,6 +14,9 @@ DataLoader<Batch> batches_in_order(const World& world, const Job& job, const Sam
 
 Model model_to_train(const World& world, const Job& job, const Prepared& prepared);
 
+/// The elements of its parameters that are not frozen.
+int64_t count_trained(const ExportedModel& model);
+
 /// Biases and norms do not decay, and a new head has its own rate.
 std::unique_ptr<Optimizer> optimizer_of(const Job& job, const Prepared& prepared, const Model& model);
 

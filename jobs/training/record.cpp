@@ -37,6 +37,15 @@ bool Record::has_validated(int64_t step) const {
   return !validations_.empty() && validations_.back().at("step") == step;
 }
 
+Json Record::scores_at(int64_t step) const {
+  for (Json point : validations_) {
+    if (point.at("step") != step) continue;
+    for (const char* place : {"step", "epoch"}) point.erase(place);
+    return point;
+  }
+  return {};
+}
+
 bool Record::take_latest_if_better() {
   const auto badness = [](const Json& point) {
     const auto number = [&](const char* name, double otherwise) {

@@ -16,6 +16,9 @@ class Record {
   void add_validation(const State& evaluation);
   [[nodiscard]] bool has_validated(int64_t step) const;
 
+  /// The metrics of that validation, by their names. Empty if there was none.
+  [[nodiscard]] Json scores_at(int64_t step) const;
+
   /// Makes the latest validation the one to beat if it beats that, by any accuracy and then by loss.
   bool take_latest_if_better();
 

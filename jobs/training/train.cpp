@@ -1,5 +1,3 @@
-#include <iomanip>
-
 #include <lockstep/core/log.h>
 #include <lockstep/handlers/best_checkpoint.h>
 #include <lockstep/handlers/defaults.h>
@@ -8,7 +6,6 @@
 #include <lockstep/jobs/training/examination.h>
 #include <lockstep/jobs/training/recipe.h>
 #include <lockstep/jobs/training/record.h>
-#include <lockstep/jobs/training/results.h>
 #include <lockstep/jobs/training/training.h>
 #include <lockstep/trackers/log_handlers.h>
 
@@ -110,19 +107,9 @@ Json fit(const Job& job, const Prepared& prepared, const Model& model, const Cri
           {"curves", record.curves([&](int64_t step) { return rate * schedule(step); })}};
 }
 
-void announce_result(const Job& job, const Json& summary) {
-  const auto score = [&](const char* key) { return summary[key].is_number() ? summary[key].get<double>() : NAN; };
-  std::ostringstream scores;
-  scores << std::setprecision(4) << "loss " << score("validation_loss");
-  if (summary.contains("validation_accuracy")) scores << ", accuracy " << score("validation_accuracy");
-  const RunFolder run{job.path("out")};
-  log::info("The best validation was after step ", summary["best_step"], ": ", scores.str(), ". That model is in ",
-            quote(shown_path(run.model())), ", and the report is ", quote(shown_path(run.report())));
-}
-
 }  // namespace
 
-void train(const World& world, const Job& job, const Prepared& prepared) {
+Results train(const World& world, const Job& job, const Prepared& prepared) {
   Record record;
   const Json notes = prepared.facts.value("notes", Json::array());
   for (const Json& note : notes) log::info(printable(note.get<std::string>()));
@@ -135,22 +122,23 @@ void train(const World& world, const Job& job, const Prepared& prepared) {
   const Json course = fit(job, prepared, model, *criterion, batches, batches_in_order(world, job, *validation), record);
   if (world.rank() == 0) write_model(job, prepared, model);
 
-  const Findings findings = examiner_of(job, prepared, model, *criterion)->examine(*validation);
+  const Findings findings =
+      examiner_of(job, prepared, model, *criterion)->examine(*validation, record.scores_at(course["best_step"]));
   const std::string fingerprint = model.fingerprint();
-  if (world.rank() != 0) return;
+  if (world.rank() != 0) return {};
   Json summary{{"task", job.at("task")}, {"model", job.at("model")}};
   summary.update(findings.scores);
   if (prepared.facts.contains("classes")) summary["classes"] = prepared.facts["classes"];
   summary.update({{"train_samples", training->size()},
                   {"parameters", prepared.facts.at("parameters")},
+                  {"trained_parameters", count_trained(model.module())},
                   {"ranks", world.size()},
                   {"device", c10::DeviceTypeName(world.device().type(), /*lower_case=*/true)},
                   {"precision", job.at("precision")},
                   {"fingerprint", fingerprint},
                   {"notes", notes}});
   summary.update(course);
-  write_summary(job, summary, findings.mistakes);
-  announce_result(job, summary);
+  return {summary, findings.mistakes};
 }
 
 }  // namespace lockstep::jobs

@@ -1,7 +1,6 @@
 #include <lockstep/models/rewrites/rewrites.h>
 
 #include <lockstep/core/error.h>
-#include <lockstep/models/exported_model.h>
 
 namespace lockstep::detail::exported {
 

@@ -7,10 +7,7 @@
 #include <vector>
 
 #include <lockstep/models/exported/program.h>
-
-namespace lockstep {
-struct GraphRewrites;
-}
+#include <lockstep/models/exported_model.h>
 
 namespace lockstep::detail::exported {
 

@@ -47,6 +47,7 @@ requirements:
     - zlib
   run:
     - numpy
+    - peft
     - pillow
     - pyarrow
     - python

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from .errors import JobError
 from .labels import fold, key_of
-from .rows import listed, shown
-from .tables import splits_of
+from .rows import names_of, shown
+from .tables import splits_of, to_score, to_train_on
 from .text_tables import Text, TextTables
 
 _USUAL_SHARE = 0.1
@@ -28,11 +28,9 @@ def read_splits(job: Mapping[str, Any]) -> Splits:
     reader, data, asked = TextTables(job), Path(job["data"]), job.get("validation")
     files = splits_of(data)
     found = sorted(file for shards in files.values() for file in shards)
-    used = files.get("train") or files.get("")
-    if not used:
-        raise JobError(f"the folder {str(data)!r} has nothing to train on, but only {_names(found)}")
+    used = to_train_on(files, data)
     train, classes = reader.to_train_on(used)
-    origin = f"Training is on {_names(used)}, and validation on"
+    origin = f"Training is on {names_of(used)}, and validation on"
 
     validation, own = [], files.get("validation") or files.get("test")
     if isinstance(asked, str):
@@ -43,7 +41,7 @@ def read_splits(job: Mapping[str, Any]) -> Splits:
 
     usual_share = None if own and (asked is not None or validation) else _USUAL_SHARE
     if validation:
-        reader.notes.append(f"{origin} {_names(sorted({text.place.file for text in validation}))}.")
+        reader.notes.append(f"{origin} {names_of(sorted({text.place.file for text in validation}))}.")
         known = {fold(text.text) for text in train}
         if seen := sum(fold(text.text) in known for text in validation):
             effect = (
@@ -57,13 +55,12 @@ def read_splits(job: Mapping[str, Any]) -> Splits:
         train, validation = hold_out(train, share, job.get("seed", 0))
         reader.notes.append(f"{origin} {100 * share:g}% of each class, with equal texts on one side.")
     if unused := sorted(set(found) - {*used, *(text.place.file for text in validation)}):
-        reader.notes.append(f"Not used: {_names(unused)}.")
+        reader.notes.append(f"Not used: {names_of(unused)}.")
     return Splits(classes, train, validation, usual_share, [_describe(classes, train), *reader.notes])
 
 
 def read_to_score(reader: TextTables, path: Path, classes: Sequence[str]) -> list[Text]:
-    files = splits_of(path)
-    chosen = next(files[split] for split in ("validation", "test", "", "train") if split in files)
+    chosen = to_score(splits_of(path))
     if texts := reader.to_score(reader.read(chosen), classes):
         return texts
     raise JobError(f"{str(chosen[0])!r} has no labelled text")
@@ -95,10 +92,6 @@ def hold_out(texts: Sequence[Text], share: float, seed: int) -> tuple[list[Text]
         [text for draw, text in zip(draws, texts, strict=True) if draw not in held],
         [text for draw, text in zip(draws, texts, strict=True) if draw in held],
     )
-
-
-def _names(files: Sequence[Path]) -> str:
-    return listed([file.name for file in files], 3)
 
 
 def _describe(classes: Sequence[str], train: Sequence[Text]) -> str:

@@ -10,6 +10,8 @@ import transformers
 from PIL import Image
 
 import jobs
+from language_files import write_rows
+from language_models import save_model
 
 
 def write_images(folder):
@@ -35,6 +37,13 @@ def write_texts(folder):
     tokenizer.save_pretrained(folder / "bert")
 
 
+def write_chats(folder):
+    save_model(folder / "llama")
+    answers = {"the coal?": "It is black.", "the snow?": "It is white."}
+    rows = [{"prompt": "so " * count + it, "completion": answers[it]} for it in answers for count in range(40)]
+    write_rows(folder / "chats.jsonl", rows)
+
+
 def write_arrays(folder):
     (folder / "arrays").mkdir()
     targets = np.arange(40) % 2
@@ -49,6 +58,12 @@ def write_arrays(folder):
 JOBS = {
     "image-classification": (write_images, "model=resnet data=pictures lr=3e-3", "pictures/light/0.png", "light"),
     "text-classification": (write_texts, "model=bert data=texts.csv lr=3e-3", "the day", "light"),
+    "language-model": (
+        write_chats,
+        "model=llama data=chats.jsonl lora.r=16 lr=0.01",
+        "so so the snow?",
+        "It is white.",
+    ),
     "supervised": (write_arrays, "model=model.py:build data=arrays loss=cross_entropy lr=0.1", "bright.npy", "1"),
 }
 
@@ -61,7 +76,7 @@ def assert_learns(task, folder, lockstep, launcher=()):
     train = ["train", f"task={task}", *keys.split(), "out=run", "epochs=12", "batch_size=8"]
     jobs.succeed([*launcher, *lockstep, *train], cwd=folder, timeout=400)
     summary = json.loads((folder / "run/summary.json").read_text())
-    assert summary["validation_accuracy"] == 1
+    assert task == "language-model" or summary["validation_accuracy"] == 1
     with (folder / "predictions.csv").open("w+") as predictions:
         jobs.succeed([*lockstep, "predict", "run", sample], cwd=folder, stdout=predictions)
         predictions.seek(0)

@@ -31,6 +31,9 @@ class ScoredObjective : public Objective {
     return class_dim_ ? values.movedim(*class_dim_, 1) : values;
   }
 
+ protected:
+  [[nodiscard]] bool has_accuracy() const { return static_cast<bool>(class_dim_); }
+
  private:
   [[nodiscard]] virtual SupervisedEngine loss_evaluator(const Model& model, const EvaluatorOptions& options) const = 0;
 
@@ -77,7 +80,8 @@ class OwnObjective final : public ScoredObjective {
 
  private:
   [[nodiscard]] SupervisedEngine loss_evaluator(const Model& model, const EvaluatorOptions& options) const override {
-    SupervisedEngine engine = supervised_evaluator(model, options);
+    SupervisedEngine engine =
+        supervised_evaluator(model, {.precision = options.precision, .keeps_predictions = has_accuracy()});
     engine.attach("loss", OwnLoss());
     return engine;
   }

@@ -1,1 +1,1 @@
-target_sources(lockstep_job PRIVATE ../text_classification.cpp text_file.cpp)
+target_sources(lockstep_job PRIVATE ../language_model.cpp ../text_classification.cpp text_file.cpp token_files.cpp)
