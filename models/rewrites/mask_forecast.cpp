@@ -1,10 +1,10 @@
 #include <lockstep/models/rewrites/mask_forecast.h>
 
-#include <ATen/ops/ones.h>
+#include <algorithm>
+
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 
-#include <lockstep/formats/weights.h>
 #include <lockstep/models/exported/interpreter.h>
 #include <lockstep/torch_internals/host_copy.h>
 #include <lockstep/torch_internals/tensors.h>
@@ -21,20 +21,9 @@ Stack run_on_host(const Graph& graph, const Stack& arguments) {
 
 }  // namespace
 
-MaskKind kind_of_mask(const at::Tensor& expanded) {
-  const at::Tensor mask = distinct_elements(expanded, expanded);
-  const at::Tensor visible = mask.is_floating_point() ? mask.eq(0) : mask;
-  if (visible.all().item<bool>()) return MaskKind::HidesNothing;
-  const int64_t queries = mask.size(-2);
-  const int64_t keys = mask.size(-1);
-  if (queries == 1 || !visible.eq(at::ones({queries, keys}, at::kBool).tril_()).all().item<bool>())
-    return MaskKind::Other;
-  constexpr double kLowestHalf = -65504;
-  const bool hides_wholly = !mask.is_floating_point() || mask.le(kLowestHalf).ne(visible).all().item<bool>();
-  return hides_wholly ? MaskKind::Causal : MaskKind::Other;
-}
-
-MaskForecast::MaskForecast(const HostSlicer& slicer, const std::vector<ValueId>& masks) {
+MaskForecast::MaskForecast(const HostSlicer& slicer, const std::vector<ValueId>& masks,
+                           std::vector<std::optional<MaskTerms>> terms)
+    : terms_(std::move(terms)) {
   const HostSlice slice = slicer.slice_for(masks).value();
   sources_.assign(slice.inputs.begin(), slice.inputs.end());
   for (const ValueId id : slice.constants) {
@@ -44,6 +33,11 @@ MaskForecast::MaskForecast(const HostSlicer& slicer, const std::vector<ValueId>&
   for (const ValueId id : slice.shapes) shapes_.push_back(slicer.value(id));
   digests_ = slicer.graph_for(slice, slicer.digests_of(slice, masks));
   masks_ = slicer.graph_for(slice, masks);
+  std::vector<ValueId> operands;
+  for (const std::optional<MaskTerms>& each : terms_) {
+    if (each) std::ranges::copy(each->operands(), std::back_inserter(operands));
+  }
+  operands_ = slicer.graph_for(slice, operands);
 }
 
 bool MaskForecast::add_sources(const Stack& sources, Stack& arguments) const {
@@ -88,22 +82,39 @@ bool MaskForecast::add_digests(const Stack& arguments, Key& key) const {
   return true;
 }
 
-std::vector<MaskKind> MaskForecast::kinds(const Stack& sources, const Sizes& sizes) try {
-  Stack arguments;
-  Key key;
-  if (!add_sources(sources, arguments) || !add_shapes(sizes, arguments, key) || !add_digests(arguments, key))
-    return std::vector(masks_.outputs.size(), MaskKind::Unknown);
-
+std::vector<MaskKind> MaskForecast::kinds(const Stack& arguments, const Key& key) {
   const std::scoped_lock lock(mutex_);
   if (const auto known = known_.find(key); known != known_.end()) return known->second;
   std::vector<MaskKind> found;
-  for (const c10::IValue& mask : run_on_host(masks_, arguments)) found.push_back(kind_of_mask(mask.toTensor()));
+  for (const c10::IValue& mask : run_on_host(masks_, arguments)) found.push_back(layout_of_mask(mask.toTensor()).kind);
   constexpr size_t kMostShapes = size_t{1} << 16U;
   if (known_.size() == kMostShapes) known_.clear();
   return known_[key] = found;
+}
+
+void MaskForecast::follow_terms(const Stack& arguments, std::vector<MaskLayout>& layouts) const {
+  const Stack operands = run_on_host(operands_, arguments);
+  for (size_t mask = 0, used = 0; mask < terms_.size(); ++mask) {
+    if (!terms_[mask]) continue;
+    const auto own = std::span(operands).subspan(used, terms_[mask]->operands().size());
+    used += own.size();
+    if (layouts[mask].needs_mask()) layouts[mask] = terms_[mask]->layout(own);
+  }
+}
+
+std::vector<MaskLayout> MaskForecast::layouts(const Stack& sources, const Call& call) try {
+  std::vector<MaskLayout> layouts(terms_.size());
+  Stack arguments;
+  Key key;
+  if (!add_sources(sources, arguments) || !add_shapes(call.sizes, arguments, key)) return layouts;
+  if (add_digests(arguments, key)) {
+    for (size_t mask = 0; const MaskKind kind : kinds(arguments, key)) layouts[mask++].kind = kind;
+  }
+  if (!call.device.is_cpu() && std::ranges::any_of(layouts, &MaskLayout::needs_mask)) follow_terms(arguments, layouts);
+  return layouts;
 } catch (const c10::Error&) {
   // The graph itself either meets the same error, or has been made to bear this case, as with a share of no rows.
-  return std::vector(masks_.outputs.size(), MaskKind::Unknown);
+  return std::vector<MaskLayout>(terms_.size());
 }
 
 }  // namespace lockstep::detail::exported

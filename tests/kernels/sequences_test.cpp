@@ -1,7 +1,9 @@
 #include <cmath>
 
+#include <ATen/ops/arange.h>
 #include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/embedding.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/linspace.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
@@ -9,6 +11,7 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include <lockstep/engine/loss.h>
+#include <lockstep/kernels/attention.h>
 
 #include "kernels/checks.h"
 
@@ -34,19 +37,66 @@ TEST(OperatorsAttention, MatchesLibTorchForAnyShape) {
     const int64_t width = any_of(random, {1, 7, 16, 32, 40});
     const int64_t queries = any_of(random, {1, 5, 48, 49, 64, 131});
     const int64_t keys = round % 2 == 0 ? queries : any_of(random, {1, 9, 64, 300});
+    const int64_t group = any_of(random, {1, 1, 3, 5});
     const auto heads = [&](int64_t positions, uint64_t seed) {
-      const at::Tensor values = seeded({2, positions, 3, width}, seed).mul(2).transpose(1, 2);
+      const at::Tensor values = seeded({2, positions, seed == 1 ? 3 * group : 3, width}, seed).mul(2).transpose(1, 2);
       return round % 3 == 0 ? values.contiguous() : values;
     };
     const auto attend = [&](const Tensors& in) {
       return at::scaled_dot_product_attention(in[0], in[1], in[2], {}, 0, round % 4 < 2,
-                                              round % 5 == 0 ? std::optional(0.3) : std::nullopt);
+                                              round % 5 == 0 ? std::optional(0.3) : std::nullopt, group > 1);
     };
     SCOPED_TRACE(round);
     const int64_t calls = expect_as_in_float64(attend, {heads(queries, 1), heads(keys, 2), heads(keys, 3)}, 2e-4);
     if (width > 1) {
       EXPECT_EQ(calls, 2);
     }
+  }
+}
+
+TEST(OperatorsAttention, TakesThousandsOfKeys) {
+  const auto attend = [](const Tensors& in) { return at::scaled_dot_product_attention(in[0], in[1], in[2]); };
+  const Tensors inputs{seeded({1, 4, 70, 8}, 1), seeded({1, 4, 2100, 8}, 2), seeded({1, 4, 2100, 8}, 3)};
+  EXPECT_EQ(expect_as_in_float64(attend, inputs, 1e-5), 2);
+}
+
+TEST(OperatorsAttention, SeesOnlyTheKeysWithinEachSpan) {
+  if (detail::attend_within_spans == nullptr) GTEST_SKIP() << "attention is LibTorch's";
+  std::mt19937 random(5);
+  for (int round = 0; round < 24; ++round) {
+    const int64_t tokens = any_of(random, {2, 17, 64, 150});
+    const int64_t width = any_of(random, {7, 16, 64});
+    const int64_t group = any_of(random, {1, 3});
+    // Packed samples, with a window or not, and then runs in no order.
+    const at::Tensor spans = at::empty({round % 2 + 1, tokens, 2}, at::kLong);
+    auto each = spans.accessor<int64_t, 3>();
+    const auto below = [&](int64_t end) { return static_cast<int64_t>(random() % end); };
+    for (int64_t row = 0; row < spans.size(0); ++row) {
+      for (int64_t token = 0, start = 0; token < tokens; ++token) {
+        if (below(30) == 0) start = token;
+        const int64_t first = round % 3 == 2 ? below(tokens) : std::max(start, round % 3 == 1 ? token - 9 : 0);
+        each[row][token][0] = first;
+        each[row][token][1] = 1 + (round % 3 == 2 ? first + below(tokens - first) : token);
+      }
+    }
+    const at::Tensor keys = at::arange(tokens);
+    const at::Tensor mask = keys.ge(spans.narrow(2, 0, 1)).logical_and(keys.lt(spans.narrow(2, 1, 1))).unsqueeze(1);
+    const auto attend = [&](const Tensors& in) {
+      return in[0].scalar_type() == at::kFloat
+                 ? detail::attend_within_spans(in[0], in[1], in[2], spans, {})
+                 : at::scaled_dot_product_attention(in[0], in[1], in[2], mask, 0, false, {}, true);
+    };
+    const auto heads = [&](int64_t count, uint64_t seed) {
+      return seeded({2, tokens, count, width}, seed).mul(2).transpose(1, 2);
+    };
+    const Tensors inputs{heads(2 * group, 1), heads(2, 2), heads(2, 3)};
+    SCOPED_TRACE(round);
+    EXPECT_EQ(expect_as_in_float64(attend, inputs, 1e-4), 2);
+
+    const at::Tensor before = attend(inputs);
+    for (const at::Tensor& of_keys : {inputs[1], inputs[2]}) of_keys.select(2, tokens / 2).add_(3);
+    const at::Tensor is_changed = attend(inputs).ne(before).any(3).any(1);
+    EXPECT_FALSE(is_changed.logical_and(mask.select(3, tokens / 2).squeeze(1).logical_not()).any().item<bool>());
   }
 }
 
@@ -100,7 +150,7 @@ TEST(OperatorsCrossEntropy, MatchesLibTorch) {
 TEST(OperatorsCrossEntropy, KeepsSecondDerivativesEmptyMeansAndErrors) {
   const at::Tensor logits = seeded({3, 200}, 1);
   const auto slope = [](const Tensors& in) {
-    in[0].register_hook([](const at::Tensor& gradient) { return gradient * 2; });
+    in[0].register_hook([](const at::Tensor& gradient) { return gradient.mul(2); });
     return torch::autograd::grad({cross_entropy(in[0], at::tensor({0L, 199L, 5L})).mean}, in, {}, true, true)[0];
   };
   expect_as_in_float64(slope, {logits}, 1e-7);
