@@ -5,7 +5,7 @@ target_link_libraries(lockstep_log PRIVATE spdlog::spdlog)
 
 lockstep_layer(core
   autocast.cpp console.cpp digest.cpp environment.cpp error.cpp exact_sum.cpp file.cpp flags.cpp
-  identity.cpp large_tensor.cpp precision.cpp random.cpp sample_random.cpp sharding.cpp
+  identity.cpp large_tensor.cpp mapping.cpp precision.cpp random.cpp sample_random.cpp sharding.cpp
   table.cpp tensor_text.cpp tensor_tree.cpp text.cpp timer.cpp trace.cpp version.cpp
   $<TARGET_OBJECTS:lockstep_log>)
 target_link_libraries(lockstep_core

@@ -125,6 +125,11 @@ InputFile::InputFile(fs::path path)
   size_ = status.st_size;
 }
 
+InputFile::InputFile(const InputFile& other)
+    : path_(other.path_), descriptor_(fcntl(other.descriptor(), F_DUPFD_CLOEXEC, 0)), size_(other.size_) {
+  if (!descriptor_) fail_with_errno("cannot open ", quote(path_.string()));
+}
+
 void InputFile::read(uint64_t offset, void* destination, uint64_t count) const {
   for (uint64_t done = 0; done < count;) {
     const ssize_t got = pread(descriptor_.get(), static_cast<char*>(destination) + done, count - done,

@@ -91,6 +91,12 @@ class InputFile {
  public:
   explicit InputFile(std::filesystem::path path);
 
+  /// The same file, whatever its path has come to name.
+  InputFile(const InputFile& other);
+  InputFile(InputFile&&) = default;
+  InputFile& operator=(InputFile&&) = default;
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] uint64_t size() const { return size_; }
   [[nodiscard]] int descriptor() const { return descriptor_.get(); }
   void read(uint64_t offset, void* destination, uint64_t count) const;

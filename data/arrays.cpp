@@ -1,6 +1,5 @@
 #include <lockstep/data/arrays.h>
 
-#include <sys/mman.h>
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -12,6 +11,7 @@
 
 #include <lockstep/core/error.h>
 #include <lockstep/core/file.h>
+#include <lockstep/core/mapping.h>
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/formats/json.h>
 
@@ -32,14 +32,9 @@ class MappedFile {
  public:
   explicit MappedFile(const detail::InputFile& file) : size_(file.size()) {
     if (size_ == 0) return;
-    // Without NORESERVE, the kernel would refuse a file that is larger than memory.
-    const auto map = [&](int use) {
-      return mmap(nullptr, size_, use, MAP_PRIVATE | MAP_NORESERVE, file.descriptor(), 0);
-    };
-    void* start = strains_data_limit(size_) ? MAP_FAILED : map(PROT_READ | PROT_WRITE);
-    if (start == MAP_FAILED) start = map(PROT_READ);
-    if (start == MAP_FAILED) detail::fail_with_errno("it cannot be mapped");
-    start_.reset(static_cast<char*>(start), [size = size_](char* mapped) { munmap(mapped, size); });
+    if (!strains_data_limit(size_)) start_ = detail::map_privately(file, 0, size_, /*is_writable=*/true);
+    if (!start_) start_ = detail::map_privately(file, 0, size_, /*is_writable=*/false);
+    if (!start_) detail::fail_with_errno("it cannot be mapped");
   }
 
   [[nodiscard]] std::string_view bytes() const { return {start_.get(), size_}; }

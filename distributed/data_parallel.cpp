@@ -13,6 +13,7 @@
 #include <lockstep/distributed/parallel/model_check.h>
 #include <lockstep/distributed/step/make_step.h>
 #include <lockstep/formats/checkpoint_parts.h>
+#include <lockstep/formats/mapped_weights.h>
 #include <lockstep/formats/weights.h>
 #include <lockstep/torch_internals/deferred_tensor.h>
 
@@ -64,6 +65,26 @@ void broadcast_each(const World& world, const std::vector<NamedTensor>& tensors,
   }
 }
 
+/// Without those that every rank has untouched in a file, with one checksum. Sending would give each its own copy.
+std::vector<NamedTensor> that_may_differ(const World& world, const std::vector<NamedTensor>& parameters) {
+  std::vector<std::string> own;
+  for (const auto& [name, tensor] : parameters) {
+    const detail::Origin* const origin = detail::untouched_origin(tensor);
+    own.push_back(origin != nullptr ? std::to_string(origin->crc32()) : "unknown");
+  }
+  for (const std::string& text : world.labelled("the frozen weights' checksums").all_gather(detail::join(own, " "))) {
+    const std::vector<std::string> other = detail::split(text, ' ');
+    for (size_t place = 0; place < own.size(); ++place) {
+      if (place >= other.size() || other[place] != own[place]) own[place] = "unknown";
+    }
+  }
+  std::vector<NamedTensor> rest;
+  for (size_t place = 0; place < own.size(); ++place) {
+    if (own[place] == "unknown") rest.push_back(parameters[place]);
+  }
+  return rest;
+}
+
 }  // namespace
 
 void detail::add_ways_out(c10::Error& error, const World& world) {
@@ -100,8 +121,18 @@ DataParallelBase::DataParallelBase(World world, std::shared_ptr<detail::ModuleAc
     });
   }
   effective.holds_collectives = options.holds_collectives || module_->holds_collectives() || !hooks.empty();
+  const detail::MappedFiles files(module_->parameters());  // Uploading or sharding a weight ends its mapping.
   step_ = detail::make_step(world_, module_, effective);
+  for (const auto& [name, tensor] : step_->frozen()) {
+    detail::allow_mapping(tensor, world_.exact() ? detail::kUsualAlignment : tensor.element_size());
+    detail::map_if_unchanged(tensor);
+  }
   broadcast_weights();
+  files.check();
+}
+
+void DataParallelBase::detail_check_files() const {
+  detail::MappedFiles(step_->frozen()).check();
 }
 
 void DataParallelBase::accumulate(const at::Tensor& mean_loss, const Weight& weight, const BackwardOptions& options) {
@@ -123,6 +154,7 @@ void DataParallelBase::add_micro_batch(const at::Tensor& mean_loss, const Weight
   Step::add(steps, {mean_loss, weight, last, options.retain_graph});
   if (!last) return;
   for (const DataParallelBase* model : models) {
+    model->detail_check_files();
     const std::optional<int64_t> period = model->step_->options().compare_replicas_every;
     if (period && ++model->step_->closed_steps % *period == 0) model->compare_replicas();
   }
@@ -171,7 +203,9 @@ void DataParallelBase::sync_buffers() {
 }
 
 void DataParallelBase::broadcast_weights(int root) {
-  broadcast_each(world_, module_->parameters(), root);
+  const std::vector<NamedTensor> parameters = that_may_differ(world_, module_->parameters());
+  broadcast_each(world_, parameters, root);
+  for (const auto& [name, tensor] : parameters) detail::map_if_unchanged(tensor);
   broadcast_each(world_, detail::common_buffers(world_, *module_), root);
 }
 

@@ -194,6 +194,9 @@ class DataParallelBase {
   [[nodiscard]] const std::shared_ptr<detail::Step>& detail_step() const { return step_; }
   [[nodiscard]] detail::ModuleAccess& detail_module() const { return *module_; }
 
+  /// Throws if a file from which frozen parameters are mapped has been written to.
+  void detail_check_files() const;
+
  protected:
   DataParallelBase(World world, std::shared_ptr<detail::ModuleAccess> module, const DataParallelOptions& options);
 
@@ -210,7 +213,8 @@ class DataParallelBase {
 ///
 /// Wrapping is a collective. It checks that all ranks hold the same model, moves it to the rank's device, gives it rank
 /// 0's weights, and puts the trainable parameters in flat memory. They can still be edited in place, or frozen, but not
-/// moved, converted or replaced; and one that is frozen now cannot be trained later.
+/// moved, converted or replaced; and one that is frozen now cannot be trained later. On the CPU, a frozen one that has
+/// the values of the file that it was loaded from is mapped from there, so that a node's ranks share its memory.
 template <ModuleLike Module>
 class DataParallel : public DataParallelBase {
  public:
@@ -229,6 +233,7 @@ class DataParallel : public DataParallelBase {
 
   template <class... Arguments>
   decltype(auto) operator()(Arguments&&... arguments) const try {
+    detail_check_files();
     if constexpr (requires { module().find_method("forward"); }) {
       if constexpr (!requires { module().forward(std::forward<Arguments>(arguments)...); }) {
         return module().forward({std::forward<Arguments>(arguments)...});  // TorchScript takes them as one list.

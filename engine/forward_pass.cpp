@@ -98,6 +98,7 @@ void ForwardPass::run_here(const std::function<void()>& forward) const try {
   std::optional<Autocast> autocast;
   if (precision_ != Precision::Float32) autocast.emplace(model_.world().device(), precision_);
   forward();
+  model_.detail_check_files();
 } catch (c10::Error& error) {
   add_ways_out(error, model_.world());
   throw;

@@ -15,7 +15,7 @@
 
 namespace lockstep::detail {
 
-inline constexpr int64_t kCheckpointFormat = 2;
+inline constexpr int64_t kCheckpointFormat = 3;
 inline constexpr uint64_t kMaxManifestBytes = uint64_t{16} << 20U;
 inline constexpr std::string_view kManifestName = "manifest.json";
 

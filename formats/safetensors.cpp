@@ -4,13 +4,16 @@
 #include <array>
 #include <bit>
 #include <functional>
+#include <unordered_map>
 
 #include <lockstep/core/error.h>
 #include <lockstep/core/file.h>
 #include <lockstep/core/large_tensor.h>
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/formats/json.h>
+#include <lockstep/formats/mapped_weights.h>
 #include <lockstep/torch_internals/deferred_tensor.h>
+#include <lockstep/torch_internals/tensors.h>
 
 namespace lockstep {
 namespace detail {
@@ -175,14 +178,10 @@ at::Tensor tensor_in_file(const ReadAt& read, uint64_t offset, at::IntArrayRef s
   return loaded_on_use(TensorLayout::contiguous(type, shape), at::kCPU, load, read_range);
 }
 
-Safetensors decode_file(const std::filesystem::path& path, bool defers) {
-  const auto file = std::make_shared<InputFile>(path);
-  const ReadAt read = std::bind_front(&InputFile::read, file);
-  try {
-    return decode(file->size(), read, std::bind_front(defers ? tensor_in_file : read_tensor, read));
-  } catch (const Error& error) {
-    fail(quote(path.string()), " is not a valid safetensors file: ", error.what());
-  }
+Safetensors decode_file(const InputFile& file, const PlaceTensor& place) try {
+  return place_safetensors(file, place);
+} catch (const Error& error) {
+  fail(quote(file.path().string()), " is not a valid safetensors file: ", error.what());
 }
 
 std::string_view code_for(const std::string& name, const at::Tensor& tensor) {
@@ -264,7 +263,19 @@ Safetensors place_safetensors(const InputFile& file, const PlaceTensor& place) {
 }
 
 Safetensors open_safetensors(const std::filesystem::path& path) {
-  return decode_file(path, /*defers=*/true);
+  const auto file = std::make_shared<const WeightFile>(InputFile(path));
+  std::unordered_map<TensorId, uint64_t> offsets;
+  Safetensors contents = decode_file(*file, [&](uint64_t offset, at::IntArrayRef shape, at::ScalarType type) {
+    at::Tensor tensor = tensor_in_file(std::bind_front(&InputFile::read, file), offset, shape, type);
+    offsets[id_of(tensor)] = offset;
+    return tensor;
+  });
+  if (file->may_be_pruned()) return contents;
+  for (const auto& [name, tensor] : contents.tensors) {
+    if (tensor.numel() > 0)
+      note_origin(tensor, std::make_shared<Origin>(file, name, offsets.at(id_of(tensor)), tensor.nbytes()));
+  }
+  return contents;
 }
 
 }  // namespace detail
@@ -273,11 +284,14 @@ void save_safetensors(const std::filesystem::path& path, const Safetensors& cont
   detail::EncodedSafetensors encoded(contents);
   detail::OutputFile file(path);
   for (std::string_view piece; !(piece = encoded.next()).empty();) file.append(piece);
+  detail::MappedFiles(contents.tensors).check();
   file.commit();
 }
 
 Safetensors load_safetensors(const std::filesystem::path& path) {
-  return detail::decode_file(path, /*defers=*/false);
+  const detail::InputFile file(path);
+  const detail::ReadAt read = std::bind_front(&detail::InputFile::read, &file);
+  return detail::decode_file(file, std::bind_front(detail::read_tensor, read));
 }
 
 }  // namespace lockstep

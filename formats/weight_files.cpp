@@ -21,9 +21,7 @@ bool file_starts_with(const std::filesystem::path& path, std::string_view mark) 
        "lockstep_export convert FILE.pth FILE.safetensors");
 }
 
-TensorMap read_one(const std::filesystem::path& path) try {
-  return open_safetensors(path).tensors;
-} catch (const Error&) {
+Safetensors read_one(const std::filesystem::path& path) try { return open_safetensors(path); } catch (const Error&) {
   constexpr std::string_view kOldPickle = "\x80\x02\x8a\x0a";
   if (is_zip(path) || file_starts_with(path, kOldPickle)) fail_on_pickle(path);
   throw;
@@ -53,7 +51,7 @@ TensorMap read_shards(const std::filesystem::path& index) {
   }
   TensorMap tensors;
   for (const std::string& shard : shards) {
-    for (auto& [name, tensor] : read_one(index.parent_path() / shard)) {
+    for (auto& [name, tensor] : read_one(index.parent_path() / shard).tensors) {
       if (const auto place = places.find(name); place != places.end() && place->second == shard) tensors[name] = tensor;
     }
   }
@@ -64,11 +62,11 @@ TensorMap read_shards(const std::filesystem::path& index) {
   return tensors;
 }
 
-TensorMap read_checkpoint(const std::filesystem::path& checkpoint) {
+Safetensors read_checkpoint(const std::filesystem::path& checkpoint) {
   const Manifest manifest = read_manifest(checkpoint);
   Safetensors model = open_part(checkpoint, manifest, kModelPart);
   verify_part(checkpoint, manifest, kModelPart);
-  return without_non_persistent_buffers(std::move(model)).tensors;
+  return model;
 }
 
 }  // namespace
@@ -77,8 +75,9 @@ bool is_zip(const std::filesystem::path& path) {
   return file_starts_with(path, "PK\3\4");
 }
 
-TensorMap read_weight_files(const std::filesystem::path& path) {
-  if (!std::filesystem::is_directory(path)) return path.extension() == ".json" ? read_shards(path) : read_one(path);
+Safetensors read_weight_files(const std::filesystem::path& path) {
+  if (!std::filesystem::is_directory(path))
+    return path.extension() == ".json" ? Safetensors{read_shards(path)} : read_one(path);
   if (std::filesystem::exists(path / kManifestName) && std::filesystem::exists(part_path(path, kEnginePart)))
     return read_checkpoint(path);
   for (const char* name :

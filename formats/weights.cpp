@@ -5,6 +5,9 @@
 
 #include <lockstep/core/error.h>
 #include <lockstep/core/tensor_text.h>
+#include <lockstep/formats/checkpoint_parts.h>
+#include <lockstep/formats/mapped_weights.h>
+#include <lockstep/formats/omitted_weights.h>
 #include <lockstep/torch_internals/deferred_tensor.h>
 #include <lockstep/torch_internals/tensors.h>
 
@@ -61,6 +64,7 @@ at::Tensor converted(const at::Tensor& source, at::ScalarType type, const std::s
 }
 
 void copy_whole_or_share(const at::Tensor& target, const at::Tensor& source) {
+  if (source.is_same(target)) return;
   if (const std::optional<Share> share = share_of(target)) {
     DeferredStorage& storage = *deferred_storage_of(target);
     storage.await_readers();
@@ -69,6 +73,8 @@ void copy_whole_or_share(const at::Tensor& target, const at::Tensor& source) {
   } else {
     distinct_elements(target, target).copy_(distinct_elements(source, target));
   }
+  if (std::shared_ptr<const Origin> origin = origin_of(source)) note_origin(target, std::move(origin));
+  map_if_unchanged(target);
 }
 
 }  // namespace
@@ -113,8 +119,9 @@ LoadReport load_by_name(const TensorMap& targets, const TensorMap& sources, cons
       report.converted.push_back(name);
     }
     const auto [first, is_first] = loaded_from.try_emplace(id_of(target->second), name);
-    if (const at::Tensor& other = found.at(first->second);
-        !is_first && describe(other) == describe(tensor) && !other.isclose(tensor, 0, 0, true).all().item<bool>()) {
+    if (const at::Tensor& other = found.at(first->second); !is_first && !other.is_same(tensor) &&
+                                                           describe(other) == describe(tensor) &&
+                                                           !other.isclose(tensor, 0, 0, true).all().item<bool>()) {
       fail(quote(first->second), " and ", quote(name), " are one tied tensor in the model, but differ in ",
            quote(source_name));
     }
@@ -127,6 +134,15 @@ LoadReport load_by_name(const TensorMap& targets, const TensorMap& sources, cons
   }
   copy_by_name(wanted, found, source_name);
   return report;
+}
+
+LoadReport load_from_files(const TensorMap& targets, const std::filesystem::path& path, const LoadOptions& options) {
+  const auto target_for = [&](const std::string& name) {
+    const std::optional<std::string> chosen = options.rename ? options.rename(name) : name;
+    return chosen && targets.contains(*chosen) ? targets.at(*chosen) : at::Tensor();
+  };
+  const Safetensors found = without_non_persistent_buffers(completed(read_weight_files(path), {.target = target_for}));
+  return load_by_name(targets, found.tensors, path.string(), options);
 }
 
 bool is_learnt(const std::string& name, const at::Tensor& weight) {

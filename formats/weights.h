@@ -57,6 +57,8 @@ namespace detail {
 LoadReport load_by_name(const TensorMap& targets, const TensorMap& sources, const std::string& source_name,
                         const LoadOptions& options);
 
+LoadReport load_from_files(const TensorMap& targets, const std::filesystem::path& path, const LoadOptions& options);
+
 /// `tensor`, detached, with one element along each dimension in which `layout` is expanded and so repeats itself. Only
 /// that much of an expanded tensor can be written to.
 at::Tensor distinct_elements(const at::Tensor& tensor, const at::Tensor& layout);
@@ -80,6 +82,7 @@ void save_unless_spoilt(const TensorMap& weights, const std::filesystem::path& p
 
 /// Writes a safetensors file that Python's `load_state_dict(load_file(path))` accepts. It is not a collective, so
 /// call it on one rank. Sharded parameters come from the other ranks, one at a time, while those wait in a collective.
+/// The file is whole: it has the frozen weights too, and a tied one under each of its names.
 ///
 /// It throws, and writes nothing, if a weight holds NaN, or if one that training sets holds infinity.
 template <ModuleLike Module>
@@ -92,9 +95,12 @@ void save_weights(const Module& module, const std::filesystem::path& path) {
 /// time, and is a collective only for sharded parameters.
 ///
 /// `path` may also be Hugging Face's index of several such files, or a model's or a checkpoint's folder.
+///
+/// A frozen parameter that keeps the file's values costs once: DataParallel maps it from the file, so that a node's CPU
+/// ranks share it, and checkpoints name it instead of holding it. So keep the file, and do not write into it.
 template <ModuleLike Module>
 LoadReport load_weights(const Module& module, const std::filesystem::path& path, const LoadOptions& options = {}) {
-  return detail::load_by_name(weights_of(module), detail::read_weight_files(path), path.string(), options);
+  return detail::load_from_files(weights_of(module), path, options);
 }
 
 }  // namespace lockstep

@@ -4,6 +4,7 @@
 #include <lockstep/distributed/parallel/buffers.h>
 #include <lockstep/formats/weights.h>
 #include <lockstep/handlers/checkpoint/ranks.h>
+#include <lockstep/handlers/checkpoint/run_state/frozen_weights.h>
 #include <lockstep/handlers/checkpoint/store/folder.h>
 #include <lockstep/handlers/checkpoint/store/reader.h>
 #include <lockstep/handlers/control/weight_average.h>
@@ -72,8 +73,9 @@ ScoredCheckpoint load_best_weights(DataParallelBase model,  // NOLINT(performanc
     if (averages.empty()) detail::fail(quote(source), " of ", quote(path), " is not a WeightAverage");
   }
   model.await_parameters();
-  detail::load_growing_buffers(model.detail_module(), detail::all_weights_of(model),
-                               checkpoint.open(detail::kModelPart).contents().tensors);
+  const Safetensors saved =
+      detail::completed(checkpoint.open(detail::kModelPart).contents(), detail::completion_for(&model));
+  detail::load_growing_buffers(model.detail_module(), detail::all_weights_of(model), saved.tensors);
   load_average(model, averages, source);
   return {path, checkpoint.manifest().score.value(), checkpoint.manifest().iteration, checkpoint.manifest().epoch};
 }

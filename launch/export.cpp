@@ -1,4 +1,5 @@
 #include <lockstep/formats/checkpoint_parts.h>
+#include <lockstep/formats/omitted_weights.h>
 #include <lockstep/launch/commands.h>
 #include <lockstep/launch/tool_arguments.h>
 
@@ -10,16 +11,20 @@ int export_part(int argc, const char* const* argv) {
   std::filesystem::path source;
   std::filesystem::path out;
   std::string part = detail::kModelPart;
+  std::vector<std::filesystem::path> copies;
   bool replaces = false;
   app.add_option("CHECKPOINT", source, "A checkpoint, or a folder of them for the newest")->required();
   app.add_option("FILE", out, "Where to write. By default PART.safetensors, in the current folder");
   app.add_option("--part", part, "Another part than the model, such as 'optimizer'");
+  app.add_option("--frozen-from", copies, "A file with the frozen weights, if theirs has moved. It may be repeated")
+      ->allow_extra_args(false);
   app.add_flag("--force", replaces, "Replace FILE if it exists");
   if (const auto status = parse_command(app, argc, argv)) return *status;
 
   const std::filesystem::path checkpoint = checkpoints_at(source).front();
   const detail::Manifest manifest = detail::verify_checkpoint(checkpoint);
-  const Safetensors contents = detail::without_non_persistent_buffers(detail::open_part(checkpoint, manifest, part));
+  const Safetensors contents = detail::without_non_persistent_buffers(
+      detail::completed(detail::open_part(checkpoint, manifest, part), {.files = copies}));
   if (manifest.parts.at(part).kind == detail::PartKind::PerRank) {
     detail::fail("each rank saved its own ", quote(part), ". They are plain safetensors files, such as ",
                  quote(detail::part_path(checkpoint, part, detail::PartKind::PerRank).string()));

@@ -3,6 +3,7 @@
 #include <lockstep/core/exit_status.h>
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/formats/checkpoint_parts.h>
+#include <lockstep/formats/omitted_weights.h>
 #include <lockstep/formats/weight_files.h>
 #include <lockstep/launch/commands.h>
 #include <lockstep/launch/tool_arguments.h>
@@ -20,10 +21,25 @@ std::string summarise(const at::Tensor& tensor) {
   return detail::describe(tensor);
 }
 
-void list_contents(const Safetensors& contents) {
+/// Whether its file still has it.
+bool can_read(const at::Tensor& omitted) try {
+  detail::HeldStorages().add(omitted);
+  return true;
+} catch (const Error&) {
+  return false;
+}
+
+void list_contents(const Safetensors& part) {
   constexpr size_t kLongestText = 200;
+  const detail::OmittedWeights omitted = detail::omitted_from(part);
+  const Safetensors contents = detail::completed(part);
   for (const auto& [name, tensor] : contents.tensors) {
-    std::cout << "    " << printable(name) << "  " << summarise(tensor) << '\n';
+    std::cout << "    " << printable(name) << "  " << summarise(tensor);
+    if (omitted.contains(name)) {
+      std::cout << (can_read(tensor) ? ", left in " : ", left out, and no longer in ")
+                << quote(omitted.at(name).file.string());
+    }
+    std::cout << '\n';
   }
   for (const auto& [name, text] : contents.metadata) {
     std::cout << "    " << printable(name) << "  " << quote(text.substr(0, kLongestText))

@@ -130,8 +130,10 @@ std::optional<LocalRanks::Exit> LocalRanks::reap() {
     rank->errors.drain();
     const int code = info.si_status;
     if (info.si_code == CLD_EXITED) return Exit{code, concat("rank ", rank->number, " exited with status ", code)};
-    return Exit{kSignalStatusBase + code,
-                concat("rank ", rank->number, " was killed by signal ", code, " (", strsignal(code), ')')};
+    return Exit{
+        kSignalStatusBase + code,
+        concat("rank ", rank->number, " was killed by signal ", code, " (", strsignal(code), ')',
+               code == SIGBUS ? ", as happens when a file of frozen weights or of mapped data is overwritten" : "")};
   }
   return std::nullopt;
 }

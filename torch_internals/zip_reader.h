@@ -17,25 +17,24 @@ namespace lockstep::detail {
 /// can be larger than the file. LibTorch's reader finds them, since libarchive reads a zip only from front to back.
 class ZipReader {
  public:
-  explicit ZipReader(const InputFile& file);
-  ~ZipReader();
-
-  [[nodiscard]] const std::set<std::string>& names() const { return names_; }
-  [[nodiscard]] uint64_t file_size() const { return file_.size(); }
-  [[nodiscard]] uint64_t size_of(const std::string& name) const { return locate(name).size; }
-
-  /// Without a destination, it only checks the record.
-  void read(const std::string& name, void* destination) const;
-
- private:
   struct Record {
     uint64_t offset;
     uint64_t size;
     uint32_t crc32;
   };
 
-  [[nodiscard]] Record locate(const std::string& name) const;
+  explicit ZipReader(const InputFile& file);
+  ~ZipReader();
 
+  [[nodiscard]] const std::set<std::string>& names() const { return names_; }
+  [[nodiscard]] const InputFile& file() const { return file_; }
+  [[nodiscard]] Record locate(const std::string& name) const;
+  [[nodiscard]] uint64_t size_of(const std::string& name) const { return locate(name).size; }
+
+  /// Without a destination, it only checks the record.
+  void read(const std::string& name, void* destination) const;
+
+ private:
   const InputFile& file_;
   std::unique_ptr<caffe2::serialize::PyTorchStreamReader> reader_;
   std::set<std::string> names_;

@@ -14,6 +14,7 @@ struct Piece {
   bool is_filler = false;
 
   const void* group = nullptr;  ///< Of the ranks that they are dealt to. Only exact mode sets it.
+  bool is_packed = false;       ///< Whether its samples share one row.
 
   [[nodiscard]] bool is_exact() const { return group != nullptr; }
 };

@@ -67,7 +67,7 @@ ShardedOptimizerBase::ShardedOptimizerBase(const DataParallelBase& model, std::v
   shards_ = plan_shards(step_->memory(), groups_, group_of_slot, step_->terms().keeps_rules_uncut);
   for (const Shard& shard : shards_) slots_.push_back(shard.slot);
   step_->claim(slots_);
-  report_memory();
+  if (step_->options().sharding != Sharding::Optimizer) report_memory();
 }
 
 void ShardedOptimizerBase::report_memory() const {

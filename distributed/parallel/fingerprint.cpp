@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <iomanip>
 
-#include <lockstep/formats/checkpoint_format.h>
-#include <lockstep/torch_internals/deferred_tensor.h>
+#include <lockstep/core/error.h>
+#include <lockstep/formats/mapped_weights.h>
 
 namespace lockstep::detail {
 namespace {
@@ -14,12 +14,7 @@ constexpr int kFingerprintLength = 8;
 }  // namespace
 
 std::string fingerprint_of(const TensorMap& tensors) {
-  FileSum sum;
-  for (const auto& [name, tensor] : tensors) {
-    const at::Tensor plain = with_memory(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous());
-    sum.extend({static_cast<const char*>(plain.const_data_ptr()), plain.nbytes()});
-  }
-  return concat(std::hex, std::setfill('0'), std::setw(kFingerprintLength), sum.crc32);
+  return concat(std::hex, std::setfill('0'), std::setw(kFingerprintLength), crc32_of(tensors));
 }
 
 void compare_fingerprints(const World& world, const std::vector<NamedTensor>& tensors) {

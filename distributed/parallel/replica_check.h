@@ -23,6 +23,8 @@ class ReplicaCheck {
     note_versions();
   }
 
+  [[nodiscard]] const std::vector<NamedTensor>& frozen() const { return frozen_; }
+
   /// Whether this rank has had an edit since the last call.
   [[nodiscard]] bool take_edits();
 

@@ -59,6 +59,7 @@ class Step final : private GradientCollector::Listener {
   [[nodiscard]] const GradientStore& gradients() const { return *parts_.gradients; }
   [[nodiscard]] const ShardMath& math() const { return *parts_.math; }
   [[nodiscard]] const ParameterBindings& bindings() const { return bindings_; }
+  [[nodiscard]] const std::vector<NamedTensor>& frozen() const { return replicas_.frozen(); }
   [[nodiscard]] const StepScale& scale() const { return scale_; }
   [[nodiscard]] bool is_accumulating() const { return stage_ == Stage::Accumulating; }
 

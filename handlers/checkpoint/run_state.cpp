@@ -5,6 +5,7 @@
 #include <lockstep/core/random.h>
 #include <lockstep/core/version.h>
 #include <lockstep/distributed/collectives/agreement.h>
+#include <lockstep/formats/mapped_weights.h>
 #include <lockstep/formats/weights.h>
 #include <lockstep/handlers/checkpoint/ranks.h>
 #include <lockstep/handlers/checkpoint/run_state/identity.h>
@@ -65,7 +66,7 @@ void warn_of_other_exact_terms(const Manifest& saved, const World& world) {
 
 }  // namespace
 
-RunState::RunState(EngineBase& engine, World world) : world_(std::move(world)) {
+RunState::RunState(EngineBase& engine, World world) : world_(std::move(world)), frozen_(engine) {
   const World ranks = world_.labelled("the Checkpointer's check");
   const std::map<std::string, TrackedPart> parts = tracked_parts(engine);
   std::vector<std::string> names;
@@ -97,8 +98,8 @@ std::optional<std::string> RunState::find_spoilt_weight(const EngineBase& engine
   for (const auto& [name, exempt] : may_hold_nan_) {
     const PlacedState state = parts.at(name).state();
     for (const auto& [key, weight] : weights_in(state)) {
-      if (found.empty() && !exempt.contains(key) && is_spoilt_on(ranks.rank(), state, key, weight))
-        found = concat(quote(key), " of ", quote(name));
+      if (!found.empty() || exempt.contains(key) || untouched_origin(weight) != nullptr) continue;
+      if (is_spoilt_on(ranks.rank(), state, key, weight)) found = concat(quote(key), " of ", quote(name));
     }
   }
   const std::optional<int> finder = first_rank_where(ranks, !found.empty());
@@ -119,7 +120,7 @@ Snapshot RunState::snapshot(EngineBase& engine) {
   parts[kEnginePart].save = [&] { return state_with_identity(engine); };
   StateDict differences;
   for (const auto& [name, part] : parts) {
-    const PlacedState state = part.state();
+    const PlacedState state = frozen_.abridged_state(part, world_);
     add(name, state);
     const std::optional<std::string> difference = part.note_difference(world_, state.contents, differences);
     if (difference && differing_objects_.insert(name).second && world_.rank() == 0) {
@@ -158,7 +159,7 @@ void RunState::restore(EngineBase& engine, const CheckpointReader& checkpoint, b
     }
     if (const auto mismatch = part.mismatch(checkpoint, differences)) note_unmatched(*mismatch);
     try {
-      part.restore(checkpoint, differences);
+      if (const auto other_weight = part.restore(checkpoint, differences)) note_unmatched(*other_weight);
     } catch (const JobError&) {
       throw;
     } catch (...) {
@@ -167,6 +168,7 @@ void RunState::restore(EngineBase& engine, const CheckpointReader& checkpoint, b
   }
   if (!problems.empty())
     fail("the checkpoint ", quote(checkpoint.path().string()), " does not fit this run:\n  ", join(problems, "\n  "));
+  frozen_ = FrozenWeights(engine);
   check_resumed_identity(engine, world_, engine_state, checkpoint.path(), strict);
   log::info("Resuming from ", quote(checkpoint.path().string()), ", after iteration ", engine.state().iteration);
   warn_of_other_exact_terms(manifest, world_);
@@ -181,16 +183,18 @@ std::function<void()> remember_run(EngineBase& engine, const World& world) {
   const auto from_rank_zero = [&](const Safetensors& state) {
     return decode_safetensors(world.broadcast(world.rank() == 0 ? EncodedSafetensors(state).bytes() : ""));
   };
+  const FrozenWeights frozen(engine);
   std::vector<std::pair<TrackedPart, StateDict>> parts;
   for (const auto& [name, part] : tracked_parts(engine)) {
-    auto [placement, state] = part.state();
+    auto [placement, state] = frozen.abridged_state(part, world);
     parts.emplace_back(part, placement == PartKind::Replicated
                                  ? from_rank_zero(state)
                                  : detached(std::move(state), /*keeps_shares=*/placement == PartKind::Sharded));
   }
   return
       [parts = std::move(parts), generators = StateDict(from_rank_zero(gather_generators(world).contents())), world] {
-        for (const auto& [part, state] : parts) part.load(state);
+        for (const auto& [part, state] : parts)
+          part.load(StateDict(completed(state.contents(), completion_for(part.model))));
         load_generators(generators, world, 0);
       };
 }

@@ -4,6 +4,7 @@
 #include <set>
 
 #include <lockstep/engine/engine_base.h>
+#include <lockstep/handlers/checkpoint/run_state/frozen_weights.h>
 #include <lockstep/handlers/checkpoint/snapshot.h>
 #include <lockstep/handlers/checkpoint/store/reader.h>
 
@@ -35,6 +36,7 @@ class RunState {
 
  private:
   World world_;
+  FrozenWeights frozen_;
   bool has_sharded_parameters_ = false;
   std::map<std::string, std::set<std::string>> may_hold_nan_;  ///< For each tracked object that has weights.
   std::set<std::string> differing_objects_;

@@ -5,6 +5,7 @@
 
 #include <ATen/ops/_foreach_lerp.h>
 
+#include <lockstep/distributed/step/step.h>
 #include <lockstep/formats/weights.h>
 #include <lockstep/handlers/checkpoint/run_state/placement.h>
 #include <lockstep/handlers/schedulers/step_event.h>
@@ -69,6 +70,7 @@ void WeightAverage::use_in(EngineBase& evaluator) & {
 TensorMap WeightAverage::averaged_weights() const {
   TensorMap weights;
   std::set<detail::TensorId> seen;
+  for (const auto& [name, tensor] : model_.detail_step()->frozen()) seen.insert(detail::id_of(tensor));
   for (const auto& list :
        {model_.named_parameters(), options_.buffers ? model_.named_buffers() : std::vector<NamedTensor>()}) {
     for (const auto& [name, tensor] : list) {
@@ -99,7 +101,7 @@ void WeightAverage::restart() {
   updates_ = 0;
   weights_ = averaged_weights();
   for (const auto& [name, weight] : weights_) averages_[name] = first_average(weight);
-  if (averages_.empty()) fail("WeightAverage needs a model with floating-point weights");
+  if (averages_.empty()) fail("WeightAverage needs a model with floating-point weights that are not frozen");
 }
 
 void WeightAverage::update() {
@@ -164,7 +166,8 @@ StateDict WeightAverage::state_dict() const {
 }
 
 void WeightAverage::load_state_dict(const StateDict& state) {
-  const TensorMap saved = state.get<StateDict>("average").contents().tensors;
+  TensorMap saved = state.get<StateDict>("average").contents().tensors;
+  for (const auto& [name, tensor] : model_.detail_step()->frozen()) saved.erase(name);  // Formats 1 and 2 have them.
   TensorMap averages = averages_;
   for (const auto& [name, buffer] : model_.named_buffers()) {
     if (averages.contains(name) && saved.contains(name))

@@ -30,7 +30,8 @@ struct WeightAverageOptions {
 
 /// An exponential moving average of a model's weights, kept beside them in at least float32. It starts as a copy of
 /// them, and again with each run that is not resumed, or whose checkpoint lacks it. Use it in the same way on every
-/// rank. It is sharded if the parameters are, and its state is then only for a Checkpointer.
+/// rank. It is sharded if the parameters are, and its state is then only for a Checkpointer. Parameters that were
+/// frozen when the model was wrapped are left out.
 class WeightAverage {
  public:
   /// While it lives, the model has the averaged weights. Afterwards it has its own again, to the bit.

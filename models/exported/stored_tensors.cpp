@@ -8,6 +8,7 @@
 #include <lockstep/core/blocks.h>
 #include <lockstep/core/error.h>
 #include <lockstep/core/large_tensor.h>
+#include <lockstep/formats/mapped_weights.h>
 #include <lockstep/torch_internals/tensors.h>
 
 namespace lockstep::detail::exported {
@@ -26,7 +27,8 @@ std::vector<int64_t> fixed_counts(const std::vector<Size>& sizes) {
 
 class TensorReader {
  public:
-  TensorReader(const Archive& archive, bool with_values) : archive_(archive), with_values_(with_values) {}
+  TensorReader(const Archive& archive, bool with_values)
+      : archive_(archive), file_(std::make_shared<WeightFile>(archive.file())), with_values_(with_values) {}
 
   at::Tensor read(const std::string& name, const std::string& record, const TensorMeta& meta, bool is_parameter) {
     const std::vector<int64_t> sizes = fixed_counts(meta.sizes);
@@ -49,12 +51,15 @@ class TensorReader {
       fail(quote(sharded_[record]), " and ", quote(name),
            " are separate tensors that share memory, so the first cannot be sharded. Tie them, or clone one");
     }
-    const at::Tensor& bytes = bytes_of(record);
+    const bool is_whole_parameter = is_parameter && with_values_ && tensor.nbytes() == held;
+    const std::shared_ptr<const Origin> origin = is_whole_parameter ? origin_at(record) : nullptr;
+    const at::Tensor& bytes = bytes_of(record, meta.requires_grad || block_taker != nullptr ? nullptr : origin);
     if (with_values_) {
       if (meta.type == at::kBool) bytes.clamp_max_(1);  // Any other byte is undefined behaviour.
       tensor = at::empty({0}, meta.type).set_(bytes.storage(), offset, sizes, strides);
     }
-    if (is_parameter && with_values_ && block_taker != nullptr && tensor.nbytes() == held) {
+    if (origin) note_origin(tensor, origin);
+    if (is_whole_parameter && block_taker != nullptr) {
       (*block_taker)({{name, tensor}});
       records_[record].reset();
       sharded_[record] = name;
@@ -63,18 +68,28 @@ class TensorReader {
   }
 
  private:
-  const at::Tensor& bytes_of(const std::string& record) {
+  [[nodiscard]] std::shared_ptr<const Origin> origin_at(const std::string& record) const {
+    const auto [offset, size, crc32] = archive_.locate(record);
+    const auto origin = std::make_shared<Origin>(file_, record, offset, size);
+    origin->known_crc32 = crc32;  // Reading the record verifies it.
+    return origin;
+  }
+
+  /// They are mapped from `origin`, if there is one that suits that.
+  const at::Tensor& bytes_of(const std::string& record, const std::shared_ptr<const Origin>& origin) {
     const auto [entry, is_new] = records_.try_emplace(record);
     if (!is_new) return entry->second;
     const uint64_t size = archive_.size_of(record);
     total_bytes_ += size;
-    if (total_bytes_ > archive_.file_size()) fail("it is damaged: its records overlap");
+    if (total_bytes_ > archive_.file().size()) fail("it is damaged: its records overlap");
     if (with_values_) entry->second = large_tensor({static_cast<int64_t>(size)}, {1}, at::kByte);
-    archive_.read(record, with_values_ ? entry->second.data_ptr() : nullptr);
+    const bool is_mapped = origin && map_origin(entry->second, origin, kUsualAlignment);
+    archive_.read(record, with_values_ && !is_mapped ? entry->second.data_ptr() : nullptr);
     return entry->second;
   }
 
   const Archive& archive_;
+  std::shared_ptr<const WeightFile> file_;
   bool with_values_;
   uint64_t total_bytes_ = 0;
   std::map<std::string, at::Tensor> records_;

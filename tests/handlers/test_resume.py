@@ -265,7 +265,7 @@ def test_damage_is_named_by_inspect_and_on_resume(tmp_path):
     succeed(command(1, tmp_path, "--max-iters", 5))
     newest = tmp_path / "checkpoints/checkpoint-000002-iteration-5"
     listing = succeed(["lockstep", "inspect", newest]).output
-    assert ": ok, iteration 5, epoch 1, format 2" in listing
+    assert ": ok, iteration 5, epoch 1, format 3" in listing
     assert "hidden  float32[6, 11]" in listing
     assert "hidden  float32[6, 11]" in succeed(["lockstep", "inspect", tmp_path / "model.safetensors"]).output
 

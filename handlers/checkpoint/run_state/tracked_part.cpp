@@ -2,6 +2,7 @@
 
 #include <lockstep/core/tensor_text.h>
 #include <lockstep/handlers/checkpoint/ranks.h>
+#include <lockstep/handlers/checkpoint/run_state/frozen_weights.h>
 #include <lockstep/torch_internals/deferred_tensor.h>
 
 namespace lockstep::detail {
@@ -34,8 +35,8 @@ StateDict with_difference(const StateDict& file, const std::string& object, cons
 }
 
 /// Rank 0's state. Only what the object reads a share of, and does not keep, stays in its file.
-StateDict read_shared(const TrackedPart& part, const CheckpointReader& checkpoint) {
-  Safetensors state = checkpoint.open(part.name).contents();
+StateDict read_shared(const TrackedPart& part, const CheckpointReader& checkpoint, const Completion& completion) {
+  Safetensors state = completed(checkpoint.open(part.name).contents(), completion);
   for (auto& [entry, tensor] : state.tensors) {
     if (part.placement != PartKind::Sharded) tensor = with_memory(tensor).contiguous();
     if (part.optimizer != nullptr && !entry.starts_with("state.")) tensor = with_memory(tensor);  // A subclass's.
@@ -104,10 +105,25 @@ std::optional<std::string> TrackedPart::mismatch(const CheckpointReader& checkpo
                 ranks, ", so that without 'strict' the rest is dropped");
 }
 
-void TrackedPart::restore(const CheckpointReader& checkpoint, const SavedDifferences& differences) const {
-  if (placement == PartKind::PerRank && checkpoint.manifest().parts.at(name).kind == PartKind::PerRank)
-    return load_per_rank(*this, checkpoint);
-  const StateDict of_rank_zero = read_shared(*this, checkpoint);
+std::optional<std::string> TrackedPart::restore(const CheckpointReader& checkpoint,
+                                                const SavedDifferences& differences) const {
+  if (placement == PartKind::PerRank && checkpoint.manifest().parts.at(name).kind == PartKind::PerRank) {
+    load_per_rank(*this, checkpoint);
+    return std::nullopt;
+  }
+  std::optional<std::string> other_weight;
+  Completion completion = completion_for(model);
+  completion.accepts_other = [&](const std::string& weight, const OmittedWeight& omitted) {
+    const std::shared_ptr<const Origin> own = origin_of(completion.target(weight));
+    if (!own || own->crc32() == omitted.crc32) return false;
+    if (!other_weight) {
+      other_weight = concat("the frozen ", quote(weight), " of ", quote(name), " has other values in ",
+                            quote(own->file->path().string()), " than the saved run had from ",
+                            quote(omitted.file.string()), ", and the checkpoint does not hold those");
+    }
+    return true;
+  };
+  const StateDict of_rank_zero = read_shared(*this, checkpoint, completion);
   std::vector<StateDict> inherited;
   for (const StateDict& file : differences.inherited) {
     // Copies, since the object may keep rank 0's tensors, and merge into them.
@@ -116,6 +132,7 @@ void TrackedPart::restore(const CheckpointReader& checkpoint, const SavedDiffere
   }
   load(with_difference(differences.own, name, of_rank_zero));
   for (const StateDict& saved : inherited) merge(saved);
+  return other_weight;
 }
 
 std::map<std::string, TrackedPart> tracked_parts(const EngineBase& engine) {

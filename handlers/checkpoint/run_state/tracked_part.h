@@ -34,7 +34,9 @@ struct TrackedPart : TrackingDetails {
   [[nodiscard]] std::optional<std::string> mismatch(const CheckpointReader& checkpoint,
                                                     const SavedDifferences& differences) const;
 
-  void restore(const CheckpointReader& checkpoint, const SavedDifferences& differences) const;
+  /// A model whose frozen weights are from a file, and not the checkpoint's, keeps them. It then tells of the first.
+  [[nodiscard]] std::optional<std::string> restore(const CheckpointReader& checkpoint,
+                                                   const SavedDifferences& differences) const;
 };
 
 std::map<std::string, TrackedPart> tracked_parts(const EngineBase& engine);
