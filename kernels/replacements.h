@@ -9,7 +9,7 @@
 namespace lockstep::detail {
 
 /// Who computes matrix products.
-enum class Products : uint8_t { LibTorch, OneDnn, Own };
+enum class Products : uint8_t { LibTorch, Own };
 
 // Each registers its kernels.
 

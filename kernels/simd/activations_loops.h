@@ -7,29 +7,39 @@
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::detail::simd::HWY_NAMESPACE {
 
-// (1 + tanh u) / 2 is the logistic function of 2u, and here 2u = kLinear x + kCubic x^3.
-inline constexpr float kLinear = 1.5957691216F;
-inline constexpr float kCubic = kLinear * 0.044715F;
+/// An activation and its derivative. The compiler drops the one that is not used.
+struct Curve {
+  Vector value, slope;
+};
 
-HWY_INLINE Vector gelu_gate(Vector x) {
-  const Vector exponent = x * hn::MulAdd(x * x, splat(-kCubic), splat(-kLinear));
+/// x times the logistic function of `inner`, which is a function of x.
+HWY_INLINE Curve times_logistic(Vector x, const Curve& inner) {
   // Exactly 0 once it is negligible, since denormal numbers slow down whatever follows.
-  return hn::IfThenZeroElse(exponent > splat(30), splat(1) / (splat(1) + exponential(exponent)));
+  const Vector share =
+      hn::IfThenZeroElse(inner.value < splat(-30), splat(1) / (splat(1) + exponential(hn::Neg(inner.value))));
+  return {x * share, hn::MulAdd(x * share * (splat(1) - share), inner.slope, share)};
+}
+
+HWY_INLINE Curve silu_curve(Vector x) {
+  return times_logistic(x, {x, splat(1)});
+}
+
+/// (1 + tanh u) / 2 is the logistic function of 2u, and here 2u = kLinear x + kCubic x^3.
+HWY_INLINE Curve gelu_curve(Vector x) {
+  constexpr float kLinear = 1.5957691216F;
+  constexpr float kCubic = kLinear * 0.044715F;
+  return times_logistic(
+      x, {x * hn::MulAdd(x * x, splat(kCubic), splat(kLinear)), hn::MulAdd(x * x, splat(3 * kCubic), splat(kLinear))});
 }
 
 inline void gelu(const float* inputs, float* outputs, int64_t count) {
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const Vector x = load(inputs + i, count - i);
-    store(outputs + i, x * gelu_gate(x), count - i);
-  }
+  for (int64_t i = 0; i < count; i += kLanes)
+    store(outputs + i, gelu_curve(load(inputs + i, count - i)).value, count - i);
 }
 
 inline void gelu_backward(const float* inputs, const float* output_gradients, float* input_gradients, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes) {
-    const Vector x = load(inputs + i, count - i);
-    const Vector gate = gelu_gate(x);
-    const Vector inner_slope = hn::MulAdd(x * x, splat(3 * kCubic), splat(kLinear));
-    const Vector slope = hn::MulAdd(x * gate * (splat(1) - gate), inner_slope, gate);
+    const Vector slope = gelu_curve(load(inputs + i, count - i)).slope;
     store(input_gradients + i, slope * load(output_gradients + i, count - i), count - i);
   }
 }

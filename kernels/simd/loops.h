@@ -2,6 +2,7 @@
 
 #include <lockstep/kernels/simd/attention.h>
 #include <lockstep/kernels/simd/product.h>
+#include <lockstep/kernels/simd/row.h>
 #include <lockstep/kernels/simd/windows.h>
 #include <lockstep/kernels/simd/winograd.h>
 
@@ -14,6 +15,10 @@ struct Loops {
   /// The order in which an element is summed depends on the depth alone, so any division into parts gives the same
   /// bits.
   void (*multiply)(const Product& product);
+
+  /// The same bits as with the right matrix widened first.
+  void (*multiply_bfloat16)(const ProductWith<BFloat16>& product);
+  void (*multiply_float16)(const ProductWith<Float16>& product);
 
   /// GELU with the tanh approximation.
   void (*gelu)(const float* inputs, float* outputs, int64_t count);
@@ -58,6 +63,9 @@ struct Loops {
   /// `batch_norm_input_gradient` of consecutive rows. The rows of `terms` are the mean, slope, offset and scale.
   void (*batch_norm_backward)(const float* gradients, const float* inputs, const float* terms, int64_t rows,
                               int64_t channels, float* results);
+
+  /// Those of fusions.h, with the same inputs.
+  RowLoops rms_norm, rotation, silu_gate, gelu_gate;
 };
 
 /// Each is null if this processor cannot run it.

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <functional>
+
+#include <ATen/core/Tensor.h>
+
+// Chains of operators that take one pass over float32 host memory each way, and keep no intermediate for backward.
+// Each is given the chain as it was `written`, and runs that for whatever its loops do not suit, mistakes included, and
+// for a gradient that is differentiated in turn. A result has the layout of the first input.
+
+namespace lockstep::detail {
+
+using TensorFunction = std::function<at::Tensor(at::TensorList inputs)>;
+
+/// `x * rsqrt(mean(x^2) + epsilon) * weight` along the last axis, of {x, weight} or {x}. On a GPU it is `at::rms_norm`.
+at::Tensor fused_rms_norm(at::TensorList inputs, const TensorFunction& written, double epsilon);
+
+/// `x * cos + cat(-second half of x, first half) * sin` along the last axis, whose size is even, of {x, cos, sin}.
+at::Tensor fused_rotation(at::TensorList inputs, const TensorFunction& written);
+
+/// `silu(gate) * x` of {gate, x}, and the same with GELU's tanh approximation.
+at::Tensor fused_silu_gate(at::TensorList inputs, const TensorFunction& written);
+at::Tensor fused_gelu_gate(at::TensorList inputs, const TensorFunction& written);
+
+}  // namespace lockstep::detail
