@@ -1,10 +1,11 @@
 #pragma once
 
-// A block of the right matrix is copied into panels two vectors wide, which stay in the second-level cache. Six rows of
-// the left matrix, in the first-level cache, then meet each panel, and their sums stay in registers.
+// A block of the right matrix is copied, as float32, into panels a few vectors wide, which stay in the second-level
+// cache. A strip of the left matrix, in the first-level cache, then meets each panel, and their sums stay in registers.
 
 #include <array>
 #include <memory>
+#include <type_traits>
 #include <utility>
 
 #include <lockstep/kernels/simd/product.h>
@@ -13,10 +14,12 @@
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::detail::simd::HWY_NAMESPACE {
 
-inline constexpr int kTileRows = 6;
-inline constexpr int64_t kPanelColumns = 2 * kLanes;
-inline constexpr int64_t kBlockDepth = 256;
+// Processors with AVX-512 have twice the registers, and mostly twice the second-level cache.
+inline constexpr int kTileRows = kLanes == 16 ? 8 : 6;
+inline constexpr int kTileVectors = kLanes == 16 ? 3 : 2;
+inline constexpr int64_t kBlockDepth = kLanes == 16 ? 384 : 256;
 inline constexpr int64_t kBlockElements = kBlockDepth * 256;
+inline constexpr int64_t kPanelColumns = kTileVectors * kLanes;
 
 /// At any width, matrices are transposed in squares of this side.
 inline constexpr int64_t kSquare = 8;
@@ -27,11 +30,14 @@ constexpr int64_t panel_elements(int64_t depth) {
   return (depth + kSquare - 1) / kSquare * kSquare * kPanelColumns;
 }
 
-template <int Rows, int Vectors>
+template <int Rows, int Vectors = kTileVectors>
 HWY_INLINE void multiply_tile(const Product& strip, const float* panel, int64_t column) {
+  if constexpr (Vectors > 1) {
+    if (strip.columns - column <= (Vectors - 1) * kLanes) return multiply_tile<Rows, Vectors - 1>(strip, panel, column);
+  }
   float* const result = strip.result + column;
   for (int row = 0; row < Rows; ++row) {
-    for (int64_t end = kPanelColumns; end > 0; end -= 16)
+    for (int64_t end = Vectors * kLanes; end > 0; end -= 16)
       __builtin_prefetch(result + row * strip.result_stride + end - 1, 1);
   }
   Vector sums[Rows][Vectors] = {};
@@ -39,20 +45,20 @@ HWY_INLINE void multiply_tile(const Product& strip, const float* panel, int64_t 
 #pragma GCC unroll 4
   for (int64_t step = strip.depth; step > 0; --step, left += strip.left.column_stride, panel += kPanelColumns) {
     Vector right[Vectors];
-#pragma GCC unroll 2
+#pragma GCC unroll kTileVectors
     for (int vector = 0; vector < Vectors; ++vector) right[vector] = load(panel + vector * kLanes);
-#pragma GCC unroll 6
+#pragma GCC unroll kTileRows
     for (int row = 0; row < Rows; ++row) {
       const Vector factor = splat(left[row * strip.left.row_stride]);
-#pragma GCC unroll 2
+#pragma GCC unroll kTileVectors
       for (int vector = 0; vector < Vectors; ++vector) {
         sums[row][vector] = hn::MulAdd(factor, right[vector], sums[row][vector]);
       }
     }
   }
-#pragma GCC unroll 6
+#pragma GCC unroll kTileRows
   for (int row = 0; row < Rows; ++row) {
-#pragma GCC unroll 2
+#pragma GCC unroll kTileVectors
     for (int vector = 0; vector < Vectors; ++vector) {
       const int64_t first = vector * kLanes;
       const int64_t count = vector + 1 < Vectors ? kLanes : strip.columns - column - first;
@@ -86,16 +92,29 @@ HWY_INLINE void transpose(hn::Vec<SquareRow> (&square)[kSquare]) {
   }
 }
 
-inline void pack_right_from_columns(const Product block, float* panels) {
+/// As `load`, but it gives float32.
+template <class Tag = Floats, class Element>
+HWY_INLINE hn::Vec<Tag> load_wide(const Element* source, int64_t count) {
+  if constexpr (std::is_same_v<Element, float>) {
+    return load<Tag>(source, count);
+  } else {
+    using Narrow = std::conditional_t<std::is_same_v<Element, BFloat16>, hwy::bfloat16_t, hwy::float16_t>;
+    const auto bits = hn::LoadN(hn::Rebind<uint16_t, Tag>(), reinterpret_cast<const uint16_t*>(source), count);
+    return hn::PromoteTo(Tag(), hn::BitCast(hn::Rebind<Narrow, Tag>(), bits));
+  }
+}
+
+template <class Element>
+void pack_right_from_columns(const ProductWith<Element> block, float* panels) {
   for (int64_t column = 0; column < block.columns || column % kLanes != 0; column += kSquare) {
     float* const place = panels + column / kPanelColumns * panel_elements(block.depth) + column % kPanelColumns;
     for (int64_t step = 0; step < block.depth; step += kSquare) {
       hn::Vec<SquareRow> square[kSquare];
 #pragma GCC unroll 8
       for (int64_t i = 0; i < kSquare; ++i) {
-        const float* source = block.right.at(step, std::min(column + i, block.columns - 1));
+        const Element* source = block.right.at(step, std::min(column + i, block.columns - 1));
         __builtin_prefetch(source + kSquare * block.right.column_stride);
-        square[i] = load<SquareRow>(source, block.depth - step);
+        square[i] = load_wide<SquareRow>(source, block.depth - step);
       }
       transpose(square);
 #pragma GCC unroll 8
@@ -104,25 +123,44 @@ inline void pack_right_from_columns(const Product block, float* panels) {
   }
 }
 
-inline void pack_right_from_rows(const Product block, float* panels) {
+template <class Element>
+void pack_right_from_rows(const ProductWith<Element> block, float* panels) {
   constexpr int64_t kRowsAtOnce = 8;  // So that both the reads and the writes are in runs.
   for (int64_t first = 0; first < block.depth; first += kRowsAtOnce) {
     for (int64_t column = 0; column < block.columns; column += kPanelColumns) {
       float* const panel = panels + column / kPanelColumns * panel_elements(block.depth);
       const int64_t count = block.columns - column;
       for (int64_t step = first; step < std::min(first + kRowsAtOnce, block.depth); ++step) {
-        const float* source = block.right.at(step, 0) + column;
+        const Element* source = block.right.at(step, 0) + column;
         __builtin_prefetch(source + kRowsAtOnce * block.right.row_stride);
-        store(panel + step * kPanelColumns, load(source, count));
-        if (count > kLanes) store(panel + step * kPanelColumns + kLanes, load(source + kLanes, count - kLanes));
+#pragma GCC unroll kTileVectors
+        for (int64_t lane = 0; lane < kPanelColumns; lane += kLanes) {
+          if (lane < count) store(panel + step * kPanelColumns + lane, load_wide(source + lane, count - lane));
+        }
       }
     }
   }
 }
 
+inline float* panels_of_this_thread() {
+  struct alignas(64) Panels : std::array<float, kBlockElements> {};
+  thread_local const auto panels = std::make_unique<Panels>();
+  return panels->data();
+}
+
+/// The same block, with the first of its panels for a right matrix.
+template <class Element>
+Product packed(const ProductWith<Element>& block) {
+  float* const panels = panels_of_this_thread();
+  (block.right.column_stride == 1 ? pack_right_from_rows<Element> : pack_right_from_columns<Element>)(block, panels);
+  return {block.rows,   block.columns,       block.depth,  block.left,         {panels, kPanelColumns},
+          block.result, block.result_stride, block.addend, block.addend_stride};
+}
+
 /// `rows_after` is how many more the left matrix has.
 template <int Rows>
-void multiply_strip(Product strip, const float* panels, int64_t rows_after) {
+void multiply_strip(Product strip, int64_t rows_after) {
+  static_assert(Rows <= kSquare);
   // Far-apart columns would evict each other from the first-level cache.
   alignas(64) std::array<float, kBlockDepth * kSquare> copy;
   if (strip.left.row_stride == 1 && strip.left.column_stride > kSquare && strip.columns > 2 * kPanelColumns) {
@@ -132,22 +170,22 @@ void multiply_strip(Product strip, const float* panels, int64_t rows_after) {
     }
     strip.left = {copy.data(), 1, kSquare};
   }
-  int64_t column = 0;
-  for (; column + kLanes < strip.columns; column += kPanelColumns, panels += panel_elements(strip.depth)) {
-    multiply_tile<Rows, 2>(strip, panels, column);
+  const float* panel = strip.right.data;
+  for (int64_t column = 0; column < strip.columns; column += kPanelColumns, panel += panel_elements(strip.depth)) {
+    multiply_tile<Rows>(strip, panel, column);
   }
-  if (column < strip.columns) multiply_tile<Rows, 1>(strip, panels, column);
 }
 
-inline void multiply_block(const Product& block) {
-  static constexpr std::array kStrips{&multiply_strip<1>, &multiply_strip<2>, &multiply_strip<3>,
-                                      &multiply_strip<4>, &multiply_strip<5>, &multiply_strip<kTileRows>};
-  struct alignas(64) Panels : std::array<float, kBlockElements> {};
-  thread_local const auto panels = std::make_unique<Panels>();
-  (block.right.column_stride == 1 ? pack_right_from_rows : pack_right_from_columns)(block, panels->data());
+template <int... Fewer>
+constexpr auto strips_by_height(std::integer_sequence<int, Fewer...>) {
+  return std::array{&multiply_strip<Fewer + 1>...};
+}
+
+inline void multiply_packed(const Product& block) {
+  static constexpr std::array kStrips = strips_by_height(std::make_integer_sequence<int, kTileRows>());
   for (int64_t row = 0; row < block.rows; row += kTileRows) {
     const int64_t rows = std::min<int64_t>(kTileRows, block.rows - row);
-    kStrips[rows - 1](block.part(row, rows, 0, block.columns), panels->data(), block.rows - row - rows);
+    kStrips[rows - 1](block.part(row, rows, 0, block.columns), block.rows - row - rows);
   }
 }
 
@@ -158,18 +196,19 @@ inline int64_t even_piece(int64_t total, int64_t most, int64_t unit) {
   return (units + pieces - 1) / pieces * unit;
 }
 
-inline void multiply(const Product& product) {
+template <class Element = float>
+void multiply(const ProductWith<Element>& product) {
   if (product.rows == 0 || product.columns == 0) return;
   const int64_t depth = even_piece(product.depth, kBlockDepth, kSquare);
   const int64_t columns = even_piece(product.columns, kBlockElements / depth, kPanelColumns);
   for (int64_t column = 0; column < product.columns; column += columns) {
-    const Product band = product.part(0, product.rows, column, std::min(columns, product.columns - column));
+    const auto band = product.part(0, product.rows, column, std::min(columns, product.columns - column));
     for (int64_t step = 0; step < product.depth; step += depth) {
-      Product block = band.accumulating(step > 0);
+      auto block = band.accumulating(step > 0);
       block.depth = std::min(depth, product.depth - step);
       block.left = band.left.from(0, step);
       block.right = band.right.from(step, 0);
-      multiply_block(block);
+      multiply_packed(packed(block));
     }
   }
 }

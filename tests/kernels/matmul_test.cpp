@@ -1,7 +1,12 @@
 #include <cmath>
 
 #include <ATen/ops/addmm.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/eye.h>
 #include <ATen/ops/linear.h>
+
+#include <lockstep/kernels/narrow_product.h>
+#include <lockstep/torch_internals/deferred_tensor.h>
 
 #include "kernels/checks.h"
 
@@ -55,6 +60,55 @@ TEST(OperatorsMatmul, GivesLinearItsGradientsAndTheSameBitsAtAnyAddress) {
   EXPECT_TRUE(close(for_inputs, gradients(at::kDouble, 0).first, 1e-4));
   EXPECT_TRUE(close(for_weight, gradients(at::kDouble, 0).second, 1e-4));
   EXPECT_TRUE(close(for_weight, gradients(at::kFloat, 3).second));
+}
+
+/// With the same gaps and repeats.
+at::Tensor narrowed(const at::Tensor& matrix, at::ScalarType type) {
+  const auto elements = static_cast<int64_t>(matrix.storage().nbytes() / sizeof(float));
+  return matrix.as_strided({elements}, {1}, 0)
+      .to(type)
+      .as_strided(matrix.sizes(), matrix.strides(), matrix.storage_offset());
+}
+
+TEST(OperatorsMatmul, TakesANarrowMatrixAsItsWidenedCopy) {
+  std::mt19937 random(2);
+  for (int round = 0; round < 300; ++round) {
+    const auto length = [&] { return any_of(random, {0, 1, 7, 9, 33, 48, 130, 401}); };
+    const int64_t depth = length();
+    const at::Tensor left = laid_out(length(), depth, random);
+    const at::Tensor right = narrowed(laid_out(depth, length(), random), round % 2 == 0 ? at::kBFloat16 : at::kHalf);
+    const at::Tensor bias = seeded({right.size(1)}, round);
+    const int64_t calls_before = detail::replaced_calls;
+    const at::Tensor product = detail::narrow_product(left, right, bias);
+    const bool is_own = detail::replaced_calls > calls_before;
+    EXPECT_TRUE(close(wide(product), wide(bias).addmm(wide(left), wide(right)), 1e-4));
+    if (is_own && uses_own_products() && std::min(left.size(0), right.size(1)) >= 8) {
+      EXPECT_TRUE(product.equal(bias.addmm(left, right.to(at::kFloat))));
+    }
+  }
+}
+
+TEST(OperatorsMatmul, WidensEveryFinite16BitNumberExactly) {
+  const at::Tensor bits = at::arange(-(1 << 15), 1 << 15, at::kInt).to(at::kShort).view({256, 256});
+  for (const at::ScalarType type : {at::kBFloat16, at::kHalf}) {
+    const at::Tensor numbers = bits.view(type).nan_to_num(0, 0, 0);
+    for (const at::Tensor& right : {numbers, numbers.t()})
+      EXPECT_TRUE(detail::narrow_product(at::eye(256), right).equal(right.to(at::kFloat)));
+  }
+}
+
+TEST(OperatorsMatmul, TakesALargeNarrowMatrixOfAnyStridesThatIsDeferred) {
+  const at::Tensor values = seeded({1100, 2200}, 1).to(at::kBFloat16);
+  const at::Tensor deferred = detail::loaded_on_use(detail::TensorLayout::of(values), at::kCPU, [&] { return values; });
+  // Only widening in blocks suits a bias with gaps.
+  for (const int64_t step : {1, 2}) {
+    for (const at::Tensor& right : {deferred, deferred.t()}) {
+      const at::Tensor left = seeded({9, right.size(0)}, 2);
+      const at::Tensor bias = seeded({right.size(1), step}, 3).select(1, 0);
+      EXPECT_TRUE(
+          close(wide(detail::narrow_product(left, right, bias)), wide(bias).addmm(wide(left), wide(right)), 1e-3));
+    }
+  }
 }
 
 TEST(OperatorsMatmul, KeepsNanAndLibTorchsErrors) {
