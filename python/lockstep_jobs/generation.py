@@ -32,7 +32,7 @@ class Answer(NamedTuple):
     is_whole: bool
 
 
-def save_settings(model: Any, end_tokens: Sequence[int], is_packed: bool, prepared: Path) -> None:
+def save_settings(model: Any, end_tokens: Sequence[int], keeps_samples_apart: bool, prepared: Path) -> None:
     """A base model's own settings would not stop at the end of a turn."""
     config = copy.deepcopy(model.generation_config)
     own = [config.eos_token_id] if isinstance(config.eos_token_id, int) else config.eos_token_id or []
@@ -40,7 +40,7 @@ def save_settings(model: Any, end_tokens: Sequence[int], is_packed: bool, prepar
     config._from_model_config = False
     config.to_json_file(prepared / "model" / "generation_config.json")  # save_pretrained refuses many published ones.
     # A model that keeps packed samples apart follows its mask and positions, so it can be padded on the left.
-    rows = _ROWS_AT_ONCE if is_packed else 1
+    rows = _ROWS_AT_ONCE if keeps_samples_apart else 1
     trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
     settings = {"end_tokens": config.eos_token_id, "rows": rows, "trained": trained}
     (prepared / _SETTINGS).write_text(json.dumps(settings))

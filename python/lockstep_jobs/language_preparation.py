@@ -63,12 +63,12 @@ class Trainee:
 
     def export(self, max_length: int, end_tokens: list[int]) -> bool:
         """Returns whether its samples are packed."""
-        is_packed = language_trials.export(self._model, self._job["model"], max_length, self._folder / "model.pt2")
-        if not is_packed:
-            self.notes.append("Samples are grouped by length and padded, since this model cannot keep them apart.")
+        layout = language_trials.export(self._model, self._job["model"], max_length, self._folder / "model.pt2")
+        if not layout.is_packed:
+            self.notes.append("Samples are grouped by length and padded, since packing does not suit this model.")
         self._tokenizer.save_pretrained(self._folder / "model")
-        save_settings(self._model, end_tokens, is_packed, self._folder)
-        return is_packed
+        save_settings(self._model, end_tokens, layout.keeps_samples_apart, self._folder)
+        return layout.is_packed
 
     def _start_whole(self, source: SavedModel | BuiltModel) -> None:
         self._model = model = source.load_whole()

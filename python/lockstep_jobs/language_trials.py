@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,26 +15,30 @@ from .errors import JobError
 _LONGEST_PACKED = 1 << 17
 
 
-def export(model: Any, source: str, max_length: int, path: Path) -> bool:
-    """Returns whether its samples are to be packed. Otherwise they are padded on the right."""
+class Layout(NamedTuple):
+    keeps_samples_apart: bool  # By their positions, within one row.
+    is_packed: bool  # Otherwise samples are padded on the right.
+
+
+def export(model: Any, source: str, max_length: int, path: Path) -> Layout:
     with lockstep_export.in_float32(model), _as_for_short_samples(model):
         first, other, last = _tokens(model, [5, 5, 7])
         alone = _check_causal(model, source, last, other)
         positions = torch.cat([torch.arange(len(first)), torch.arange(len(last))]).repeat(2, 1)
         ids = torch.stack([torch.cat([first, last]), torch.cat([other, last])])
+        keeps_apart = _keeps_apart(model, ids, positions[:1], alone)
         example = {"input_ids": ids, "labels": ids.masked_fill(positions == 0, -100)}
-        # Whatever fails with packed samples may still do with padded ones, or will fail again there.
-        with contextlib.suppress(lockstep_export.ExportError, JobError):
-            one, another = (logits_of(model, row, position_ids=positions[:1])[len(first) :] for row in ids)
-            if distance(one, alone) < 1e-4 and distance(one, another) < 1e-5:
+        # Attention that is written out, as Gemma 2's is, would cost the square of a whole packed row.
+        if keeps_apart and model.config.get_text_config()._attn_implementation == "sdpa":
+            with contextlib.suppress(lockstep_export.ExportError):  # It may still do with padded samples.
                 packed = example | {"position_ids": positions}
                 lockstep_export.export(model, packed, path, dynamic=[1], longest=max(max_length, _LONGEST_PACKED))
-                return True
+                return Layout(keeps_apart, is_packed=True)
         try:
             lockstep_export.export(model, example, path, dynamic=[1], longest=max_length)
         except lockstep_export.ExportError as error:
             raise JobError(f"the model {source!r} cannot be exported, so Lockstep cannot train it: {error}") from error
-        return False
+        return Layout(keeps_apart, is_packed=False)
 
 
 def most_tokens(config: Any) -> int | None:
@@ -104,6 +108,15 @@ def _check_causal(model: Any, source: str, sample: torch.Tensor, padding: torch.
     if not torch.isclose(output.loss, torch.nn.functional.cross_entropy(logits[:-1], sample[1:]), rtol=1e-4):
         raise JobError(f"the loss of the model {source!r} is not the cross entropy of each next token. Choose another")
     return logits
+
+
+def _keeps_apart(model: Any, rows: torch.Tensor, positions: torch.Tensor, alone: torch.Tensor) -> bool:
+    """Two rows end with the same sample, whose logits must be as `alone`, whatever comes before it."""
+    try:
+        one, another = (logits_of(model, row, position_ids=positions)[-len(alone) :] for row in rows)
+    except JobError:
+        return False
+    return distance(one, alone) < 1e-4 and distance(one, another) < 1e-5
 
 
 @contextlib.contextmanager

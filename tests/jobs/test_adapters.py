@@ -115,6 +115,7 @@ def test_no_weight_is_rounded_whatever_the_config_says(tmp_path, usual):
 
 OTHER_KINDS = {
     "convolutions": ("lfm2", language_models.KINDS["llama"][1] | {"layer_types": ["conv", "full_attention"]}),
+    "written out": ("gemma2", language_models.KINDS["llama"][1]),
     "encoder": ("bert", {"hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}),
     "shared experts": (
         "qwen2_moe",
@@ -131,8 +132,10 @@ def save(tmp_path, monkeypatch):
     return lambda kind, **options: save_model(tmp_path / "base", kind, **options)
 
 
-@pytest.mark.parametrize(("kind", "is_packed"), [("gpt2", True), ("bloom", False), ("convolutions", False)])
-def test_samples_are_packed_only_where_they_stay_apart(prepare, save, kind, is_packed):
+@pytest.mark.parametrize(
+    ("kind", "is_packed"), [("gpt2", True), ("bloom", False), ("convolutions", False), ("written out", False)]
+)
+def test_samples_are_packed_only_where_that_suits_the_model(prepare, save, kind, is_packed):
     assert prepare(save(kind, initializer_range=0.02)).facts["is_packed"] == is_packed
 
 
@@ -182,7 +185,7 @@ def greedy(model, tokenizer, prompt, count):
         if (token := int(model(torch.tensor([ids + answer])).logits[0, -1].argmax())) in (0, END):
             break
         answer.append(token)
-    return tokenizer.decode(answer)
+    return tokenizer.decode(answer).removeprefix(" ")
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "bloom"])
