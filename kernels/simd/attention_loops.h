@@ -14,7 +14,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::detail::simd::HWY_NAMESPACE {
 
-inline constexpr int64_t kBandQueries = kLanes == 16 ? 64 : 48;
+/// Whole tiles of a product at either width. A larger band would waste more beside a causal diagonal.
+inline constexpr int64_t kBandQueries = 48;
 
 /// A number for each query of a band.
 struct alignas(64) PerQuery : std::array<float, kBandQueries> {};
@@ -52,7 +53,9 @@ class Band {
       shared_ = {std::max(shared_.first, span.first), std::min(shared_.end, span.end)};
       firsts_[query] = static_cast<int32_t>(span.first);
       ends_[query] = static_cast<int32_t>(span.end);
-      if (++member == head.group) member = 0, ++position;
+      if (++member < head.group) continue;
+      member = 0;
+      ++position;
     }
   }
 

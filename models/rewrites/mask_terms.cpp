@@ -13,7 +13,9 @@ namespace {
 /// Whether it has at most one element along that axis from the end.
 bool is_broadcast(const Value& value, size_t axis) {
   const std::vector<Size>& sizes = value.meta.sizes;
-  return sizes.size() < axis || (sizes.end()[-axis].is_fixed && sizes.end()[-axis].example == 1);
+  if (sizes.size() < axis) return true;
+  const Size& size = sizes[sizes.size() - axis];
+  return size.is_fixed && size.example == 1;
 }
 
 /// Keeps the keys that stand in that relation to their query. Fails if a span's keys are out of order, or none is left.
