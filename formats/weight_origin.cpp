@@ -85,7 +85,11 @@ bool Origin::equals(const at::Tensor& tensor) const {
   for (int64_t done = 0; done < values.numel(); done += step) {
     const at::Tensor own = values.slice(0, done, done + step).cpu();
     block.resize(own.nbytes());
-    file->read(start + done * values.element_size(), block.data(), block.size());
+    try {
+      file->read(start + done * values.element_size(), block.data(), block.size());
+    } catch (const Error&) {
+      return false;  // It has been cut short meanwhile.
+    }
     if (std::memcmp(own.const_data_ptr(), block.data(), block.size()) != 0) return false;
   }
   return file->is_unchanged();

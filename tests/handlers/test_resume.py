@@ -173,6 +173,7 @@ FIXTURE_FLAGS = {
     "sharded": [],
     "torch": ["--optimizer", "torch"],
     "parameters": ["--shard", "parameters", "--per-rank", "--ballast", 8],
+    "frozen": ["--frozen", FIXTURES / "frozen.safetensors"],
 }
 
 

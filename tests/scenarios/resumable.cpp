@@ -31,6 +31,7 @@ struct Settings {
   std::optional<int64_t> crash_at;
   double pause = 0;
   std::filesystem::path hurry;
+  std::filesystem::path frozen;
   std::string log = "none";
   int64_t ballast = 0;
   bool per_rank = false;
@@ -67,8 +68,17 @@ struct Ballast {
   void merge_state_dict(const lockstep::StateDict& state) { bytes = bytes.maximum(state.get<at::Tensor>("bytes")); }
 };
 
+std::shared_ptr<Model> make_model(const std::filesystem::path& frozen) {
+  auto model = std::make_shared<Model>();
+  if (frozen.empty()) return model;
+  lockstep::load_weights(model, frozen, {.strict = false});
+  model->hidden.requires_grad_(false);
+  model->register_parameter("tied", model->head);
+  return model;
+}
+
 void train(const lockstep::World& world, const Settings& settings) {
-  const lockstep::DataParallel model(world, std::make_shared<Model>(),
+  const lockstep::DataParallel model(world, make_model(settings.frozen),
                                      {.sharding = lockstep::parse_sharding(settings.sharding)});
   model->dropout = settings.dropout;
   torch::optim::Adam adam(
@@ -143,6 +153,7 @@ int main(int argc, char** argv) {
   flags.add("--crash-at", settings.crash_at, "The iteration in which rank 1 dies, the first time only");
   flags.add("--pause", settings.pause, "Seconds for each iteration");
   flags.add("--hurry", settings.hurry, "There is no pause once this file exists");
+  flags.add("--frozen", settings.frozen, "Freezes 'hidden' as this file has it, and ties the head");
   flags.add("--log", settings.log, "");
   flags.add("--ballast", settings.ballast, "Extra bytes in each checkpoint");
   flags.add("--resume", settings.resume, "");
