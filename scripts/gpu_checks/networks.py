@@ -128,8 +128,8 @@ class LlamaLayer(nn.Module):
         return states
 
 
-class Llama(nn.Module):
-    """Its head is tied, its angles are in float32 under autocast, and only its exported graph has a dense mask."""
+class _Decoder(nn.Module):
+    """Its head is tied, and its angles are in float32 under autocast."""
 
     frequencies: torch.Tensor
 
@@ -141,14 +141,54 @@ class Llama(nn.Module):
         nn.init.normal_(self.words.weight, std=0.02)
         self.register_buffer("frequencies", 1e4 ** -torch.arange(0, 1, 2 * heads / width), persistent=False)
 
-    def forward(self, input_ids: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        positions = torch.arange(input_ids.shape[1], device=input_ids.device)
+    def logits(self, input_ids: torch.Tensor, positions: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
         with torch.autocast(input_ids.device.type, enabled=False):
-            angles = (positions[:, None].float() @ self.frequencies[None, :]).repeat(1, 2)
+            angles = positions[..., None].float() @ self.frequencies[None, :]
+            angles = torch.cat((angles, angles), -1)
             cos, sin = angles.cos(), angles.sin()
-        mask = (positions[None, :] <= positions[:, None])[None, None] if torch.compiler.is_exporting() else None
-        states = self.words(input_ids)
+        states = functional.embedding(input_ids, self.words.weight.float())
         for layer in self.layers:
             states = layer(states, cos, sin, mask)
-        logits = functional.linear(self.norm(states), self.words.weight)
-        return functional.cross_entropy(logits.float().flatten(0, 1), labels.flatten())
+        return functional.linear(self.norm(states), self.words.weight.float()).float()
+
+
+class Llama(_Decoder):
+    """Only its exported graph has a dense mask."""
+
+    def forward(self, input_ids: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        positions = torch.arange(input_ids.shape[1], device=input_ids.device)
+        mask = (positions[None, :] <= positions[:, None])[None, None] if torch.compiler.is_exporting() else None
+        return functional.cross_entropy(self.logits(input_ids, positions, mask).flatten(0, 1), labels.flatten())
+
+
+class AdaptedLinear(nn.Module):
+    """A LoRA beside a frozen weight, which is widened for each use."""
+
+    def __init__(self, layer: nn.Linear, rank: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(layer.weight.detach().bfloat16(), requires_grad=False)
+        self.down = nn.Linear(layer.in_features, rank, bias=False)
+        self.up = nn.Linear(rank, layer.out_features, bias=False)
+
+    def forward(self, states: torch.Tensor) -> torch.Tensor:
+        result: torch.Tensor = functional.linear(states, self.weight.float()) + self.up(self.down(states)) * 2.0
+        return result
+
+
+class AdaptedLlama(_Decoder):
+    """Only its LoRAs train. It shifts its labels, and keeps packed samples apart by their positions."""
+
+    def __init__(self, layers: int, width: int, heads: int, vocabulary: int) -> None:
+        super().__init__(layers, width, heads, vocabulary)
+        self.requires_grad_(False)
+        self.words.bfloat16()
+        for layer in self.layers:
+            for name, linear in list(layer.named_children()):
+                if isinstance(linear, nn.Linear):
+                    layer.add_module(name, AdaptedLinear(linear, rank=8))
+
+    def forward(self, input_ids: torch.Tensor, labels: torch.Tensor, position_ids: torch.Tensor) -> torch.Tensor:
+        positions, samples = position_ids[:, None], position_ids.eq(0).cumsum(1)[:, None]
+        mask = (samples[:, :, None] == samples[..., None]) & (positions[:, :, None] <= positions[..., None])
+        next_labels = functional.pad(labels, (0, 1), value=-100)[:, 1:]
+        return functional.cross_entropy(self.logits(input_ids, positions, mask).flatten(0, 1), next_labels.flatten())

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from . import agreement, example, failures, jobs, speed, suites
+from . import agreement, chats, example, failures, jobs, speed, suites
 from .machine import Machine
 from .runner import Check
 from .subjects import NAMES
@@ -35,7 +35,7 @@ STAGES = {
         *_named(120, suites.suite_over_nccl, suites.sharding_over_nccl, suites.sharded_checkpoints_over_nccl),
         *_named(120, suites.suite_over_gloo, suites.exact_mode, suites.peak_of_sharding, suites.under_mpirun),
         *_named(90, example.example_matches_the_cpu, example.each_precision_learns),
-        *_named(120, jobs.job_matches_the_cpu, jobs.job_learns_in_16_bits),
+        *_named(120, jobs.job_matches_the_cpu, jobs.job_learns_in_16_bits, chats.language_job_follows_python),
         *_named(30, failures.two_nccl_ranks_on_one_gpu),
         *_named(120, failures.failures_end_the_job, failures.gpu_faults_end_the_job),
     ],

@@ -7,7 +7,7 @@ import torch
 
 Tensors = dict[str, torch.Tensor]
 
-TYPES = {"F32": torch.float32, "I64": torch.int64}
+TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "I64": torch.int64}
 
 
 def bytes_of(tensor: torch.Tensor) -> bytearray:

@@ -24,6 +24,7 @@ class Case:
     model: nn.Module
     fields: dict
     rate: float = 0.05
+    lengths: torch.Tensor | None = None  # With these, Lockstep packs the rows, which eager PyTorch gets padded.
 
     @property
     def has_batch_norm(self):
@@ -83,6 +84,19 @@ def lora(layers):
     return Case(peft.get_peft_model(case.model, config), case.fields, rate=0.2)
 
 
+def packed(trained):
+    """As a job of task=language-model has it: the frozen matrices of a LoRA are in 16 bits."""
+    case = lora("all") if trained == "lora" else llama("tied")
+    for weight in case.model.parameters():
+        if weight.dim() > 1 and not weight.requires_grad:
+            weight.data = weight.data.bfloat16()
+    lengths = torch.randint(3, LENGTH + 1, (SAMPLES,))
+    places, ids = torch.arange(LENGTH), case.fields["input_ids"]
+    is_real, is_prompt = places < lengths[:, None], places < (lengths * torch.rand(SAMPLES)).long()[:, None] - 1
+    labels = ids.masked_fill(is_prompt | ~is_real, -100)
+    return Case(case.model, {"input_ids": ids, "attention_mask": is_real.long(), "labels": labels}, case.rate, lengths)
+
+
 class Recurrent(nn.Module):
     def __init__(self, layer):
         super().__init__()
@@ -136,6 +150,7 @@ VARIANTS = {
     lora: ["attention", "all"],
     recurrent: ["LSTM", "GRU"],
     two_terms: ["pretraining", "imputer"],
+    packed: ["lora", "whole"],
 }
 
 

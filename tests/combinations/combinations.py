@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 
 import lockstep_export
 from draws import Draw, JobDraw
+from gpu_checks.prepared import prepare_language_job
 from jobs import Job, run, wait_until
 from real_models import inputs_of
 from reference import assert_follows_eager
@@ -38,13 +39,25 @@ JOB_REFUSALS = {
 }
 
 
+def export_for_packing(case, path):
+    ids = case.fields["input_ids"][:2]
+    positions = torch.arange(ids.shape[1]).remainder(7).repeat(2, 1)
+    example = {"input_ids": ids, "labels": ids.masked_fill(positions == 0, -100), "position_ids": positions}
+    with lockstep_export.in_float32(case.model):
+        lockstep_export.export(case.model, example, path, dynamic=[1], longest=int(case.lengths.sum()))
+
+
 def files_for(draw, folder):
     """The exported model and its samples, which are made once."""
     name = f"{draw.architecture.__name__}-{draw.variant}"
     model, data = folder / f"{name}.pt2", folder / f"{name}.safetensors"
     if not model.exists():
         fields = draw.case.fields
-        lockstep_export.export(draw.case.model, inputs_of({key: each[:4] for key, each in fields.items()}), model)
+        if draw.case.lengths is None:
+            lockstep_export.export(draw.case.model, inputs_of({key: each[:4] for key, each in fields.items()}), model)
+        else:
+            fields = {"input_ids": fields["input_ids"], "labels": fields["labels"], "lengths": draw.case.lengths}
+            export_for_packing(draw.case, model)
         save_file({key: each.contiguous().clone() for key, each in fields.items()}, data)
     return model, data
 
@@ -61,8 +74,10 @@ def try_draw(draw, folder):
                 assert "Stepped" not in job.output, f"it was refused only after a step: {said}"
                 return refusal
             assert ("Resuming from" in job.output) == (place > 0), job.output
-        loss = load_file(Path(out, "results.safetensors"))["loss"]
-        assert_follows_eager(draw, load_file(Path(out, "model.safetensors")) | {"the loss": loss})
+        results = load_file(Path(out, "results.safetensors"))
+        assert_follows_eager(draw, load_file(Path(out, "model.safetensors")) | {"the loss": results["loss"]})
+        if draw.on_gpu and draw.never_waits:
+            assert results["host_waits"].diff().eq(0).all(), f"the host has waited for the GPU: {results['host_waits']}"
     return None
 
 
@@ -75,17 +90,25 @@ def run_until_saved(command, variables, out):
         return job
 
 
+def task_for(case, model, out):
+    """The keys that say what to train, whose files it puts beside or into `out`."""
+    if case.lengths is not None:
+        rows = torch.stack([case.fields["input_ids"], case.fields["labels"]], 1)
+        samples = [row[:, :length] for row, length in zip(rows, case.lengths, strict=True)]
+        return prepare_language_job(out, case.model, model, samples)
+    arrays = {"targets" if key == "labels" else key: each.contiguous().clone() for key, each in case.fields.items()}
+    files = {part: out.with_name(f"{part}.safetensors") for part in ("data", "validation")}
+    for file in files.values():
+        save_file(arrays, file)
+    return ["task=supervised", f"model={model}", f"out={out}", *(f"{part}={file}" for part, file in files.items())]
+
+
 def try_job_draw(draw, folder):
     """As `try_draw`."""
     model, _ = files_for(draw, folder)
-    arrays = {
-        "targets" if key == "labels" else key: each.contiguous().clone() for key, each in draw.case.fields.items()
-    }
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        out, files = Path(scratch, "out"), [Path(scratch, f"{part}.safetensors") for part in ("data", "validation")]
-        for file in files:
-            save_file(arrays, file)
-        *killed, (command, variables) = draw.jobs(model, *files, out)
+        out = Path(scratch, "out")
+        *killed, (command, variables) = draw.jobs(task_for(draw.case, model, out), out)
         for earlier in killed:
             job = run_until_saved(*earlier, out)
         if not killed or job.status <= 0:

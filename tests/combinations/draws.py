@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
-from architectures import SAMPLES, VARIANTS, case_of
+from architectures import SAMPLES, VARIANTS, case_of, packed
+from gpu_checks.prepared import without_python
 from jobs import ON_NODES, launch, simulated_train
 
 SHARDINGS = ["optimizer", "gradients", "parameters"]
@@ -50,6 +51,7 @@ class Draw:
     operators: str
     on_gpu: bool
     layouts: tuple  # A second one resumes after the first step.
+    micro_batch_tokens: int | None
 
     adam_options: ClassVar = {"eps": 0.01}
 
@@ -75,6 +77,7 @@ class Draw:
             operators=chance.choice(["auto", "auto", "avx2", "onednn", "libtorch"]),
             on_gpu=chance.random() < 0.3,
             layouts=layouts,
+            micro_batch_tokens=chance.choice([None, 20, 50]) if architecture is packed else None,
         )
 
     @property
@@ -84,6 +87,11 @@ class Draw:
     @property
     def rate(self):
         return self.case.rate / (10 if self.optimizer == "adamw" else 1)
+
+    @property
+    def never_waits(self):
+        """Whether the host must run ahead of a GPU after the first step."""
+        return self.architecture is packed and self.precision != "fp16" and not self.piece_size
 
     @property
     def steps(self):
@@ -100,12 +108,14 @@ class Draw:
             "--optimizer": self.optimizer,
             "--clip": self.clip,
             "--exact": self.piece_size,
+            "--micro-batch-tokens": self.micro_batch_tokens,
             "--batch-norm": self.batch_norm,
             "--device": "cuda" if self.on_gpu else None,
             "--cuda-tf32": "off" if self.on_gpu else None,
         }
-        switches = ["--channels-last"] if self.channels_last else []
-        return [f"{flag}={value}" for flag, value in values.items() if value is not None] + switches
+        switches = {"--channels-last": self.channels_last, "--only-loss": self.architecture is packed}
+        chosen = [flag for flag, is_on in switches.items() if is_on]
+        return [f"{flag}={value}" for flag, value in values.items() if value is not None] + chosen
 
     def jobs(self, model, data, out):
         """Each as its command and its variables."""
@@ -170,14 +180,15 @@ class JobDraw(Draw):
         }
         return [f"{key}={value}" for key, value in values.items() if value is not None]
 
-    def jobs(self, model, data, validation, out):
-        job = ["task=supervised", f"model={model}", f"data={data}", f"validation={validation}", f"out={out}"]
-        job += [f"batch_size={SAMPLES}", f"max_steps={self.step_count}", f"lr={self.rate}", "weight_decay=0"]
+    def jobs(self, task, out):
+        """`task` has the keys that say what to train."""
+        job = [*task, f"batch_size={SAMPLES}", f"max_steps={self.step_count}", f"lr={self.rate}", "weight_decay=0"]
         job += ["schedule=constant", "warmup=0", "checkpoint_every=1", "timeout=120"]
         for layout in self.layouts:
             gpus = {"SIMULATED_GPUS": len(layout.nodes)} if self.on_gpu else {}
             program = simulated_train() if self.on_gpu else ["lockstep", "train"]
-            yield [*program, *job, *self.keys(layout)], {"LOCKSTEP_OPERATORS": self.operators} | gpus
+            variables = gpus | (without_python(out) if self.architecture is packed else {})
+            yield [*program, *job, *self.keys(layout)], {"LOCKSTEP_OPERATORS": self.operators} | variables
 
     def __str__(self):
         jobs = ", killed, then ".join(" ".join(self.keys(layout)) for layout in self.layouts)

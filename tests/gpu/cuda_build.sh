@@ -38,8 +38,8 @@ expect 0 'Test accuracy' env LD_LIBRARY_PATH="$scratch" \
 "$root/scripts/gpu_pack.sh" "$(dirname "$(command -v train_images)")" "$scratch/pack"
 expect 0 'pack\.tar\.gz' find "$scratch/pack.tar.gz" -size -50000000c
 check=(python "$scratch/pack/scripts/gpu_check.py" --logs "$scratch/logs")
-expect 0 '^30 skipped$' "${check[@]}"
+expect 0 '^31 skipped$' "${check[@]}"
 expect 0 '^9 passed$' "${check[@]}" --simulate 1 --stage 1
 expect 0 '^6 passed, 1 skipped$' "${check[@]}" --simulate 1 --stage 2
-expect 0 '^13 passed, 1 skipped$' "${check[@]}" --simulate 1 --stage 3
+expect 0 '^14 passed, 1 skipped$' "${check[@]}" --simulate 1 --stage 3
 expect 1 'did not end within 1 s' "${check[@]}" --simulate 1 --limit 1 suite_over_nccl
