@@ -8,6 +8,7 @@
 
 #include <ATen/core/Reduction.h>
 
+#include <lockstep/core/error.h>
 #include <lockstep/models/exported/aliases.h>
 #include <lockstep/models/exported/row_sizes.h>
 
@@ -51,6 +52,21 @@ bool reduces_by(const Node& node, int64_t reduction) {
   const Operand* given = node.argument("reduction");
   return !aten_name(node).empty() && given != nullptr && given->constant.isInt() &&
          given->constant.toInt() == reduction;
+}
+
+/// The sorts that group the rows for a grouped product. A mixture of experts does that, and puts them back afterwards.
+std::set<const Node*> sorts_into_groups(const Graph& graph) {
+  std::map<ValueId, const Node*> makers;
+  std::set<const Node*> sorts;
+  for (const Node& node : graph.nodes) {
+    for (const ValueId id : node.outputs) {
+      if (id != kNoValue) makers[id] = &node;
+    }
+    const Node* maker = aten_name(node) == "_grouped_mm" ? makers[node.inputs.at(2).value] : nullptr;
+    while (maker != nullptr && is_among(*maker, {"cumsum", "histc", "to"})) maker = makers[maker->inputs[0].value];
+    if (maker != nullptr && aten_name(*maker) == "sort") sorts.insert(maker);
+  }
+  return sorts;
 }
 
 /// How a value depends on the batch's rows.
@@ -100,6 +116,7 @@ class RowFlow {
         sizes_(sizes),
         totals_(totals),
         aliases_(graph),
+        groupings_(sorts_into_groups(graph)),
         roles_(graph.values.size()),
         makers_(graph.values.size()) {}
 
@@ -195,6 +212,7 @@ class RowFlow {
   }
 
   RowRole input_role(const Node& node, size_t place, ValueId id) {
+    if (aten_name(node) == "_grouped_mm" && place == 2) return {.is_early = false};  // Only where each group ends.
     RowRole role = role_of(id);
     if (reads_only_shape(node, place)) return {.is_early = role.is_early || sizes_.are_known(meta_of(id))};
     if (graph_.values[id].kind == Value::Kind::Tensor || role.kind != Rows || !node.op) return role;
@@ -231,6 +249,7 @@ class RowFlow {
 
   /// As a softmax or a cumulative sum does over the first dimension.
   [[nodiscard]] bool works_along_rows(const Node& node) const {
+    if (groupings_.contains(&node)) return false;
     if (is_among(node, {"randperm", "_unique", "_unique2", "unique_consecutive"})) return true;
     const ValueId first = node.inputs.empty() ? kNoValue : node.inputs[0].value;
     if (first == kNoValue || roles_[first].kind != Rows || only_rearranges(node) ||
@@ -371,6 +390,7 @@ class RowFlow {
   const RowSizes& sizes_;
   std::vector<RowTotal>& totals_;
   Aliases aliases_;
+  std::set<const Node*> groupings_;
   std::vector<RowRole> roles_;
   std::vector<const Node*> makers_;
   std::map<ValueId, Write> writes_;       ///< By the root of their aliases.
