@@ -32,11 +32,11 @@ bool divides_batches(const SupervisedStep& step, const Division& division) {
   return step.accumulates() || division.has_several_pieces();
 }
 
-/// How much a piece's loss counts that a program has given without a weight. That is by its rows, unless its autograd
-/// graph shows better: LibTorch's mean cross entropy counts by what it has divided by, and for a sum or a sum over a
-/// count, which are no means over the rows, it throws.
-Weight weight_of_bare_loss(const at::Tensor& loss, const MicroBatch<StepResult>& piece) {
-  if (!loss.defined()) return piece.rows;
+/// How much a piece's loss counts that a program has given without a weight, if its autograd graph shows that:
+/// LibTorch's mean cross entropy counts by what it has divided by. It throws for a sum or a sum over a count, which are
+/// no means over the rows.
+std::optional<Weight> weight_of_bare_loss(const at::Tensor& loss) {
+  if (!loss.defined() || !loss.requires_grad()) return std::nullopt;
   if (const SummedTerm term = find_summed_term(loss); term != SummedTerm::None) {
     fail("the loss has a term that is ", term == SummedTerm::Sum ? "a sum" : "a sum divided by a tensor",
          ", and comes without a weight, so it would depend on how a batch is divided among ranks, pieces or ",
@@ -44,20 +44,25 @@ Weight weight_of_bare_loss(const at::Tensor& loss, const MicroBatch<StepResult>&
          "count it by rows all the same, give those as its weight");
   }
   if (const at::Tensor count = targets_counted_by(loss); count.defined()) return count;
-  if (piece.packed) {
-    fail("the loss of a packed batch comes without a weight, and its one row says nothing of how much it counts. ",
-         "Return a mean and what it is the mean of, as WeightedLoss(mean, count) or as the model's output ",
-         "'loss_weight'");
-  }
-  return piece.rows;
+  return std::nullopt;
 }
 
 /// The result of the step function, or nothing if the model is skipped. The loss has its weight.
 StepResult run_step(ForwardPass& forward, const MicroBatch<StepResult>& batch, size_t round, bool is_divided) {
   StepResult result;
   forward.run(round, batch.rows, batch.has_tensors, [&] { result = batch.run(); });
-  if (result.loss && !result.loss->weight)
-    result.loss->weight = is_divided ? weight_of_bare_loss(result.loss->mean, batch) : batch.rows;
+  if (!result.loss || result.loss->weight) return result;
+  if (is_divided) result.loss->weight = weight_of_bare_loss(result.loss->mean);
+  if (result.loss->weight) return result;
+  if (!is_divided || !batch.packed || !result.loss->mean.defined()) {
+    result.loss->weight = batch.rows;
+    return result;
+  }
+  result.loss.reset();
+  result.detail_loss_refusal =
+      "the loss of a packed batch comes without a weight, and its one row says nothing of how much it counts. Return a "
+      "mean and what it is the mean of, as WeightedLoss(mean, count) or as the model's output 'loss_weight'";
+  if (c10::GradMode::is_enabled()) fail(result.detail_loss_refusal);  // An evaluator's loss may never be read.
   return result;
 }
 

@@ -129,7 +129,8 @@ bool prepare_to_run(Program& program, const ExportedModelOptions& options) {
     rewrite_and_plan(*for_loss, options);
     program.loss_graph = std::move(for_loss->graph);
     for (const std::string& rewrite : for_loss->rewritten) {
-      if (std::ranges::count(program.rewritten, rewrite) == 0)
+      const auto is_same = [&](const std::string& it) { return it.starts_with(rewrite.substr(0, rewrite.find('('))); };
+      if (std::ranges::none_of(program.rewritten, is_same))
         program.rewritten.push_back(rewrite + " for the loss alone");
     }
   }

@@ -10,7 +10,7 @@ from torch import nn
 from torch.export import Dim
 from torch.nn import functional
 
-from exported import results, save_stock, start
+from exported import eager_call, results, save_stock, start
 from jobs import assert_one_error, succeed
 
 pytestmark = pytest.mark.timeout(400)
@@ -118,6 +118,25 @@ def test_the_loss_and_its_gradients_are_as_written(tmp_path, monkeypatch, loss, 
         found = results(path, inputs, "--only-loss", variables=variables)
         found = {name: it.double() for name, it in found.items() if not name.startswith("input.")}
         torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-6)
+
+
+class Restless(Speaker):
+    """For another output than the loss, it draws random numbers and updates a buffer."""
+
+    def __init__(self):
+        super().__init__(lambda logits, labels: causal(functional.dropout(logits), labels))
+        self.norm = nn.BatchNorm1d(8)
+
+    def forward(self, ids, labels):
+        other = functional.dropout(self.norm(self.words(ids).flatten(0, 1)))
+        return super().forward(ids, labels) | {"other": other}
+
+
+def test_the_loss_alone_has_the_same_random_numbers_and_buffers(tmp_path):
+    model = Restless()
+    found, expected = results(save(model, tmp_path), texts(), "--only-loss"), eager_call(model, texts())
+    for name in ("output.loss", "buffer.norm.running_mean", "buffer.norm.num_batches_tracked"):
+        torch.testing.assert_close(found[name], expected[name])
 
 
 def test_a_label_out_of_range_is_refused_and_none_at_all_gives_no_gradient(tmp_path):
