@@ -1,222 +1,81 @@
 #include <lockstep/kernels/fusions.h>
 
 #include <algorithm>
-#include <array>
 
 #include <ATen/ExpandUtils.h>
-#include <ATen/Parallel.h>
-#include <ATen/TensorIterator.h>
-#include <ATen/ops/empty_like.h>
 #include <ATen/ops/rms_norm.h>
-#include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
-#include <lockstep/kernels/replacements.h>
-#include <lockstep/torch_internals/deferred_tensor.h>
+#include <lockstep/kernels/row_fusion.h>
 #include <lockstep/torch_internals/tensors.h>
 
 namespace lockstep::detail {
 namespace {
 
-constexpr size_t kMostFusedInputs = 3;
-
-/// How an input takes part. The first has the result's shape.
-enum class RowInput : uint8_t {
-  Rows,        ///< It has the sizes and strides of the first.
-  LinearRows,  ///< The same, but no gradient depends on its values, so it is not kept.
-  Weight,      ///< One row for all.
-  Table,       ///< Its rows may be broadcast, and it has no gradient.
-};
-
-/// A chain that is computed a row at a time.
-struct RowFusion {
-  simd::RowLoops simd::Loops::* loops;
-  std::array<RowInput, kMostFusedInputs> inputs;
-  float constant = 0;
-};
-
-/// Autograd stands in for some gradients with zeroes that have no memory.
-bool has_plain_floats(const at::Tensor& tensor) {
-  return has_host_floats(tensor) && !tensor.is_neg() && !tensor._is_zerotensor() && !has_tangent(tensor);
+/// `at::rms_norm` has a kernel of its own there. With another type or layout, its result would have another too.
+bool suits_a_gpus_norm(const at::Tensor& input) {
+  return !input.is_cpu() && input.scalar_type() == at::kFloat && input.is_contiguous() && input.numel() > 0;
 }
 
-bool suits_row_loops(const RowFusion& fusion, at::TensorList inputs) {
-  for (size_t place = 0; const at::Tensor& input : inputs) {
-    const RowInput kind = fusion.inputs.at(place++);
-    if (!has_plain_floats(input) || input.dim() == 0 || input.stride(-1) != 1 || input.size(-1) != inputs[0].size(-1))
-      return false;
-    const bool fits = kind == RowInput::Weight ? input.dim() == 1
-                      : kind == RowInput::Table
-                          ? !input.requires_grad() && at::is_expandable_to(input.sizes(), inputs[0].sizes())
-                          : input.sizes() == inputs[0].sizes() && input.strides() == inputs[0].strides();
-    if (!fits) return false;
-  }
-  return simd::loops != nullptr;
+bool suits_rotation_by_halves(const at::Tensor& x, const at::Tensor& cosines, const at::Tensor& sines) {
+  return cosines.sizes() == sines.sizes() && cosines.dtype() == sines.dtype() && sines.dim() > 0 && x.numel() > 0 &&
+         at::is_expandable_to(sines.sizes(), x.sizes()) && sines.size(-1) == x.size(-1) && !cosines.requires_grad() &&
+         !sines.requires_grad() && x.is_floating_point() && !has_tangent(x) && !has_tangent(cosines) &&
+         !has_tangent(sines);
 }
 
-/// Rows are taken in parts of a fixed size, so that no sum over them depends on the threads.
-constexpr int64_t kRowsInPart = 64;
-
-int64_t parts_of(const at::Tensor& rows) {
-  return (rows.numel() / rows.size(-1) + kRowsInPart - 1) / kRowsInPart;
-}
-
-/// Calls `visit(part, starts)` for each row of the first tensor, in the order of its memory. `starts` has where that
-/// row is in each of the tensors, which may be broadcast, and null for an undefined one.
-template <size_t Count, class Visit>
-void for_each_row(const std::array<at::Tensor, Count>& tensors, const Visit& visit) {
-  at::TensorIteratorConfig config;
-  std::vector<size_t> places;
-  for (size_t place = 0; place < Count; ++place) {
-    if (!tensors[place].defined()) continue;
-    await_arrival(tensors[place]);
-    config.add_owned_const_input(with_memory(tensors[place]).select(-1, 0));
-    places.push_back(place);
-  }
-  at::TensorIterator rows = config.build();
-  const int64_t grain = items_for_a_thread(kRowsInPart * tensors[0].size(-1));
-  at::parallel_for(0, parts_of(tensors[0]), grain, [&](int64_t begin, int64_t end) {
-    for (int64_t part = begin; part < end; ++part) {
-      const auto visit_run = [&](char** firsts, const int64_t* strides, int64_t count) {
-        std::array<float*, Count> starts{};
-        for (int64_t row = 0; row < count; ++row) {
-          for (size_t i = 0; i < places.size(); ++i)
-            starts[places[i]] = reinterpret_cast<float*>(firsts[i] + row * strides[i]);
-          visit(part, starts.data());
-        }
-      };
-      rows.serial_for_each(visit_run, {part * kRowsInPart, std::min((part + 1) * kRowsInPart, rows.numel())});
-    }
-  });
-  ++replaced_calls;
-}
-
-/// One call of a fusion, which lives until its backward pass.
-class FusedCall : public torch::CustomClassHolder {
- public:
-  FusedCall(const RowFusion& fusion, TensorFunction written) : fusion_(fusion), written_(std::move(written)) {}
-
-  at::Tensor forward(at::TensorList inputs) {
-    std::array<at::Tensor, 1 + kMostFusedInputs> tensors{at::empty_like(inputs[0])};
-    std::ranges::copy(inputs, tensors.begin() + 1);
-    const int64_t width = inputs[0].size(-1);
-    for_each_row(tensors, [&](int64_t /*part*/, float** starts) {
-      (simd::loops->*fusion_.loops).forward({width, fusion_.constant, starts + 1}, starts[0]);
-    });
-    strides_ = tensors[0].strides().vec();
-    return tensors[0];
-  }
-
-  [[nodiscard]] std::vector<at::Tensor> to_keep(at::TensorList inputs) const {
-    std::vector<at::Tensor> kept = inputs.vec();
-    if (fusion_.inputs[0] == RowInput::LinearRows) kept[0].reset();
-    return kept;
-  }
-
-  [[nodiscard]] std::vector<at::Tensor> backward(const at::Tensor& gradient, const std::vector<at::Tensor>& kept,
-                                                 const std::vector<size_t>& wanted) const {
-    constexpr size_t kGradients = 1 + kMostFusedInputs;
-    std::array<at::Tensor, kGradients + kMostFusedInputs> tensors{gradient.stride(-1) == 1 ? gradient
-                                                                                           : gradient.contiguous()};
-    std::ranges::copy(kept, tensors.begin() + 1);
-    const int64_t width = gradient.size(-1);
-    std::vector<at::Tensor> gradients(kept.size());
-    std::vector<size_t> weights;  // Each part has its own sum for these.
-    for (const size_t place : wanted) {
-      if (fusion_.inputs[place] == RowInput::Weight) {
-        weights.push_back(place);
-        gradients[place] = gradient.new_zeros({parts_of(gradient), width});
-        tensors[kGradients + place] = gradients[place][0];
-      } else {
-        tensors[kGradients + place] = gradients[place] = gradient.new_empty_strided(gradient.sizes(), strides_);
-      }
-    }
-    for_each_row(tensors, [&](int64_t part, float** starts) {
-      for (const size_t place : weights) starts[kGradients + place] += part * width;
-      (simd::loops->*fusion_.loops).backward({width, fusion_.constant, starts + 1}, starts[0], starts + kGradients);
-    });
-    for (const size_t place : weights) gradients[place] = gradients[place].sum(0);
-    return gradients;
-  }
-
-  [[nodiscard]] std::vector<at::Tensor> backward_as_written(const at::Tensor& gradient, std::vector<at::Tensor> inputs,
-                                                            const std::vector<size_t>& wanted) const {
-    const bool is_differentiated = c10::GradMode::is_enabled();
-    const c10::AutoGradMode with_gradients(true);
-    // Through aliases, since hooks on the inputs must run only once.
-    for (at::Tensor& input : inputs)
-      input = input.defined() ? input.alias() : gradient.new_zeros(gradient.sizes()).requires_grad_();
-    std::vector<at::Tensor> sources;
-    sources.reserve(wanted.size());
-    for (const size_t place : wanted) sources.push_back(inputs[place]);
-    const std::vector<at::Tensor> found = torch::autograd::grad({written_(inputs)}, sources, {gradient}, std::nullopt,
-                                                                is_differentiated, /*allow_unused=*/true);
-    std::vector<at::Tensor> gradients(inputs.size());
-    for (size_t i = 0; i < wanted.size(); ++i) gradients[wanted[i]] = found[i];
-    return gradients;
-  }
-
- private:
-  RowFusion fusion_;
-  TensorFunction written_;
-  std::vector<int64_t> strides_;  ///< Of the result. Gradients in that layout go back through views without a copy.
-};
-
-struct FusedRows : torch::autograd::Function<FusedRows> {
-  static at::Tensor forward(torch::autograd::AutogradContext* context, at::TensorList inputs,
-                            const c10::intrusive_ptr<FusedCall>& call) {
-    context->save_for_backward(call->to_keep(inputs));
-    context->saved_data["call"] = c10::IValue::make_capsule(call);
-    return call->forward(inputs);
+/// Three of ATen's kernels each way, on any device and in any precision. Its gradient is the `transposed` rotation.
+struct RotationByHalves : torch::autograd::Function<RotationByHalves> {
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& x, const at::Tensor& cosines,
+                            const at::Tensor& sines, bool transposed) {
+    context->save_for_backward({cosines, sines});
+    context->saved_data["transposed"] = transposed;
+    at::Tensor result = x.mul(cosines);
+    const std::vector<at::Tensor> from = x.chunk(2, -1);
+    const std::vector<at::Tensor> to = result.chunk(2, -1);
+    const std::vector<at::Tensor> factors = sines.chunk(2, -1);
+    const size_t negated = transposed ? 1 : 0;
+    to[negated].addcmul_(from[1 - negated], factors[0], -1);
+    to[1 - negated].addcmul_(from[negated], factors[1]);
+    return result;
   }
 
   static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
-                                                 const torch::autograd::variable_list& of_results) {
-    const auto call = c10::static_intrusive_pointer_cast<FusedCall>(context->saved_data["call"].toCapsule());
-    const std::vector<at::Tensor> kept = context->get_saved_variables();
-    std::vector<size_t> wanted;
-    for (size_t place = 0; place < kept.size(); ++place) {
-      if (context->needs_input_grad(place)) wanted.push_back(place);
-    }
-    const at::Tensor& gradient = of_results[0];
-    std::vector<at::Tensor> gradients = has_plain_floats(gradient) && !c10::GradMode::is_enabled()
-                                            ? call->backward(gradient, kept, wanted)
-                                            : call->backward_as_written(gradient, kept, wanted);
-    gradients.emplace_back();  // For `call`.
-    return gradients;
+                                                 const torch::autograd::variable_list& gradients) {
+    const std::vector<at::Tensor> tables = context->get_saved_variables();
+    return {apply(gradients[0], tables[0], tables[1], !context->saved_data["transposed"].toBool()), {}, {}, {}};
   }
 };
 
-at::Tensor run_fusion(const RowFusion& fusion, at::TensorList inputs, const TensorFunction& written) {
-  if (!suits_row_loops(fusion, inputs)) return written(inputs);
-  return FusedRows::apply(inputs, c10::make_intrusive<FusedCall>(fusion, written));
+at::Tensor fused_or_written(const RowFusion& fusion, at::TensorList inputs, const TensorFunction& written) {
+  const at::Tensor result = try_row_fusion(fusion, inputs, written);
+  return result.defined() ? result : written(inputs);
 }
 
 }  // namespace
 
 at::Tensor fused_rms_norm(at::TensorList inputs, const TensorFunction& written, double epsilon) {
-  const auto suits_a_gpu = [](const at::Tensor& input) {
-    return !input.is_cpu() && input.scalar_type() == at::kFloat && input.is_contiguous() && input.numel() > 0;
-  };
-  if (std::ranges::all_of(inputs, suits_a_gpu)) {
+  if (std::ranges::all_of(inputs, suits_a_gpus_norm)) {
     const std::optional<at::Tensor> weight = inputs.size() > 1 ? std::optional(inputs[1]) : std::nullopt;
     return at::rms_norm(inputs[0], inputs[0].size(-1), weight, epsilon);
   }
-  return run_fusion({&simd::Loops::rms_norm, {RowInput::Rows, RowInput::Weight}, static_cast<float>(epsilon)}, inputs,
-                    written);
+  return fused_or_written({&simd::Loops::rms_norm, {RowInput::Rows, RowInput::Weight}, static_cast<float>(epsilon)},
+                          inputs, written);
 }
 
 at::Tensor fused_rotation(at::TensorList inputs, const TensorFunction& written) {
-  return run_fusion({&simd::Loops::rotation, {RowInput::LinearRows, RowInput::Table, RowInput::Table}}, inputs,
-                    written);
+  constexpr RowFusion kFusion{&simd::Loops::rotation, {RowInput::LinearRows, RowInput::Table, RowInput::Table}};
+  if (at::Tensor result = try_row_fusion(kFusion, inputs, written); result.defined()) return result;
+  if (!suits_rotation_by_halves(inputs[0], inputs[1], inputs[2])) return written(inputs);
+  return RotationByHalves::apply(inputs[0], inputs[1], inputs[2], /*transposed=*/false);
 }
 
 at::Tensor fused_silu_gate(at::TensorList inputs, const TensorFunction& written) {
-  return run_fusion({&simd::Loops::silu_gate, {RowInput::Rows, RowInput::Rows}}, inputs, written);
+  return fused_or_written({&simd::Loops::silu_gate, {RowInput::Rows, RowInput::Rows}}, inputs, written);
 }
 
 at::Tensor fused_gelu_gate(at::TensorList inputs, const TensorFunction& written) {
-  return run_fusion({&simd::Loops::gelu_gate, {RowInput::Rows, RowInput::Rows}}, inputs, written);
+  return fused_or_written({&simd::Loops::gelu_gate, {RowInput::Rows, RowInput::Rows}}, inputs, written);
 }
 
 }  // namespace lockstep::detail

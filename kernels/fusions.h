@@ -5,7 +5,7 @@
 #include <ATen/core/Tensor.h>
 
 // Chains of operators that take one pass over float32 host memory each way, and keep no intermediate for backward.
-// Each is given the chain as it was `written`, and runs that for whatever its loops do not suit, mistakes included, and
+// Each is given the chain as it was `written`, and runs that for whatever it does not suit, mistakes included, and
 // for a gradient that is differentiated in turn. A result has the layout of the first input.
 
 namespace lockstep::detail {
@@ -16,6 +16,7 @@ using TensorFunction = std::function<at::Tensor(at::TensorList inputs)>;
 at::Tensor fused_rms_norm(at::TensorList inputs, const TensorFunction& written, double epsilon);
 
 /// `x * cos + cat(-second half of x, first half) * sin` along the last axis, whose size is even, of {x, cos, sin}.
+/// It keeps only the tables. On a GPU, or in another precision, it still takes fewer passes.
 at::Tensor fused_rotation(at::TensorList inputs, const TensorFunction& written);
 
 /// `silu(gate) * x` of {gate, x}, and the same with GELU's tanh approximation.

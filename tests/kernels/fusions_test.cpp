@@ -25,11 +25,14 @@ at::Tensor rms_norm_of(const Tensors& inputs) {
   return detail::fused_rms_norm(inputs, written, 0.01);
 }
 
-at::Tensor rotation_of(const Tensors& inputs) {
-  return detail::fused_rotation(inputs, [](at::TensorList in) {
-    const Tensors halves = in[0].chunk(2, -1);
-    return in[0] * in[1] + at::cat({-halves[1], halves[0]}, -1) * in[2];
-  });
+at::Tensor written_rotation(at::TensorList in) {
+  const Tensors halves = in[0].chunk(2, -1);
+  return in[0] * in[1] + at::cat({-halves[1], halves[0]}, -1) * in[2];
+}
+
+/// The reference in float64 is the chain as written.
+at::Tensor rotation_of(const Tensors& in) {
+  return in[0].scalar_type() == at::kDouble ? written_rotation(in) : detail::fused_rotation(in, written_rotation);
 }
 
 /// Of [rows, heads, positions, width], with tables whose halves differ.
@@ -46,6 +49,11 @@ at::Tensor silu_gate_of(const Tensors& inputs) {
 
 at::Tensor gelu_gate_of(const Tensors& inputs) {
   return detail::fused_gelu_gate(inputs, [](at::TensorList in) { return at::gelu(in[0], "tanh") * in[1]; });
+}
+
+auto slope_of(at::Tensor (*function)(const Tensors&)) {
+  return
+      [=](const Tensors& in) { return torch::autograd::grad({function(in).sin().sum()}, {in[0]}, {}, true, true)[0]; };
 }
 
 TEST(OperatorsFusions, MatchTheChainsAtAnyWidth) {
@@ -117,15 +125,18 @@ TEST(OperatorsFusions, GiveOnlyTheGradientsThatAreWanted) {
 }
 
 TEST(OperatorsFusions, CanBeDifferentiatedTwice) {
-  const auto slope_of = [](const auto& function) {
-    return [&](const Tensors& in) {
-      return torch::autograd::grad({function(in).sin().sum()}, {in[0]}, {}, true, true)[0];
-    };
-  };
   const at::Tensor x = seeded({2, 3, 4, 6}, 1);
   EXPECT_GT(expect_as_in_float64(slope_of(rms_norm_of), {x, seeded({6}, 2)}, 2e-5), 0);
   EXPECT_GT(expect_as_in_float64(slope_of(silu_gate_of), {x, x.flip(0)}, 1e-5), 0);
   EXPECT_GT(expect_as_in_float64(slope_of(heads_rotated), {x}, 1e-5), 0);
+}
+
+TEST(OperatorsFusions, ARotationThatTheLoopsDoNotSuitIsNotLeftAsWritten) {
+  const at::Tensor strided = seeded({2, 3, 6, 4}, 1).mT();
+  EXPECT_EQ(expect_as_in_float64(heads_rotated, {strided}, 1e-6), 0);
+  EXPECT_EQ(expect_as_in_float64(slope_of(heads_rotated), {strided}, 1e-5), 0);
+  const Tensors mixed{strided.to(at::kBFloat16), seeded({4, 6}, 2), seeded({4, 6}, 3)};
+  EXPECT_TRUE(close(detail::fused_rotation(mixed, nullptr), written_rotation(mixed), 1e-6));
 }
 
 TEST(OperatorsFusions, ARotationDoesNotKeepItsInput) {

@@ -69,8 +69,9 @@ def fused(self, x, y):
 
 def other_norms(self, x, y):
     root = torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.01)
-    edited = x.detach().clone()
+    square, edited = x[0, :3, :3], x.detach().clone()
     early = torch.rsqrt(edited.pow(2).mean(-1, keepdim=True) + 0.01)
+    edited[:].add_(1)
     return (
         normed(x, of=y),
         normed(x, power=4),
@@ -78,10 +79,10 @@ def other_norms(self, x, y):
         normed(x, axis=(-1, -2)),
         normed(x, alpha=50),
         x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.weight.abs()),
-        x[0, :3, :3] * torch.rsqrt(x[0, :3, :3].pow(2).mean(-1) + 0.01),
+        square * torch.rsqrt(square.pow(2).mean(-1) + 0.01),
         x * root + root,
         x * torch.rsqrt((x.pow(2).mean(-1, keepdim=True) + 0.01).add_(1)),
-        edited.add_(1) * early,
+        edited * early,
         functional.rms_norm(x.unflatten(2, (2, 10)), [2, 10], eps=0.1),
     )
 
