@@ -90,8 +90,13 @@ class Draw:
 
     @property
     def never_waits(self):
-        """Whether the host must run ahead of a GPU after the first step."""
-        return self.architecture is packed and self.precision != "fp16" and not self.piece_size
+        """Whether the host must run ahead of a GPU after the first step.
+
+        It waits to tell a rank without samples what a forward pass has changed.
+        """
+        has_idle_rank = SAMPLES % self.batch_size < len(self.layouts[-1].nodes)
+        has_waiting_feature = self.precision == "fp16" or self.piece_size or self.optimizer == "torch"
+        return self.architecture is packed and not has_waiting_feature and not has_idle_rank
 
     @property
     def steps(self):

@@ -30,7 +30,7 @@ def test_so_does_a_draw_of_a_jobs_keys(folder, number):
 def test_packed_chats_train_a_lora_on_gpus_that_the_host_never_waits_for(folder):
     choices = {"variant": "lora", "precision": "fp32", "optimizer": "adamw", "piece_size": None, "on_gpu": True}
     layouts = (Layout("aa", "optimizer", ()),)
-    draw = dataclasses.replace(Draw.numbered(0, 6), **choices, layouts=layouts, micro_batch_tokens=50)
+    draw = dataclasses.replace(Draw.numbered(0, 6), **choices, layouts=layouts, batch_size=7, micro_batch_tokens=50)
     assert draw.architecture is packed
     assert draw.never_waits
     assert try_draw(draw, folder) is None
