@@ -1,6 +1,7 @@
 #include <lockstep/engine/forward_pass.h>
 
 #include <algorithm>
+#include <set>
 
 #include <c10/core/GradMode.h>
 
@@ -32,18 +33,19 @@ std::vector<NamedTensor> parameters_and_buffers(const DataParallelBase& model) {
   return without_repeats(tensors);
 }
 
-/// Which of a model's tensors have changed since this was made.
+/// Which of a model's tensors have changed since this was made. It goes by their versions, and by the values of those
+/// that it is told to `read`.
 class ChangeWatch {
  public:
-  explicit ChangeWatch(const DataParallelBase& model) : model_(model) {
-    for (const auto& [name, tensor] : parameters_and_buffers(model)) marks_[name] = mark_of(tensor);
+  ChangeWatch(const DataParallelBase& model, const std::vector<NamedTensor>& read) : model_(model) {
+    for (const NamedTensor& entry : read) read_.insert(entry.name);
+    for (const NamedTensor& entry : parameters_and_buffers(model)) marks_[entry.name] = mark_of(entry);
   }
 
   [[nodiscard]] std::vector<NamedTensor> changed() const {
     std::vector<NamedTensor> tensors = parameters_and_buffers(model_);
-    std::erase_if(tensors, [&](const NamedTensor& it) {
-      return !marks_.contains(it.name) || marks_.at(it.name) == mark_of(it.tensor);
-    });
+    std::erase_if(
+        tensors, [&](const NamedTensor& it) { return !marks_.contains(it.name) || marks_.at(it.name) == mark_of(it); });
     return tensors;
   }
 
@@ -51,11 +53,14 @@ class ChangeWatch {
   using Mark = std::pair<int64_t, int64_t>;
 
   /// An edit through `data()` shows in no version, and nor does a batch norm's.
-  static Mark mark_of(const at::Tensor& tensor) {
-    return {tensor.is_inference() ? 0 : version_of(tensor), tensor.requires_grad() ? 0 : bit_sum(tensor)};
+  [[nodiscard]] Mark mark_of(const NamedTensor& entry) const {
+    const auto& [name, tensor] = entry;
+    return {tensor.is_inference() ? 0 : version_of(tensor),
+            read_.contains(name) && !tensor.requires_grad() ? bit_sum(tensor) : 0};
   }
 
   const DataParallelBase& model_;
+  std::set<std::string> read_;
   std::map<std::string, Mark> marks_;
 };
 
@@ -78,8 +83,16 @@ void ForwardPass::run(size_t round, int64_t rows, bool has_tensors, const std::f
   const bool runs = runs_model(model_, rows, has_tensors);
   const std::optional<int> sender = may_miss_changes_ && round == 0 ? find_sender(runs) : std::nullopt;
   std::optional<ChangeWatch> watch;
-  if (sender == model_.world().rank() || (runs && is_spot_check_due(++passes_) && has_refusals()))
-    watch.emplace(model_);
+  const bool sends = sender == model_.world().rank();
+  const bool checks = runs && is_spot_check_due(++passes_) && has_refusals();
+  // Reading a GPU's values makes the host wait, so there only the first check and each hundredth pass's do.
+  const bool is_thorough =
+      checks && (model_.world().device().is_cpu() || passes_ == 1 || !std::has_single_bit(passes_));
+  if (is_thorough || (sends && !has_refusals())) {
+    watch.emplace(model_, parameters_and_buffers(model_));
+  } else if (sends || checks) {
+    watch.emplace(model_, sends ? model_.named_buffers() : std::vector<NamedTensor>());
+  }
   if (runs) run_here(forward);
   const std::vector<NamedTensor> changed = watch ? watch->changed() : std::vector<NamedTensor>();
   if (!changed.empty()) check_changes(changed);
