@@ -18,6 +18,11 @@ namespace {
 /// Of each of the trial's three samples. The middle one is watched.
 constexpr int64_t kTrialLength = 5;
 
+// A loss rounds by so much in any model. Where tokens are routed to experts, neighbours change the rounding further.
+constexpr double kRoundingOfLoss = 5e-7;
+constexpr double kMostRounding = 1e-5;
+constexpr double kMostRoundingIn16Bits = 2e-3;
+
 /// Other values, which are tokens or classes too if these were.
 at::Tensor other_than(const at::Tensor& values) {
   const at::Tensor wide = values.to(at::kDouble);
@@ -61,11 +66,11 @@ at::Tensor middle_of(const at::Tensor& output, int64_t length) {
   return output.dim() > 0 && sizes[0] == 3 ? output[1] : at::Tensor();
 }
 
-/// Not by bits, since neighbours change the rounding where tokens are routed to experts.
-bool differ(const at::Tensor& one, const at::Tensor& other, const at::Tensor& scale, double tolerance) {
-  if (!one.defined() || !other.defined() || one.numel() == 0) return false;
-  const at::Tensor change = one.to(at::kDouble).sub(other).nan_to_num().abs().max();
-  return change.gt(scale.to(at::kDouble).nan_to_num(0, 0, 0).abs().max().mul(tolerance)).item<bool>();
+double relative_change(const at::Tensor& one, const at::Tensor& other, const at::Tensor& scale) {
+  if (!one.defined() || !other.defined() || one.numel() == 0) return 0;
+  const auto largest = [](const at::Tensor& values) { return values.nan_to_num(0, 0, 0).abs().max().item<double>(); };
+  const double change = largest(one.to(at::kDouble).sub(other));
+  return change > 0 ? change / largest(scale.to(at::kDouble)) : 0;
 }
 
 /// Puts a model's buffers back as they are now.
@@ -104,21 +109,33 @@ void PackingTrial::check(const MicroBatch<TensorTree>& piece) {
   if (piece.packed) check(*piece.packed, [&](const Batch& batch) { return Seen{piece.run_on(batch)}; });
 }
 
-void PackingTrial::check(const Batch& batch, const std::function<Seen(const Batch&)>& run) {
+void PackingTrial::check(const Batch& batch, const Run& run) {
   const auto& [lengths, tries_model] = batch.packing.value();
-  if (has_passed_ || !tries_model) return;
   const int64_t length = lengths.empty() ? 0 : std::min(std::ranges::max(lengths), kTrialLength);
-  if (length < 2 && !model_.holds_collectives()) return;
+  if (!tries_model || (length < 2 && !model_.holds_collectives()) || ++pieces_ < next_trial_) return;
 
   // Float32 shows a small leak best, so autocast is only for a model that may need it.
   const std::vector<NamedTensor> parameters = model_.named_parameters();
   const auto narrow = std::ranges::count_if(
       parameters, [](const NamedTensor& it) { return at::isReducedFloatingType(it.tensor.scalar_type()); });
-  const at::Device device = model_.world().device();
   std::optional<Autocast> autocast;
-  if (narrow > 0 && precision_ != Precision::Float32) autocast.emplace(device, precision_);
-  const double tolerance = autocast || (narrow > 0 && narrow == std::ssize(parameters)) ? 2e-3 : 1e-5;
+  if (narrow > 0 && precision_ != Precision::Float32) autocast.emplace(model_.world().device(), precision_);
+  const bool is_in_16_bits = autocast || (narrow > 0 && narrow == std::ssize(parameters));
 
+  double found = leak(batch, length, run);
+  if (model_.holds_collectives())
+    found = model_.world().labelled("the trial of packing").all_reduce(found, ReduceOp::Max);
+  if (found > (is_in_16_bits ? kMostRoundingIn16Bits : kMostRounding)) {
+    fail("packed samples see each other through this model: one's result changed with the tokens of its neighbours. ",
+         "Its attention must be masked by the positions, so a model of transformers must be exported with ",
+         "position_ids, and without an attention_mask or a cache. One with convolutions or a state along the sequence ",
+         "needs PadCollate. If the samples are meant to meet, turn off PackCollate's tries_model");
+  }
+  next_trial_ = found > kRoundingOfLoss ? 4 * pieces_ : INT64_MAX;
+}
+
+double PackingTrial::leak(const Batch& batch, int64_t length, const Run& run) const {
+  const at::Device device = model_.world().device();
   const c10::NoGradGuard no_grad;
   const BufferCopies buffers(model_);
   const auto see = [&](bool changes_neighbours, bool changes_middle) {
@@ -128,24 +145,19 @@ void PackingTrial::check(const Batch& batch, const std::function<Seen(const Batc
     return seen;
   };
   const std::array seen{see(false, false), see(true, false), see(false, true), see(true, true)};
+  if (length == 0) return 0;
 
   // The loss moves with the neighbours in any case, but what a change of the middle adds to it must not.
   const at::Tensor& loss = seen[0].loss;
-  bool leaks =
-      length > 0 && loss.defined() && differ(seen[2].loss.sub(loss), seen[3].loss.sub(seen[1].loss), loss, tolerance);
+  double most = loss.defined() ? relative_change(seen[2].loss.sub(loss), seen[3].loss.sub(seen[1].loss), loss) : 0;
   const std::vector<NamedTensor> before = seen[0].outputs.leaves();
   const std::vector<NamedTensor> after = seen[1].outputs.leaves();
-  for (size_t place = 0; length > 0 && place < std::min(before.size(), after.size()); ++place) {
+  for (size_t place = 0; place < std::min(before.size(), after.size()); ++place) {
+    // The worst of many values rounds further than their mean.
     const at::Tensor middle = middle_of(before[place].tensor, length);
-    leaks = leaks || differ(middle, middle_of(after[place].tensor, length), middle, 10 * tolerance);
+    most = std::max(most, relative_change(middle, middle_of(after[place].tensor, length), middle) / 10);
   }
-  if (leaks) {
-    fail("packed samples see each other through this model: one's result changed with the tokens of its neighbours. ",
-         "Its attention must be masked by the positions, so a model of transformers must be exported with ",
-         "position_ids, and without an attention_mask or a cache. One with convolutions or a state along the sequence ",
-         "needs PadCollate. If the samples are meant to meet, turn off PackCollate's tries_model");
-  }
-  has_passed_ = true;
+  return most;
 }
 
 }  // namespace lockstep::detail

@@ -18,8 +18,9 @@ class PackingTrial {
  public:
   PackingTrial(DataParallelBase model, Precision precision) : model_(std::move(model)), precision_(precision) {}
 
-  /// Call it before each piece. Only the first packed one is tried, which waits for a GPU. It is a collective only if
-  /// the model holds some.
+  /// Call it before each piece. The first packed one is tried, which waits for a GPU. If that shows a change that may
+  /// be rounding, or a leak that has yet to grow, so are ever fewer later ones. A collective only if the model holds
+  /// some.
   void check(const MicroBatch<StepResult>& piece);
   void check(const MicroBatch<TensorTree>& piece);
 
@@ -29,11 +30,17 @@ class PackingTrial {
     at::Tensor loss = {};
   };
 
-  void check(const Batch& batch, const std::function<Seen(const Batch&)>& run);
+  using Run = std::function<Seen(const Batch&)>;
+
+  void check(const Batch& batch, const Run& run);
+
+  /// How much other neighbours change the result of a sample of `length` tokens, as a part of that result.
+  [[nodiscard]] double leak(const Batch& batch, int64_t length, const Run& run) const;
 
   DataParallelBase model_;
   Precision precision_;
-  bool has_passed_ = false;
+  int64_t pieces_ = 0;
+  int64_t next_trial_ = 1;
 };
 
 }  // namespace detail

@@ -107,7 +107,7 @@ void ProgressBar::update(const EngineBase& engine) {
   last_shown_ = now;
   if (is_live_) {
     display_.set_status(render(engine, *start_, display_.columns()));
-  } else {
+  } else if (shown_position_ != total(engine.state())) {  // Closing writes that line.
     display_.write_line(render(engine, *start_, std::nullopt));
   }
 }

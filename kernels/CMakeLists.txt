@@ -1,4 +1,5 @@
-lockstep_layer(kernels batch_norm_passes.cpp convolution_guard.cpp narrow_product.cpp)
+lockstep_layer(kernels
+  batch_norm_passes.cpp convolution_guard.cpp fusions.cpp linear_cross_entropy.cpp narrow_product.cpp row_fusion.cpp)
 target_link_libraries(lockstep_kernels PUBLIC lockstep::core PRIVATE OpenMP::OpenMP_CXX)
 
 if(NOT LOCKSTEP_WITH_KERNELS)

@@ -58,15 +58,18 @@ void for_each_row(const std::array<at::Tensor, Count>& tensors, const Visit& vis
   const int64_t grain = items_for_a_thread(kRowsInPart * tensors[0].size(-1));
   at::parallel_for(0, parts_of(tensors[0]), grain, [&](int64_t begin, int64_t end) {
     for (int64_t part = begin; part < end; ++part) {
-      const auto visit_run = [&](char** firsts, const int64_t* strides, int64_t count) {
+      const auto visit_runs = [&](char** firsts, const int64_t* strides, int64_t length, int64_t runs) {
+        const int64_t* const run_strides = strides + places.size();
         std::array<float*, Count> starts{};
-        for (int64_t row = 0; row < count; ++row) {
-          for (size_t i = 0; i < places.size(); ++i)
-            starts[places[i]] = reinterpret_cast<float*>(firsts[i] + row * strides[i]);
-          visit(part, starts.data());
+        for (int64_t run = 0; run < runs; ++run) {
+          for (int64_t row = 0; row < length; ++row) {
+            for (size_t i = 0; i < places.size(); ++i)
+              starts[places[i]] = reinterpret_cast<float*>(firsts[i] + run * run_strides[i] + row * strides[i]);
+            visit(part, starts.data());
+          }
         }
       };
-      rows.serial_for_each(visit_run, {part * kRowsInPart, std::min((part + 1) * kRowsInPart, rows.numel())});
+      rows.serial_for_each(visit_runs, {part * kRowsInPart, std::min((part + 1) * kRowsInPart, rows.numel())});
     }
   });
   ++replaced_calls;

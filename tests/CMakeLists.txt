@@ -18,7 +18,8 @@ add_executable(lockstep_tests
   distributed/collectives_test.cpp distributed/data_parallel_test.cpp distributed/optimizers_test.cpp
   distributed/placement_test.cpp distributed/startup_test.cpp distributed/torch_optimizers_test.cpp
   distributed/yield_test.cpp
-  kernels/gradient_loan_test.cpp kernels/images_test.cpp kernels/matmul_test.cpp kernels/sequences_test.cpp
+  kernels/fusions_test.cpp kernels/gradient_loan_test.cpp kernels/images_test.cpp kernels/matmul_test.cpp
+  kernels/sequences_test.cpp
   engine/any_batch_test.cpp engine/data_test.cpp engine/dataflow_test.cpp engine/engine_test.cpp
   engine/sampling_test.cpp engine/supervised_test.cpp
   handlers/checkpointer_test.cpp handlers/profilers_test.cpp
@@ -72,7 +73,6 @@ if(LOCKSTEP_WITH_KERNELS)
   endfunction()
   lockstep_test(operators.libtorch ${CMAKE_COMMAND} -E env LOCKSTEP_OPERATORS=libtorch ONEDNN_MAX_CPU_ISA=AVX2
     ${gtest} --gtest_filter=OperatorsConvolution.IsRightForAStrided*)
-  operators_test(onednn 1)
   operators_test(avx2 1)
   operators_test(avx2 4)
   foreach(threads 1 4)

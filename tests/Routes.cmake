@@ -17,8 +17,8 @@ endfunction()
 gtest_filter_of(collective_suites
   AllReduce Arguments Async Broadcast Collectives Gather Groups Messages Reduce ReduceScatter Scalars Scatter World)
 gtest_filter_of(loop_suites
-  AnyBatch Checkpoints Control Dataflow DataLoader Defaults Engine Identity Logger Metrics ProgressBar Sampling
-  Schedulers SecondCopy Streams Timeline ValidationStop)
+  AnyBatch Checkpoints Control Dataflow DataLoader Defaults Engine FrozenWeights Identity Logger Metrics ProgressBar
+  Sampling Schedulers SecondCopy Streams Timeline ValidationStop)
 
 set(everything ${gtest} --gtest_filter=Ranks*)
 set(step ${gtest} --gtest_filter=Ranks*-${collective_suites}:${loop_suites})

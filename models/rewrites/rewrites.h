@@ -20,8 +20,8 @@ int64_t fuse_activations(Graph& graph);
 /// Where only one position of a sequence is selected, the layers before that compute only that one.
 int64_t skip_unused_positions(Graph& graph);
 
-/// Attention drops a mask that hides nothing, and takes a causal one as a flag. The host never waits for a GPU to
-/// decide.
+/// Attention computes only what its mask shows, and takes keys before they are repeated for grouped queries. The host
+/// never waits for a GPU to decide.
 int64_t simplify_attention_masks(Graph& graph, const std::vector<HeldInput>& held);
 
 /// A linear layer whose logits only a cross entropy reads is joined with it.

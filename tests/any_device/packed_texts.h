@@ -25,7 +25,7 @@ struct Speaker : torch::nn::Module {
     if (leak == Leak::Forwards) hidden = hidden.tril();
 
     at::Tensor states = at::embedding(words, ids) + positions.to(at::kFloat).sin().unsqueeze(2);
-    if (leak == Leak::Convolution) states = states + states.roll(1, 1) / 100;
+    if (leak == Leak::Convolution) states = states + states.roll(1, 1) * spill;
     states = at::dropout(states, dropout, is_training());
     if (is_training() && dropout > 0) passes.add_(1);
     const at::Tensor scores = states.matmul(query).matmul(states.transpose(1, 2)).masked_fill(hidden, -1e9);
@@ -39,6 +39,7 @@ struct Speaker : torch::nn::Module {
 
   Leak leak;
   double dropout;
+  double spill = 0.01;  ///< Of the convolution.
   at::Tensor words = register_parameter("words", seeded({kWords, kWidth}, 1));
   at::Tensor query = register_parameter("query", seeded({kWidth, kWidth}, 2) / 4);
   at::Tensor head = register_parameter("head", seeded({kWidth, kWords}, 3) / 2);

@@ -146,11 +146,26 @@ TEST(RanksPacking, WhatWouldGoWrongIsRefusedByName) {
   auto evaluator = supervised_evaluator(model);
   evaluator.attach("bare", Loss(bare));
   EXPECT_TRUE(throws([&] { evaluator.run(loader); }, {"packed", "WeightedLoss"}));
+  auto of_own_loss = supervised_evaluator(
+      model, [&](const Batch& batch) { return bare(model(batch.inputs, batch.fields.tensor()), batch.targets); });
+  EXPECT_EQ(of_own_loss.run(loader).samples, Texts::size());
+  of_own_loss.attach("own", OwnLoss());
+  EXPECT_TRUE(throws([&] { of_own_loss.run(loader); }, {"packed", "WeightedLoss"}));
   EXPECT_TRUE(throws([&] { predict(model, loader); }, {"a row for each sample", "8 packed samples"}));
   EXPECT_TRUE(throws([&] { DataLoader(alone, Texts(), {}, PackCollate()); }, {"packs", "'tokens'"}));
   EXPECT_TRUE(
       throws([&] { DataLoader(alone, Texts(), {.micro_batch_tokens = 9}); }, {"micro_batch_tokens", "'tokens'"}));
   EXPECT_TRUE(throws([&] { Texts::loader({.micro_batch_tokens = 0}, alone); }, {"micro_batch_tokens", "not 0"}));
+}
+
+TEST(RanksPacking, ALeakThatCouldBeRoundingIsRefusedOnceItHasGrown) {
+  const DataParallel model(World::alone(), Speaker(Leak::Convolution));
+  model->spill = 3e-5;
+  SGD optimizer(model, {.lr = 0.1});
+  auto trainer = supervised_trainer(model, optimizer, Speaker::loss);
+  trainer.on(Event::IterationCompleted, [&] { model->spill = 0.01; });
+  EXPECT_TRUE(throws([&] { trainer.run(Texts::loader({}, model.world()), {.max_epochs = 2}); }, {"see each other"}));
+  EXPECT_EQ(trainer.state().samples, Texts::size());
 }
 
 TEST(RanksPacking, TheTrialLeavesNoTrace) {

@@ -74,7 +74,7 @@ class Draw:
             piece_size=chance.choice([None, None, None, 2, 5]),
             batch_norm=chance.choice(["synchronized", "frozen"]) if variant == "batch" else None,
             channels_last=chance.random() < 0.7,
-            operators=chance.choice(["auto", "auto", "avx2", "onednn", "libtorch"]),
+            operators=chance.choice(["auto", "auto", "avx2", "auto", "libtorch"]),
             on_gpu=chance.random() < 0.3,
             layouts=layouts,
             micro_batch_tokens=chance.choice([None, 20, 50]) if architecture is packed else None,

@@ -4,12 +4,12 @@ add_library(simulated_gpu OBJECT
   ../simulated_gpu/streams.cpp)
 add_library(any_device_tests OBJECT
   ../any_device/defaults_test.cpp ../any_device/exact_test.cpp ../any_device/exported_model_test.cpp
-  ../any_device/identity_test.cpp
-  ../any_device/images_test.cpp ../any_device/messages_test.cpp ../any_device/overlap_test.cpp
-  ../any_device/packing_test.cpp ../any_device/recompute_test.cpp
-  ../any_device/sharded_checkpoints_test.cpp ../any_device/sharding_test.cpp ../any_device/sync_batch_norm_test.cpp ../any_device/training_test.cpp
-  ../any_device/unusual_models_test.cpp ../any_device/update_rules_test.cpp ../any_device/weighting_test.cpp
-  ../any_device/validation_stop_test.cpp ../handlers/metrics_test.cpp)
+  ../any_device/frozen_weights_test.cpp ../any_device/identity_test.cpp ../any_device/images_test.cpp
+  ../any_device/messages_test.cpp ../any_device/output_layer_test.cpp ../any_device/overlap_test.cpp
+  ../any_device/packing_test.cpp ../any_device/recompute_test.cpp ../any_device/sharded_checkpoints_test.cpp
+  ../any_device/sharding_test.cpp ../any_device/sync_batch_norm_test.cpp ../any_device/training_test.cpp
+  ../any_device/unusual_models_test.cpp ../any_device/update_rules_test.cpp ../any_device/validation_stop_test.cpp
+  ../any_device/weighting_test.cpp ../handlers/metrics_test.cpp)
 lockstep_test_code(simulated_gpu any_device_tests)
 target_compile_definitions(any_device_tests PRIVATE LOCKSTEP_FIXTURES="${PROJECT_SOURCE_DIR}/tests/fixtures")
 target_link_libraries(lockstep_tests PRIVATE simulated_gpu any_device_tests)

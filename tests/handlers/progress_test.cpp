@@ -111,6 +111,15 @@ TEST(ProgressBar, WritesAFileOnlyAFewLinesHoweverLongTheRun) {
   EXPECT_TRUE(holds(timed.lines.back(), {"10000/10000 100%"}));
 }
 
+TEST(ProgressBar, WritesTheLastLineOnceAfterSlowSteps) {
+  Watched slow;
+  slow.step_time = Seconds(100);
+  slow.show({}, std::nullopt);
+  slow.run(2);
+  ASSERT_EQ(slow.lines.size(), 2U);
+  EXPECT_TRUE(holds(slow.lines.back(), {"2/2 100%"}));
+}
+
 TEST(RanksProgressBar, ShowsOnRankZeroTheSamplesOfAllRanks) {
   Watched timed(world());
   timed.show({}, std::nullopt);

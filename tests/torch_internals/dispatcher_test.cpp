@@ -11,7 +11,6 @@
 #include <lockstep/core/autocast.h>
 #include <lockstep/torch_internals/deferred_dispatch.h>
 #include <lockstep/torch_internals/deferred_tensor.h>
-#include <lockstep/torch_internals/onednn_linear.h>
 #include <lockstep/torch_internals/surroundings.h>
 #include <lockstep/torch_internals/tensors.h>
 #include <lockstep/torch_internals/thread_state.h>
@@ -176,19 +175,6 @@ TEST(TorchInternalsDispatcher, VmapAppliesOperatorsToEachSlice) {
     detail::enter_vmap(3, "error");
   }
   EXPECT_NO_THROW(at::rand({2}));
-}
-
-TEST(TorchInternalsDispatcher, OneDnnMultipliesMatricesOfEitherLayout) {
-  ASSERT_EQ(detail::has_onednn_linear(), at::hasMKLDNN());
-  if (!at::hasMKLDNN()) GTEST_SKIP() << "this LibTorch has no oneDNN";
-  const at::Tensor bias = seeded({5}, 3);
-  for (const at::Tensor& left : {seeded({4, 6}, 1), seeded({6, 4}, 1).t()}) {
-    for (const at::Tensor& right : {seeded({6, 5}, 2), seeded({5, 6}, 2).t()}) {
-      const at::Tensor product = left.unsqueeze(2).mul(right).sum(1);
-      EXPECT_TRUE(close(detail::onednn_linear(left, right, std::nullopt), product, 1e-5));
-      EXPECT_TRUE(close(detail::onednn_linear(left, right, bias), product.add(bias), 1e-5));
-    }
-  }
 }
 
 }  // namespace
