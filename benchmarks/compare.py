@@ -3,10 +3,8 @@
 import argparse
 import dataclasses
 import json
-import os
 from collections.abc import Callable
 from functools import partial
-from importlib.metadata import version
 
 import chart
 import collectives
@@ -16,7 +14,7 @@ import exported_models
 import nodes
 import sharding
 import steps
-from contest import BUILD, processor, progress, widest_vectors
+from contest import BUILD, describe_machine, progress
 from findings import Findings, markdown
 from namespaces import NoNamespacesError
 from projection import project
@@ -38,11 +36,6 @@ PARTS: dict[str, Callable[[int], Findings]] = {
     "growth": costs.growth,
 }
 CHARTED = (*exported_models.ON_TWO_RANKS, "photos", *steps.WORKLOADS)
-
-
-def describe_machine() -> str:
-    model = f"{processor().get('model name')} (family {processor().get('cpu family')}, {widest_vectors()})"
-    return f"{len(os.sched_getaffinity(0))} cores of {model}, LibTorch {version('torch')}"
 
 
 def main() -> None:

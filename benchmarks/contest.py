@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 from typing import TypeVar
 
@@ -45,6 +46,11 @@ def processor() -> dict[str, str]:
 
 def widest_vectors() -> str:
     return next((name for name in ("avx512f", "avx2") if name in processor().get("flags", "").split()), "no avx2")
+
+
+def describe_machine() -> str:
+    model = f"{processor().get('model name')} (family {processor().get('cpu family')}, {widest_vectors()})"
+    return f"{len(os.sched_getaffinity(0))} cores of {model}, LibTorch {version('torch')}"
 
 
 def progress(text: str) -> None:

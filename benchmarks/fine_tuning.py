@@ -21,8 +21,7 @@ import yaml  # type: ignore[import-untyped]
 from safetensors.torch import save_file
 
 import fine_tuning_peer as peer
-from compare import describe_machine
-from contest import OURS, Contender, hold_contest, progress
+from contest import OURS, Contender, describe_machine, hold_contest, progress
 from findings import markdown, number, spread
 from fine_tuning_data import link_pictures, write_texts
 from real_models import random_samples

@@ -7,8 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from compare import describe_machine
-from contest import ALLOCATOR, in_turns
+from contest import ALLOCATOR, describe_machine, in_turns
 from findings import markdown, ratios, spread
 from photos import write_photos
 

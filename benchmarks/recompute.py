@@ -9,7 +9,7 @@ import torch
 
 import lockstep_export
 import real_models
-from compare import describe_machine
+from contest import describe_machine
 from findings import Target, markdown, number, ratios, spread
 
 

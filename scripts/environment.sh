@@ -78,4 +78,11 @@ install_job_packages() {
   export LOCKSTEP_PYTHON
 }
 
+# Beside the job packages. A LOCKSTEP_PYTHON of the user's own is left as it is.
+install_trl() {
+  [[ -n ${LOCKSTEP_PYTHON:-} ]] && return
+  install_job_packages
+  LOCKSTEP_ENVIRONMENT=${LOCKSTEP_PYTHON%/bin/python} install_requirements "$root/scripts/trl-requirements.txt" TRL
+}
+
 use_job_packages_if_present() { [[ ! -e $(job_packages_stamp) ]] || install_job_packages; }
