@@ -104,15 +104,20 @@ def trainers_of(folder: Path, keys: list[str]) -> tuple[list[Trainer], list[Trai
     def ours(name: str, out: Path, variables: dict[str, str]) -> Trainer:
         return Trainer(name, ["lockstep", "train", *keys, f"out={out}"], variables, out, prepared)
 
-    def peer(name: str, sampling: str) -> Trainer:
+    def peer(name: str, out: Path, sampling: str, variables: dict[str, str]) -> Trainer:
         address = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}", *address]
-        program = [Path(__file__).with_name("chats_peer.py"), prepared, folder / sampling, sampling]
-        return Trainer(name, [*torchrun, *map(str, program)], ALLOCATOR | HUGE_PAGES, folder / sampling)
+        program = [Path(__file__).with_name("chats_peer.py"), prepared, out, sampling]
+        return Trainer(name, [*torchrun, *map(str, program)], variables, out)
 
     return (
         [ours("Lockstep", folder / "ours", {}), ours("With LibTorch's kernels", folder / "libtorch", LIBTORCH)],
-        [peer("TRL, random batches", "random"), peer("TRL, grouped by length", "group_by_length")],
+        [
+            peer("TRL, random batches", folder / "random", "random", ALLOCATOR | HUGE_PAGES),
+            peer("TRL, grouped by length", folder / "grouped", "group_by_length", ALLOCATOR | HUGE_PAGES),
+            # Lockstep's settings cost Python memory, and do not save it time on every machine.
+            peer("Grouped, default allocator", folder / "default", "group_by_length", {}),
+        ],
     )
 
 
@@ -152,14 +157,15 @@ def compare(folder: Path, chats: int, rounds: int) -> None:
     learnt = sum(label != -100 for sample in samples for label in sample["labels"])
     limit = needed_operations(lengths, learnt) / rate / 1e9
     faster = min(peers, key=lambda peer: statistics.median(peer.of()))
-    table = [["", "Seconds", "Speed over TRL's faster", "% of the limit", "Peak MiB in training", "In all", "Loss"]]
+    least_memory = min(memory[peer.name][1] for peer in peers)
+    table = [["", "Seconds", "Speed over TRL's fastest", "% of the limit", "Peak MiB in training", "In all", "Loss"]]
     for trainer in trainers:
         figures = (trainer.of(), ratios(faster.of(), trainer.of()), [100 * limit / it for it in trainer.of()])
         loss = f"{trainer.of('validation_loss')[0]:.4f}"
         table.append([trainer.name, *map(spread, figures), *map(number, memory[trainer.name]), loss])
     targets = [
-        Target("Speed over TRL's faster setting", ratios(faster.of(), ours[0].of()), least=2.3),
-        Target("Peak memory over its", [memory[ours[0].name][1] / memory[faster.name][1]], most=0.5),
+        Target("Speed over TRL's fastest setting", ratios(faster.of(), ours[0].of()), least=2.3),
+        Target("Peak memory over TRL's least", [memory[ours[0].name][1] / least_memory], most=0.5),
         Target("MB in a checkpoint", [largest_checkpoint_megabytes(ours[0].out)], most=20),
     ]
     print(
