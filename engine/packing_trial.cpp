@@ -131,7 +131,8 @@ void PackingTrial::check(const Batch& batch, const Run& run) {
          "position_ids, and without an attention_mask or a cache. One with convolutions or a state along the sequence ",
          "needs PadCollate. If the samples are meant to meet, turn off PackCollate's tries_model");
   }
-  next_trial_ = found > kRoundingOfLoss ? 4 * pieces_ : INT64_MAX;
+  // New weights may hide a leak altogether.
+  next_trial_ = pieces_ * (found > kRoundingOfLoss ? 4 : 256);
 }
 
 double PackingTrial::leak(const Batch& batch, int64_t length, const Run& run) const {

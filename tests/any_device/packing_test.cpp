@@ -146,6 +146,21 @@ TEST(RanksPacking, WhatWouldGoWrongIsRefusedByName) {
   auto evaluator = supervised_evaluator(model);
   evaluator.attach("bare", Loss(bare));
   EXPECT_TRUE(throws([&] { evaluator.run(loader); }, {"packed", "WeightedLoss"}));
+  // Only the batches say that they are packed.
+  const DataLoader wrapped(alone, Texts(), {.global_batch_size = Texts::kBatch},
+                           [](const std::vector<Batch>& samples) { return PackCollate{.positions = ""}(samples); });
+  auto of_wrapped = supervised_evaluator(model);
+  of_wrapped.attach("bare", Loss(bare));
+  EXPECT_TRUE(throws([&] { of_wrapped.run(wrapped); }, {"packed", "WeightedLoss"}));
+  Engine<Batch, at::Tensor> of_own_step(alone, [](const Batch& batch) { return batch.inputs.to(at::kFloat); });
+  of_own_step.attach("bare", Loss(bare));
+  EXPECT_TRUE(throws([&] { of_own_step.run(wrapped); }, {"packed", "WeightedLoss"}));
+  const auto by_hand = [&] {
+    Loss loss(bare);
+    for (const auto& pieces : loader.in_pieces())
+      pieces.for_each([&](const Batch& batch) { loss.update(batch.inputs.to(at::kFloat), batch.targets); });
+  };
+  EXPECT_TRUE(throws(by_hand, {"packed", "WeightedLoss"}));
   auto of_own_loss = supervised_evaluator(
       model, [&](const Batch& batch) { return bare(model(batch.inputs, batch.fields.tensor()), batch.targets); });
   EXPECT_EQ(of_own_loss.run(loader).samples, Texts::size());
@@ -158,14 +173,20 @@ TEST(RanksPacking, WhatWouldGoWrongIsRefusedByName) {
   EXPECT_TRUE(throws([&] { Texts::loader({.micro_batch_tokens = 0}, alone); }, {"micro_batch_tokens", "not 0"}));
 }
 
-TEST(RanksPacking, ALeakThatCouldBeRoundingIsRefusedOnceItHasGrown) {
-  const DataParallel model(World::alone(), Speaker(Leak::Convolution));
-  model->spill = 3e-5;
-  SGD optimizer(model, {.lr = 0.1});
-  auto trainer = supervised_trainer(model, optimizer, Speaker::loss);
-  trainer.on(Event::IterationCompleted, [&] { model->spill = 0.01; });
-  EXPECT_TRUE(throws([&] { trainer.run(Texts::loader({}, model.world()), {.max_epochs = 2}); }, {"see each other"}));
-  EXPECT_EQ(trainer.state().samples, Texts::size());
+TEST(RanksPacking, ALeakThatCouldBeRoundingOrIsHiddenIsRefusedOnceItHasGrown) {
+  for (const auto& [first_spill, steps] : {std::pair(3e-5, 3), std::pair(0.0, 255)}) {
+    const DataParallel model(World::alone(), Speaker(Leak::Convolution));
+    model->spill = first_spill;
+    SGD optimizer(model, {.lr = 0.01});
+    auto trainer = supervised_trainer(model, optimizer, Speaker::loss);
+    int taken = 0;
+    trainer.on(Event::IterationCompleted, [&] {
+      model->spill = 0.01;
+      ++taken;
+    });
+    EXPECT_TRUE(throws([&] { trainer.run(Texts::loader({}, model.world()), {.max_epochs = 99}); }, {"see each other"}));
+    EXPECT_EQ(taken, steps);
+  }
 }
 
 TEST(RanksPacking, TheTrialLeavesNoTrace) {
