@@ -109,10 +109,12 @@ class Task {
     return std::nullopt;
   }
 
-  /// Does what is left once the run has its model/, which it may replace. Returns more entries for the summary.
-  [[nodiscard]] virtual Json finish(const Job& /*job*/, const Prepared& /*prepared*/, const Python& /*python*/) const {
-    return Json::object();
-  }
+  /// Whether a run that has its model/ and this summary still needs `complete`.
+  [[nodiscard]] virtual bool is_incomplete(const Job& /*job*/, const Json& /*summary*/) const { return false; }
+
+  /// Does what training leaves to Python. It may replace model/, and add to the summary.
+  virtual void complete(const Job& /*job*/, const Prepared& /*prepared*/, Json& /*summary*/,
+                        const Python& /*python*/) const {}
 };
 
 const Task& image_classification();

@@ -69,9 +69,8 @@ void broadcast_folder(const World& world, const std::optional<fs::path>& folder)
 
 }  // namespace
 
-void run_patiently(const World& world, const std::function<void()>& work) {
+void run_patiently(const World& ranks, const std::function<void()>& work) {
   std::future<void> done = std::async(std::launch::async, work);
-  const World ranks = world.labelled("the job's preparation");
   // Each look is a short collective, so no rank waits in one for long.
   for (Seconds pause(0.001); ranks.all_reduce(done.wait_for(Seconds(0)) != std::future_status::ready);
        pause = std::min(pause * 1.5, Seconds(0.1))) {
@@ -84,7 +83,7 @@ void run_patiently(const World& world, const std::function<void()>& work) {
     mistake = error.what();
   }
   const std::vector<std::string> all = ranks.all_gather(mistake);
-  for (int rank = 0; rank < world.size(); ++rank) {
+  for (int rank = 0; rank < ranks.size(); ++rank) {
     if (!all[rank].empty())
       throw detail::SharedError((rank == 0 ? "" : detail::concat("on rank ", rank, ", ")) + all[rank], rank);
   }
@@ -95,14 +94,14 @@ bool set_up_run_jointly(const World& world, const Job& job, std::optional<RunLoc
   const RunFolder run{job.path("out")};
   const bool leads = world.rank() == 0;
   const std::string token = world.broadcast(RunLock::new_token());
-  run_patiently(world, [&] {
+  run_patiently(world.labelled(kPreparationLabel), [&] {
     if (leads) set_up_run(job, token, lock);
   });
   if (!world.broadcast(lock.has_value())) return false;
 
   const std::string record = world.broadcast(leads ? RunRecord::of(run)->text() : "");
   bool lacks = false;
-  run_patiently(world, [&] {
+  run_patiently(world.labelled(kPreparationLabel), [&] {
     if (!leads) lacks = lock.emplace(run, token).is_held() && lacks_prepared(run, RunRecord::parse(record));
   });
   if (!world.all_reduce(lacks)) return true;

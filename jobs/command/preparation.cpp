@@ -120,21 +120,14 @@ RunRecord prepare_anew(const Job& job, const Json& preparation, const RunFolder&
   return record;
 }
 
-void merge_finished_run(Job job, const Prepared& prepared) {
+void complete_finished_run(Job job, const Prepared& prepared) {
   fill_defaults(job, prepared);
-  static_cast<void>(task_of(job).finish(job, prepared, python_for(job)));
+  complete_run(job, prepared, python_for(job));
   write_job_file(job, {job.path("out")});
 }
 
 void tell_of_finished_run(const RunFolder& run) {
-  const Json summary = Json::parse(read_file(run.summary(), UINT32_MAX), nullptr, /*allow_exceptions=*/false);
-  std::string scores;
-  for (const std::string name : {"loss", "accuracy"}) {
-    if (summary.contains("validation_" + name) && summary["validation_" + name].is_number())
-      scores += detail::concat(", validation ", name, ' ', summary["validation_" + name].get<double>());
-  }
-  log::info("This job has already finished", scores, ". Its results are in ", quote(shown_path(run.root)),
-            ". To train it again, choose another out");
+  log::info("This job has already finished. ", describe_result(run), ". To train it again, choose another out");
 }
 
 }  // namespace
@@ -144,14 +137,14 @@ void set_up_run(const Job& job, const std::string& token, std::optional<RunLock>
   check_place_of_run(job);
   task_of(job).check(job);
   const Json preparation = keys_that_change(job, Key::Changes::Preparation);
-  if (usable_record(job, preparation, run) && is_finished_run(run) && !awaits_merge(job))
-    return tell_of_finished_run(run);
+  const auto is_complete = [&] { return is_finished_run(run) && !task_of(job).is_incomplete(job, read_summary(run)); };
+  if (usable_record(job, preparation, run) && is_complete()) return tell_of_finished_run(run);
   check_trackers_of(job);
 
   lock.emplace(run, token);
   std::optional<RunRecord> record = usable_record(job, preparation, run);  // Another command may have ended meanwhile.
   if (record && is_finished_run(run)) {
-    if (awaits_merge(job)) merge_finished_run(job, {run.prepared(), record->facts});
+    if (!is_complete()) complete_finished_run(job, {run.prepared(), record->facts});
     lock.reset();
     return tell_of_finished_run(run);
   }

@@ -35,7 +35,7 @@ int64_t memory_limit() {
 int64_t ranks_within_memory(const Prepared& prepared) {
   constexpr int64_t kBytesOfProcess = int64_t{256} << 20U;
   constexpr int64_t kBytesOfParameter = 8;
-  const auto trained = prepared.facts.at("trained_parameters").get<int64_t>();
+  const auto trained = prepared.facts.value("trained_parameters", prepared.facts.at("parameters").get<int64_t>());
   return memory_limit() / 2 / (kBytesOfProcess + kBytesOfParameter * trained);
 }
 

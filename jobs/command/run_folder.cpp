@@ -1,6 +1,9 @@
 #include <lockstep/jobs/run_folder.h>
 
+#include <fcntl.h>
 #include <unistd.h>
+
+#include <cstdio>
 
 #include <c10/util/ScopeExit.h>
 
@@ -29,8 +32,11 @@ void replace_folder(const fs::path& folder, const std::function<void(const fs::p
       detail::fail_with_errno("cannot write ", quote(entry.path().string()));
     }
   }
-  if (exists(folder)) fs::rename(folder, former);
-  fs::rename(partial, folder);
+  // Some file systems cannot exchange two folders at once.
+  if (renameat2(AT_FDCWD, partial.c_str(), AT_FDCWD, folder.c_str(), RENAME_EXCHANGE) != 0) {
+    if (exists(folder)) fs::rename(folder, former);
+    fs::rename(partial, folder);
+  }
   detail::sync_folder(folder.parent_path());
 }
 

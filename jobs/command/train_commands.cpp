@@ -1,3 +1,5 @@
+#include <c10/core/CachingDeviceAllocator.h>
+
 #include <lockstep/core/log.h>
 #include <lockstep/distributed/run.h>
 #include <lockstep/distributed/startup/launch_info.h>
@@ -16,18 +18,25 @@ bool is_under_launcher() {
   return detail::detect_launch().launcher != detail::Launcher::None;
 }
 
-Prepared complete_job(Job& job) {
+Prepared fill_prepared_job(Job& job) {
   Prepared prepared = prepared_in({job.path("out")});
   fill_defaults(job, prepared);
   return prepared;
 }
 
-void train_prepared_job(const World& world, Job job) {
-  const Prepared prepared = complete_job(job);
-  Results results = train(world, job, prepared);
-  run_patiently(world, [&] {
-    if (world.rank() == 0) conclude(job, prepared, std::move(results), python_for(job));
+void train_and_complete(const World& world, const Job& job, const Prepared& prepared) {
+  train(world, job, prepared);
+  if (!world.device().is_cpu()) c10::getDeviceAllocator(world.device().type())->emptyCache();  // Python may need it.
+  run_patiently(world.labelled("the completion of the result"), [&] {
+    if (world.rank() != 0) return;
+    complete_run(job, prepared, python_for(job));
+    log::info(describe_result({job.path("out")}));
   });
+}
+
+void train_prepared_job(const World& world, Job job) {
+  const Prepared prepared = fill_prepared_job(job);
+  train_and_complete(world, job, prepared);
 }
 
 void tell_what_is_prepared(const Job& job) {
@@ -52,7 +61,7 @@ int join_launched_ranks(const CommandWords& words, const std::function<void(cons
   const int status = run(job ? world_options_of(*job) : WorldOptions{.device = DeviceKind::Cpu}, [&](World& world) {
     has_met = true;
     try {
-      run_patiently(world, [&] {
+      run_patiently(world.labelled(kPreparationLabel), [&] {
         if (mistake) throw Error(*std::exchange(mistake, std::nullopt));
       });
       if (!set_up_run_jointly(world, *job, lock)) return;
@@ -89,9 +98,9 @@ int train_command(const CommandWords& words) {
   std::optional<RunLock> lock;
   set_up_run(job, RunLock::new_token(), lock);
   if (!lock) return kExitSuccess;
-  const Prepared prepared = complete_job(job);
+  const Prepared prepared = fill_prepared_job(job);
   const int ranks = ranks_for(job, prepared);
-  if (ranks == 1) return run(world_options_of(job), [&](World& world) { train_prepared_job(world, job); });
+  if (ranks == 1) return run(world_options_of(job), [&](World& world) { train_and_complete(world, job, prepared); });
   lock->keep_across_exec();
   become_launcher(ranks, {job.path("out")});
 }

@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include <lockstep/core/log.h>
+#include <lockstep/jobs/run_folder.h>
 #include <lockstep/jobs/task.h>
 #include <lockstep/jobs/tasks/texts/standard_input.h>
 #include <lockstep/jobs/tasks/texts/token_files.h>
-#include <lockstep/jobs/training/results.h>
 
 namespace lockstep::jobs {
 namespace {
@@ -70,23 +70,36 @@ class LanguageModel final : public Task {
     return completions;
   }
 
-  [[nodiscard]] Json finish(const Job& job, const Prepared& prepared, const Python& python) const override {
-    Json result;
-    const auto ask = [&](const std::filesystem::path& folder) {
-      result = python("finish", request_for(job, prepared), folder);
-    };
-    if (awaits_merge(job)) {
-      log::info("Merging the adapter into the model");
-      replace_folder(RunFolder{job.path("out")}.model(), ask);
-    } else {
-      log::info("Generating a few answers for the report");
-      ask({});
+  [[nodiscard]] bool is_incomplete(const Job& job, const Json& summary) const override {
+    return awaits_merge(job) || !summary.contains("answers");
+  }
+
+  void complete(const Job& job, const Prepared& prepared, Json& summary, const Python& python) const override {
+    if (awaits_merge(job)) merge(job, prepared, python);
+    if (summary.contains("answers")) return;
+    log::info("Generating a few answers for the report");
+    try {
+      summary.update(python("compare", request_for(job, prepared), {}));
+    } catch (const std::runtime_error& error) {
+      log::warning("the report has no answers: ", error.what(), ". The same command again adds them");
     }
-    tell_notes(result);
-    return {{"answers", result.at("answers")}};
   }
 
  private:
+  static bool awaits_merge(const Job& job) {
+    return job.get<bool>("merge") && !exists(RunFolder{job.path("out")}.merged_adapter());
+  }
+
+  static void merge(const Job& job, const Prepared& prepared, const Python& python) try {
+    log::info("Merging the adapter into the model");
+    replace_folder(RunFolder{job.path("out")}.model(), [&](const std::filesystem::path& folder) {
+      tell_notes(python("merge", request_for(job, prepared), folder));
+    });
+  } catch (const std::runtime_error& error) {
+    throw Error("the run has finished, but its adapter is not merged: ", error.what(),
+                ". The same command again only merges it");
+  }
+
   static TokenLayout layout_of(const Prepared& prepared) {
     return {prepared.facts.at("is_packed"), prepared.facts.at("padding_token")};
   }

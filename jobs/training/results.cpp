@@ -1,6 +1,7 @@
 #include <lockstep/jobs/training/results.h>
 
-#include <iomanip>
+#include <cmath>
+#include <sstream>
 
 #include <lockstep/core/file.h>
 #include <lockstep/core/log.h>
@@ -33,22 +34,6 @@ class ResultWeights {
   std::vector<NamedTensor> tensors_;
 };
 
-void write_summary(const Job& job, const Results& results) {
-  const RunFolder run{job.path("out")};
-  write_file(run.report(), report_page(job, results.summary, results.mistakes));
-  write_file(run.summary(), results.summary.dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
-}
-
-void announce_result(const Job& job, const Json& summary) {
-  const auto score = [&](const char* key) { return summary[key].is_number() ? summary[key].get<double>() : NAN; };
-  std::ostringstream scores;
-  scores << std::setprecision(4) << "loss " << score("validation_loss");
-  if (summary.contains("validation_accuracy")) scores << ", accuracy " << score("validation_accuracy");
-  const RunFolder run{job.path("out")};
-  log::info("The best validation was after step ", summary["best_step"], ": ", scores.str(), ". That model is in ",
-            quote(shown_path(run.model())), ", and the report is ", quote(shown_path(run.report())));
-}
-
 }  // namespace
 
 std::filesystem::path trained_weights_in(const RunFolder& run, const Prepared& prepared) {
@@ -74,25 +59,36 @@ void load_trained_weights(const Job& job, const Prepared& prepared, const Export
   load_weights(ResultWeights(prepared, model), trained_weights_in({job.path("out")}, prepared));
 }
 
-bool awaits_merge(const Job& job) {
-  return job.find<bool>("merge").value_or(false) && !exists(RunFolder{job.path("out")}.merged_adapter());
+void write_summary(const Job& job, const Json& summary, const std::vector<Mistake>& mistakes) {
+  const RunFolder run{job.path("out")};
+  write_file(run.report(), report_page(job, summary, mistakes));
+  write_file(run.summary(), summary.dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
 }
 
-void conclude(const Job& job, const Prepared& prepared, Results results, const Python& python) {
-  write_summary(job, results);  // So the run has finished, whatever becomes of the rest.
-  try {
-    if (const Json more = task_of(job).finish(job, prepared, python); !more.empty()) {
-      results.summary.update(more);
-      write_summary(job, results);
-    }
-  } catch (const std::runtime_error& error) {
-    if (awaits_merge(job)) {
-      throw Error("the run has finished, but its adapter is not merged: ", error.what(),
-                  ". The same command again only merges it");
-    }
-    log::warning("the report lacks the model's answers: ", error.what());
-  }
-  announce_result(job, results.summary);
+Json read_summary(const RunFolder& run) {
+  Json summary = Json::parse(read_file(run.summary(), UINT32_MAX), nullptr, /*allow_exceptions=*/false);
+  if (summary.contains("best_step") && summary.contains("validation_loss")) return summary;
+  throw Error(quote(shown_path(run.summary())),
+              " is damaged. Remove it, and the run makes it again from its checkpoints");
+}
+
+void complete_run(const Job& job, const Prepared& prepared, const Python& python) {
+  Json summary = read_summary({job.path("out")});
+  if (!task_of(job).is_incomplete(job, summary)) return;
+  task_of(job).complete(job, prepared, summary, python);
+  write_summary(job, summary, {});
+}
+
+std::string describe_result(const RunFolder& run) {
+  const Json summary = read_summary(run);
+  std::ostringstream text;
+  const auto score = [&](const char* key) { return summary[key].is_number() ? summary[key].get<double>() : NAN; };
+  text << "The best weights are from step " << summary["best_step"] << ", with validation loss "
+       << score("validation_loss");
+  if (summary.contains("validation_accuracy")) text << " and accuracy " << score("validation_accuracy");
+  text << ". They are in " << quote(shown_path(run.model())) << ", and the report is "
+       << quote(shown_path(run.report()));
+  return text.str();
 }
 
 }  // namespace lockstep::jobs

@@ -15,16 +15,15 @@ void write_model(const Job& job, const Prepared& prepared, const Model& model);
 /// Gives the prepared model the weights that `write_model` has written.
 void load_trained_weights(const Job& job, const Prepared& prepared, const ExportedModel& model);
 
-/// Whether the job asks for a merged model, and its folder has none.
-bool awaits_merge(const Job& job);
+/// Writes report.html, and then summary.json.
+void write_summary(const Job& job, const Json& summary, const std::vector<Mistake>& mistakes);
 
-struct Results {
-  Json summary;
-  std::vector<Mistake> mistakes;
-};
+Json read_summary(const RunFolder& run);
 
-/// Writes report.html and summary.json, lets the task finish, and tells the user. One rank calls it, and it may take
-/// long.
-void conclude(const Job& job, const Prepared& prepared, Results results, const Python& python);
+/// Lets the task complete a finished run, if it has anything left to do. One process calls it, and it may take long.
+void complete_run(const Job& job, const Prepared& prepared, const Python& python);
+
+/// A finished run's scores, and where its results are.
+std::string describe_result(const RunFolder& run);
 
 }  // namespace lockstep::jobs

@@ -109,7 +109,7 @@ Json fit(const Job& job, const Prepared& prepared, const Model& model, const Cri
 
 }  // namespace
 
-Results train(const World& world, const Job& job, const Prepared& prepared) {
+void train(const World& world, const Job& job, const Prepared& prepared) {
   Record record;
   const Json notes = prepared.facts.value("notes", Json::array());
   for (const Json& note : notes) log::info(printable(note.get<std::string>()));
@@ -125,7 +125,7 @@ Results train(const World& world, const Job& job, const Prepared& prepared) {
   const Findings findings =
       examiner_of(job, prepared, model, *criterion)->examine(*validation, record.scores_at(course["best_step"]));
   const std::string fingerprint = model.fingerprint();
-  if (world.rank() != 0) return {};
+  if (world.rank() != 0) return;
   Json summary{{"task", job.at("task")}, {"model", job.at("model")}};
   summary.update(findings.scores);
   if (prepared.facts.contains("classes")) summary["classes"] = prepared.facts["classes"];
@@ -138,7 +138,7 @@ Results train(const World& world, const Job& job, const Prepared& prepared) {
                   {"fingerprint", fingerprint},
                   {"notes", notes}});
   summary.update(course);
-  return {summary, findings.mistakes};
+  write_summary(job, summary, findings.mistakes);
 }
 
 }  // namespace lockstep::jobs

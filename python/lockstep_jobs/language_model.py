@@ -77,20 +77,22 @@ def generate(request: dict[str, Any], _folder: Path) -> dict[str, Any]:
     }
 
 
-def finish(request: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The report's answers. If the job asks for a merge that is not yet made, it fills `folder` with that model."""
-    from .generation import compare_answers
+def merge(request: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Fills `folder` with the whole model that the adapter in `model` makes."""
     from .merging import save_merged
     from .saved_models import SavedModel
 
-    job, prepared, result = request["job"], Path(request["prepared"]), Path(request["model"])
-    is_merged = (result / "adapter").is_dir()
-    source = str(result / "adapter" if is_merged else result)
-    notes = [save_merged(SavedModel(source), prepared, folder)] if job.get("merge") and not is_merged else []
-    try:
-        return {"answers": compare_answers(job, SavedModel(source), prepared), "notes": notes}
-    except JobError as error:  # The result is whole without them.
-        return {"answers": [], "notes": [*notes, f"The report has no answers, since {error}."]}
+    return {"notes": [save_merged(SavedModel(request["model"]), Path(request["prepared"]), folder)]}
+
+
+def compare(request: dict[str, Any], _folder: Path) -> dict[str, Any]:
+    """The report's answers, from before training and after it."""
+    from .generation import compare_answers
+    from .saved_models import SavedModel
+
+    result = Path(request["model"])
+    source = result / "adapter" if (result / "adapter").is_dir() else result
+    return {"answers": compare_answers(request["job"], SavedModel(str(source)), Path(request["prepared"]))}
 
 
 def _is_function(source: str) -> bool:

@@ -34,7 +34,7 @@ def save_merged(saved: SavedModel, prepared: Path, folder: Path) -> str:
     tuning = distance(untuned, tuned)
     found = f"logits differ from the adapter's by {error:.1e} of their spread, and the base model's by {tuning:.1e}"
     if not error <= 1e-4 + min(tuning / 100, 1e-3):
-        raise JobError(f"the merged model is wrong, so the adapter is kept: its {found}. Run without merge")
+        raise JobError(f"the merged model is wrong, so the adapter is kept: its {found}")
     return f"The adapter is merged into the model, in float32. Its {found}."
 
 

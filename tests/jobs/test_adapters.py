@@ -144,22 +144,23 @@ def test_samples_are_packed_only_where_that_suits_the_model(prepare, save, kind,
     [("gpt2", {"lora_r": 2}), ("shared experts", {"lora_r": 2}), ("llama", {"lora_targets": "v_proj, lm_head"})],
 )
 def test_a_merged_model_keeps_a_small_tuning(prepare, save, tmp_path, kind, keys):
-    run = prepare(save(kind), merge=True, **keys).trained(size=1e-3)
+    run = prepare(save(kind), **keys).trained(size=1e-3)
     (merged := tmp_path / "merged").mkdir()
-    answers = run.call(language_model.finish, merged)["answers"]
+    answers = run.call(language_model.compare)
+    run.call(language_model.merge, merged)
     model = transformers.AutoModelForCausalLM.from_pretrained(merged)
     assert_same_logits(model, adapted(merged / "adapter"))
     assert not torch.allclose(model(IDS).logits, whole(run.job["model"])(IDS).logits, atol=1e-3)
     assert model.generation_config.eos_token_id == [END, 0]
     assert transformers.AutoTokenizer.from_pretrained(merged).chat_template
     run.model = merged
-    assert run.call(language_model.finish) == {"answers": answers, "notes": []}
+    assert run.call(language_model.compare) == answers
 
 
 def test_a_merge_that_loses_the_tuning_is_refused(prepare, llama, tmp_path, monkeypatch):
     monkeypatch.setattr(merging, "merge", lambda model: model.merge_and_unload().bfloat16())
     with pytest.raises(JobError, match="the merged model is wrong"):
-        prepare(llama, lora_r=2, merge=True).trained(size=1e-3).call(language_model.finish, tmp_path)
+        prepare(llama, lora_r=2).trained(size=1e-3).call(language_model.merge, tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen"])
@@ -170,10 +171,10 @@ def test_an_end_of_turn_that_the_model_never_learnt_is_trained(prepare, save, tm
     model.lm_head.weight.data[END] = model.lm_head.weight.data[-1] * 1.01
     model.save_pretrained(base := shutil.copytree(base, tmp_path / "untrained"))
 
-    run = prepare(base, lora_r=2, merge=True).trained()
+    run = prepare(base, lora_r=2).trained()
     assert any("the rows of <|im_start|> <|im_end|>" in note for note in run.facts["notes"])
     (merged := tmp_path / "merged").mkdir()
-    run.call(language_model.finish, merged)
+    run.call(language_model.merge, merged)
     changed = (whole(merged).lm_head.weight != model.lm_head.weight).any(1)
     assert changed.nonzero().flatten().tolist() == [1, END]
 
@@ -215,7 +216,7 @@ def test_generation_stops_at_the_end_of_a_turn(prepare, save):
         "rows": [{"input": "sky?", "prediction": ""}],
         "notes": [],
     }
-    answers = run.call(language_model.finish)["answers"]
+    answers = run.call(language_model.compare)["answers"]
     assert {(each["after"], each["before"][-1]) for each in answers} == {("", "…")}
     with pytest.raises(JobError, match="leaves no room for an answer in the model's 256"):
         run.call(language_model.generate, sources=["sky or sun " * 100])
@@ -226,7 +227,7 @@ def test_the_reports_answers_end_in_time_however_slow_the_model(prepare, llama, 
     monkeypatch.setattr(generation, "_REPORT_SECONDS", 0.01)
     calls = []
     with torch.nn.modules.module.register_module_forward_hook(lambda *_: calls.append(time.sleep(0.01))):
-        assert {each["after"] for each in run.call(language_model.finish)["answers"]} == {"…"}
+        assert {each["after"] for each in run.call(language_model.compare)["answers"]} == {"…"}
     assert len(calls) < 10
 
 
@@ -254,7 +255,8 @@ def test_a_base_that_has_changed_or_gone_is_told(prepare, save):
     shutil.rmtree(base)
     with pytest.raises(JobError, match="which is gone"):
         run.call(language_model.generate, sources=["sky?"])
-    assert "which is gone" in run.call(language_model.finish)["notes"][0]
+    with pytest.raises(JobError, match="which is gone"):
+        run.call(language_model.compare)
 
 
 def test_a_function_may_build_the_model(prepare, tmp_path):

@@ -86,7 +86,7 @@ def test_a_finished_job_says_so_and_changes_nothing_wherever_it_lies_now(copied)
     before = contents_of(copied)
     as_chosen = ["data=moved", "validation=0.1", "loss=cross_entropy", "optimizer=adamw"]
     for command in [[*TRAIN, *as_chosen, "ranks=2", "shard=parameters"], ["lockstep", "train", "out/job.yaml"]]:
-        said = re.search(r"already finished, validation loss ([\d.]+)", succeed(command, NO_PYTHON).output)
+        said = re.search(r"already finished\. .* validation loss ([\d.]+\d)", succeed(command, NO_PYTHON).output)
         assert float(said[1]) == pytest.approx(summary_in(copied)["validation_loss"], rel=1e-3)
     assert contents_of(copied) == before
 

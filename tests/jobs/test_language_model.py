@@ -164,7 +164,8 @@ def test_killed_and_run_again_it_ends_with_the_same_bits(llama, mode, ranks):
 
 def test_the_result_answers_and_can_be_merged_afterwards(llama, tmp_path):
     out = copy_of(llama, "answers")
-    summary = train(out, "epochs=100", "lr=0.01", "batch_size=10", "ranks=2", variables={})
+    assert "answers" not in train(out, "epochs=100", "lr=0.01", "batch_size=10", "ranks=2")
+    summary = train(out, variables={})
     answers = summary["answers"]
     rows = Page(out / "report.html").sections["Answers"].rows
     assert [(row[0], row[3]) for row in rows] == [(each["prompt"], each["expected"]) for each in answers]
