@@ -1,5 +1,6 @@
 lockstep_layer(kernels
-  batch_norm_passes.cpp convolution_guard.cpp fusions.cpp linear_cross_entropy.cpp narrow_product.cpp row_fusion.cpp)
+  as_written.cpp batch_norm_passes.cpp convolution_guard.cpp fusions.cpp linear_cross_entropy.cpp narrow_product.cpp
+  row_fusion.cpp)
 target_link_libraries(lockstep_kernels PUBLIC lockstep::core PRIVATE OpenMP::OpenMP_CXX)
 
 if(NOT LOCKSTEP_WITH_KERNELS)

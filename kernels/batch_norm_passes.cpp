@@ -26,16 +26,16 @@ at::Tensor per_channel(const at::Tensor& values, const at::Tensor& input) {
   return values.reshape(shape);
 }
 
-/// The gradient may have any layout. Autograd stands in for some with zeroes that have no memory.
+/// The gradient may have any layout.
 bool suits_channel_loops(const at::Tensor& gradient, const at::Tensor& input) {
-  return simd::loops != nullptr && has_host_floats(input) && input.movedim(1, -1).is_contiguous() &&
-         has_host_floats(gradient) && !gradient._is_zerotensor();
+  return simd::loops != nullptr && has_plain_floats(input) && input.movedim(1, -1).is_contiguous() &&
+         has_plain_floats(gradient);
 }
 
 /// A contiguous matrix with a column for each channel.
 at::Tensor channel_rows(const at::Tensor& tensor) {
   await_arrival(tensor);
-  return with_memory(tensor).resolve_neg().movedim(1, -1).contiguous().view({-1, tensor.size(1)});
+  return with_memory(tensor).movedim(1, -1).contiguous().view({-1, tensor.size(1)});
 }
 
 /// [2, C] of float64: each column's sums of `factors`, and of `factors * (values - centres)`.

@@ -7,11 +7,10 @@
 #include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
-#include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include <lockstep/kernels/as_written.h>
 #include <lockstep/kernels/replacements.h>
-#include <lockstep/torch_internals/tensors.h>
 
 namespace lockstep::detail {
 namespace {
@@ -22,9 +21,9 @@ at::Tensor plain_cross_entropy(const at::Tensor& logits, const at::Tensor& targe
 
 bool suits_cross_entropy(const at::Tensor& logits, const at::Tensor& targets, int64_t ignored) {
   constexpr int64_t kFewestClasses = 128;
-  if (simd::loops == nullptr || !has_host_floats(logits) || logits.dim() != 2 || logits.size(1) < kFewestClasses ||
-      !logits.is_contiguous() || logits.is_neg() || has_tangent(logits) || !targets.defined() || !targets.is_cpu() ||
-      targets.scalar_type() != at::kLong || !targets.sizes().equals({logits.size(0)})) {
+  if (simd::loops == nullptr || !has_plain_floats(logits) || logits.dim() != 2 || logits.size(1) < kFewestClasses ||
+      !logits.is_contiguous() || !targets.defined() || !targets.is_cpu() || targets.scalar_type() != at::kLong ||
+      !targets.sizes().equals({logits.size(0)})) {
     return false;
   }
   const auto classes = targets.accessor<const int64_t, 1>();
@@ -71,12 +70,9 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
     const torch::autograd::variable_list saved = context->get_saved_variables();
     const at::Tensor& logits = saved[0];
     const int64_t ignored = context->saved_data["ignored"].toInt();
-    if (c10::GradMode::is_enabled()) {             // The gradient is to be differentiated in turn.
-      const at::Tensor unhooked = logits.alias();  // Hooks on the logits must run only once.
-      return {torch::autograd::grad({plain_cross_entropy(unhooked, saved[1], ignored)}, {unhooked}, gradients, true,
-                                    true)[0],
-              {},
-              {}};
+    if (c10::GradMode::is_enabled()) {  // The gradient is to be differentiated in turn.
+      const auto written = [&](at::TensorList inputs) { return plain_cross_entropy(inputs[0], saved[1], ignored); };
+      return {gradients_as_written(written, {logits}, gradients[0])[0], {}, {}};
     }
     const int64_t classes = logits.size(1);
     const auto target = saved[1].accessor<const int64_t, 1>();

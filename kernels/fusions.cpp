@@ -6,6 +6,7 @@
 #include <ATen/ops/rms_norm.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include <lockstep/kernels/replacements.h>
 #include <lockstep/kernels/row_fusion.h>
 #include <lockstep/torch_internals/tensors.h>
 
@@ -42,6 +43,7 @@ struct RotationByHalves : torch::autograd::Function<RotationByHalves> {
 
   static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
                                                  const torch::autograd::variable_list& gradients) {
+    if (is_symbolic_zero(gradients[0])) return {gradients[0], {}, {}, {}};
     const std::vector<at::Tensor> tables = context->get_saved_variables();
     return {apply(gradients[0], tables[0], tables[1], !context->saved_data["transposed"].toBool()), {}, {}, {}};
   }

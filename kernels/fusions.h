@@ -1,16 +1,12 @@
 #pragma once
 
-#include <functional>
-
-#include <ATen/core/Tensor.h>
+#include <lockstep/kernels/as_written.h>
 
 // Chains of operators that take one pass over float32 host memory each way, and keep no intermediate for backward.
 // Each is given the chain as it was `written`, and runs that for whatever it does not suit, mistakes included, and
 // for a gradient that is differentiated in turn. A result has the layout of the first input.
 
 namespace lockstep::detail {
-
-using TensorFunction = std::function<at::Tensor(at::TensorList inputs)>;
 
 /// `x * rsqrt(mean(x^2) + epsilon) * weight` along the last axis, of {x, weight} or {x}. On a GPU it is `at::rms_norm`.
 at::Tensor fused_rms_norm(at::TensorList inputs, const TensorFunction& written, double epsilon);

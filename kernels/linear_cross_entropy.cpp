@@ -20,11 +20,11 @@
 #include <ATen/ops/nll_loss.h>
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
-#include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <lockstep/core/autocast.h>
 #include <lockstep/core/widen.h>
+#include <lockstep/kernels/as_written.h>
 #include <lockstep/kernels/narrow_product.h>
 #include <lockstep/kernels/replacements.h>
 #include <lockstep/torch_internals/deferred_tensor.h>
@@ -202,33 +202,31 @@ struct RowLosses : torch::autograd::Function<RowLosses> {
   static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
                                                  const torch::autograd::variable_list& given) {
     constexpr size_t kArguments = 8;
-    torch::autograd::variable_list results(kArguments);
     const c10::IValue taken = std::exchange(context->saved_data["gradients"], {});
-    if (taken.isNone() || c10::GradMode::is_enabled()) {
-      differentiate_whole(*context, given[0], results);
-      return results;
-    }
-    const at::Tensor share = given[0].sum(at::kDouble).div(given[0].count_nonzero().clamp_min(1));
-    for (size_t place = 0; const c10::IValue& gradient : taken.toTupleRef().elements()) {
-      results[place++] = gradient.toTensor().defined() ? gradient.toTensor().mul_(share) : at::Tensor();
-    }
+    // A second backward pass finds them gone.
+    torch::autograd::variable_list results = taken.isNone() || c10::GradMode::is_enabled()
+                                                 ? differentiate_whole(*context, given[0])
+                                                 : scale_gradients(taken.toTupleRef().elements(), given[0]);
+    results.resize(kArguments);
     return results;
   }
 
-  /// For a second backward pass, and for one that is to be differentiated in turn.
-  static void differentiate_whole(torch::autograd::AutogradContext& context, const at::Tensor& given,
-                                  torch::autograd::variable_list& results) {
-    const bool makes_graph = c10::GradMode::is_enabled();
-    const c10::AutoGradMode with_gradients(true);
-    torch::autograd::variable_list inputs = context.get_saved_variables();
-    for (at::Tensor& input : inputs) input = input.defined() ? input.alias() : input;  // Hooks must run only once.
-    const OutputLayer layer{inputs[1], inputs[2], 1, context.saved_data["cap"].toOptional<double>()};
-    const at::Tensor losses = at::cross_entropy_loss(whole_logits(inputs[0], layer), inputs[3], {}, at::Reduction::None,
-                                                     context.saved_data["ignored"].toInt());
-    for (size_t place = 0; place < inputs.size(); ++place) {
-      if (inputs[place].requires_grad())
-        results[place] = torch::autograd::grad({losses}, {inputs[place]}, {given.flatten()}, true, makes_graph)[0];
-    }
+  static torch::autograd::variable_list scale_gradients(c10::ArrayRef<c10::IValue> of_sum, const at::Tensor& given) {
+    const at::Tensor share = given.sum(at::kDouble).div(given.count_nonzero().clamp_min(1));
+    torch::autograd::variable_list results;
+    for (const c10::IValue& gradient : of_sum)
+      results.push_back(gradient.toTensor().defined() ? gradient.toTensor().mul_(share) : at::Tensor());
+    return results;
+  }
+
+  static torch::autograd::variable_list differentiate_whole(torch::autograd::AutogradContext& context,
+                                                            const at::Tensor& given) {
+    const auto written = [&](at::TensorList inputs) {
+      const OutputLayer layer{inputs[1], inputs[2], 1, context.saved_data["cap"].toOptional<double>()};
+      return at::cross_entropy_loss(whole_logits(inputs[0], layer), inputs[3], {}, at::Reduction::None,
+                                    context.saved_data["ignored"].toInt());
+    };
+    return gradients_as_written(written, context.get_saved_variables(), given.flatten());
   }
 };
 

@@ -35,12 +35,14 @@ at::Tensor product_in_blocks(const at::Tensor& left, const at::Tensor& right, co
 
 at::Tensor narrow_product(const at::Tensor& left, const at::Tensor& right, const at::Tensor& bias) {
   const bool is_bfloat16 = right.scalar_type() == at::kBFloat16;
-  if (!(is_bfloat16 || right.scalar_type() == at::kHalf) || !can_multiply(left, right))
+  if (!(is_bfloat16 || right.scalar_type() == at::kHalf) || right.is_neg() || !has_plain_floats(left) ||
+      !can_multiply(left, right))
     return product_of_widened(left, right, bias);
   HeldStorages held;
   for (const at::Tensor& tensor : {left, right, bias}) held.add(tensor);
   // Our loops are used on every processor that has them, since MKL would need a pass of its own for the widening.
-  if (simd::loops != nullptr && can_pack(right) && !left.is_neg() && (!bias.defined() || can_add(bias, left, right))) {
+  if (simd::loops != nullptr && can_pack(right) &&
+      (!bias.defined() || (has_plain_floats(bias) && can_add(bias, left, right)))) {
     return is_bfloat16 ? own_product(simd::loops->multiply_bfloat16, left, right, bias)
                        : own_product(simd::loops->multiply_float16, left, right, bias);
   }

@@ -5,6 +5,7 @@
 
 #include <lockstep/kernels/kernels.h>
 #include <lockstep/kernels/simd/loops.h>
+#include <lockstep/torch_internals/tensors.h>
 
 namespace lockstep::detail {
 
@@ -27,6 +28,16 @@ void replace_max_pool(torch::Library& library);
 inline bool has_host_floats(const at::Tensor& tensor) {
   return tensor.defined() && tensor.is_cpu() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
          tensor.scalar_type() == at::kFloat && tensor.numel() > 0;
+}
+
+/// Autograd stands in for some gradients with zeroes that have no memory, and cannot be written to.
+inline bool is_symbolic_zero(const at::Tensor& tensor) {
+  return tensor._is_zerotensor();
+}
+
+/// Whether it `has_host_floats` that are all there is to it. Code that the dispatcher does not call must ask this.
+inline bool has_plain_floats(const at::Tensor& tensor) {
+  return has_host_floats(tensor) && !tensor.is_neg() && !is_symbolic_zero(tensor) && !has_tangent(tensor);
 }
 
 /// The fewest items of so many elements each that repay a thread.

@@ -6,20 +6,13 @@
 #include <ATen/Parallel.h>
 #include <ATen/TensorIterator.h>
 #include <ATen/ops/empty_like.h>
-#include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <lockstep/kernels/replacements.h>
 #include <lockstep/torch_internals/deferred_tensor.h>
-#include <lockstep/torch_internals/tensors.h>
 
 namespace lockstep::detail {
 namespace {
-
-/// Autograd stands in for some gradients with zeroes that have no memory.
-bool has_plain_floats(const at::Tensor& tensor) {
-  return has_host_floats(tensor) && !tensor.is_neg() && !tensor._is_zerotensor() && !has_tangent(tensor);
-}
 
 bool suits_row_loops(const RowFusion& fusion, at::TensorList inputs) {
   for (size_t place = 0; const at::Tensor& input : inputs) {
@@ -32,7 +25,8 @@ bool suits_row_loops(const RowFusion& fusion, at::TensorList inputs) {
                           : input.sizes() == inputs[0].sizes() && input.strides() == inputs[0].strides();
     if (!fits) return false;
   }
-  return simd::loops != nullptr;
+  // For rows that overlap, the result would lie by columns.
+  return simd::loops != nullptr && at::infer_dense_strides(inputs[0].sizes(), inputs[0].strides()).back() == 1;
 }
 
 /// Rows are taken in parts of a fixed size, so that no sum over them depends on the threads.
@@ -123,21 +117,10 @@ class FusedCall : public torch::CustomClassHolder {
     return gradients;
   }
 
-  [[nodiscard]] std::vector<at::Tensor> backward_as_written(const at::Tensor& gradient, std::vector<at::Tensor> inputs,
-                                                            const std::vector<size_t>& wanted) const {
-    const bool is_differentiated = c10::GradMode::is_enabled();
-    const c10::AutoGradMode with_gradients(true);
-    // Through aliases, since hooks on the inputs must run only once.
-    for (at::Tensor& input : inputs)
-      input = input.defined() ? input.alias() : gradient.new_zeros(gradient.sizes()).requires_grad_();
-    std::vector<at::Tensor> sources;
-    sources.reserve(wanted.size());
-    for (const size_t place : wanted) sources.push_back(inputs[place]);
-    const std::vector<at::Tensor> found = torch::autograd::grad({written_(inputs)}, sources, {gradient}, std::nullopt,
-                                                                is_differentiated, /*allow_unused=*/true);
-    std::vector<at::Tensor> gradients(inputs.size());
-    for (size_t i = 0; i < wanted.size(); ++i) gradients[wanted[i]] = found[i];
-    return gradients;
+  [[nodiscard]] std::vector<at::Tensor> backward_as_written(const at::Tensor& gradient,
+                                                            std::vector<at::Tensor> kept) const {
+    if (!kept[0].defined()) kept[0] = gradient.new_zeros(gradient.sizes()).requires_grad_();
+    return gradients_as_written(written_, std::move(kept), gradient);
   }
 
  private:
@@ -162,10 +145,11 @@ struct FusedRows : torch::autograd::Function<FusedRows> {
     for (size_t place = 0; place < kept.size(); ++place) {
       if (context->needs_input_grad(place)) wanted.push_back(place);
     }
+    if (wanted.empty()) return torch::autograd::variable_list(kept.size() + 1);
     const at::Tensor& gradient = of_results[0];
     std::vector<at::Tensor> gradients = has_plain_floats(gradient) && !c10::GradMode::is_enabled()
                                             ? call->backward(gradient, kept, wanted)
-                                            : call->backward_as_written(gradient, kept, wanted);
+                                            : call->backward_as_written(gradient, kept);
     gradients.emplace_back();  // For `call`.
     return gradients;
   }

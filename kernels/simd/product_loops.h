@@ -92,6 +92,16 @@ HWY_INLINE void transpose(hn::Vec<SquareRow> (&square)[kSquare]) {
   }
 }
 
+/// As `load`, for 16 bits, of which AVX2 has no masked load.
+template <class Tag>
+HWY_INLINE hn::Vec<Tag> load_bits(const uint16_t* source, int64_t count) {
+  constexpr int64_t kCount = hn::MaxLanes(Tag());
+  if (HWY_LIKELY(count >= kCount)) return hn::LoadU(Tag(), source);
+  std::array<uint16_t, kCount> padded;
+  for (int64_t lane = 0; lane < kCount; ++lane) padded[lane] = lane < count ? source[lane] : 0;
+  return hn::LoadU(Tag(), padded.data());
+}
+
 /// As `load`, but it gives float32.
 template <class Tag = Floats, class Element>
 HWY_INLINE hn::Vec<Tag> load_wide(const Element* source, int64_t count) {
@@ -99,7 +109,7 @@ HWY_INLINE hn::Vec<Tag> load_wide(const Element* source, int64_t count) {
     return load<Tag>(source, count);
   } else {
     using Narrow = std::conditional_t<std::is_same_v<Element, BFloat16>, hwy::bfloat16_t, hwy::float16_t>;
-    const auto bits = hn::LoadN(hn::Rebind<uint16_t, Tag>(), reinterpret_cast<const uint16_t*>(source), count);
+    const auto bits = load_bits<hn::Rebind<uint16_t, Tag>>(reinterpret_cast<const uint16_t*>(source), count);
     return hn::PromoteTo(Tag(), hn::BitCast(hn::Rebind<Narrow, Tag>(), bits));
   }
 }

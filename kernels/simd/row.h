@@ -15,7 +15,8 @@ struct Row {
 struct RowLoops {
   void (*forward)(const Row& row, float* result);
 
-  /// Fills the inputs' `gradients` that are not null. To that of a weight, which all rows share, it adds.
+  /// Fills the inputs' `gradients` that are not null, as one at least must be. To that of a weight, which all rows
+  /// share, it adds.
   void (*backward)(const Row& row, const float* result_gradient, float* const* gradients);
 };
 

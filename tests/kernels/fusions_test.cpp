@@ -124,6 +124,28 @@ TEST(OperatorsFusions, GiveOnlyTheGradientsThatAreWanted) {
   }
 }
 
+TEST(OperatorsFusions, TakeRowsThatOverlap) {
+  const at::Tensor line = seeded({12}, 1);
+  const auto windows = [](const Tensors& in) { return in[0].unfold(-1, 10, 1); };
+  expect_as_in_float64([&](const Tensors& in) { return rms_norm_of({windows(in)}); }, {line}, 1e-5);
+  expect_as_in_float64([&](const Tensors& in) { return silu_gate_of({windows(in), windows(in)}); }, {line}, 1e-5);
+}
+
+TEST(OperatorsFusions, BearABackwardPassThatEndsAtTheirResult) {
+  const at::Tensor leaf = seeded({1, 2, 3, 4}, 1).requires_grad_();
+  const at::Tensor rotated = heads_rotated({leaf});
+  torch::autograd::backward({rotated.square().sum()}, {}, std::nullopt, false, {rotated});
+  EXPECT_TRUE(close(rotated.grad(), 2 * rotated));
+  EXPECT_FALSE(leaf.grad().defined());
+}
+
+TEST(OperatorsFusions, TakeAGradientOfZeroesThatHasNoMemory) {
+  for (const at::Tensor& x : {seeded({2, 3, 4, 6}, 1), seeded({2, 3, 6, 4}, 1).mT()}) {
+    for (const auto function : {rms_norm_of, heads_rotated})
+      expect_as_in_float64([&](const Tensors& in) { return function(in).sgn(); }, {x}, 0);
+  }
+}
+
 TEST(OperatorsFusions, CanBeDifferentiatedTwice) {
   const at::Tensor x = seeded({2, 3, 4, 6}, 1);
   EXPECT_GT(expect_as_in_float64(slope_of(rms_norm_of), {x, seeded({6}, 2)}, 2e-5), 0);

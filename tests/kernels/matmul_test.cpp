@@ -1,9 +1,11 @@
 #include <cmath>
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/eye.h>
 #include <ATen/ops/linear.h>
+#include <torch/csrc/autograd/autograd.h>
 
 #include <lockstep/kernels/narrow_product.h>
 #include <lockstep/torch_internals/deferred_tensor.h>
@@ -109,6 +111,19 @@ TEST(OperatorsMatmul, TakesALargeNarrowMatrixOfAnyStridesThatIsDeferred) {
           close(wide(detail::narrow_product(left, right, bias)), wide(bias).addmm(wide(left), wide(right)), 1e-3));
     }
   }
+}
+
+TEST(OperatorsMatmul, TakesANarrowMatrixWithTensorsWhoseMemoryIsNotTheirValues) {
+  const at::Tensor left = seeded({9, 9}, 1), right = seeded({9, 9}, 2).to(at::kBFloat16);
+  const at::Tensor leaf = left.detach().requires_grad_();
+  const at::Tensor zeroes = torch::autograd::grad({leaf.sgn().sum()}, {leaf})[0];
+  ASSERT_TRUE(zeroes._is_zerotensor());
+  const at::Tensor product = left.mm(right.to(at::kFloat));
+  EXPECT_TRUE(close(detail::narrow_product(zeroes, right, left), left));
+  EXPECT_TRUE(close(detail::narrow_product(left, right, zeroes), product, 1e-5));
+  EXPECT_TRUE(close(detail::narrow_product(left._neg_view(), right), -product, 1e-5));
+  EXPECT_TRUE(close(detail::narrow_product(left, right._neg_view()), -product, 1e-5));
+  EXPECT_TRUE(close(detail::narrow_product(left, right, left._neg_view()), product - left, 1e-5));
 }
 
 TEST(OperatorsMatmul, KeepsNanAndLibTorchsErrors) {
