@@ -6,9 +6,10 @@ lockstep_layer(models
   exported/portability.cpp exported/program.cpp exported/recomputation.cpp
   exported/schema.cpp exported/stored_tensors.cpp exported/structure.cpp
   rewrites/activations.cpp rewrites/adapters.cpp rewrites/attention_masks.cpp rewrites/chains.cpp
-  rewrites/cross_entropy.cpp rewrites/dataflow.cpp rewrites/gates.cpp rewrites/host_slice.cpp rewrites/mask_forecast.cpp
-  rewrites/mask_layout.cpp rewrites/mask_terms.cpp rewrites/masked_attention.cpp rewrites/narrow_weights.cpp
-  rewrites/norms.cpp rewrites/output_layer.cpp rewrites/positions.cpp rewrites/rewrites.cpp rewrites/rotations.cpp)
+  rewrites/cross_entropy.cpp rewrites/dataflow.cpp rewrites/gates.cpp rewrites/host_slice.cpp rewrites/links.cpp
+  rewrites/mask_forecast.cpp rewrites/mask_layout.cpp rewrites/mask_terms.cpp rewrites/masked_attention.cpp
+  rewrites/narrow_weights.cpp rewrites/norms.cpp rewrites/output_layer.cpp rewrites/positions.cpp rewrites/rewrites.cpp
+  rewrites/rotations.cpp)
 target_link_libraries(lockstep_models
   PUBLIC lockstep::core
   PRIVATE lockstep::kernels $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

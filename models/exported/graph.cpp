@@ -1,5 +1,6 @@
 #include <lockstep/models/exported/graph.h>
 
+#include <algorithm>
 #include <utility>
 
 #include <lockstep/core/text.h>
@@ -9,6 +10,10 @@ namespace lockstep::detail::exported {
 void Operand::for_each_value(const std::function<void(ValueId)>& visit) const {
   if (value != kNoValue) visit(value);
   for (const Operand& element : elements) element.for_each_value(visit);
+}
+
+bool Node::is_any(std::initializer_list<std::string_view> names) const {
+  return std::ranges::any_of(names, [&](std::string_view name) { return is(name); });
 }
 
 const Operand* Node::argument(std::string_view name) const {

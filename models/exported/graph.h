@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <initializer_list>
 #include <memory>
 #include <optional>
 #include <string>
@@ -107,8 +108,9 @@ struct Node {
   /// The values that nothing needs after this node.
   std::vector<ValueId> last_uses;
 
-  /// Whether it calls this operator, such as "aten::view", in any overload.
-  [[nodiscard]] bool is(std::string_view name) const { return op && op->schema().name() == name; }
+  /// Whether it calls this operator: in any overload for such as "aten::view", and in one for "aten.view.default".
+  [[nodiscard]] bool is(std::string_view name) const { return op && (op->schema().name() == name || target == name); }
+  [[nodiscard]] bool is_any(std::initializer_list<std::string_view> names) const;
 
   /// The argument of this name, or null if the operator has none.
   [[nodiscard]] const Operand* argument(std::string_view name) const;

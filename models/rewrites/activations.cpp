@@ -17,12 +17,12 @@ namespace lockstep::detail::exported {
 namespace {
 
 bool is_sigmoidal(const Node& node) {
-  return node.is("aten::tanh") || node.is("aten::erf") || node.is("aten::sigmoid");
+  return node.is_any({"aten::tanh", "aten::erf", "aten::sigmoid"});
 }
 
 bool is_smooth_arithmetic(const Node& node) {
-  return is_sigmoidal(node) || node.is("aten::mul") || node.is("aten::add") || node.is("aten::sub") ||
-         node.target == "aten.div.Tensor" || node.target == "aten.pow.Tensor_Scalar";
+  return is_sigmoidal(node) ||
+         node.is_any({"aten::mul", "aten::add", "aten::sub", "aten.div.Tensor", "aten.pow.Tensor_Scalar"});
 }
 
 /// Nodes that compute a function of each element of `source`, and of nothing else.

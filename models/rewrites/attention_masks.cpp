@@ -28,14 +28,18 @@ struct LaidOutMask final : torch::CustomClassHolder {
   static const LaidOutMask& in(const c10::IValue& box) { return static_cast<const LaidOutMask&>(*box.toCapsule()); }
 };
 
-/// The mask of an attention that could do without it, or else kNoValue.
-ValueId droppable_mask(const Node& node, const Graph& graph) {
-  if (!node.is(kAttention) || !node.argument("is_causal")->is(false)) return kNoValue;
+/// The mask of an attention that could do without it.
+struct DroppableMask {
+  ValueId mask = kNoValue;
+  bool is_settled = false;  ///< Whether nothing writes to it any more.
+};
+
+DroppableMask droppable_mask(size_t place, const Node& node, const Links& links) {
+  if (!links.flow().is_plain(place) || !node.is(kAttention) || !node.argument("is_causal")->is(false)) return {};
   const Operand& mask = *node.argument("attn_mask");
-  if (mask.kind != Operand::Kind::Value) return kNoValue;
   // With other dimensions LibTorch uses plain operators, which alone have a second derivative.
-  const size_t dimensions = graph.values[mask.value].meta.sizes.size();
-  return dimensions == 2 || dimensions == 4 ? mask.value : kNoValue;
+  if (links.dimensions(mask) != 2 && links.dimensions(mask) != 4) return {};
+  return {mask.value, !links.flow().is_written_from(place, mask.value)};
 }
 
 /// The arguments are a mask, and its forecast or None.
@@ -76,7 +80,7 @@ Node forecast_of(const std::shared_ptr<MaskForecast>& forecast) {
 
 /// Returns the nodes that forecast, and notes in `forecasts` the value that holds each such mask's. Masks go together
 /// if they come from the same inputs, so that an encoder's padding does not hide a decoder's causal mask.
-std::vector<Node> forecast_masks(Graph& graph, const Dataflow& flow, const HostSlicer& slicer,
+std::vector<Node> forecast_masks(Graph& graph, const Links& links, const HostSlicer& slicer,
                                  const std::set<ValueId>& masks, std::map<ValueId, ValueId>& forecasts) {
   std::map<std::set<ValueId>, std::vector<ValueId>> groups;
   for (const ValueId mask : masks) {
@@ -85,7 +89,7 @@ std::vector<Node> forecast_masks(Graph& graph, const Dataflow& flow, const HostS
   std::vector<Node> nodes;
   for (const auto& [inputs, group] : groups) {
     std::vector<std::optional<MaskTerms>> terms;
-    for (const ValueId mask : group) terms.push_back(MaskTerms::of(mask, graph, Makers(graph, flow)));
+    for (const ValueId mask : group) terms.push_back(MaskTerms::of(mask, links));
     Node& node = nodes.emplace_back(forecast_of(std::make_shared<MaskForecast>(slicer, group, std::move(terms))));
     for (const ValueId mask : group) node.outputs.push_back(forecasts[mask] = graph.add_value({"a mask's forecast"}));
   }
@@ -93,16 +97,15 @@ std::vector<Node> forecast_masks(Graph& graph, const Dataflow& flow, const HostS
 }
 
 /// What `repeated` was before each of its heads was repeated in place, until it had as many as `query`.
-std::optional<Operand> before_repetition(const Operand& repeated, const Operand& query, const Graph& graph,
-                                         const Makers& makers) {
-  const Node* const reshape = makers.of(repeated, "aten::reshape");
-  const Node* const expand = reshape != nullptr ? makers.of(reshape->inputs[0], "aten::expand") : nullptr;
+std::optional<Operand> before_repetition(const Operand& repeated, const Operand& query, const Links& links) {
+  const Node* const reshape = links.maker(repeated, "aten::reshape");
+  const Node* const expand = reshape != nullptr ? links.maker(reshape->inputs[0], "aten::expand") : nullptr;
   const Node* const unsqueeze =
-      expand != nullptr ? makers.of(makers.behind_no_ops(expand->inputs[0]), "aten::unsqueeze") : nullptr;
+      expand != nullptr ? links.maker(links.behind_no_ops(expand->inputs[0]), "aten::unsqueeze") : nullptr;
   if (unsqueeze == nullptr || unsqueeze->argument("dim")->constant != 2) return std::nullopt;
   const auto shape_of = [&](const Operand& tensor) {
     std::vector<int64_t> shape;
-    for (const Size& size : graph.values[tensor.value].meta.sizes) shape.push_back(size.example.value_or(-1));
+    for (const Size& size : links.tensor(tensor)->sizes) shape.push_back(size.example.value_or(-1));
     return shape;
   };
   const std::vector<int64_t> from = shape_of(unsqueeze->inputs[0]), queries = shape_of(query);
@@ -115,14 +118,14 @@ std::optional<Operand> before_repetition(const Operand& repeated, const Operand&
 
 /// Lets attention take keys and values before the graph repeats them for grouped queries.
 void group_queries(Graph& graph) {
-  const Dataflow flow(graph);
-  const Makers makers(graph, flow);
+  const Links links(graph);
+  const Dataflow& flow = links.flow();
   std::set<size_t> repetitions;
   for (size_t place = 0; place < graph.nodes.size(); ++place) {
     Node& node = graph.nodes[place];
     if (!flow.is_plain(place) || !node.is(kAttention)) continue;
-    const std::optional<Operand> key = before_repetition(node.inputs[1], node.inputs[0], graph, makers);
-    const std::optional<Operand> value = before_repetition(node.inputs[2], node.inputs[0], graph, makers);
+    const std::optional<Operand> key = before_repetition(node.inputs[1], node.inputs[0], links);
+    const std::optional<Operand> value = before_repetition(node.inputs[2], node.inputs[0], links);
     if (!key || !value) continue;
     // Only these copy. The views before them cost next to nothing.
     repetitions.insert({*flow.maker(node.inputs[1].value), *flow.maker(node.inputs[2].value)});
@@ -137,24 +140,22 @@ void group_queries(Graph& graph) {
 
 int64_t simplify_attention_masks(Graph& graph, const std::vector<HeldInput>& held) {
   group_queries(graph);
-  const Dataflow flow(graph);
-  std::map<size_t, ValueId> masks;
+  const Links links(graph);
+  const Dataflow& flow = links.flow();
+  std::vector<DroppableMask> masks;
   std::set<ValueId> settled;
   for (size_t place = 0; place < graph.nodes.size(); ++place) {
-    const ValueId mask = flow.is_plain(place) ? droppable_mask(graph.nodes[place], graph) : kNoValue;
-    if (mask == kNoValue) continue;
-    masks[place] = mask;
-    if (!flow.is_written_from(place, mask)) settled.insert(mask);
+    masks.push_back(droppable_mask(place, graph.nodes[place], links));
+    if (masks.back().is_settled) settled.insert(masks.back().mask);
   }
   std::map<ValueId, ValueId> forecasts;
-  std::vector<Node> nodes = forecast_masks(graph, flow, HostSlicer(graph, flow, held), settled, forecasts);
+  std::vector<Node> nodes = forecast_masks(graph, links, HostSlicer(graph, flow, held), settled, forecasts);
 
   int64_t count = 0;
   std::map<ValueId, ValueId> laid_out;  // Of the masks that nothing writes to any more.
   for (size_t place = 0; place < graph.nodes.size(); ++place) {
     Node& node = graph.nodes[place];
-    const ValueId mask = masks.contains(place) ? masks.at(place) : kNoValue;
-    const bool is_settled = mask != kNoValue && !flow.is_written_from(place, mask);
+    const auto [mask, is_settled] = masks[place];
     const bool is_forecast = is_settled && forecasts.contains(mask);
     const bool has_layout = is_forecast || (mask != kNoValue && graph.values[mask].meta.type == at::kBool);
     if (has_layout) {

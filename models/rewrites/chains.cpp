@@ -37,44 +37,6 @@ Node node_for_chain(const std::string& name, const Chain& chain, std::vector<Nod
 
 }  // namespace
 
-const Node* Links::maker(const Operand& operand, std::string_view target) const {
-  const std::optional<size_t> place = tensor(operand) != nullptr ? flow_.pure_maker(operand.value) : std::nullopt;
-  return place && graph_.nodes[*place].target == target ? &graph_.nodes[*place] : nullptr;
-}
-
-const Node* Links::inner(const Operand& operand, std::string_view target) const {
-  const Node* const node = maker(operand, target);
-  return node != nullptr && flow_.uses(operand.value) == 1 ? node : nullptr;
-}
-
-const TensorMeta* Links::tensor(const Operand& operand) const {
-  const bool is_tensor =
-      operand.kind == Operand::Kind::Value && graph_.values[operand.value].kind == Value::Kind::Tensor;
-  return is_tensor ? &graph_.values[operand.value].meta : nullptr;
-}
-
-bool Links::are_alike(const Operand& one, const Operand& other) const {
-  const TensorMeta* const first = tensor(one);
-  const TensorMeta* const second = tensor(other);
-  return first != nullptr && second != nullptr && first->type == second->type &&
-         std::ranges::equal(first->sizes, second->sizes, {}, &Size::example, &Size::example);
-}
-
-std::optional<double> constant_number(const Operand& operand) {
-  c10::IValue number = operand.constant;
-  if (number.isTensor() && number.toTensor().defined() && number.toTensor().dim() == 0)
-    number = number.toTensor().item();
-  return number.isDouble() || number.isInt() ? std::optional(number.toScalar().toDouble()) : std::nullopt;
-}
-
-bool is_plain_sum(const Node& node) {
-  return node.target == "aten.add.Tensor" && constant_number(*node.argument("alpha")) == 1;
-}
-
-bool is_last_axis(const c10::IValue& axis, const TensorMeta& tensor) {
-  return !tensor.sizes.empty() && (axis == int64_t{-1} || axis == static_cast<int64_t>(tensor.sizes.size()) - 1);
-}
-
 int64_t fuse_chains(Graph& graph, const std::string& name,
                     std::optional<Chain> (*ending_at)(const Node& last, const Links& links)) {
   const Links links(graph);

@@ -19,7 +19,7 @@ void take_mean_cross_entropy(const Node& node, Stack& stack, const Call& /*call*
 bool is_plain_mean_cross_entropy(const Node& node) {
   return node.is("aten::cross_entropy_loss") && node.argument("weight")->is_none() &&
          node.argument("reduction")->constant == int64_t{at::Reduction::Mean} &&
-         node.argument("label_smoothing")->constant == 0.0 && node.inputs[0].value != kNoValue;
+         node.argument("label_smoothing")->constant == 0.0;
 }
 
 int64_t fuse_cross_entropies(Graph& graph) {

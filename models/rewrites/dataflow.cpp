@@ -19,19 +19,16 @@ void renumber(Operand& operand, NewIds& ids) {
   for (Operand& element : operand.elements) renumber(element, ids);
 }
 
-bool is_whole_slice(const Node& node) {
-  if (node.target != "aten.slice.Tensor") return false;
-  const auto is = [&](const char* name, int64_t bound) {
-    return node.argument(name)->is_none() || node.argument(name)->constant == bound;
-  };
-  return is("start", 0) && is("end", INT64_MAX) && is("step", 1);
-}
-
-bool changed_nothing(const Node& conversion, const Graph& graph) {
-  if (conversion.inputs[0].kind != Operand::Kind::Value || !conversion.argument("copy")->is(false)) return false;
-  const TensorMeta& from = graph.values[conversion.inputs[0].value].meta;
-  const TensorMeta& to = graph.values[conversion.outputs[0]].meta;
-  return from.type == to.type && from.device == to.device && conversion.argument("memory_format")->is_none();
+/// A damaged file may have a number or None in the place of a tensor.
+bool has_its_tensors(const Node& node) {
+  if (node.is_any({"aten::add", "aten::sub", "aten::mul", "aten::div", "aten::floor_divide"})) return true;
+  for (size_t place = 0; const Operand& input : node.inputs) {
+    const bool takes_tensor =
+        node.op->schema().arguments()[place++].type()->isSubtypeOf(*c10::OptionalType::ofTensor());
+    // Where a tensor is not optional, None has become an undefined one.
+    if (takes_tensor && input.kind != Operand::Kind::Value && !input.is_none()) return false;
+  }
+  return true;
 }
 
 }  // namespace
@@ -46,7 +43,8 @@ Dataflow::Dataflow(const Graph& graph) : aliases_(graph), makers_(graph.values.s
     if (node.target.ends_with("_vmap_decrement_nesting")) --vmap_depth;
     const bool gives_tensor = node.outputs.size() == 1 && node.outputs[0] != kNoValue &&
                               graph.values[node.outputs[0]].kind == Value::Kind::Tensor;
-    is_plain_.push_back(gives_tensor && vmap_depth == 0 && node.op && !node.run && node.target.starts_with("aten."));
+    is_plain_.push_back(gives_tensor && vmap_depth == 0 && node.op && !node.run && node.target.starts_with("aten.") &&
+                        has_its_tensors(node));
     for (const ValueId output : node.outputs) {
       if (output != kNoValue) makers_[output] = place;
     }
@@ -60,23 +58,10 @@ std::optional<size_t> Dataflow::pure_maker(ValueId value) const {
   return place && is_plain_[*place] && !aliases_.last_write(value) ? place : std::nullopt;
 }
 
-const Node* Makers::of(const Operand& operand, std::string_view name) const {
-  const std::optional<size_t> place = operand.value == kNoValue ? std::nullopt : flow_.pure_maker(operand.value);
-  return place && graph_.nodes[*place].is(name) ? &graph_.nodes[*place] : nullptr;
-}
-
-Operand Makers::behind_no_ops(Operand operand) const {
-  for (;;) {
-    const Node* const slice = of(operand, "aten::slice");
-    const Node* const conversion = of(operand, "aten::to");
-    if (slice != nullptr && is_whole_slice(*slice)) {
-      operand = slice->inputs[0];
-    } else if (conversion != nullptr && changed_nothing(*conversion, graph_)) {
-      operand = conversion->inputs[0];
-    } else {
-      return operand;
-    }
-  }
+bool Dataflow::is_input_written_from(size_t place, const Node& reader) const {
+  return std::ranges::any_of(reader.inputs, [&](const Operand& input) {
+    return input.value != kNoValue && is_written_from(place, input.value);
+  });
 }
 
 void remove_unused(Graph& graph, const std::set<size_t>& doubtful) {

@@ -2,7 +2,6 @@
 
 #include <optional>
 #include <set>
-#include <string_view>
 #include <vector>
 
 #include <lockstep/models/exported/aliases.h>
@@ -15,7 +14,8 @@ class Dataflow {
  public:
   explicit Dataflow(const Graph& graph);
 
-  /// Whether the node only calls an operator of ATen's for one tensor, outside any `vmap`.
+  /// Whether the node only calls an operator of ATen's for one tensor, outside any `vmap`. Where that takes a
+  /// tensor, it then has one of the graph's, or None if it is optional. Only arithmetic may have a constant there.
   [[nodiscard]] bool is_plain(size_t place) const { return is_plain_[place]; }
 
   /// The place of the plain node that makes this value, unless anything writes to the value's memory.
@@ -34,6 +34,11 @@ class Dataflow {
   [[nodiscard]] int64_t uses(ValueId value) const { return uses_[value]; }
 
   [[nodiscard]] bool is_written_from(size_t place, ValueId value) const { return aliases_.last_write(value) >= place; }
+  [[nodiscard]] bool is_input_written_from(size_t place, const Node& reader) const;
+
+  [[nodiscard]] bool may_share_memory(ValueId one, ValueId other) const {
+    return aliases_.root_of(one) == aliases_.root_of(other);
+  }
 
  private:
   Aliases aliases_;
@@ -41,23 +46,6 @@ class Dataflow {
   std::vector<std::optional<size_t>> makers_;
   std::vector<std::optional<size_t>> vmap_starts_;
   std::vector<int64_t> uses_;
-};
-
-/// Follows values back to the nodes that make them, for a rewrite that looks for a pattern.
-class Makers {
- public:
-  Makers(const Graph& graph, const Dataflow& flow) : graph_(graph), flow_(flow) {}
-
-  /// The `pure_maker` of this operand, if it calls that operator, such as "aten::mul". Otherwise null.
-  [[nodiscard]] const Node* of(const Operand& operand, std::string_view name) const;
-
-  /// What the operand was before any whole slices, and conversions to the type that it had at export. Under autocast,
-  /// such a conversion may still widen it.
-  [[nodiscard]] Operand behind_no_ops(Operand operand) const;
-
- private:
-  const Graph& graph_;
-  const Dataflow& flow_;
 };
 
 /// Removes those of the `doubtful` nodes whose results nothing needs. Each must have one result, and no other effect.

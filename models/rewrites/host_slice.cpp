@@ -3,6 +3,11 @@
 #include <algorithm>
 #include <ranges>
 
+#include <c10/core/GradMode.h>
+
+#include <lockstep/models/exported/interpreter.h>
+#include <lockstep/torch_internals/vmap.h>
+
 namespace lockstep::detail::exported {
 namespace {
 
@@ -22,7 +27,7 @@ bool takes_only_shape(const Node& node, size_t input) {
   if (!node.op || node.inputs[input].kind != Operand::Kind::Value) return false;
   const std::string& name = node.op->schema().name();
   if (input == 0) return name.starts_with("aten::new_") || name.ends_with("_like");
-  return name == "aten::type_as" || name == "aten::expand_as" || name == "aten::view_as" || name == "aten::reshape_as";
+  return node.is_any({"aten::type_as", "aten::expand_as", "aten::view_as", "aten::reshape_as"});
 }
 
 void for_each_value_read(const Node& node, const std::function<void(ValueId)>& visit) {
@@ -143,6 +148,12 @@ Graph HostSlicer::graph_for(const HostSlice& slice, const std::vector<ValueId>& 
     }
   }
   return graph_of(std::move(nodes), inputs, wanted);
+}
+
+Stack run_on_host(const Graph& graph, Stack arguments) {
+  const c10::NoGradGuard no_grad;
+  const VmapScope vmap;
+  return run_graph(graph, std::move(arguments), {at::kCPU, {}, {}});
 }
 
 }  // namespace lockstep::detail::exported

@@ -49,4 +49,7 @@ class HostSlicer {
   std::map<ValueId, const HeldInput*> held_;
 };
 
+/// The results of such a graph for `arguments` on the host, without gradients.
+Stack run_on_host(const Graph& graph, Stack arguments);
+
 }  // namespace lockstep::detail::exported

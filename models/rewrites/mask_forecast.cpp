@@ -3,23 +3,11 @@
 #include <algorithm>
 
 #include <ATen/ops/zeros.h>
-#include <c10/core/GradMode.h>
 
-#include <lockstep/models/exported/interpreter.h>
 #include <lockstep/torch_internals/host_copy.h>
 #include <lockstep/torch_internals/tensors.h>
-#include <lockstep/torch_internals/vmap.h>
 
 namespace lockstep::detail::exported {
-namespace {
-
-Stack run_on_host(const Graph& graph, const Stack& arguments) {
-  const c10::NoGradGuard no_grad;
-  const VmapScope vmap;
-  return run_graph(graph, arguments, {at::kCPU, {}, {}});
-}
-
-}  // namespace
 
 MaskForecast::MaskForecast(const HostSlicer& slicer, const std::vector<ValueId>& masks,
                            std::vector<std::optional<MaskTerms>> terms)

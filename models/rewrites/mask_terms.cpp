@@ -11,8 +11,8 @@ namespace lockstep::detail::exported {
 namespace {
 
 /// Whether it has at most one element along that axis from the end.
-bool is_broadcast(const Value& value, size_t axis) {
-  const std::vector<Size>& sizes = value.meta.sizes;
+bool is_broadcast(const TensorMeta& tensor, size_t axis) {
+  const std::vector<Size>& sizes = tensor.sizes;
   if (sizes.size() < axis) return true;
   const Size& size = sizes[sizes.size() - axis];
   return size.is_fixed && size.example == 1;
@@ -36,31 +36,31 @@ bool narrow_spans(std::span<simd::Span> spans, std::span<const int64_t> of_keys,
 
 }  // namespace
 
-std::optional<MaskTerms> MaskTerms::of(ValueId mask, const Graph& graph, const Makers& makers) {
+std::optional<MaskTerms> MaskTerms::of(ValueId mask, const Links& links) {
   MaskTerms terms;
-  if (!terms.add(Operand::of_value(mask), graph, makers) || terms.comparisons_.empty()) return std::nullopt;
+  if (!terms.add(Operand::of_value(mask), links) || terms.comparisons_.empty()) return std::nullopt;
   return terms;
 }
 
-bool MaskTerms::add(const Operand& term, const Graph& graph, const Makers& makers) {
+bool MaskTerms::add(const Operand& term, const Links& links) {
   constexpr size_t kKeys = 1, kQueries = 2, kHeads = 3;
-  if (term.kind != Operand::Kind::Value || graph.values[term.value].meta.type != at::kBool) return false;
-  if (is_broadcast(graph.values[term.value], kKeys) || is_broadcast(graph.values[term.value], kQueries)) {
+  const TensorMeta* const meta = links.tensor(term);
+  if (meta == nullptr || meta->type != at::kBool) return false;
+  if (is_broadcast(*meta, kKeys) || is_broadcast(*meta, kQueries)) {
     flags_.push_back(term.value);
     return true;
   }
-  for (const char* name : {"aten::__and__", "aten::bitwise_and", "aten::logical_and"}) {
-    if (const Node* both = makers.of(term, name))
-      return add(both->inputs[0], graph, makers) && add(both->inputs[1], graph, makers);
-  }
-  if (const Node* expansion = makers.of(term, "aten::expand")) return add(expansion->inputs[0], graph, makers);
-  if (const Operand earlier = makers.behind_no_ops(term); earlier.value != term.value)
-    return add(earlier, graph, makers);
+  const Node* const node = links.maker(term);
+  if (node == nullptr) return false;
+  if (node->is_any({"aten::__and__", "aten::bitwise_and", "aten::logical_and"}))
+    return add(node->inputs[0], links) && add(node->inputs[1], links);
+  if (node->is("aten::expand")) return add(node->inputs[0], links);
+  if (const Operand earlier = links.behind_no_ops(term); earlier.value != term.value) return add(earlier, links);
 
-  const auto is_along = [&](const Operand& side, size_t axis) {
-    if (side.kind != Operand::Kind::Value) return false;
-    const Value& value = graph.values[side.value];
-    return value.meta.type == at::kLong && is_broadcast(value, kHeads) && is_broadcast(value, kKeys + kQueries - axis);
+  const auto is_along = [&](const Operand& operand, size_t axis) {
+    const TensorMeta* const side = links.tensor(operand);
+    return side != nullptr && side->type == at::kLong && is_broadcast(*side, kHeads) &&
+           is_broadcast(*side, kKeys + kQueries - axis);
   };
   static const std::map<std::string_view, Relation> kRelations{{"aten::lt", {true, false, false}},
                                                                {"aten::le", {true, true, false}},
@@ -68,8 +68,7 @@ bool MaskTerms::add(const Operand& term, const Graph& graph, const Makers& maker
                                                                {"aten::ge", {false, true, true}},
                                                                {"aten::gt", {false, false, true}}};
   for (const auto& [name, relation] : kRelations) {
-    const Node* const node = makers.of(term, name);
-    if (node == nullptr) continue;
+    if (!node->is(name)) continue;
     const size_t keys_at = is_along(node->inputs[0], kKeys) ? 0 : 1;
     if (!is_along(node->inputs[keys_at], kKeys) || !is_along(node->inputs[1 - keys_at], kQueries)) return false;
     comparisons_.insert(name == "aten::eq" ? comparisons_.begin() : comparisons_.end(),

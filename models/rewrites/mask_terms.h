@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include <lockstep/models/rewrites/dataflow.h>
+#include <lockstep/models/rewrites/links.h>
 #include <lockstep/models/rewrites/mask_layout.h>
 
 namespace lockstep::detail::exported {
@@ -15,7 +15,7 @@ namespace lockstep::detail::exported {
 class MaskTerms {
  public:
   /// Nothing, if the graph makes the mask in another way.
-  static std::optional<MaskTerms> of(ValueId mask, const Graph& graph, const Makers& makers);
+  static std::optional<MaskTerms> of(ValueId mask, const Links& links);
 
   /// The values that `layout` needs. None has a number for each pair of tokens.
   [[nodiscard]] std::vector<ValueId> operands() const;
@@ -34,7 +34,7 @@ class MaskTerms {
     Relation relation;
   };
 
-  bool add(const Operand& term, const Graph& graph, const Makers& makers);
+  bool add(const Operand& term, const Links& links);
 
   /// Those for equality come first, since positions are in order only within a sample.
   std::vector<Comparison> comparisons_;

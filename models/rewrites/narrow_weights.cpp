@@ -2,7 +2,6 @@
 // backward. Here the conversion passes a frozen weight on as it is, and each node that reads it widens what it needs.
 // A weight that is trained is widened as written, so that its gradient is summed in float32.
 
-#include <algorithm>
 #include <array>
 #include <map>
 #include <set>
@@ -14,7 +13,7 @@
 #include <lockstep/core/autocast.h>
 #include <lockstep/core/error.h>
 #include <lockstep/kernels/narrow_product.h>
-#include <lockstep/models/rewrites/dataflow.h>
+#include <lockstep/models/rewrites/links.h>
 #include <lockstep/models/rewrites/rewrites.h>
 #include <lockstep/torch_internals/deferred_tensor.h>
 #include <lockstep/torch_internals/tensors.h>
@@ -119,7 +118,7 @@ void widen_result(const Node& node, Stack& stack, const Call& /*call*/) {
 
 class NarrowWeights {
  public:
-  NarrowWeights(Graph& graph, const std::vector<HeldInput>& held) : graph_(graph), flow_(graph), aliases_(graph) {
+  NarrowWeights(Graph& graph, const std::vector<HeldInput>& held) : graph_(graph), links_(graph) {
     for (const HeldInput& input : held) held_.insert(graph.inputs[input.place]);
   }
 
@@ -127,7 +126,7 @@ class NarrowWeights {
     int64_t count = 0;
     for (size_t place = 0; place < graph_.nodes.size(); ++place) {
       Node& node = graph_.nodes[place];
-      const bool is_plain = flow_.is_plain(place);
+      const bool is_plain = links_.flow().is_plain(place);
       if (is_plain && widens_weight(node)) {
         conversions_.emplace(node.outputs[0], node);
         node.run = widen_if_trained;
@@ -146,23 +145,20 @@ class NarrowWeights {
   }
 
  private:
-  [[nodiscard]] size_t dimensions(const Operand& operand) const {
-    return operand.value == kNoValue ? 0 : graph_.values[operand.value].meta.sizes.size();
-  }
-
   [[nodiscard]] bool widens_weight(const Node& node) const {
     if (node.target != "aten.to.dtype" || !held_.contains(node.inputs[0].value)) return false;
-    return dimensions(node.inputs[0]) >= 2 && is_narrow(graph_.values[node.inputs[0].value].meta.type) &&
+    return links_.dimensions(node.inputs[0]) >= 2 && is_narrow(graph_.values[node.inputs[0].value].meta.type) &&
            graph_.values[node.outputs[0]].meta.type == at::kFloat && node.argument("memory_format")->is_none() &&
-           flow_.writes(node.outputs[0]).empty();
+           links_.flow().writes(node.outputs[0]).empty();
   }
 
   [[nodiscard]] bool suits(const ProductOperator& product, const Node& node) const {
     if (node.target != product.target) return false;
     const auto is_one = [&](const char* name) { return !node.argument(name) || node.argument(name)->constant == 1; };
     const Operand& weight = node.inputs[product.weight];
-    return conversions_.contains(weight.value) && dimensions(weight) == 2 && is_one("alpha") && is_one("beta") &&
-           (!product.bias || node.inputs[*product.bias].is_none() || dimensions(node.inputs[*product.bias]) == 1);
+    return conversions_.contains(weight.value) && links_.dimensions(weight) == 2 && is_one("alpha") && is_one("beta") &&
+           (!product.bias || node.inputs[*product.bias].is_none() ||
+            links_.dimensions(node.inputs[*product.bias]) == 1);
   }
 
   /// Lets the node read one of its arguments in 16 bits, if it can, and returns that.
@@ -173,12 +169,9 @@ class NarrowWeights {
       return &node.inputs[product.weight];
     }
     if (node.inputs.empty() || !conversions_.contains(node.inputs[0].value)) return nullptr;
-    const auto is_any = [&](std::initializer_list<std::string_view> names) {
-      return std::ranges::any_of(names, [&](std::string_view name) { return node.is(name); });
-    };
-    if (is_any({"aten::select", "aten::slice", "aten::t", "aten::transpose", "aten::permute"})) {
+    if (node.is_any({"aten::select", "aten::slice", "aten::t", "aten::transpose", "aten::permute"})) {
       conversions_.emplace(node.outputs[0], conversions_.at(node.inputs[0].value));
-    } else if (is_any({"aten::embedding", "aten::index", "aten::index_select"})) {
+    } else if (node.is_any({"aten::embedding", "aten::index", "aten::index_select"})) {
       node.run = widen_result;
     } else {
       return nullptr;
@@ -192,7 +185,7 @@ class NarrowWeights {
     for (Operand& element : operand.elements) widen(element, reader);
     const auto conversion = conversions_.find(operand.value);
     if (conversion == conversions_.end()) return;
-    const bool defers = reader != nullptr && aliases_.root_of(reader->outputs[0]) != aliases_.root_of(operand.value);
+    const bool defers = reader != nullptr && !links_.flow().may_share_memory(reader->outputs[0], operand.value);
     const auto [wide, is_new] = widened_.try_emplace({operand.value, defers});
     if (is_new) {
       wide->second = graph_.add_value(graph_.values[operand.value]);
@@ -206,8 +199,7 @@ class NarrowWeights {
   }
 
   Graph& graph_;
-  const Dataflow flow_;
-  const Aliases aliases_;
+  const Links links_;
   std::set<ValueId> held_;
 
   /// For each value that may now be narrow, the conversion that it comes from, as written.

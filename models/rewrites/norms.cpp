@@ -41,10 +41,8 @@ std::optional<Chain> weighted_norm(const Operand& normed, const Operand& weight,
   const Node* const product = links.inner(conversion != nullptr ? conversion->inputs[0] : normed, "aten.mul.Tensor");
   std::optional<Chain> chain = product == nullptr ? std::nullopt : unweighted_norm(*product, links);
   if (!chain) return std::nullopt;
-  const std::vector<Size>& sizes = links.tensor(weight)->sizes;
-  const Size& width = links.tensor(normed)->sizes.back();
-  if (sizes.size() != 1 || !sizes[0].is_fixed || !width.is_fixed || sizes[0].example != width.example)
-    return std::nullopt;
+  const std::optional<int64_t> width = last_size_of(*links.tensor(normed));
+  if (!width || links.dimensions(weight) != 1 || last_size_of(*links.tensor(weight)) != width) return std::nullopt;
   chain->inputs.push_back(weight.value);
   return chain;
 }

@@ -5,16 +5,13 @@
 #include <memory>
 #include <ranges>
 
-#include <c10/core/GradMode.h>
-
 #include <lockstep/kernels/linear_cross_entropy.h>
-#include <lockstep/models/exported/interpreter.h>
 #include <lockstep/models/exported/operators.h>
 #include <lockstep/models/rewrites/cross_entropy.h>
 #include <lockstep/models/rewrites/host_slice.h>
+#include <lockstep/models/rewrites/links.h>
 #include <lockstep/models/rewrites/rewrites.h>
 #include <lockstep/torch_internals/host_copy.h>
-#include <lockstep/torch_internals/vmap.h>
 
 namespace lockstep::detail::exported {
 namespace {
@@ -27,35 +24,26 @@ struct PathOfLogits {
   OutputLayer constants;
 };
 
-bool is_any_of(const Node& node, std::initializer_list<std::string_view> names) {
-  return std::ranges::any_of(names, [&](std::string_view name) { return node.is(name); });
-}
-
-std::optional<int64_t> last_size_of(const TensorMeta& meta) {
-  return !meta.sizes.empty() && meta.sizes.back().is_fixed ? meta.sizes.back().example : std::nullopt;
-}
-
 /// By which the node multiplies its first input.
 std::optional<double> constant_factor_of(const Node& node) {
-  if (!is_any_of(node, {"aten::mul", "aten::div"}) || node.inputs.size() != 2) return std::nullopt;
-  const c10::IValue& other = node.inputs[1].constant;
-  if (!other.isScalar() && !other.isTensor()) return std::nullopt;
-  const double number = (other.isTensor() ? other.toTensor().item() : other.toScalar()).toDouble();
-  return node.is("aten::mul") ? number : 1 / number;
+  if (!node.is_any({"aten::mul", "aten::div"}) || node.inputs.size() != 2) return std::nullopt;
+  const std::optional<double> number = constant_number(node.inputs[1]);
+  return number && node.is("aten::div") ? 1 / *number : number;
 }
 
 /// For a node whose result has all the classes of its input, as its last dimension.
 bool only_moves_rows(const Node& node, const TensorMeta& input) {
-  if (is_any_of(node, {"aten::slice", "aten::narrow", "aten::select"})) {
+  if (node.is_any({"aten::slice", "aten::narrow", "aten::select"})) {
     const c10::IValue& axis = node.argument("dim")->constant;
-    return axis.isInt() && axis.toInt() != -1 && axis.toInt() != std::ssize(input.sizes) - 1;
+    return axis.isInt() && !is_last_axis(axis, input);
   }
-  return node.target == "aten.view.default" || is_any_of(node, {"aten::reshape", "aten::flatten"});
+  return node.is_any({"aten.view.default", "aten::reshape", "aten::flatten"});
 }
 
 /// Follows the logits back from the cross entropy at `loss`. Nothing else may read more of them than a size.
-std::optional<PathOfLogits> path_to(size_t loss, const Graph& graph, const Dataflow& flow) {
+std::optional<PathOfLogits> path_to(size_t loss, const Graph& graph, const Links& links) {
   constexpr int64_t kFewestClasses = 128;
+  const Dataflow& flow = links.flow();
   ValueId logits = graph.nodes[loss].inputs[0].value;
   const TensorMeta& last = graph.values[logits].meta;
   if (last.sizes.size() != 2 || last_size_of(last) < kFewestClasses) return std::nullopt;
@@ -68,11 +56,11 @@ std::optional<PathOfLogits> path_to(size_t loss, const Graph& graph, const Dataf
     if (!place || flow.uses(logits) != 1 + std::ranges::count_if(graph.nodes | std::views::drop(*place), reads_size))
       return std::nullopt;
     const Node& node = graph.nodes[*place];
-    if (node.inputs.empty() || node.inputs[0].kind != Operand::Kind::Value) return std::nullopt;
+    if (node.inputs.empty() || links.tensor(node.inputs[0]) == nullptr) return std::nullopt;
     logits = node.inputs[0].value;
     const TensorMeta& input = graph.values[logits].meta;
     if (!c10::isFloatingType(input.type) || input.device != last.device) return std::nullopt;
-    if (node.is("aten::linear")) {
+    if (links.is_linear_layer(node)) {
       path.linear = *place;
       return c10::promoteTypes(input.type, at::kFloat) == last.type ? std::optional(path) : std::nullopt;
     }
@@ -85,8 +73,8 @@ std::optional<PathOfLogits> path_to(size_t loss, const Graph& graph, const Dataf
       path.constants.scale *= *factor;
     } else if (node.is("aten::tanh") && !path.constants.cap) {
       path.constants.cap = std::exchange(path.constants.scale, 1);
-    } else if (!is_any_of(node, {"aten::to", "aten::_to_copy", "aten::contiguous", "aten::clone", "aten::alias",
-                                 "aten::slice"})) {  // Such a slice takes all classes.
+    } else if (!node.is_any({"aten::to", "aten::_to_copy", "aten::contiguous", "aten::clone", "aten::alias",
+                             "aten::slice"})) {  // Such a slice takes all classes.
       return std::nullopt;
     }
     path.changing_values.push_back(*place);
@@ -98,13 +86,13 @@ void carry_features(const PathOfLogits& path, Graph& graph) {
   const Size width = graph.values[graph.nodes[path.linear].inputs[0].value].meta.sizes.back();
   for (const size_t place : path.moving_rows) {
     Node& node = graph.nodes[place];
-    if (!is_any_of(node, {"aten::view", "aten::reshape"})) continue;
+    if (!node.is_any({"aten::view", "aten::reshape"})) continue;
     Operand& sizes = node.inputs[1];
     if (sizes.kind == Operand::Kind::List) {
       sizes.elements.back() = Operand::of(*width.example);
     } else {
       std::vector<int64_t> numbers = sizes.constant.toIntVector();
-      numbers.back() = *width.example;
+      numbers.at(numbers.size() - 1) = *width.example;
       sizes = Operand::of(numbers);
     }
   }
@@ -125,9 +113,7 @@ at::Tensor targets_on_host(const Graph& graph, Stack sources) try {
     if (source.isTensor()) source = host_copy_of(source.toTensor());
     if (source.isTensor() && !source.toTensor().defined()) return {};
   }
-  const c10::NoGradGuard no_grad;
-  const VmapScope vmap;
-  return run_graph(graph, std::move(sources), {at::kCPU, {}, {}}).at(0).toTensor();
+  return run_on_host(graph, std::move(sources)).at(0).toTensor();
 } catch (const c10::Error&) {
   return {};  // The model's own graph has been made to bear more, such as a share of no rows.
 }
@@ -170,21 +156,17 @@ int64_t join_output_layers(Graph& graph, const std::vector<HeldInput>& held) {
   for (size_t place = 0; place < graph.nodes.size(); ++place) {
     const Node& loss = graph.nodes[place];
     if (!is_plain_mean_cross_entropy(loss) || !loss.argument("ignore_index")->constant.isInt()) continue;
-    if (loss.inputs[1].value == kNoValue || graph.values[loss.inputs[1].value].meta.type != at::kLong) continue;
-    const Dataflow flow(graph);
-    const std::optional<PathOfLogits> path = flow.is_plain(place) ? path_to(place, graph, flow) : std::nullopt;
+    const Links links(graph);
+    const Dataflow& flow = links.flow();
+    if (!flow.is_plain(place) || links.tensor(loss.inputs[1])->type != at::kLong) continue;
+    const std::optional<PathOfLogits> path = path_to(place, graph, links);
     if (!path) continue;
     const Node& linear = graph.nodes[path->linear];
-    const auto is_overwritten = [&](const Operand& input) {
-      return input.value != kNoValue && flow.is_written_from(path->linear, input.value);
-    };
-    if (std::ranges::any_of(linear.inputs, is_overwritten)) continue;
-    if (!last_size_of(graph.values[linear.inputs[0].value].meta)) continue;
+    if (flow.is_input_written_from(path->linear, linear) || !last_size_of(*links.tensor(linear.inputs[0]))) continue;
 
     Operand weight = linear.inputs[1];
-    if (const Node* const conversion = Makers(graph, flow).of(weight, "aten::to");
-        conversion != nullptr && conversion->target == "aten.to.dtype" && !is_overwritten(conversion->inputs[0]) &&
-        c10::isReducedFloatingType(graph.values[conversion->inputs[0].value].meta.type)) {
+    if (const Node* const conversion = links.maker(weight, "aten.to.dtype");
+        conversion != nullptr && c10::isReducedFloatingType(links.tensor(conversion->inputs[0])->type)) {
       widenings.insert(*flow.maker(weight.value));
       weight = conversion->inputs[0];
     }

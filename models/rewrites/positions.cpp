@@ -8,7 +8,7 @@
 #include <ATen/ops/ones.h>
 
 #include <lockstep/models/exported/operators.h>
-#include <lockstep/models/rewrites/dataflow.h>
+#include <lockstep/models/rewrites/links.h>
 #include <lockstep/models/rewrites/rewrites.h>
 
 namespace lockstep::detail::exported {
@@ -21,23 +21,20 @@ struct Position {
 };
 
 /// Null if the value is no tensor with that axis.
-const Size* extent_of(const Operand& operand, int64_t axis, const Graph& graph) {
-  if (operand.kind != Operand::Kind::Value || graph.values[operand.value].kind != Value::Kind::Tensor) return nullptr;
-  const std::vector<Size>& sizes = graph.values[operand.value].meta.sizes;
-  return std::ssize(sizes) + axis >= 0 ? &sizes[sizes.size() + axis] : nullptr;
+const Size* extent_of(const Operand& operand, int64_t axis, const Links& links) {
+  const TensorMeta* const meta = links.tensor(operand);
+  return meta != nullptr && std::ssize(meta->sizes) + axis >= 0 ? &meta->sizes[meta->sizes.size() + axis] : nullptr;
 }
 
 /// The node's constant argument "dim", counted from the end of its first input.
-std::optional<int64_t> axis_of(const Node& node, const Graph& graph) {
+std::optional<int64_t> axis_of(const Node& node, const Links& links) {
   const c10::IValue& dim = node.argument("dim")->constant;
-  if (!dim.isInt() || node.inputs[0].kind != Operand::Kind::Value) return std::nullopt;
-  return dim.toInt() < 0 ? dim.toInt() : dim.toInt() - std::ssize(graph.values[node.inputs[0].value].meta.sizes);
+  if (!dim.isInt()) return std::nullopt;
+  return dim.toInt() < 0 ? dim.toInt() : dim.toInt() - std::ssize(links.tensor(node.inputs[0])->sizes);
 }
 
 /// Whether, at export, its axes lay in memory in their own order.
-bool is_row_major(const Operand& operand, const Graph& graph) {
-  if (operand.kind != Operand::Kind::Value) return false;
-  const TensorMeta& meta = graph.values[operand.value].meta;
+bool is_row_major(const TensorMeta& meta) {
   std::vector<std::optional<int64_t>> strides;
   for (size_t axis = 0; axis < std::min(meta.sizes.size(), meta.strides.size()); ++axis) {
     if (meta.sizes[axis].example != 1) strides.push_back(meta.strides[axis].example);
@@ -46,20 +43,16 @@ bool is_row_major(const Operand& operand, const Graph& graph) {
 }
 
 /// How many of the node's first inputs it takes position by position. None if it mixes positions.
-size_t positionwise_inputs(const Node& node, int64_t axis, const Graph& graph) {
-  if (node.target == "aten.linear.default") {
-    // A weight of one dimension shifts the axes, and a bias of more can have positions of its own.
-    const auto is_matrix = [&](size_t input) { return extent_of(node.inputs[input], -2, graph) != nullptr; };
-    return axis < -1 && is_matrix(1) && !is_matrix(2) ? 1 : 0;
-  }
-  if (node.is("aten::layer_norm") || node.is("aten::rms_norm")) {
+size_t positionwise_inputs(const Node& node, int64_t axis, const Links& links) {
+  if (links.is_linear_layer(node)) return axis < -1 ? 1 : 0;
+  if (node.is_any({"aten::layer_norm", "aten::rms_norm"})) {
     const c10::IValue& shape = node.argument("normalized_shape")->constant;
     return shape.isList() && axis < -std::ssize(shape.toListRef()) ? 1 : 0;
   }
-  if (node.target == "aten.slice.Tensor") return axis_of(node, graph).value_or(axis) != axis ? 1 : 0;
+  if (node.target == "aten.slice.Tensor") return axis_of(node, links).value_or(axis) != axis ? 1 : 0;
   // Some devices draw a mask in the order of the input's memory.
-  if (node.target == "aten.dropout.default") return is_row_major(node.inputs[0], graph) ? 1 : 0;
-  if (node.target == "aten.to.dtype" || node.is("aten::contiguous")) return 1;
+  if (node.target == "aten.dropout.default") return is_row_major(*links.tensor(node.inputs[0])) ? 1 : 0;
+  if (node.is_any({"aten.to.dtype", "aten::contiguous"})) return 1;
   const bool is_pointwise = node.op->hasTag(at::Tag::pointwise) && !node.op->hasTag(at::Tag::nondeterministic_seeded) &&
                             !node.op->schema().is_mutable();
   return is_pointwise ? node.inputs.size() : 0;
@@ -78,21 +71,21 @@ void keep_dropout_mask(Node& node, Position position, const Size& length) {
 
 class Narrowing {
  public:
-  explicit Narrowing(Graph& graph) : graph_(graph), flow_(graph) {}
+  explicit Narrowing(Graph& graph) : graph_(graph), links_(graph) {}
 
   /// Narrows what only the node at `place` needs, if that is a selection and it saves a linear layer's work.
   bool try_at(size_t place) {
     Node& selection = graph_.nodes[place];
-    if (!flow_.is_plain(place) || selection.target != "aten.select.int") return false;
-    const std::optional<int64_t> axis = axis_of(selection, graph_);
+    if (!links_.flow().is_plain(place) || selection.target != "aten.select.int") return false;
+    const std::optional<int64_t> axis = axis_of(selection, links_);
     const c10::IValue& index = selection.argument("index")->constant;
-    const Size* length = axis && *axis < 0 ? extent_of(selection.inputs[0], *axis, graph_) : nullptr;
+    const Size* length = axis && *axis < 0 ? extent_of(selection.inputs[0], *axis, links_) : nullptr;
     if (length == nullptr || !index.isInt() || !length->example || !(length->is_fixed || length->expression))
       return false;
-    const Chain chain = chain_to(selection.inputs[0].value, *axis);
+    const Lineage lineage = lineage_of(selection.inputs[0].value, *axis);
     const auto is_linear = [&](const auto& link) { return graph_.nodes[link.first].is("aten::linear"); };
-    if (std::ranges::none_of(chain, is_linear)) return false;
-    narrow(chain, {*axis, index.toInt()}, Size(*length));
+    if (std::ranges::none_of(lineage, is_linear)) return false;
+    narrow(lineage, {*axis, index.toInt()}, Size(*length));
     *selection.argument("index") = Operand::of(0);
     return true;
   }
@@ -108,43 +101,38 @@ class Narrowing {
 
  private:
   /// The places of nodes, each with those of its inputs that have the positions.
-  using Chain = std::map<size_t, std::vector<size_t>>;
-
-  /// Autograd would save a view of such an input, where for all positions it may have saved a copy.
-  [[nodiscard]] bool has_input_written_from(size_t place) const {
-    return std::ranges::any_of(graph_.nodes[place].inputs, [&](const Operand& input) {
-      return input.value != kNoValue && flow_.is_written_from(place, input.value);
-    });
-  }
+  using Lineage = std::map<size_t, std::vector<size_t>>;
 
   /// The nodes whose results are needed only at the position that is taken from `selected`.
-  [[nodiscard]] Chain chain_to(ValueId selected, int64_t axis) const {
-    Chain chain;
-    std::map<size_t, int64_t> uses_by_chain;
+  [[nodiscard]] Lineage lineage_of(ValueId selected, int64_t axis) const {
+    Lineage lineage;
+    std::map<size_t, int64_t> uses_by_lineage;
     const auto use = [&](ValueId id) {
-      if (const std::optional<size_t> maker = flow_.pure_maker(id)) ++uses_by_chain[*maker];
+      if (const std::optional<size_t> maker = links_.flow().pure_maker(id)) ++uses_by_lineage[*maker];
     };
-    for (use(selected); !uses_by_chain.empty();) {
-      const auto [place, uses] = *uses_by_chain.rbegin();
-      uses_by_chain.erase(place);
+    for (use(selected); !uses_by_lineage.empty();) {
+      const auto [place, uses] = *uses_by_lineage.rbegin();
+      uses_by_lineage.erase(place);
       const Node& node = graph_.nodes[place];
-      if (uses < flow_.uses(node.outputs[0]) || has_input_written_from(place)) continue;
-      for (size_t input = 0; input < positionwise_inputs(node, axis, graph_); ++input) {
-        const Size* extent = extent_of(node.inputs[input], axis, graph_);
+      if (uses < links_.flow().uses(node.outputs[0])) continue;
+      // Autograd would save a view of such an input, where for all positions it may have saved a copy.
+      if (links_.flow().is_input_written_from(place, node)) continue;
+      for (size_t input = 0; input < positionwise_inputs(node, axis, links_); ++input) {
+        const Size* extent = extent_of(node.inputs[input], axis, links_);
         if (extent == nullptr || (extent->is_fixed && extent->example == 1)) continue;  // It is broadcast.
-        chain[place].push_back(input);
+        lineage[place].push_back(input);
         use(node.inputs[input].value);
       }
     }
-    return chain;
+    return lineage;
   }
 
-  void narrow(const Chain& chain, Position position, const Size& length) {
-    for (const auto& [place, inputs] : chain) {
+  void narrow(const Lineage& lineage, Position position, const Size& length) {
+    for (const auto& [place, inputs] : lineage) {
       Node& node = graph_.nodes[place];
       for (const size_t input : inputs) {
-        const std::optional<size_t> maker = flow_.pure_maker(node.inputs[input].value);
-        if (!maker || !chain.contains(*maker))
+        const std::optional<size_t> maker = links_.flow().pure_maker(node.inputs[input].value);
+        if (!maker || !lineage.contains(*maker))
           node.inputs[input] = narrowed_before(place, node.inputs[input], position);
       }
       if (node.is("aten::dropout") && !node.argument("train")->is(false)) keep_dropout_mask(node, position, length);
@@ -165,7 +153,7 @@ class Narrowing {
   }
 
   Graph& graph_;
-  Dataflow flow_;
+  Links links_;
   std::multimap<size_t, Node> added_before_;
 };
 

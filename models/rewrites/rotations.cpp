@@ -13,9 +13,8 @@ bool is_half_of(const Operand& operand, int64_t half, const Operand& x, const Li
       !is_last_axis(slice->argument("dim")->constant, *links.tensor(x))) {
     return false;
   }
-  const Size& size = links.tensor(x)->sizes.back();
-  if (!size.is_fixed || size.example.value() % 2 != 0) return false;
-  const int64_t width = *size.example;
+  const int64_t width = last_size_of(*links.tensor(x)).value_or(0);
+  if (width == 0 || width % 2 != 0) return false;
   const auto is_at = [&](const char* name, int64_t usual, int64_t wanted) {
     const Operand& bound = *slice->argument(name);
     return bound.is_none() ? usual == wanted

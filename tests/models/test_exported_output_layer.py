@@ -10,7 +10,7 @@ from torch import nn
 from torch.export import Dim
 from torch.nn import functional
 
-from exported import eager_call, results, save_stock, start
+from exported import assert_same_call, eager_call, results, save_stock, start
 from jobs import assert_one_error, succeed
 
 pytestmark = pytest.mark.timeout(400)
@@ -118,6 +118,25 @@ def test_the_loss_and_its_gradients_are_as_written(tmp_path, monkeypatch, loss, 
         found = results(path, inputs, "--only-loss", variables=variables)
         found = {name: it.double() for name, it in found.items() if not name.startswith("input.")}
         torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-6)
+
+
+class OddLayer(nn.Module):
+    def __init__(self, weight, bias):
+        super().__init__()
+        torch.manual_seed(0)
+        self.weight, self.bias = nn.Parameter(torch.randn(weight)), bias and nn.Parameter(torch.randn(bias))
+
+    def forward(self, x, labels):
+        logits = functional.linear(x, self.weight, self.bias)
+        return {"loss": functional.cross_entropy(logits.flatten(0, -2), labels)}
+
+
+@pytest.mark.parametrize(
+    ("weight", "bias", "x"), [((8,), None, (2, 3, 160, 8)), ((160, 8), (3, 160), (2, 3, 8))], ids=["vector", "table"]
+)
+def test_a_layer_without_a_row_and_a_bias_for_each_class_is_left_alone(tmp_path, weight, bias, x):
+    model, inputs = OddLayer(weight, bias), (torch.randn(x), torch.arange(6))
+    assert_same_call(save_stock(model, tmp_path / "model.pt2", inputs), model, inputs)
 
 
 class Restless(Speaker):

@@ -1,7 +1,9 @@
 """Each rewrite for speed gives what the graph as written and eager PyTorch give, and keeps off its look-alikes."""
 
+import json
 import math
 import re
+import zipfile
 
 import pytest
 import torch
@@ -195,3 +197,52 @@ def moved(_, x, __):
 
 def test_a_move_to_a_device_keeps_the_type_that_autocast_gave(tmp_path):
     assert_same_call(export(moved, tmp_path), Sequences(moved), batch(5, 7), "--precision", "bf16", tolerance=0.05)
+
+
+class Patterns(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down, self.up = nn.Linear(8, 2, bias=False), nn.Linear(2, 8, bias=False)
+        self.weight, self.head = nn.Parameter(torch.ones(8)), nn.Parameter(torch.ones(160, 8).bfloat16())
+
+    def forward(self, x, labels):
+        keys = x[:, :1].unsqueeze(2).expand(-1, -1, 2, -1, -1).reshape(x.shape)
+        x = functional.scaled_dot_product_attention(x, keys, keys)
+        x = functional.rms_norm(functional.silu(x) * x, [8], self.weight)
+        x = x + self.up(self.down(x)) * 2.0
+        head = self.head.float()
+        return functional.cross_entropy(functional.linear(x + head[0], head).flatten(0, 2), labels)
+
+
+@pytest.fixture(scope="module")
+def patterns(tmp_path_factory):
+    inputs = torch.ones(3, 2, 4, 8), torch.arange(24)
+    return save_stock(Patterns(), tmp_path_factory.mktemp("patterns") / "model.pt2", inputs)
+
+
+@pytest.mark.parametrize(
+    ("rewrite", "node", "argument"),
+    [
+        ("attention_masks", "unsqueeze", 0),
+        ("attention_masks", "scaled_dot_product_attention", 0),
+        ("gates", "silu", 0),
+        ("norms", "rms_norm", 2),
+        ("adapters", "linear_1", 1),
+        ("narrow_weights", "to", 0),
+    ],
+)
+def test_a_node_that_lacks_a_tensor_is_left_alone(patterns, tmp_path, rewrite, node, argument):
+    """Only a damaged file has such a node, and LibTorch says what is wrong when it runs."""
+    assert rewrite in succeed(["lockstep", "inspect", patterns]).output
+    for stand_in in [{"as_int": 1}] + ([] if node == "rms_norm" else [{"as_none": True}]):
+        with zipfile.ZipFile(patterns) as sound, zipfile.ZipFile(tmp_path / "model.pt2", "w") as damaged:
+            for name in sound.namelist():
+                contents = sound.read(name)
+                if name.endswith("models/model.json"):
+                    program = json.loads(contents)
+                    nodes = program["graph_module"]["graph"]["nodes"]
+                    (found,) = (it for it in nodes if it["outputs"] == [{"as_tensor": {"name": node}}])
+                    found["inputs"][argument]["arg"] = stand_in
+                    contents = json.dumps(program)
+                damaged.writestr(name, contents)
+        assert f"{rewrite} (" not in succeed(["lockstep", "inspect", tmp_path / "model.pt2"]).output
