@@ -132,7 +132,7 @@ DataParallelBase::DataParallelBase(World world, std::shared_ptr<detail::ModuleAc
 }
 
 void DataParallelBase::detail_check_files() const {
-  detail::MappedFiles(step_->frozen()).check();
+  if (!module_->checks_own_files()) detail::MappedFiles(step_->frozen()).check();
 }
 
 void DataParallelBase::accumulate(const at::Tensor& mean_loss, const Weight& weight, const BackwardOptions& options) {
@@ -154,7 +154,7 @@ void DataParallelBase::add_micro_batch(const at::Tensor& mean_loss, const Weight
   Step::add(steps, {mean_loss, weight, last, options.retain_graph});
   if (!last) return;
   for (const DataParallelBase* model : models) {
-    model->detail_check_files();
+    detail::MappedFiles(model->step_->frozen()).check();  // Backward has read them too.
     const std::optional<int64_t> period = model->step_->options().compare_replicas_every;
     if (period && ++model->step_->closed_steps % *period == 0) model->compare_replicas();
   }

@@ -194,7 +194,7 @@ class DataParallelBase {
   [[nodiscard]] const std::shared_ptr<detail::Step>& detail_step() const { return step_; }
   [[nodiscard]] detail::ModuleAccess& detail_module() const { return *module_; }
 
-  /// Throws if a file from which frozen parameters are mapped has been written to.
+  /// For each call of the module. Throws if a file from which frozen parameters are mapped has changed.
   void detail_check_files() const;
 
  protected:

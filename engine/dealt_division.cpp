@@ -63,12 +63,11 @@ std::unique_ptr<Source> make_piece_source(const LoaderBase& loader, std::shared_
   return std::make_unique<PieceSource>(loader, convert);
 }
 
-DealtDivision::DealtDivision(const World& world, const DataLoaderOptions& options, bool packs)
+DealtDivision::DealtDivision(const World& world, const DataLoaderOptions& options)
     : Division(world),
       tokens_(options.tokens),
       most_rows_(options.micro_batch_size.value_or(INT64_MAX)),
-      most_tokens_(options.micro_batch_tokens.value_or(INT64_MAX)),
-      packs_(packs) {}
+      most_tokens_(options.micro_batch_tokens.value_or(INT64_MAX)) {}
 
 std::vector<DealtDivision::Cut> DealtDivision::in_turn(const std::vector<std::vector<Cut>>& of_ranks) {
   std::vector<Cut> cuts;
@@ -101,10 +100,8 @@ AnyPieces DealtDivision::load(const Sampler& sampler, int64_t epoch, int64_t bat
     request.before = [&, count = std::ssize(order)](int64_t places) {
       return order[(own.start + count - places % count) % count];
     };
-    pieces.detail_rounds.push_back({.number = number,
-                                    .seed = derive_seed(request.batch_seed, number),
-                                    .is_filler = own.rows == 0,
-                                    .is_packed = packs_});
+    pieces.detail_rounds.push_back(
+        {.number = number, .seed = derive_seed(request.batch_seed, number), .is_filler = own.rows == 0});
     pieces.detail_batches.push_back(read(request));
   }
   return pieces;

@@ -19,7 +19,7 @@ class DealtDivision : public Division {
   };
 
   /// With the options' `tokens`, a batch is put longest first before it is cut.
-  DealtDivision(const World& world, const DataLoaderOptions& options, bool packs);
+  DealtDivision(const World& world, const DataLoaderOptions& options);
 
   [[nodiscard]] bool has_several_pieces() const override { return true; }
 
@@ -50,7 +50,6 @@ class DealtDivision : public Division {
   std::vector<int64_t> tokens_;
   int64_t most_rows_;
   int64_t most_tokens_;
-  bool packs_;
 };
 
 // Each takes a loader's options, which have been checked.

@@ -20,10 +20,11 @@ namespace {
 class ExactDivision final : public DealtDivision {
  public:
   ExactDivision(const World& world, const DataLoaderOptions& options, bool packs)
-      : DealtDivision(world, options, packs),
+      : DealtDivision(world, options),
         mode_(world.exact().value()),
         group_(&Dispatch::group(world)),
-        device_(world.device()) {
+        device_(world.device()),
+        packs_(packs) {
     if (most_rows_ < mode_.piece_size) {
       fail("DataLoader's micro_batch_size is ", most_rows_, ", but exact mode computes pieces of ", mode_.piece_size,
            " rows. Leave it out, or make the pieces smaller");
@@ -118,6 +119,7 @@ class ExactDivision final : public DealtDivision {
   ExactMode mode_;
   const void* group_;
   at::Device device_;
+  bool packs_;
 };
 
 }  // namespace

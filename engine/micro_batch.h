@@ -61,8 +61,10 @@ MicroBatch<Result> micro_batch(AnyBatch batch, Function& function, at::Device de
     if (made.rows == 0 && (!made.has_tensors || !FieldsOfTensors<AnyBatch>)) made.rows = std::ranges::ssize(batch);
   }
   if constexpr (std::same_as<AnyBatch, Batch>) {
-    if (batch.packing) made.packed = batch;
-    made.run_on = [&function](Batch other) -> Result { return function(other); };
+    if (batch.packing) {
+      made.packed = batch;
+      made.run_on = [&function](Batch other) -> Result { return function(other); };
+    }
   }
   made.run = [batch = std::move(batch), &function, device]() -> Result {
     AnyBatch local = batch;

@@ -21,8 +21,7 @@ constexpr size_t kSamplesInExchange = 10;
 
 class PackedDivision final : public DealtDivision {
  public:
-  PackedDivision(const World& world, const DataLoaderOptions& options)
-      : DealtDivision(world, options, /*packs=*/true) {}
+  PackedDivision(const World& world, const DataLoaderOptions& options) : DealtDivision(world, options) {}
 
   [[nodiscard]] std::vector<int64_t> piece_sizes(int64_t /*rows*/) const override { return {ranks_ > 1 ? 0 : 1, 1}; }
 

@@ -9,7 +9,7 @@ namespace {
 
 class RowDivision final : public DealtDivision {
  public:
-  RowDivision(const World& world, const DataLoaderOptions& options) : DealtDivision(world, options, /*packs=*/false) {}
+  RowDivision(const World& world, const DataLoaderOptions& options) : DealtDivision(world, options) {}
 
   [[nodiscard]] std::vector<int64_t> piece_sizes(int64_t rows) const override {
     return {rows / piece_count(rows), (rows - 1) / piece_count(rows) + 1};

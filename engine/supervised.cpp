@@ -67,11 +67,12 @@ StepResult run_step(ForwardPass& forward, const MicroBatch<StepResult>& batch, s
 }
 
 /// It takes the predictions out of `result`, so that their graph can be freed during backward.
-SupervisedOutput output_of(StepResult& result, int64_t rows, const ForwardPass& forward) {
+SupervisedOutput output_of(StepResult& result, const MicroBatch<StepResult>& part, const ForwardPass& forward) {
   const at::Tensor predictions = std::exchange(result.predictions, {});
-  if (rows == 0) return {};
+  if (part.rows == 0) return {};
   SupervisedOutput output{forward.as_prediction(predictions), result.targets};
   output.detail_loss_refusal = result.detail_loss_refusal;
+  output.detail_is_packed = part.packed.has_value();
   if (result.loss && result.loss->mean.defined())
     output.own_loss.emplace(result.loss->mean.detach(), *result.loss->weight);
   return output;
@@ -287,7 +288,7 @@ class TrainingStep final : public SupervisedStep {
     StepResult result = run_step(forward_, part, round, divides_batches(*this, *batch.division));
     if (part.rows > 0 && !result.loss) fail("a trainer's step function must return a loss");
     if (!options_.keeps_predictions) result.predictions.reset();
-    SupervisedOutput output = output_of(result, part.rows, forward_);
+    SupervisedOutput output = output_of(result, part, forward_);
     const WeightedLoss loss = result.loss.value_or(WeightedLoss({}, 0));
     last ? model_.backward(loss.mean, *loss.weight) : model_.accumulate(loss.mean, *loss.weight);
     return output;
@@ -369,7 +370,7 @@ class EvaluationStep final : public SupervisedStep {
       packing_trial_.check(part);
       StepResult result = run_step(forward_, part, round, divides_batches(*this, *batch.division));
       if (!keeps_predictions_) result.predictions.reset();
-      return output_of(result, part.rows, forward_);
+      return output_of(result, part, forward_);
     };
     return batch.division->run(batch.rounds, evaluate, [] {});
   }
@@ -444,7 +445,7 @@ SupervisedEngine make_batch_engine(const DataParallelBase& model, const std::sha
     if (exported->detail_count_size(training) == 0)
       return micro_batch<StepResult>(batch, refusal.empty() ? *plain : *without_loss, device);
     MicroBatch<StepResult> part = counted_part(*exported, batch, device, training, /*waits=*/step->accumulates());
-    part.run_on = *plain;
+    if (part.packed) part.run_on = *plain;
     return part;
   };
   SupervisedEngine engine = make_engine_of_parts<Batch>(model.world(), step, part_of);

@@ -36,6 +36,7 @@ struct SupervisedOutput {
   std::vector<SupervisedOutput> pieces = {};
   detail::Piece detail_piece = {};       ///< Of one of those.
   std::string detail_loss_refusal = {};  ///< Why there is no `own_loss`, although the model returned one.
+  bool detail_is_packed = false;         ///< Whether the samples share one row.
 
   [[nodiscard]] NamedValues named_values() const {
     return loss.defined() ? NamedValues{{"loss", loss.item<double>()}} : NamedValues();

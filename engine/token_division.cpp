@@ -20,7 +20,7 @@ constexpr int64_t kTokensForAPieceOnGpu = 2048;
 class TokenDivision final : public DealtDivision {
  public:
   TokenDivision(const World& world, const DataLoaderOptions& options)
-      : DealtDivision(world, options, /*packs=*/false),
+      : DealtDivision(world, options),
         cost_of_piece_(world.device().is_cpu() ? kTokensForAPieceOnCpu : kTokensForAPieceOnGpu) {}
 
   /// Only the bounds, since the rest depends on which samples meet.

@@ -9,9 +9,17 @@
 namespace lockstep::detail {
 namespace {
 
+/// Each mapping has a copy, and so they are counted.
+const std::shared_ptr<char>& mapping_token() {
+  static const auto token = std::make_shared<char>();
+  return token;
+}
+
 struct MappedOrigin {
   std::shared_ptr<const Origin> origin;
+  std::shared_ptr<const InputFile> input;
   std::shared_ptr<char> start;
+  std::shared_ptr<char> token = mapping_token();
 };
 
 bool suits_mapping(const at::Tensor& tensor, const Origin& origin, uint64_t alignment) {
@@ -30,9 +38,10 @@ uint32_t crc32_of_one(const at::Tensor& tensor) {
 }  // namespace
 
 bool map_origin(const at::Tensor& tensor, const std::shared_ptr<const Origin>& origin, uint64_t alignment) {
-  if (!suits_mapping(tensor, *origin, alignment)) return false;
-  const std::shared_ptr<char> start = map_privately(*origin->file, origin->offset, origin->size, /*is_writable=*/true);
-  if (start) replace_memory(tensor, start.get(), MappedOrigin{origin, start});
+  const std::shared_ptr<const InputFile> input = origin->file->open();
+  if (!input || !suits_mapping(tensor, *origin, alignment)) return false;
+  const std::shared_ptr<char> start = map_privately(*input, origin->offset, origin->size, /*is_writable=*/true);
+  if (start) replace_memory(tensor, start.get(), MappedOrigin{origin, input, start});
   return start != nullptr;
 }
 
@@ -56,7 +65,19 @@ uint32_t crc32_of(const TensorMap& tensors) {
   return static_cast<uint32_t>(crc);
 }
 
+uint32_t crc32_term_of_share(const at::Tensor& tensor) {
+  const Share share = share_of(tensor).value();
+  if (share.is_repeat) return 0;
+  const int64_t bytes_after = (tensor.numel() - share.start - share.values.numel()) * tensor.element_size();
+  return static_cast<uint32_t>(crc32_combine(crc32_of_one(share.values), 0, std::max<z_off_t>(bytes_after, 0)));
+}
+
+bool is_anything_mapped() {
+  return mapping_token().use_count() > 1;
+}
+
 MappedFiles::MappedFiles(const std::vector<NamedTensor>& tensors) {
+  if (!is_anything_mapped()) return;
   for (const auto& [name, tensor] : tensors) add(tensor);
 }
 
@@ -65,15 +86,17 @@ MappedFiles::MappedFiles(const TensorMap& tensors) {
 }
 
 void MappedFiles::add(const at::Tensor& tensor) {
-  if (const auto* const mapped = memory_owner<MappedOrigin>(tensor)) files_.insert(mapped->origin->file);
+  if (const auto* const mapped = memory_owner<MappedOrigin>(tensor))
+    files_.try_emplace(mapped->origin->file, mapped->input);
 }
 
 void MappedFiles::check() const {
-  for (const auto& file : files_) {
-    if (file->is_unchanged()) continue;
-    fail(quote(file->path().string()), " was written to while the model's frozen weights were mapped from it, so they ",
+  for (const auto& [file, input] : files_) {
+    const std::string change = file->change();
+    if (change.empty()) continue;
+    fail(quote(file->path().string()), ' ', change, " while the model's frozen weights were mapped from it, so they ",
          "may have changed. Earlier checkpoints are intact: resume with a file that has the same frozen weights. To ",
-         "replace a file that is in use, write another and rename it");
+         "replace a file that is in use, write another and rename it, and on a network file system leave it alone");
   }
 }
 

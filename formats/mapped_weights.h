@@ -1,7 +1,7 @@
 #pragma once
 
+#include <map>
 #include <optional>
-#include <set>
 
 #include <lockstep/core/module.h>
 #include <lockstep/formats/safetensors.h>
@@ -28,6 +28,12 @@ const Origin* untouched_origin(const at::Tensor& tensor);
 /// The CRC-32 of the tensors' bytes, one after another. It gathers sharded ones, and does not read untouched ones.
 uint32_t crc32_of(const TensorMap& tensors);
 
+/// For a contiguous tensor that is sharded. The exclusive or of all ranks' terms is the CRC-32 of the whole.
+uint32_t crc32_term_of_share(const at::Tensor& tensor);
+
+/// Whether this process has any mapped tensor.
+bool is_anything_mapped();
+
 /// A mapped tensor changes with its file, so whatever was computed from one counts only after a `check`.
 class MappedFiles {
  public:
@@ -37,11 +43,11 @@ class MappedFiles {
 
   void add(const at::Tensor& tensor);
 
-  /// Throws if one has been written into. Replacing or removing it does no harm.
+  /// Throws if one has changed. On a local file system, replacing or removing it does no harm.
   void check() const;
 
  private:
-  std::set<std::shared_ptr<const WeightFile>> files_;
+  std::map<std::shared_ptr<const WeightFile>, std::shared_ptr<const InputFile>> files_;  ///< Held open.
 };
 
 }  // namespace lockstep::detail

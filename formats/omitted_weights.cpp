@@ -37,8 +37,9 @@ using Origins = std::map<std::string, std::shared_ptr<const Origin>>;
 Origins origins_in(const std::filesystem::path& path) try {
   Origins origins;
   if (is_zip(path)) {
-    const auto file = std::make_shared<WeightFile>(InputFile(path));
-    const ZipReader archive(*file);
+    const auto input = std::make_shared<const InputFile>(path);
+    const auto file = std::make_shared<WeightFile>(input);
+    const ZipReader archive(*input);
     for (const std::string& name : archive.names()) {
       if (!name.starts_with("data/")) continue;
       const ZipReader::Record record = archive.locate(name);
@@ -63,9 +64,7 @@ class OriginFinder {
     for (const std::filesystem::path& path : paths) {
       if (!opened_.contains(path)) opened_[path] = origins_in(path);
       const std::shared_ptr<const Origin>& origin = opened_[path][omitted.entry];
-      if (origin && origin->crc32() == omitted.crc32 &&
-          origin->size == omitted.layout.numel() * c10::elementSize(omitted.layout.type))
-        return origin;
+      if (omitted.is_in(origin.get())) return origin;
     }
     std::error_code ignored;
     fail(
@@ -79,14 +78,11 @@ class OriginFinder {
   std::map<std::filesystem::path, Origins> opened_;
 };
 
-at::Tensor left_in_origin(const std::shared_ptr<OriginFinder>& finder, const std::string& name,
-                          const OmittedWeight& omitted) {
-  return loaded_on_use(omitted.layout, at::kCPU, [=] {
-    const std::shared_ptr<const Origin> origin = finder->find(name, omitted);
-    at::Tensor values = large_tensor(omitted.layout.sizes, omitted.layout.strides, omitted.layout.type);
+at::Tensor left_in_origin(const TensorLayout& layout, std::function<std::shared_ptr<const Origin>()> find) {
+  return loaded_on_use(layout, at::kCPU, [layout, find = std::move(find)] {
+    const std::shared_ptr<const Origin> origin = find();
+    at::Tensor values = large_tensor(layout.sizes, layout.strides, layout.type);
     origin->file->read(origin->offset, values.data_ptr(), origin->size);
-    if (!origin->file->is_unchanged())
-      fail(quote(origin->file->path().string()), " was written to while its weights were being read");
     return values;
   });
 }
@@ -96,6 +92,13 @@ at::Tensor left_in_origin(const std::shared_ptr<OriginFinder>& finder, const std
 OmittedWeight OmittedWeight::of(const at::Tensor& tensor, const Origin& origin) {
   return {TensorLayout::contiguous(tensor.scalar_type(), tensor.sizes()), origin.crc32(), origin.file->absolute_path(),
           origin.entry};
+}
+
+bool OmittedWeight::is_in(const Origin* origin) const {
+  const bool is_there = origin != nullptr && origin->size == layout.numel() * c10::elementSize(layout.type) &&
+                        origin->file->change().empty() && origin->crc32() == crc32;
+  if (is_there) origin->file->keep_open();
+  return is_there;
 }
 
 std::string encode_omitted(const OmittedWeights& omitted) {
@@ -142,14 +145,23 @@ OmittedWeights omitted_from(const Safetensors& part) try {
 
 Safetensors completed(Safetensors part, const Completion& completion) {
   const auto finder = std::make_shared<OriginFinder>(completion.files);
-  for (const auto& [name, omitted] : omitted_from(part)) {
+  for (const auto& entry : omitted_from(part)) {
+    const std::string& name = entry.first;
+    const OmittedWeight& omitted = entry.second;
     const at::Tensor target = completion.target ? completion.target(name) : at::Tensor();
     const bool fits = describe(target) == describe(omitted.layout.type, omitted.layout.sizes);
-    const bool stands_in = fits && (crc32_of({{name, target}}) == omitted.crc32 ||
-                                    (completion.accepts_other && completion.accepts_other(name, omitted)));
-    const at::Tensor& tensor = part.tensors[name] = stands_in ? target : left_in_origin(finder, name, omitted);
-    if (!stands_in && target.defined() && target.sizes() == tensor.sizes())
-      note_origin(tensor, finder->find(name, omitted));
+    const auto crc32 = [&] {
+      return completion.known_crc32s.contains(name) ? completion.known_crc32s.at(name) : crc32_of({{name, target}});
+    };
+    const std::shared_ptr<const Origin> own = target.defined() ? origin_of(target) : nullptr;
+    if (fits && (crc32() == omitted.crc32 || (completion.accepts_other && completion.accepts_other(name, omitted)))) {
+      if (own) own->file->keep_open();  // For the run's best checkpoint, should the weight be trained later.
+      part.tensors[name] = target;
+      continue;
+    }
+    const auto find = [=] { return omitted.is_in(own.get()) ? own : finder->find(name, omitted); };
+    const at::Tensor& tensor = part.tensors[name] = left_in_origin(omitted.layout, find);
+    if (target.defined() && target.sizes() == tensor.sizes()) note_origin(tensor, find());
   }
   const nlohmann::json tied = json_at(part, kTiedKey);
   for (const auto& [name, first] : tied.items()) {

@@ -22,6 +22,9 @@ struct OmittedWeight {
   std::string entry;
 
   static OmittedWeight of(const at::Tensor& tensor, const Origin& origin);
+
+  /// Whether its bytes can be read from there. If so, that file is kept open.
+  [[nodiscard]] bool is_in(const Origin* origin) const;
 };
 
 using OmittedWeights = std::map<std::string, OmittedWeight>;
@@ -42,10 +45,13 @@ struct Completion {
 
   /// Where to look besides the file that a weight came from.
   std::vector<std::filesystem::path> files;
+
+  /// The checksums of targets that need then not be read.
+  std::map<std::string, uint32_t> known_crc32s;
 };
 
-/// The part as it was before `abridge`, with the omitted weights still in their files. If no file has one, that throws
-/// when it is used, or at once if it has a target.
+/// The part as it was before `abridge`, with the omitted weights still in their files, of which the target's origin
+/// is tried first. If no file has one, that throws when it is used, or at once if it has a target.
 Safetensors completed(Safetensors part, const Completion& completion = {});
 
 }  // namespace lockstep::detail

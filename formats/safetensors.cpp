@@ -263,10 +263,11 @@ Safetensors place_safetensors(const InputFile& file, const PlaceTensor& place) {
 }
 
 Safetensors open_safetensors(const std::filesystem::path& path) {
-  const auto file = std::make_shared<const WeightFile>(InputFile(path));
+  const auto input = std::make_shared<const InputFile>(path);
+  const auto file = std::make_shared<const WeightFile>(input);
   std::unordered_map<TensorId, uint64_t> offsets;
-  Safetensors contents = decode_file(*file, [&](uint64_t offset, at::IntArrayRef shape, at::ScalarType type) {
-    at::Tensor tensor = tensor_in_file(std::bind_front(&InputFile::read, file), offset, shape, type);
+  Safetensors contents = decode_file(*input, [&](uint64_t offset, at::IntArrayRef shape, at::ScalarType type) {
+    at::Tensor tensor = tensor_in_file(std::bind_front(&InputFile::read, input), offset, shape, type);
     offsets[id_of(tensor)] = offset;
     return tensor;
   });

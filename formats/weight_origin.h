@@ -4,8 +4,10 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include <ATen/core/Tensor.h>
 
@@ -16,24 +18,39 @@
 
 namespace lockstep::detail {
 
-class WeightFile : public InputFile {
+/// One version of a file. It is open only while something holds it so, since a removed file takes up room till then.
+class WeightFile {
  public:
-  explicit WeightFile(InputFile file);
+  explicit WeightFile(const std::shared_ptr<const InputFile>& input);
 
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] const std::filesystem::path& absolute_path() const { return absolute_path_; }
+
+  /// Null if nothing has held it open, and it is no longer in its place.
+  [[nodiscard]] std::shared_ptr<const InputFile> open() const;
+
+  /// For a file that a checkpoint relies on, so that it can still be read if it is replaced or removed.
+  void keep_open() const;
 
   /// Whether it is a part of a checkpoint, and so no origin.
   [[nodiscard]] bool may_be_pruned() const;
 
-  /// Whether nothing has written into it since it was opened. It may have been replaced or removed.
-  [[nodiscard]] bool is_unchanged() const;
+  /// Why its bytes cannot be trusted, as "was written to", or an empty text.
+  [[nodiscard]] std::string change() const;
 
   /// Whether it is unchanged, and its path still names it.
   [[nodiscard]] bool is_in_place() const;
 
+  /// Throws if it has changed.
+  void read(uint64_t offset, void* destination, uint64_t count) const;
+
  private:
+  std::filesystem::path path_;
   std::filesystem::path absolute_path_;
   struct stat status_{};
+  mutable std::mutex mutex_;
+  mutable std::weak_ptr<const InputFile> input_;
+  mutable std::shared_ptr<const InputFile> kept_;
 };
 
 /// A safetensors file's tensor, or a `.pt2` file's record.
@@ -53,6 +70,10 @@ struct Origin {
   /// Whether `tensor`, or this rank's share of it, has the bytes that the file has here. It reads both.
   [[nodiscard]] bool equals(const at::Tensor& tensor) const;
 };
+
+/// Checksums of blocks of `tensor`, or of this rank's share of it, which are taken on its device. Whatever changes or
+/// moves in it, they stay the same with a chance of at most 1 in 2^32. They are empty if it cannot equal an origin.
+std::vector<int64_t> block_checksums(const at::Tensor& tensor);
 
 void note_origin(const at::Tensor& tensor, std::shared_ptr<const Origin> origin);
 

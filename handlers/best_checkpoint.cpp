@@ -73,8 +73,8 @@ ScoredCheckpoint load_best_weights(DataParallelBase model,  // NOLINT(performanc
     if (averages.empty()) detail::fail(quote(source), " of ", quote(path), " is not a WeightAverage");
   }
   model.await_parameters();
-  const Safetensors saved =
-      detail::completed(checkpoint.open(detail::kModelPart).contents(), detail::completion_for(&model));
+  const Safetensors abridged = checkpoint.open(detail::kModelPart).contents();
+  const Safetensors saved = detail::completed(abridged, detail::completion_for(&model, abridged));
   detail::load_growing_buffers(model.detail_module(), detail::all_weights_of(model), saved.tensors);
   load_average(model, averages, source);
   return {path, checkpoint.manifest().score.value(), checkpoint.manifest().iteration, checkpoint.manifest().epoch};

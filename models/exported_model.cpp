@@ -67,9 +67,11 @@ class ExportedModel::Root final : public torch::nn::Module, public detail::Batch
       return run_program(chosen, flatten(chosen.parameters, inputs), device_, batch_norm_, shared_from_this(), counts,
                          only_loss);
     });
-    detail::MappedFiles files;
-    for (const HeldInput& held : chosen.held) files.add(held.tensor);
-    files.check();
+    if (detail::is_anything_mapped()) {
+      detail::MappedFiles files;
+      for (const HeldInput& held : chosen.held) files.add(held.tensor);
+      files.check();
+    }
     Result result;
     if (!only_loss || !chosen.loss) result.outputs = unflatten(chosen.results, outputs);
     if (chosen.loss) result.loss = outputs[*chosen.loss];

@@ -14,7 +14,6 @@ struct Piece {
   bool is_filler = false;
 
   const void* group = nullptr;  ///< Of the ranks that they are dealt to. Only exact mode sets it.
-  bool is_packed = false;       ///< Whether its samples share one row.
 
   [[nodiscard]] bool is_exact() const { return group != nullptr; }
 };
@@ -36,6 +35,20 @@ class InPiece {
 
  private:
   const Piece* outer_;
+};
+
+/// While it lives, it tells this thread's metrics, which get no batch, whether their samples share one row.
+class InPacking {
+ public:
+  explicit InPacking(bool is_packed);
+  InPacking(const InPacking&) = delete;
+  InPacking& operator=(const InPacking&) = delete;
+  ~InPacking();
+
+  [[nodiscard]] static bool is_packed();
+
+ private:
+  bool outer_;
 };
 
 }  // namespace lockstep::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -10,6 +11,10 @@
 
 namespace torch::nn {
 class Module;
+}
+
+namespace lockstep {
+class ExportedModel;
 }
 
 namespace lockstep::detail {
@@ -30,6 +35,9 @@ class ModuleAccess {
   virtual void train(bool on) = 0;
   virtual void move_to(at::Device device) = 0;
   [[nodiscard]] virtual bool holds_collectives() = 0;
+
+  /// Whether each of its calls checks the files from which its weights are mapped.
+  [[nodiscard]] virtual bool checks_own_files() const = 0;
 
   /// Null for TorchScript.
   [[nodiscard]] virtual const torch::nn::Module* torch_module() const = 0;
@@ -66,6 +74,10 @@ class HeldModule final : public ModuleAccess {
     } else {
       return nullptr;
     }
+  }
+
+  [[nodiscard]] bool checks_own_files() const override {
+    return std::same_as<std::remove_cvref_t<decltype(dereference(holder_))>, ExportedModel>;
   }
 
   [[nodiscard]] bool holds_collectives() override {

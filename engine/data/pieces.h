@@ -28,7 +28,11 @@ class Pieces : public detail::AnyPieces {
   /// exact mode each piece has its own random stream and sees no other's changes to buffers, and this is a collective.
   template <std::invocable<BatchType&> Function>
   void for_each(Function function) const {
-    detail_division->for_each(detail_rounds, [&](size_t round) { function(detail_batch<BatchType>(round)); });
+    detail_division->for_each(detail_rounds, [&](size_t round) {
+      auto& batch = detail_batch<BatchType>(round);
+      const detail::InPacking packing(detail::is_packed(batch));
+      function(batch);
+    });
   }
 
   [[nodiscard]] int64_t sample_count() const { return detail::samples_in<BatchType>(*this); }

@@ -18,6 +18,15 @@ bool has_tensor(const Value& value) {
   return found;
 }
 
+template <class Batch>
+bool is_packed([[maybe_unused]] const Batch& batch) {
+  if constexpr (requires { batch.packing->lengths; }) {
+    return static_cast<bool>(batch.packing);
+  } else {
+    return false;
+  }
+}
+
 }  // namespace detail
 
 /// How many samples a batch holds, for throughput: its own `sample_count()`, or the rows of its first tensor, or the

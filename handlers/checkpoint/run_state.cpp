@@ -183,7 +183,7 @@ std::function<void()> remember_run(EngineBase& engine, const World& world) {
   const auto from_rank_zero = [&](const Safetensors& state) {
     return decode_safetensors(world.broadcast(world.rank() == 0 ? EncodedSafetensors(state).bytes() : ""));
   };
-  const FrozenWeights frozen(engine);
+  FrozenWeights frozen(engine);
   std::vector<std::pair<TrackedPart, StateDict>> parts;
   for (const auto& [name, part] : tracked_parts(engine)) {
     auto [placement, state] = frozen.abridged_state(part, world);
@@ -194,7 +194,7 @@ std::function<void()> remember_run(EngineBase& engine, const World& world) {
   return
       [parts = std::move(parts), generators = StateDict(from_rank_zero(gather_generators(world).contents())), world] {
         for (const auto& [part, state] : parts)
-          part.load(StateDict(completed(state.contents(), completion_for(part.model))));
+          part.load(StateDict(completed(state.contents(), completion_for(part.model, state.contents()))));
         load_generators(generators, world, 0);
       };
 }

@@ -109,10 +109,11 @@ void WeightAverage::update() {
   if (options_.buffers) weights_ = averaged_weights();  // A module may replace its buffers.
   std::vector<at::Tensor> averages;
   std::vector<at::Tensor> weights;
-  for (auto& [name, average] : averages_) {
-    if (average.sizes() != weights_.at(name).sizes()) average = first_average(weights_.at(name));
+  for (const auto& [name, weight] : weights_) {
+    at::Tensor& average = averages_[name];
+    if (!average.defined() || average.sizes() != weight.sizes()) average = first_average(weight);
     averages.push_back(own_values(average));
-    weights.push_back(own_values(weights_.at(name)).to(average.scalar_type()));
+    weights.push_back(own_values(weight).to(average.scalar_type()));
   }
   if (model_.world().exact()) {
     // Separate operators round alike wherever in a share an element lies, which a fused one does not.
@@ -132,7 +133,7 @@ void WeightAverage::install() {
   TensorMap own;
   for (const auto& [name, weight] : weights) {
     own[name] = own_values(weight).clone();
-    copy_if_alike(weight, own_values(averages_.at(name)));
+    if (averages_.contains(name)) copy_if_alike(weight, own_values(averages_.at(name)));
   }
   displaced_ = std::move(own);
   has_been_swapped_in_ = true;
@@ -167,8 +168,17 @@ StateDict WeightAverage::state_dict() const {
 
 void WeightAverage::load_state_dict(const StateDict& state) {
   TensorMap saved = state.get<StateDict>("average").contents().tensors;
-  for (const auto& [name, tensor] : model_.detail_step()->frozen()) saved.erase(name);  // Formats 1 and 2 have them.
   TensorMap averages = averages_;
+  // The saved run may have frozen other parameters, and formats 1 and 2 have the frozen ones too.
+  for (const auto& [name, parameter] : model_.named_parameters()) {
+    if (!weights_.contains(name)) {
+      saved.erase(name);
+    } else if (!saved.contains(name)) {
+      averages.erase(name);  // The next update starts it, since the model may not have been loaded yet.
+    } else if (!averages.contains(name)) {
+      averages[name] = first_average(weights_.at(name));
+    }
+  }
   for (const auto& [name, buffer] : model_.named_buffers()) {
     if (averages.contains(name) && saved.contains(name))
       averages[name] = averages[name].new_empty(saved.at(name).sizes());

@@ -37,8 +37,7 @@ void Loss::accumulate(const at::Tensor& predictions, const at::Tensor& targets) 
     detail::fail(name(), " needs a function that returns the batch's mean, but it returned ",
                  detail::describe(loss.mean));
   }
-  if (const detail::Piece* const piece = detail::InPiece::current();
-      !loss.weight && piece != nullptr && piece->is_packed) {
+  if (!loss.weight && detail::InPacking::is_packed()) {
     detail::fail(name(), " cannot count packed samples by their rows. Its function must return a mean and what it is ",
                  "the mean of, as WeightedLoss(mean, count)");
   }

@@ -6,6 +6,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <lockstep/engine/data/sample_count.h>
 #include <lockstep/engine/engine.h>
 
 namespace lockstep::detail {
@@ -39,8 +40,13 @@ std::pair<at::Tensor, at::Tensor> predictions_and_targets(const Value& value) {
 template <class Batch, class Output, class Take>
 void for_each_output(Engine<Batch, Output>& engine, const Take& take, Division::Action end_batch) {
   if constexpr (std::same_as<Output, SupervisedOutput>) {
-    engine.detail_division()->for_each_output(engine.output(), take, end_batch);
+    const auto take_piece = [&](Output& output, int64_t piece) {
+      const InPacking packing(output.detail_is_packed);
+      take(output, piece);
+    };
+    engine.detail_division()->for_each_output(engine.output(), take_piece, end_batch);
   } else {
+    const InPacking packing(engine.state().batch && is_packed(*engine.state().batch));
     take(engine.output(), engine.detail_division()->rank());
   }
 }

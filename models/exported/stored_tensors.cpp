@@ -28,7 +28,7 @@ std::vector<int64_t> fixed_counts(const std::vector<Size>& sizes) {
 class TensorReader {
  public:
   TensorReader(const Archive& archive, bool with_values)
-      : archive_(archive), file_(std::make_shared<WeightFile>(archive.file())), with_values_(with_values) {}
+      : archive_(archive), input_(std::make_shared<InputFile>(archive.file())), with_values_(with_values) {}
 
   at::Tensor read(const std::string& name, const std::string& record, const TensorMeta& meta, bool is_parameter) {
     const std::vector<int64_t> sizes = fixed_counts(meta.sizes);
@@ -89,7 +89,8 @@ class TensorReader {
   }
 
   const Archive& archive_;
-  std::shared_ptr<const WeightFile> file_;
+  std::shared_ptr<const InputFile> input_;
+  std::shared_ptr<const WeightFile> file_ = std::make_shared<WeightFile>(input_);
   bool with_values_;
   uint64_t total_bytes_ = 0;
   std::map<std::string, at::Tensor> records_;

@@ -6,6 +6,7 @@
 
 #include <lockstep/distributed/collectives/layout.h>
 #include <lockstep/formats/checkpoint_parts.h>
+#include <lockstep/formats/weight_origin.h>
 
 #include "support/sharded.h"
 
@@ -99,6 +100,13 @@ class RanksFrozenWeights : public ::testing::Test {
     return sum;
   }
 
+  [[nodiscard]] bool has_file_open() const {
+    return std::ranges::any_of(std::filesystem::directory_iterator("/proc/self/fd"), [&](const auto& entry) {
+      std::error_code ignored;
+      return read_symlink(entry.path(), ignored).string().starts_with(file_.string());
+    });
+  }
+
   static constexpr int64_t kLargeKib = Net::kInputs * Backbone::kWidth * 4 / 1024;
   TemporaryFolder own_;
   std::filesystem::path folder_ = world().broadcast(std::filesystem::canonical(own_.path()).string());
@@ -187,6 +195,98 @@ TEST_F(RanksFrozenWeights, AreSavedUnlessTheyHaveTheBytesOfAFileThatStays) {
   EXPECT_EQ(held_by(folder_ / "later"), "head, large, small");
 }
 
+TEST_F(RanksFrozenWeights, ChecksumsNoticeSwapsAndSigns) {
+  for (const at::ScalarType type : {at::kBFloat16, at::kFloat, at::kDouble}) {
+    const at::Tensor values = on_device(seeded({2, 1 << 16}, 1, type));
+    const std::vector<int64_t> checksums = detail::block_checksums(values);
+    EXPECT_EQ(detail::block_checksums(values.clone()), checksums);
+    const at::Tensor swapped = values.clone();
+    swapped[1].narrow(0, 6, 2).copy_(values[1].narrow(0, 6, 2).flip(0));
+    for (const at::Tensor& other : {swapped, values.flip(0), values.neg()})
+      EXPECT_NE(detail::block_checksums(other), checksums);
+  }
+}
+
+TEST_F(RanksFrozenWeights, AreComparedWithTheirFileOnlyOnce) {
+  if (world().size() == 1 && world().device().is_cpu()) GTEST_SKIP() << "they would be mapped";
+  // Only reading the file could show this.
+  const auto spoil = [&] {
+    const auto time = last_write_time(file_);
+    std::fstream(file_, std::ios::in | std::ios::out).seekp(50'000).write("????", 4);
+    last_write_time(file_, time);
+  };
+  train(tuned(file_, Sharding::Parameters), 2, {.folder = run_, .every_iterations = 1},
+        [&](SupervisedEngine& trainer) { trainer.on(Event::IterationStarted.once(2), [&] { on_one_rank(spoil); }); });
+  EXPECT_EQ(held_by(run_), "head");
+}
+
+TEST_F(RanksFrozenWeights, SharesAreRecognisedWithoutAnyFile) {
+  const TensorMap saved = train(tuned(file_), 2, {.folder = run_});
+  on_one_rank([&] { remove(file_); });
+  const auto built = [](uint64_t seed) {
+    Backbone backbone(seed);
+    backbone.freeze();
+    return Tuned(world(), std::move(backbone), {.sharding = Sharding::Parameters});
+  };
+  EXPECT_TRUE(throws([&] { train(built(3), 2, {.folder = run_}); }, {"frozen 'large'", "is gone"}));
+  expect_same_tensors(train(built(2), 2, {.folder = run_}), saved, 0);
+}
+
+TEST_F(RanksFrozenWeights, TheBestOnesComeBackAfterTrainingAlthoughTheirFileIsGone) {
+  for (const Sharding sharding : {Sharding::Optimizer, Sharding::Parameters}) {
+    const std::filesystem::path run = run_ / to_string(sharding);
+    publish(file_, 2);
+    const Tuned model(world(), Backbone(), {.sharding = sharding});
+    load_weights(model, file_);
+    model->freeze();
+    double score = 0;
+    const KeepBest first{.score = [&] { return --score; }, .when = Event::IterationCompleted};
+    const TensorMap last =
+        train(model, 3, {.folder = run, .every_iterations = 1, .keep_best = first}, [&](SupervisedEngine& trainer) {
+          trainer.on(Event::IterationStarted.once(2), [&] {
+            model->large.requires_grad_(true);
+            publish(file_, 3);
+          });
+        });
+    EXPECT_FALSE(last.at("large").cpu().equal(Backbone(2).large));
+    EXPECT_EQ(load_best_weights(model, run, "model").iteration, 1);
+    EXPECT_TRUE(copies_of(weights_of(model)).at("large").cpu().equal(Backbone(2).large));
+    world().barrier();
+  }
+}
+
+TEST_F(RanksFrozenWeights, AFileThatNothingNeedsIsClosed) {
+  const Tuned trained(world(), Backbone());
+  load_weights(trained, file_);
+  train(trained, 1, {.folder = run_});
+  EXPECT_FALSE(has_file_open());
+
+  const Tuned frozen = tuned(file_);
+  EXPECT_EQ(has_file_open(), world().device().is_cpu());
+}
+
+TEST_F(RanksFrozenWeights, AnAverageResumesWithOthersFrozen) {
+  const auto run = [&](bool freezes, int64_t iteration, const std::filesystem::path& folder) {
+    Backbone backbone;
+    load_weights(backbone, file_);
+    if (freezes) backbone.freeze();
+    const Tuned model(world(), std::move(backbone));
+    torch::optim::SGD optimizer({model->head}, 0.1);
+    auto trainer = supervised_trainer(model, optimizer, cross_entropy);
+    WeightAverage& average = trainer.attach(WeightAverage(model, {.decay = 0.5}));
+    trainer.attach(Checkpointer({.folder = folder, .resume = true}));
+    trainer.run(tower_batches(), {.max_iterations = iteration});
+    const auto swap = average.swap_in();
+    return copies_of(weights_of(model));
+  };
+  run(true, 1, run_);
+  const std::string warnings = warnings_of([&] { run(false, 2, run_); });
+  EXPECT_EQ(warnings.find("frozen parameters") != std::string::npos, world().rank() == 0) << warnings;
+  // As in format 2, the saved average now has weights that this run leaves out.
+  EXPECT_EQ(held_by(run_, "WeightAverage"), "average.head, average.large, average.small, updates");
+  expect_same_tensors(run(true, 3, run_), run(true, 3, folder_ / "whole"), 1e-6);
+}
+
 TEST_F(RanksFrozenWeights, OthersAreRefusedAndLoseNothing) {
   const TensorMap saved = train(tuned(file_), 2, {.folder = run_});
   const std::filesystem::path checkpoint = detail::list_checkpoints(run_).at(0).path;
@@ -226,7 +326,7 @@ TEST_F(RanksFrozenWeights, NothingIsComputedOrSavedFromAFileThatWasWrittenTo) {
     EXPECT_EQ(held_by(run_), "head, large, small");
     return;
   }
-  const std::vector<std::string> message{file_, "was written to"};
+  const std::vector<std::string> message{file_, "was written to or touched"};
   EXPECT_TRUE(throws([&] { model.backward(loss, 2); }, message));
   EXPECT_TRUE(throws([&] { model(inputs); }, message));
   EXPECT_TRUE(throws([&] { save_weights(model, own_ / "out.safetensors"); }, message));

@@ -91,6 +91,6 @@ def test_four_ranks_hold_one_copy_and_stop_if_it_is_overwritten(files, model, tm
         shutil.copyfile(files / "other.pt2", model)
         job.finish()
     assert job.status in (1, 128 + signal.SIGBUS)
-    assert re.search("was written to while|file of frozen weights", job.output)
+    assert re.search("was written to.* while|file of frozen weights", job.output)
     assert not any(tmp_path.glob("checkpoints/checkpoint-*"))
     assert not (tmp_path / "model.safetensors").exists()

@@ -15,15 +15,20 @@ class FrozenWeights {
   explicit FrozenWeights(const EngineBase& engine);
 
   /// A part's state, which for a model lacks those weights and has each tied one once. A collective.
-  [[nodiscard]] PlacedState abridged_state(const TrackedPart& part, const World& world) const;
+  [[nodiscard]] PlacedState abridged_state(const TrackedPart& part, const World& world);
 
  private:
-  [[nodiscard]] const Origin* intact_origin(const at::Tensor& weight) const;
+  struct Loaded {
+    std::shared_ptr<const Origin> origin;
+    std::vector<int64_t> checksums = {};  ///< From when it equalled that, so that the file is read only once.
+  };
 
-  std::map<const void*, std::shared_ptr<const Origin>> origins_;  ///< By the tensors' ids.
+  [[nodiscard]] bool is_intact(const at::Tensor& weight);
+
+  std::map<const void*, Loaded> loaded_;  ///< By the tensors' ids.
 };
 
-/// For loading a saved part into that model, which may be null.
-Completion completion_for(const DataParallelBase* model);
+/// For loading the `saved` part into that model, which may be null. With sharded parameters it is a collective.
+Completion completion_for(const DataParallelBase* model, const Safetensors& saved);
 
 }  // namespace lockstep::detail

@@ -35,8 +35,7 @@ StateDict with_difference(const StateDict& file, const std::string& object, cons
 }
 
 /// Rank 0's state. Only what the object reads a share of, and does not keep, stays in its file.
-StateDict read_shared(const TrackedPart& part, const CheckpointReader& checkpoint, const Completion& completion) {
-  Safetensors state = completed(checkpoint.open(part.name).contents(), completion);
+StateDict read_shared(const TrackedPart& part, Safetensors state) {
   for (auto& [entry, tensor] : state.tensors) {
     if (part.placement != PartKind::Sharded) tensor = with_memory(tensor).contiguous();
     if (part.optimizer != nullptr && !entry.starts_with("state.")) tensor = with_memory(tensor);  // A subclass's.
@@ -112,10 +111,11 @@ std::optional<std::string> TrackedPart::restore(const CheckpointReader& checkpoi
     return std::nullopt;
   }
   std::optional<std::string> other_weight;
-  Completion completion = completion_for(model);
+  Safetensors abridged = checkpoint.open(name).contents();
+  Completion completion = completion_for(model, abridged);
   completion.accepts_other = [&](const std::string& weight, const OmittedWeight& omitted) {
     const std::shared_ptr<const Origin> own = origin_of(completion.target(weight));
-    if (!own || own->crc32() == omitted.crc32) return false;
+    if (!own || omitted.is_in(own.get())) return false;
     if (!other_weight) {
       other_weight = concat("the frozen ", quote(weight), " of ", quote(name), " has other values in ",
                             quote(own->file->path().string()), " than the saved run had from ",
@@ -123,7 +123,7 @@ std::optional<std::string> TrackedPart::restore(const CheckpointReader& checkpoi
     }
     return true;
   };
-  const StateDict of_rank_zero = read_shared(*this, checkpoint, completion);
+  const StateDict of_rank_zero = read_shared(*this, completed(std::move(abridged), completion));
   std::vector<StateDict> inherited;
   for (const StateDict& file : differences.inherited) {
     // Copies, since the object may keep rank 0's tensors, and merge into them.
