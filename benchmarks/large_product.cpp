@@ -20,7 +20,10 @@ int main(int argc, char** argv) {
         world.barrier();
         const auto start = std::chrono::steady_clock::now();
         double done = 0;
-        for (; done < 1e10; done += operations) left.mm(right);
+        while (done < 1e10) {
+          left.mm(right);
+          done += operations;
+        }
         world.barrier();
         const std::chrono::duration<double, std::nano> time = std::chrono::steady_clock::now() - start;
         best = std::max(best, world.size() * done / time.count());

@@ -63,6 +63,7 @@ MicroBatch<Result> micro_batch(AnyBatch batch, Function& function, at::Device de
   if constexpr (std::same_as<AnyBatch, Batch>) {
     if (batch.packing) {
       made.packed = batch;
+      // NOLINTNEXTLINE(performance-unnecessary-value-param): the function may change its batch.
       made.run_on = [&function](Batch other) -> Result { return function(other); };
     }
   }

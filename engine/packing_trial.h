@@ -18,9 +18,8 @@ class PackingTrial {
  public:
   PackingTrial(DataParallelBase model, Precision precision) : model_(std::move(model)), precision_(precision) {}
 
-  /// Call it before each piece. The first packed one is tried, which waits for a GPU. If that shows a change that may
-  /// be rounding, or a leak that has yet to grow, so are ever fewer later ones. A collective only if the model holds
-  /// some.
+  /// Call it before each piece. The first packed one is tried, and ever fewer later ones, since a leak may have yet to
+  /// grow. A trial waits for a GPU, and is a collective only if the model holds some.
   void check(const MicroBatch<StepResult>& piece);
   void check(const MicroBatch<TensorTree>& piece);
 

@@ -43,7 +43,7 @@ std::optional<Weight> weight_of_bare_loss(const at::Tensor& loss) {
          "accumulated batches. Return a mean and what it is the mean of, as WeightedLoss(sum / count, count). To ",
          "count it by rows all the same, give those as its weight");
   }
-  if (const at::Tensor count = targets_counted_by(loss); count.defined()) return count;
+  if (at::Tensor count = targets_counted_by(loss); count.defined()) return count;
   return std::nullopt;
 }
 

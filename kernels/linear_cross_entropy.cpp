@@ -115,7 +115,7 @@ class ChunkedLoss {
 
   // A processor's blocks stay in its cache. A GPU's are large enough to repay their launches.
   [[nodiscard]] int64_t most_rows() const { return (rows_.is_cpu() ? 512 : 2048) / (keeps_blocks_ ? 2 : 1); }
-  [[nodiscard]] int64_t most_classes() const { return (rows_.is_cpu() ? 1024 : 8192) * (keeps_blocks_ ? 2 : 1); }
+  [[nodiscard]] int64_t most_classes() const { return int64_t{rows_.is_cpu() ? 1024 : 8192} * (keeps_blocks_ ? 2 : 1); }
 
   [[nodiscard]] at::Tensor classes_from(int64_t first, const at::Tensor& whole) const {
     return whole.slice(0, first, first + most_classes());

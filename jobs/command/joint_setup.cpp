@@ -6,6 +6,7 @@
 
 #include <lockstep/core/log.h>
 #include <lockstep/distributed/job_identity.h>
+#include <lockstep/handlers/checkpoint/ranks.h>
 #include <lockstep/jobs/command/preparation.h>
 #include <lockstep/jobs/command/run_state.h>
 #include <lockstep/jobs/command/values.h>
@@ -38,9 +39,8 @@ bool lacks_prepared(const RunFolder& run, const RunRecord& wanted) {
   return own->text() != wanted.text();
 }
 
-/// From rank 0's `folder` to that of each rank that passes one, a block at a time.
+/// From rank 0's `folder` to that of each rank that passes one.
 void broadcast_folder(const World& world, const std::optional<fs::path>& folder) {
-  constexpr uint64_t kBlockBytes = uint64_t{16} << 20U;
   const bool sends = world.rank() == 0;
   const bool receives = !sends && folder;
   for (auto entry = sends ? fs::recursive_directory_iterator(*folder) : fs::recursive_directory_iterator();;) {
@@ -50,18 +50,8 @@ void broadcast_folder(const World& world, const std::optional<fs::path>& folder)
     if (world.broadcast(sends && entry->is_directory())) {
       if (receives) prepare_folder(*folder / name);
     } else {
-      std::optional<detail::InputFile> input;
-      std::optional<detail::OutputFile> output;
-      if (sends) input.emplace(*folder / name);
-      if (receives) output.emplace(*folder / name);
-      const uint64_t size = world.broadcast(input ? input->size() : 0);
-      for (uint64_t offset = 0; offset < size; offset += kBlockBytes) {
-        std::string block(input ? std::min(kBlockBytes, size - offset) : 0, '\0');
-        if (input) input->read(offset, block.data(), block.size());
-        block = world.broadcast(block);
-        if (output) output->append(block);
-      }
-      if (output) output->commit();
+      detail::broadcast_file(world, 0, sends ? entry->path() : fs::path(),
+                             receives ? std::optional(*folder / name) : std::nullopt);
     }
     if (sends) ++entry;
   }

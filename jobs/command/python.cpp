@@ -66,8 +66,10 @@ Json ask_python(const std::string& task, const Json& question) {
   if (const int code = WEXITSTATUS(status); code == kNoInterpreter || code == kNoPackage) {
     throw Error("task=", task, " needs Python for this, but ", quote(python),
                 code == kNoPackage ? " lacks the package lockstep_jobs" : " cannot be run",
-                ". Set LOCKSTEP_PYTHON to a Python in which lockstep-torch is installed. To train where there is none, "
-                "run 'lockstep prepare' on another machine, and copy the run's folder");
+                ". Set LOCKSTEP_PYTHON to a Python in which lockstep-torch is installed",
+                question.at("function") == "prepare" ? ". To train where there is none, run 'lockstep prepare' on "
+                                                       "another machine, and copy the run's folder"
+                                                     : "");
   }
   const std::string text = read_file(detail::concat("/proc/self/fd/", file.get()), UINT64_MAX);
   Json reply = Json::parse(text, nullptr, /*allow_exceptions=*/false);

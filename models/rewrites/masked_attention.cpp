@@ -56,6 +56,7 @@ at::Tensor attend_by_segment(const AttentionCall& whole, const MaskLayout& layou
   const int64_t tokens = whole.query.size(2);
   const int64_t rows = layout.spans.size(0);
   std::vector<int64_t> lengths;
+  lengths.reserve(layout.segments.size());
   for (const Segment& segment : layout.segments) lengths.push_back(segment.length);
   // Rows with segments of their own are laid end to end. A split has one gradient, where each slice would have its own.
   const auto split = [&](const at::Tensor& tensor) {

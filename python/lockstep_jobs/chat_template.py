@@ -109,7 +109,8 @@ class ChatTemplate:
 
     def _find_ends(self, *after_answers: str) -> list[str]:
         """An earlier answer, the last one and a call of a tool may each end with a token of their own."""
-        control, ends = any_of(control_tokens_of(self._tokenizer, self.trial)), []
+        control = any_of(control_tokens_of(self._tokenizer, self.trial))
+        ends: list[str] = []
         for text in after_answers:
             if not any(end in text for end in ends) and (run := re.search(f"(?:{control.pattern})+", text)):
                 tokens = control.findall(run[0])

@@ -40,7 +40,7 @@ class GuardedTokenizer:
         added, controls = tokenizer.added_tokens_decoder, control_tokens_of(tokenizer, template)
         secret = secrets.token_hex(8)
         aliases = {token.content: f"<{secret}{number}>" for number, token in added.items() if token.content in controls}
-        self._swapped = aliases | {alias: spelling for spelling, alias in aliases.items()}
+        self._swapped: dict[str, str] = aliases | {alias: spelling for spelling, alias in aliases.items()}
         self._either = re.compile(f"<{secret}\\d+>|{any_of(aliases).pattern}")
         self.spelling = any_of(aliases)
         self.spelling_in_answer = any_of(

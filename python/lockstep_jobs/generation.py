@@ -87,7 +87,7 @@ class Generator:
     def _answer(self, prompts: Sequence[Prompt], most_new: int, seconds: float | None) -> list[Answer]:
         for prompt in prompts:
             self._check(prompt)
-        answers = {}
+        answers: dict[int, Answer] = {}
         end = time.monotonic() + (seconds or 0)
         for room, places in self._batches([len(prompt.tokens) for prompt in prompts], most_new):
             left = seconds and end - time.monotonic()

@@ -91,7 +91,8 @@ def _run(model: Any, tokens: torch.Tensor, **keywords: Any) -> Any:
 def _tokens(model: Any, lengths: list[int]) -> tuple[torch.Tensor, ...]:
     """From the middle of the vocabulary, since the special ones are at its ends."""
     size = model.config.get_text_config().vocab_size
-    return torch.randint(size // 4, size // 2 + 1, (sum(lengths),), generator=torch.Generator()).split(lengths)
+    tokens = torch.randint(size // 4, size // 2 + 1, (sum(lengths),), generator=torch.Generator())
+    return tokens.split_with_sizes(lengths)
 
 
 def _check_causal(model: Any, source: str, sample: torch.Tensor, padding: torch.Tensor) -> torch.Tensor:

@@ -29,7 +29,7 @@ def read_samples(folder: Path, count: int) -> list[tuple[torch.Tensor, torch.Ten
     tokens = torch.from_numpy(np.fromfile(folder / "tokens.int32", np.int32, starts[-1])).long()
     learnt = torch.from_numpy(np.fromfile(folder / "learnt.uint8", np.uint8, starts[-1])).bool()
     lengths = np.diff(starts).tolist()
-    return list(zip(tokens.split(lengths), learnt.split(lengths), strict=True))
+    return list(zip(tokens.split_with_sizes(lengths), learnt.split_with_sizes(lengths), strict=True))
 
 
 def tokens_to_train(model: Any, tokenizer: Any, split: Path) -> list[int]:
@@ -56,7 +56,7 @@ def _twins_of(tokens: list[int], head: torch.Tensor) -> dict[int, torch.Tensor]:
     usual = head[:: max(len(head) // _ROWS_AT_ONCE, 1)].float()
     mean, rows = usual.mean(0), head[tokens].float()
     limit = _TWIN_DISTANCE * (usual - mean).norm(dim=1).median()
-    is_twin = torch.cat([torch.cdist(rows, part.float()) for part in head.split(_ROWS_AT_ONCE)], dim=1) < limit
+    is_twin = torch.cat([torch.cdist(rows, part.float()) for part in torch.split(head, _ROWS_AT_ONCE)], dim=1) < limit
     is_twin[range(len(tokens)), tokens] = False
     is_blank = torch.minimum(rows.norm(dim=1), (rows - mean).norm(dim=1)) < limit
     return {token: is_twin[at] for at, token in enumerate(tokens) if is_blank[at] or is_twin[at].any()}

@@ -201,7 +201,7 @@ TEST(RanksPacking, TheTrialLeavesNoTrace) {
 }
 
 TEST(RanksPacking, GivesEachRankOnePieceOfAsManyTokens) {
-  const std::vector<int64_t> lengths = lengths_of_chats(20 * 4 * world().size());
+  const std::vector<int64_t> lengths = lengths_of_chats(int64_t{20} * 4 * world().size());
   int64_t waited_for = 0;
   for (const std::vector<Batch>& pieces : pieces_of_lengths(lengths, {.global_batch_size = 4L * world().size()})) {
     EXPECT_EQ(pieces.size(), 1);

@@ -172,7 +172,8 @@ TEST(OperatorsFusions, ARotationDoesNotKeepItsInput) {
 
 TEST(OperatorsFusions, ANormHasTheSameBitsOnAnyThreadsAndAlignment) {
   const auto gradients = [](int64_t offset) {
-    const at::Tensor x = at::cat({seeded({offset}, 0), seeded({700 * 300}, 1)}).slice(0, offset).view({700, 300});
+    const at::Tensor x =
+        at::cat({seeded({offset}, 0), seeded({int64_t{700} * 300}, 1)}).slice(0, offset).view({700, 300});
     const Tensors leaves{x.detach().requires_grad_(), seeded({300}, 2).requires_grad_()};
     const Tensors found = torch::autograd::grad({rms_norm_of(leaves)}, leaves, {seeded({700, 300}, 3)});
     return at::cat({found[0].flatten(), found[1]});

@@ -101,7 +101,8 @@ TEST(OperatorsMatmul, WidensEveryFinite16BitNumberExactly) {
 
 TEST(OperatorsMatmul, TakesALargeNarrowMatrixOfAnyStridesThatIsDeferred) {
   const at::Tensor values = seeded({1100, 2200}, 1).to(at::kBFloat16);
-  const at::Tensor deferred = detail::loaded_on_use(detail::TensorLayout::of(values), at::kCPU, [&] { return values; });
+  const at::Tensor deferred =
+      detail::loaded_on_use(detail::TensorLayout::of(values), at::kCPU, [&] { return values.alias(); });
   // Only widening in blocks suits a bias with gaps.
   for (const int64_t step : {1, 2}) {
     for (const at::Tensor& right : {deferred, deferred.t()}) {

@@ -52,19 +52,7 @@ struct Recovery {
 
   /// `source` counts on `holder`, and `destination` on rank 0.
   void send_file(int holder, const fs::path& source, const fs::path& destination) const {
-    constexpr uint64_t kBlockBytes = uint64_t{16} << 20U;
-    std::optional<InputFile> input;
-    std::optional<OutputFile> output;
-    if (ranks.rank() == holder) input.emplace(source);
-    if (ranks.rank() == 0) output.emplace(destination);
-    const uint64_t size = ranks.broadcast(input ? input->size() : 0, holder);
-    for (uint64_t offset = 0; offset < size; offset += kBlockBytes) {
-      std::string block(input ? std::min(kBlockBytes, size - offset) : 0, '\0');
-      if (input) input->read(offset, block.data(), block.size());
-      block = ranks.broadcast(block, holder);
-      if (output) output->append(block);
-    }
-    if (output) output->commit();
+    broadcast_file(ranks, holder, source, ranks.rank() == 0 ? std::optional(destination) : std::nullopt);
   }
 
   /// A damaged one is passed over, with a warning. Returns whether it was whole.
