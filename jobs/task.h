@@ -24,6 +24,7 @@ struct Prepared {
   ///   head        the names of the parameters that are new to a pretrained model
   ///   pretrained  whether the others have been trained
   ///   notes       sentences for the start of the run and for its report, such as how many texts are cut
+  ///   baseline    whether to validate before the first step too
   ///   result      a `file` in model/, and in `names` the tensors that go there, each with its name in that file
   ///
   /// The command adds the numbers of `parameters` and `trained_parameters`, `has_batch_norm` and `seconds`.

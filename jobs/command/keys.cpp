@@ -37,7 +37,6 @@ std::string our_name_for(const std::string& name) {
       {"epochs", {"num_epochs", "num_train_epochs", "max_epochs"}},
       {"max_steps", {"steps", "iterations"}},
       {"batch_size", {"batch", "bs", "per_device_train_batch_size"}},
-      {"micro_batch_size", {"gradient_accumulation_steps", "accumulate"}},
       {"optimizer", {"opt", "optim"}},
       {"lr", {"learning_rate", "lr0"}},
       {"weight_decay", {"wd"}},
@@ -68,6 +67,8 @@ std::string advice_on_unknown(std::string name, const std::vector<Key>& keys) {
   for (char& letter : name)
     letter = letter == '-' ? '_' : static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
   if (name == "resume") return "The same command again resumes by itself";
+  if (name == "gradient_accumulation_steps" || name == "accumulate")
+    return "'batch_size' is the whole of a step, and 'micro_batch_size' the most that a rank holds at once";
 
   std::vector<std::string> within;
   for (const Key& key : keys) {

@@ -42,6 +42,7 @@ class LanguageModel final : public Task {
   [[nodiscard]] Json prepare(const Job& job, const std::filesystem::path& folder, const Python& python) const override {
     Json facts = python("prepare", job.values(), folder);
     facts["loss"] = "own";
+    facts["baseline"] = facts.at("pretrained");
     // The same job without its lora keys trains all weights, and so must not pass for this one.
     for (const auto& [name, value] : job.values().items()) {
       if (is_lora_key(name)) facts["defaults"].erase(name);

@@ -87,7 +87,11 @@ Json fit(const Job& job, const Prepared& prepared, const Model& model, const Cri
     }
     if (record.take_latest_if_better()) trainer.fire(kImproved);
   };
-  trainer.on(Event::Started, "validation", [&] { record.set_best(step_of_best_checkpoint(model.world(), job)); });
+  trainer.on(Event::Started, "validation", [&] {
+    record.set_best(step_of_best_checkpoint(model.world(), job));
+    if (prepared.facts.value("baseline", false) && state.iteration == 0 && !record.has_validated(0))
+      record.add_validation(evaluator.run(validation));
+  });
   trainer.on(Event::EpochCompleted.every(period) | Event::Completed, "validation", validate);
 
   log::info("Training for ", steps, " steps of ", job.get<int64_t>("batch_size"), " samples, on ", model.world());

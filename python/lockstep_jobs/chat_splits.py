@@ -31,7 +31,6 @@ class Written(NamedTuple):
     notes: list[str]
     defaults: dict[str, float]
     samples: int  # To train on.
-    longest: int
     largest_token: int
 
 
@@ -39,7 +38,7 @@ class _Split:
     """Writes samples. Each gets a draw, which is a random number that depends only on the seed and on its row."""
 
     def __init__(self, samples: Iterable[Sample], seed: int, folder: Path) -> None:
-        self.longest = self.largest_token = 0
+        self.largest_token = 0
         self.lowest: dict[int, Sample] = {}
         draws, example, digest = array("Q"), None, b""
         with _writing(folder) as write:
@@ -49,7 +48,6 @@ class _Split:
                 draw = hashlib.blake2b(digest + f"{seed} {sample.window}".encode(), digest_size=8).digest()
                 draws.append(int.from_bytes(draw, "big"))
                 write(sample.tokens.tobytes(), sample.learnt)
-                self.longest = max(self.longest, len(sample.tokens))
                 self.largest_token = max(self.largest_token, max(sample.tokens))
                 self.lowest[draws[-1]] = sample
                 if len(self.lowest) > _PROMPTS_KEPT:
@@ -67,7 +65,7 @@ def write_splits(job: Mapping[str, Any], data: Data, encoder: Encoder, max_lengt
     if data.validation:
         samples = Samples(data.validation, encoder, max_length)
         validation = _Split(samples, seed, folder / "validation")
-        count, held, origin = len(train.draws), validation.draws, f"of {names_of(data.validation)}"
+        held, origin = validation.draws, f"of {names_of(data.validation)}"
         notes += samples.notes()
         if seen := np.isin(held, distinct).sum():
             notes.append(
@@ -80,20 +78,23 @@ def write_splits(job: Mapping[str, Any], data: Data, encoder: Encoder, max_lengt
                 "data with validation=, or divide a long text with a lower max_length"
             )
         wanted = round(job.get("validation", usual_share) * len(distinct))
-        is_held = train.draws < distinct[min(max(wanted, 1), len(distinct) - 1)]
+        count = min(max(wanted, 1), len(distinct) - 1)
+        # A short text may have one window with most of its tokens, which must be trained on.
+        lengths = _lengths(folder / "train")
+        candidates = np.setdiff1d(distinct, train.draws[2 * lengths > lengths.sum()])
+        is_held = np.isin(train.draws, candidates[:count])
         _hold_out(is_held, folder)
-        validation, held, origin = train, train.draws[is_held], "more, with equal rows on one side"
-        count = len(train.draws) - len(held)
+        validation, held, origin = train, train.draws[is_held], "held out from it"
 
-    notes.insert(
-        0, f"Training is on {count:,} samples of {names_of(data.train)}, and validation on {len(held):,} {origin}."
-    )
+    to_train, to_validate = _lengths(folder / "train"), _lengths(folder / "validation")
+    training = f"Training is on {_sized(to_train)} of {names_of(data.train)}"
+    notes.insert(0, f"{training}, and validation on {_sized(to_validate)} {origin}.")
     if data.unused:
         notes.append(f"Not used: {names_of(data.unused)}.")
     with contextlib.closing(_read(folder / "train")) as trained:
         tokens, learnt = next(trained)
     prompts = [
-        prompt_of(sample, encoder) for draw, sample in sorted(validation.lowest.items()) if draw <= int(held.max())
+        prompt_of(sample, encoder) for draw, sample in sorted(validation.lowest.items()) if np.uint64(draw) in held
     ]
     encoder.save(
         folder, max_length=max_length, prompts=[each for each in prompts if each and len(each.tokens) < max_length]
@@ -101,8 +102,7 @@ def write_splits(job: Mapping[str, Any], data: Data, encoder: Encoder, max_lengt
     return Written(
         [*dict.fromkeys(notes), *encoder.notes, describe(array("i", tokens), learnt, encoder)],
         {} if data.has_own_split else {"validation": usual_share},
-        count,
-        max(train.longest, validation.longest),
+        len(to_train),
         max(train.largest_token, validation.largest_token),
     )
 
@@ -115,6 +115,14 @@ def write_to_score(sources: Sequence[str], prepared: Path, folder: Path) -> list
         for sample in samples:
             write(sample.tokens.tobytes(), sample.learnt)
     return samples.notes()
+
+
+def _lengths(folder: Path) -> Any:
+    return np.diff(np.fromfile(folder / _FILES[2], np.int64))
+
+
+def _sized(lengths: Any) -> str:
+    return f"{len(lengths):,} sample{'s' * (len(lengths) > 1)} ({lengths.sum():,} tokens)"
 
 
 def _hold_out(is_held: Iterable[bool], folder: Path) -> None:
@@ -145,5 +153,5 @@ def _writing(folder: Path) -> Iterator[Callable[[bytes, bytes], None]]:
 
 def _read(folder: Path) -> Generator[tuple[bytes, bytes], None, None]:
     with (folder / _FILES[0]).open("rb") as tokens, (folder / _FILES[1]).open("rb") as learnt:
-        for length in map(int, np.diff(np.fromfile(folder / _FILES[2], np.int64))):
+        for length in map(int, _lengths(folder)):
             yield tokens.read(4 * length), learnt.read(length)

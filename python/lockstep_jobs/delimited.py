@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .errors import JobError
 from .labels import fold
-from .rows import Columns, Place, Row, lines_of
+from .rows import Columns, Place, Row, lines_of, listed
 
 QUOTING = 'Put the whole text in double quotes, and write each quote within it as ""'
 
@@ -31,6 +31,10 @@ def read(file: Path, columns: Columns) -> Iterator[Row]:
     lines = lines_of(file)
     header, place = _find_header(file, lines, columns)
     positions = columns.check(header.names, place)
+    if not positions:
+        raise JobError(
+            f"{place} has the columns {listed(header.names)}, and none of {listed(columns.optional)}. {columns.advice}"
+        )
     named = max(position for position, name in enumerate(header.names) if name.strip()) + 1
     needed = max((positions[name] for name in columns.required), default=0) + 1
     titles = {position: fold(name) for name, position in positions.items()}

@@ -3,12 +3,17 @@
 The libraries take seconds to import, so each function imports them only after it has checked what is cheap to check.
 """
 
+import math
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
 from .chat_sources import check_data
 from .errors import JobError
+
+# A few samples get more epochs, since a model changes little in fewer steps.
+_FEWEST_STEPS = 100
 
 
 def prepare(request: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -29,6 +34,7 @@ def prepare(request: dict[str, Any], folder: Path) -> dict[str, Any]:
     written = write_splits(request, data, encoder, max_length, folder)
     check_vocabulary(request, source.config, tokenizer, written.largest_token)
 
+    print("Loading and exporting the model", file=sys.stderr, flush=True)
     trainee = Trainee(request, source, tokenizer, folder)
     is_packed = trainee.export(max_length, encoder.end_tokens)
     is_small = written.samples < 10_000
@@ -36,7 +42,7 @@ def prepare(request: dict[str, Any], folder: Path) -> dict[str, Any]:
         "weight_decay": 0.0,
         "clip": 1.0,
         "batch_size": 8 if is_small else 32,
-        "epochs": 3 if is_small else 1,
+        "epochs": min(max(math.ceil(_FEWEST_STEPS / math.ceil(written.samples / 8)), 3), 15) if is_small else 1,
         "max_length": usual_length,
     }
     return {

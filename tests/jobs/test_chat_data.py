@@ -126,7 +126,7 @@ def test_alpacas_history_is_not_learnt(prepare):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"question": "a", "answer": "b"}, "has 'question', 'answer', but a row must have 'messages'"),
+        ({"question": "a", "answer": "b"}, "has the columns 'question', 'answer', and none of 'messages'"),
         ({"prompt": "a", "response": "b", "text": "c"}, "has 'prompt' but no 'completion'"),
         ({"instruction": "a", "output": None}, "has 'instruction' but no 'output'"),
         ({"messages": "Hello"}, "has 'Hello' as its messages, which must be a list"),
@@ -189,7 +189,7 @@ def test_rows_that_are_cut_or_left_out_are_counted(prepare):
         start.format(*each) + "{</s>}»" for each in ("ab", "cd", "fg", "lm")
     ]
     assert re.fullmatch(r"{<s>}User: e\n\nAssistant:« x+»", prepared.texts[2])
-    assert prepared.longest == 40
+    assert max(len(tokens) for tokens, _ in prepared.train + prepared.validation) == 40
     assert prepared.notes[1:4] == [
         "2 of 8 rows are cut to max_length, which is 40 tokens. See line 3 of 'data.jsonl'.",
         "1 of 8 rows is left out, with nothing to learn within max_length, which is 40 tokens. See line 5 of "
@@ -261,6 +261,20 @@ def test_what_is_held_out_depends_only_on_the_seed_and_the_rows(prepare):
     assert sorted(prepare(random.Random(0).sample(rows, 200)).validation) == sorted(prepared.validation)
     assert sorted(prepare(rows, seed=1).validation) != sorted(prepared.validation)
     assert [len(prepare(PAIRS, validation=share).validation) for share in (0.001, 0.5, 0.999)] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_most_of_a_short_text_is_trained_on(prepare, tmp_path, seed):
+    (tmp_path / "story.txt").write_text("x" * 300)
+    prepared = prepare(tmp_path / "story.txt", seed=seed)
+    assert [len(tokens) for tokens, _ in prepared.train + prepared.validation] == [256, 46]
+    assert "1 sample (256 tokens) of 'story.txt', and validation on 1 sample (46 tokens)" in prepared.notes[0]
+
+
+def test_a_table_with_none_of_the_columns_is_told_which_it_needs(prepare, tmp_path):
+    (tmp_path / "other.csv").write_text("question,answer\nsky?,Blue.\n")
+    with pytest.raises(JobError, match="has 'question', 'answer', but a row must have 'messages'"):
+        prepare(tmp_path / "other.csv")
 
 
 def test_the_datas_own_split_is_used_unless_the_job_says_otherwise(prepare, tmp_path):

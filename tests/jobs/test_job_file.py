@@ -129,7 +129,7 @@ def test_a_mistake_in_the_file_is_named_with_its_line(project, text, message):
         (["lr", "=", "3"], "'lr' is not of the form KEY=VALUE"),
         (["lr=nan"], "lr=nan (the command line): it must be a number"),
         (["ranks=5000"], "it must be auto or a whole number from 1 to 4096"),
-        (["task=language-model"], "one of image-classification, text-classification, supervised"),
+        (["task=translation"], "one of image-classification, text-classification, language-model, supervised"),
         (
             ["task=image-classification", "augment.crop=2"],
             "augment.crop=2 (the command line): it must be a number from",

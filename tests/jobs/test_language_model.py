@@ -106,6 +106,15 @@ def test_a_lora_follows_python_and_peft_finds_its_validation_loss(llama, llama_l
     assert_follows(llama_losses, out, train(out, *RECIPE, *keys.split()))
 
 
+def test_the_first_validation_is_that_of_the_untrained_model(llama):
+    out = copy_of(llama, "baseline")
+    first, last = train(out, "max_steps=1", "warmup=0", "ranks=2")["curves"]["validation"]
+    with torch.no_grad():
+        untrained = loss_on(load(out, "prepared/model"), out / "prepared/validation").item()
+    assert (first["step"], last["step"]) == (0, 1)
+    assert first["loss"] == pytest.approx(untrained, rel=2e-5) != last["loss"]
+
+
 def test_the_simulated_gpu_trains_it_too(llama, llama_losses):
     out = copy_of(llama, "gpu")
     command = [*jobs.launch(2), *jobs.simulated_train()]
