@@ -126,7 +126,7 @@ def test_alpacas_history_is_not_learnt(prepare):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"question": "a", "answer": "b"}, "has the columns 'question', 'answer', and none of 'messages'"),
+        ({"question": "a", "answer": "b"}, "has 'question', 'answer', but a row must have 'messages'"),
         ({"prompt": "a", "response": "b", "text": "c"}, "has 'prompt' but no 'completion'"),
         ({"instruction": "a", "output": None}, "has 'instruction' but no 'output'"),
         ({"messages": "Hello"}, "has 'Hello' as its messages, which must be a list"),
@@ -273,7 +273,7 @@ def test_most_of_a_short_text_is_trained_on(prepare, tmp_path, seed):
 
 def test_a_table_with_none_of_the_columns_is_told_which_it_needs(prepare, tmp_path):
     (tmp_path / "other.csv").write_text("question,answer\nsky?,Blue.\n")
-    with pytest.raises(JobError, match="has 'question', 'answer', but a row must have 'messages'"):
+    with pytest.raises(JobError, match="has the columns 'question', 'answer', and none of 'messages'"):
         prepare(tmp_path / "other.csv")
 
 
