@@ -27,7 +27,8 @@ fuzz() {
 }
 
 # A file that lies about its sizes must be refused before anything is allocated, hence the low limit.
-fuzz readers tests/fixtures 64 formats/{checkpoint_format,safetensors,weight_origin}.cpp torch_internals/tensors.cpp
+fuzz readers tests/fixtures 64 core/mapping.cpp \
+  formats/{checkpoint_format,mapped_weights,safetensors,weight_origin}.cpp torch_internals/tensors.cpp
 
 fuzz job_file tests/fuzz/job_files 64 jobs/command/{job,job_file,keys,values}.cpp
 

@@ -47,7 +47,9 @@ class TokenFiles final : public Samples {
     options.tokens.resize(static_cast<size_t>(size()));
     for (int64_t index = 0; int64_t& count : options.tokens) count = samples_.length(index++);
     options.micro_batch_tokens = world.device().is_cpu() ? kPieceTokensOnCpu : kPieceTokensOnGpu;
-    if (layout_.is_packed) return {world, samples_, options, PackCollate{.model_shifts_targets = true}};
+    // The preparation has tried the model.
+    if (layout_.is_packed)
+      return {world, samples_, options, PackCollate{.model_shifts_targets = true, .tries_model = false}};
 
     // No token attends to a later one, so the padding needs no mask.
     const PadCollate pad{.padding = static_cast<double>(layout_.padding_token)};
