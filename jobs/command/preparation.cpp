@@ -111,7 +111,9 @@ RunRecord prepare_anew(const Job& job, const Json& preparation, const RunFolder&
   const auto start = std::chrono::steady_clock::now();
   RunRecord record;
   replace_folder(run.prepared(), [&](const fs::path& folder) {
-    record.facts = task_of(job).prepare(job, folder, python_for(job));
+    const Python python = python_for(
+        job, ". To train where there is none, run 'lockstep prepare' on another machine, and copy the run's folder");
+    record.facts = task_of(job).prepare(job, folder, python);
     record.facts.update(facts_of_model(job, Prepared{folder}.model_file()));
     record.facts["seconds"] = Seconds(std::chrono::steady_clock::now() - start).count();
     record.preparation = with_chosen_defaults(preparation, job, record.facts);

@@ -47,7 +47,7 @@ int run_with_input(const std::vector<std::string>& command, const detail::Descri
 }
 
 /// The request and then the reply lie in one file in memory, which is Python's standard input.
-Json ask_python(const std::string& task, const Json& question) {
+Json ask_python(const std::string& task, const Json& question, const char* advice) {
   // An installation has its packages, and in an environment its Python, at these places.
   const std::filesystem::path packages = beside_this_program("../share/lockstep/python").lexically_normal();
   const std::filesystem::path own = beside_this_program("python3");
@@ -66,10 +66,7 @@ Json ask_python(const std::string& task, const Json& question) {
   if (const int code = WEXITSTATUS(status); code == kNoInterpreter || code == kNoPackage) {
     throw Error("task=", task, " needs Python for this, but ", quote(python),
                 code == kNoPackage ? " lacks the package lockstep_jobs" : " cannot be run",
-                ". Set LOCKSTEP_PYTHON to a Python in which lockstep-torch is installed",
-                question.at("function") == "prepare" ? ". To train where there is none, run 'lockstep prepare' on "
-                                                       "another machine, and copy the run's folder"
-                                                     : "");
+                ". Set LOCKSTEP_PYTHON to a Python in which lockstep-torch is installed", advice);
   }
   const std::string text = read_file(detail::concat("/proc/self/fd/", file.get()), UINT64_MAX);
   Json reply = Json::parse(text, nullptr, /*allow_exceptions=*/false);
@@ -83,11 +80,11 @@ Json ask_python(const std::string& task, const Json& question) {
 
 }  // namespace
 
-Python python_for(const Job& job) {
-  return [task = job.get<std::string>("task")](const std::string& function, const Json& request,
-                                               const std::filesystem::path& folder) {
-    return ask_python(task,
-                      {{"task", task}, {"function", function}, {"request", request}, {"folder", folder.string()}});
+Python python_for(const Job& job, const char* advice) {
+  return [task = job.get<std::string>("task"), advice](const std::string& function, const Json& request,
+                                                       const std::filesystem::path& folder) {
+    return ask_python(task, {{"task", task}, {"function", function}, {"request", request}, {"folder", folder.string()}},
+                      advice);
   };
 }
 
