@@ -153,10 +153,11 @@ TEST(Manifest, RandomDamageIsRefusedOrChangesNothing) {
 
 TEST(Manifest, RefusesNewerFormatsStrayPathsAndHugeFiles) {
   detail::Manifest newer = kManifest;
-  newer.format = 3;
+  newer.format = detail::kCheckpointFormat + 1;
   newer.written_by = "9.0.0";
   EXPECT_THROW(detail::decode_manifest(detail::encode_manifest(newer)), detail::NewerFormatError);
-  EXPECT_TRUE(throws([&] { detail::decode_manifest(detail::encode_manifest(newer)); }, {"format 3", "9.0.0"}));
+  EXPECT_TRUE(throws([&] { detail::decode_manifest(detail::encode_manifest(newer)); },
+                     {detail::concat("format ", newer.format), "9.0.0"}));
   EXPECT_TRUE(
       throws([] { detail::decode_manifest(detail::encode_manifest({.parts = {{"../outside", {.files = {{}}}}}})); },
              {"'../outside'"}));
