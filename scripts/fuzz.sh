@@ -36,7 +36,7 @@ fuzz job_file tests/fuzz/job_files 64 jobs/command/{job,job_file,keys,values}.cp
 # It also leaks its index when it refuses a file.
 ASAN_OPTIONS=allocator_may_return_null=1:max_allocation_size_mb=256:detect_leaks=0 \
   fuzz exported_model tests/fixtures/exported 1000000000 \
-  core/{autocast,digest,mapping,random,tensor_tree}.cpp formats/{checkpoint_format,mapped_weights,weight_origin}.cpp \
+  core/{autocast,digest,mapping,random,tensor_tree}.cpp formats/{checkpoint_*,safetensors,state_dict,*weight*}.cpp \
   kernels/{as_written,fusions,linear_cross_entropy,narrow_product,no_kernels,row_fusion}.cpp models/recompute.cpp \
   torch_internals/{saved_tensor_hooks,surroundings,tensors,thread_state,vmap,zip_reader}.cpp \
   models/{exported,rewrites}/*.cpp
